@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+export WANDB_MODE := disabled
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench install
+
+demo: $(READY)
+	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.acc
+	$(BIN)/python -m benchmarks.engine
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
