@@ -1,0 +1,63 @@
+"""Look inside neural networks.
+
+    model = interp.load("gpt2")
+    interp.trace(model, interp.Prompt("The capital of France is", answer=" Paris"), "acc")
+
+Names are imported when first used, so that `import interp` does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from interp.errors import InterpError, InterpWarning
+
+if TYPE_CHECKING:
+    from interp.analyzers import Analyzer, Result
+    from interp.api import open, prompts, trace
+    from interp.engine import (
+        Ablate,
+        Activations,
+        Add,
+        Apply,
+        Edit,
+        Family,
+        Generation,
+        Model,
+        Prompt,
+        Replace,
+        load,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "Ablate",
+    "Activations",
+    "Add",
+    "Analyzer",
+    "Apply",
+    "Edit",
+    "Family",
+    "Generation",
+    "InterpError",
+    "InterpWarning",
+    "Model",
+    "Prompt",
+    "Replace",
+    "Result",
+    "load",
+    "open",
+    "prompts",
+    "trace",
+]
+
+_HOMES = {"Analyzer": "analyzers", "Result": "analyzers", "open": "api", "prompts": "api", "trace": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'interp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"interp.{_HOMES.get(name, 'engine')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

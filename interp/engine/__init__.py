@@ -1,0 +1,57 @@
+"""Hooks a model that the user already has. These names are all that an analyzer may use of it."""
+
+from interp.engine.activations import Activations
+from interp.engine.answers import Answers
+from interp.engine.checks import Check, relative_gap, tolerance
+from interp.engine.editing import EditSource
+from interp.engine.edits import Ablate, Add, Apply, Attend, Edit, Replace
+from interp.engine.families import Family
+from interp.engine.feed import Feed
+from interp.engine.generation import Generation
+from interp.engine.loading import load
+from interp.engine.model import Model
+from interp.engine.prediction import Prediction, score_sequences, summarise
+from interp.engine.prompts import Prompt, Score, as_prompts
+from interp.engine.residual import Component, Decomposition
+from interp.engine.sites import Site
+from interp.engine.tokens import Tokenized
+from interp.engine.watching import Watch
+from interp.engine.weights import AttentionWeights, MLPWeights, Norm, Projection, Rotary, Unembedding, Weights
+
+__all__ = [
+    "Ablate",
+    "Activations",
+    "Add",
+    "Answers",
+    "Apply",
+    "Attend",
+    "AttentionWeights",
+    "Check",
+    "Component",
+    "Decomposition",
+    "Edit",
+    "EditSource",
+    "Family",
+    "Feed",
+    "Generation",
+    "MLPWeights",
+    "Model",
+    "Norm",
+    "Prediction",
+    "Projection",
+    "Prompt",
+    "Replace",
+    "Rotary",
+    "Score",
+    "Site",
+    "Tokenized",
+    "Unembedding",
+    "Watch",
+    "Weights",
+    "as_prompts",
+    "load",
+    "relative_gap",
+    "score_sequences",
+    "summarise",
+    "tolerance",
+]

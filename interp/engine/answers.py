@@ -1,0 +1,110 @@
+"""Answers and contrasts into token ids, refusing any that would score something other than what was meant."""
+
+import unicodedata
+from dataclasses import dataclass
+
+from interp.engine.prompts import Answer
+from interp.engine.tokens import Tokenized, Vocabulary
+from interp.errors import InterpError
+
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The alternatives of a prompt's answer and contrast, each as the tokens that are scored."""
+
+    answer: list[list[int]]
+    contrast: list[list[int]]
+
+    @property
+    def answer_ids(self) -> list[int]:
+        """The first token of each alternative."""
+        return [option[0] for option in self.answer]
+
+    @property
+    def contrast_ids(self) -> list[int]:
+        return [option[0] for option in self.contrast]
+
+    @property
+    def are_sequences(self) -> bool:
+        return any(len(option) > 1 for option in (*self.answer, *self.contrast))
+
+
+def resolve_answers(vocabulary: Vocabulary, tokenized: Tokenized, sequences: bool) -> Answers:
+    """`sequences` says whether the caller can score more than one token."""
+    prompt = tokenized.prompt
+    text = vocabulary.decode(tokenized.ids) if tokenized.text is None else tokenized.text
+
+    def options(role: str, given: Answer | None) -> list[list[int]]:
+        found: list[list[int]] = []
+        for option in [] if given is None else [given] if isinstance(given, str | int) else given:
+            if isinstance(option, str) and not prompt.verbatim and vocabulary.tokenizer is not None:
+                _check_spacing(role, option, text)
+            ids = [option] if isinstance(option, int) else _continuation(vocabulary, text, option)
+            vocabulary.check_ids(ids)
+            if len(ids) > 1 and not (sequences and prompt.score == "sequence"):
+                _check_first_token(role, option, vocabulary.tokens(ids), prompt.score, sequences)
+                ids = ids[:1]
+            if ids not in found:
+                found.append(ids)
+        return found
+
+    answers = Answers(options("answer", prompt.answer), options("contrast", prompt.contrast))
+    for shared in (option for option in answers.answer if option in answers.contrast):
+        raise InterpError(
+            f"For the prompt {tokenized}, the answer and the contrast would both be scored as "
+            f"{vocabulary.tokens(shared)}, so their difference says nothing. Choose ones that differ there, or "
+            "move what they share into the prompt."
+        )
+    return answers
+
+
+def _continuation(vocabulary: Vocabulary, text: str, answer: str) -> list[int]:
+    """The tokens of `answer` as they would follow `text`."""
+    # Where the two would merge into one token ("17" + "00"), the answer is read as after a line break.
+    for lead in (text[-200:], "\n", ""):
+        before, whole = vocabulary.encode(lead), vocabulary.encode(lead + answer)
+        if whole[: len(before)] == before and len(whole) > len(before):
+            return whole[len(before) :]
+    raise InterpError(f"The answer {answer!r} has no tokens in this model's vocabulary.")
+
+
+def _check_spacing(role: str, answer: str, text: str) -> None:
+    escape = "If it is meant as typed, give verbatim=True (--verbatim)."
+    if text.endswith(" ") and not answer[0].isdigit():
+        raise InterpError(
+            f"The prompt ends in a space (...{text[-20:]!r}), but a word's token includes the space before it. "
+            f"Remove it from the prompt, and write the {role} as {' ' + answer.lstrip(' ')!r}. {escape}"
+        )
+    if _lacks_space(text, answer):
+        raise InterpError(
+            f"The {role} {answer!r} has no leading space, so it would be scored as the rest of a word "
+            f"(...{text[-12:] + answer!r}), which is another token. Write {' ' + answer!r}. {escape}"
+        )
+
+
+def _lacks_space(text: str, answer: str) -> bool:
+    last, first = text[-1:], answer[0]
+    if not last or not first.isalnum():
+        return False
+    if any(unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS) for character in (last, first)):
+        return False
+    if first.isdigit() and text.removesuffix(".").removesuffix(",").removesuffix(":")[-1:].isdigit():
+        return False  # a number goes on: "17" + "63", "3." + "14"
+    return last.isalnum() or last in ".,:;!?)]"
+
+
+def _check_first_token(role: str, answer: str | int, split: list[str], score: str | None, sequences: bool) -> None:
+    if score == "first" and split[0].strip():
+        return
+    if score == "first":
+        raise InterpError(
+            f"The {role} {answer!r} splits into {split}, and its first token is only white space. "
+            "Move that into the prompt."
+        )
+    whole = ', or score="sequence" to score them all' if sequences else " (this analysis explains one token)"
+    raise InterpError(
+        f"The {role} {answer!r} is {len(split)} tokens: {split}. Choose one that is a single token, or give "
+        f'score="first" (--score first) to score only {split[0]!r}{whole}.'
+    )

@@ -1,0 +1,214 @@
+"""The sites inside attention: rotated queries and keys, scores and the pattern.
+
+A tapped attention module is pointed at our function in transformers' `AttentionInterface`. Only that
+module's view of the configuration changes, so the model builds the mask for its own kernel as usual, and
+that kernel still computes the output unless scores or pattern are being changed. Reading them costs only
+the rows and heads asked for, and leaves every output bit-identical.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from interp.engine.feed import Feed
+from interp.engine.sites import MAPS
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.engine.wiring import Listener
+
+_NAME = "interp"
+Deliver = Callable[["Listener", Tensor, Feed, bool], Tensor]
+"""Shows a listener a tensor; the flag says that its head has been picked already."""
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The arguments of one attention call, from which any rows of the scores can be computed."""
+
+    query: Float[Tensor, "batch head query d_head"]
+    key: Float[Tensor, "batch kv_head key d_head"]
+    mask: Tensor | None
+    scale: float
+    first_key: int
+    """The key column of the first query."""
+    window: int | None
+    eager: bool
+    """Fused kernels form their scores in float32; the eager one rounds them to the model's precision."""
+
+    def bias(self, rows: Int[Tensor, "batch row"] | None) -> Float[Tensor, "batch row 1 key"]:
+        """What the mask adds to these query rows: 0 where they may look, and -inf where not."""
+        batch, _, queries, _ = self.query.shape
+        keys, device = self.key.shape[2], self.key.device
+        rows = (torch.arange(queries)[None] if rows is None else rows).to(device)
+        if self.mask is not None and self.mask.ndim == 4:
+            if self.mask.shape[1] != 1:
+                raise InterpError("Scores and patterns cannot be read under a mask that differs by head.")
+            mask = self.mask[:, 0, :, :keys].expand(batch, queries, keys)
+            mask = mask[torch.arange(batch, device=device)[:, None], rows]
+        else:  # the kernel is causal by itself, and is told of padding at most
+            behind = rows[..., None] + self.first_key - torch.arange(keys, device=device)
+            mask = (behind >= 0) & (behind < (self.window or keys))
+            if self.mask is not None:
+                mask = mask & self.mask[:, None, -keys:].bool()
+        if mask.dtype == torch.bool:
+            return torch.where(mask, 0.0, -torch.inf)[:, :, None]
+        return mask.masked_fill(mask <= torch.finfo(mask.dtype).min, -torch.inf)[:, :, None]
+
+    def scores(
+        self, rows: Int[Tensor, "batch row"] | None = None, head: int | None = None
+    ) -> Float[Tensor, "batch row head key"]:
+        """Unmasked scores as the model's kernel forms them, returned in at least float32."""
+        query, key = self.query, self.key
+        if head is not None:
+            group = query.shape[1] // key.shape[1]
+            query, key = query[:, head, None], key[:, head // group, None]
+        if rows is not None:
+            query = query.take_along_dim(rows.to(query.device)[:, None, :, None], dim=2)
+        exact = torch.promote_types(query.dtype, torch.float32)
+        dtype = query.dtype if self.eager else exact
+        grouped = query.to(dtype).unflatten(1, (key.shape[1], -1))
+        scores = grouped @ key.to(dtype)[:, :, None].mT * self.scale
+        return scores.flatten(1, 2).transpose(1, 2).to(exact)
+
+
+class AttentionTap:
+    """Routes one attention module through its listeners until `remove` is called."""
+
+    def __init__(
+        self,
+        module: Any,
+        listeners: Sequence["Listener"],
+        feed: Callable[[], Feed | None],
+        deliver: Deliver,
+    ) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_NAME, _attend)
+        self._module = module
+        self._listeners, self._feed, self._deliver = listeners, feed, deliver
+        self._config: Any = self._module.config
+        self._module.config = _Rerouted(self._config, self)
+
+    def remove(self) -> None:
+        self._module.config = self._config
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        if (feed := self._feed()) is None:
+            raise InterpError("Sites inside attention need a call to the whole model, not to one of its layers.")
+        keys = feed.over_keys(key.shape[2])
+        first_key = min(feed.key_positions.shape[1], key.shape[2]) - query.shape[2]
+        for listener in self._at("rot_q"):
+            query = self._deliver(listener, query.transpose(1, 2), feed, False).transpose(1, 2)
+        for listener in self._at("rot_k"):
+            if listener.writes:  # the cache keeps the unedited keys, so every pass edits them all
+                key = self._deliver(listener, key.transpose(1, 2), keys, False).transpose(1, 2)
+            else:
+                self._deliver(listener, key.narrow(2, first_key, query.shape[2]).transpose(1, 2), feed, False)
+
+        scale = options.get("scaling") or query.shape[-1] ** -0.5
+        feed = feed.with_keys(keys.positions)
+        if stand_ins := self._at("z"):
+            return self._stand_in(stand_ins, query, key, value, scale, feed, mask, options), None
+        if maps := self._at(*MAPS):
+            _refuse_unmodelled(mask, options)
+            eager = self._config._attn_implementation == "eager"
+            attended = Attended(query, key, mask, scale, first_key, options.get("sliding_window"), eager)
+            if any(listener.writes for listener in maps):
+                return self._explicit(attended, value, feed, options.get("dropout", 0.0))
+            for listener in maps:
+                self._read(listener, attended, feed)
+        return self._own_kernel(query, key, value, mask, **options)
+
+    def _at(self, *kinds: str) -> list["Listener"]:
+        return [listener for listener in self._listeners if listener.site.kind in kinds]
+
+    def _stand_in(
+        self,
+        listeners: list["Listener"],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        feed: Feed,
+        mask: Any,
+        options: dict[str, Any],
+    ) -> Tensor:
+        listener, *rivals = (*listeners, *self._at(*MAPS))
+        if rivals:
+            raise InterpError(
+                f"{listener.edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it."
+            )
+        _refuse_unmodelled(mask, options)
+        if options.get("sliding_window") is not None:
+            raise InterpError(f"{listener.edit!r} cannot replace attention that has a sliding window.")
+        return self._deliver(listener, listener.edit.attend(query, key, value, scale, listener.site, feed), feed, False)
+
+    def _read(self, listener: "Listener", attended: Attended, feed: Feed) -> None:
+        rows, head = listener.columns(feed), listener.site.head
+        values = _masked(attended.scores(rows, head), attended.bias(rows))
+        if listener.site.kind == "pattern":
+            values = values.softmax(-1)
+        values = values if head is None else values[:, :, 0]
+        self._deliver(listener, values, feed if rows is None else feed.narrow(rows), True)
+
+    def _explicit(self, attended: Attended, value: Tensor, feed: Feed, dropout: float) -> tuple[Tensor, Tensor]:
+        """Attention written out. The mask is applied again after each edit, so none can see the future."""
+        bias = attended.bias(None)
+        hidden = bias.isinf()
+        scores = _masked(attended.scores(), bias)
+        for listener in self._at("scores"):
+            scores = self._deliver(listener, scores, feed, False)
+            scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+        pattern = scores.softmax(-1)
+        for listener in self._at("pattern"):
+            pattern = self._deliver(listener, pattern, feed, False).masked_fill(hidden, 0.0)
+        pattern = nn.functional.dropout(pattern.transpose(1, 2).to(value.dtype), dropout)
+        mixed = pattern.unflatten(1, (value.shape[1], -1)) @ value[:, :, None]
+        return mixed.flatten(1, 2).transpose(1, 2).contiguous(), pattern
+
+    def _own_kernel(self, *args: Any, **options: Any) -> Any:
+        from transformers import AttentionInterface
+
+        homes = (sys.modules[cls.__module__] for cls in type(self._module).__mro__)
+        eager = next(filter(None, (getattr(home, "eager_attention_forward", None) for home in homes)), None)
+        kernel = AttentionInterface().get_interface(self._config._attn_implementation, eager)
+        rerouted, self._module.config = self._module.config, self._config  # flash kernels look themselves up
+        try:
+            return kernel(self._module, *args, **options)
+        finally:
+            self._module.config = rerouted
+
+
+class _Rerouted:
+    """A configuration that differs from the model's only in the attention function it names."""
+
+    _attn_implementation = _NAME
+
+    def __init__(self, config: Any, tap: AttentionTap) -> None:
+        self.config, self.tap = config, tap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "config"), name)
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    return module.config.tap.attend(query, key, value, attention_mask, **options)
+
+
+def _masked(scores: Tensor, bias: Tensor) -> Tensor:
+    """Hidden keys get the lowest finite number, as in transformers, so a row of padding is not NaN."""
+    return (scores + bias).clamp_min(torch.finfo(scores.dtype).min)
+
+
+def _refuse_unmodelled(mask: Any, options: dict[str, Any]) -> None:
+    if mask is not None and not isinstance(mask, Tensor):
+        raise InterpError("Scores and patterns cannot be read under flex attention: use 'sdpa' or 'eager'.")
+    for option, name in (("softcap", "a soft-cap"), ("s_aux", "sinks"), ("position_bias", "a position bias")):
+        if options.get(option) is not None:
+            raise InterpError(f"This model's attention uses {name}, which interp's scores do not include.")

@@ -1,0 +1,153 @@
+"""`Model.capture`: run prompts in batches, as far as the last site asked for."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from interp.engine.activations import Activations
+from interp.engine.feed import PADDING, Feed, padded
+from interp.engine.positions import At, is_single, locate
+from interp.engine.recording import Recorder, Targets, on_path
+from interp.engine.running import evaluating, plan_batches
+from interp.engine.sites import Site
+from interp.engine.tokens import Tokenized
+from interp.engine.wiring import Listener
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+
+def capture_tokens(
+    model: "Model",
+    prompts: Sequence[Tokenized],
+    sites: Mapping[Site, str],
+    at: At | None,
+    grad: bool,
+    batch_size: int | None,
+) -> Activations:
+    lengths = [len(prompt) for prompt in prompts]
+    targets = Targets(padded([_positions(prompt, at, grad) for prompt in prompts]))
+    recorders = [Recorder(site, targets, max(lengths), is_single(at), grad) for site in sites]
+    batches = _batches(model, lengths, grad, batch_size)
+    forced = torch.tensor([prompt.forced for prompt in prompts])
+    narrow_logits = Site("logits") in sites and not _unembedding_is_hooked(sites, model)
+    with (
+        evaluating(model.module, grad),
+        model.wiring.attached(model.anatomy, recorders),
+        progress_bar(sum(lengths), "capture", "token") as bar,
+    ):
+        for rows in batches:
+            ids = padded([prompts[row].ids for row in rows])
+            real = ids != PADDING
+            feed = Feed.from_mask(real, ids.shape[1], real.sum(1) - forced[rows], rows, prompts, int(forced.max()))
+            # Padding goes on the right, where it shifts no position. Its id does not matter.
+            inputs = {"input_ids": ids.clamp(min=0), "attention_mask": real.long()}
+            inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+            columns = targets.columns(feed) if narrow_logits else None
+            with nullcontext() if columns is None else model.wiring.unembedding_only(columns):
+                model.wiring.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
+            bar.update(int(real.sum()))
+
+    mask = (targets.positions != PADDING).to(model.device)
+    return Activations(
+        {recorder.site: _result(recorder, at, batches, lengths) for recorder in recorders},
+        sites,
+        mask=mask[:, 0] if is_single(at) else mask,
+        at=at,
+        token_ids=[prompt.ids for prompt in prompts],
+        edits=model.edits,
+        vocabulary=model.vocabulary,
+    )
+
+
+def _unembedding_is_hooked(sites: Mapping[Site, str], model: "Model") -> bool:
+    """Narrowing the unembedding would mislead a listener that hooks it by its module path."""
+    paths = [site.path for site in (*sites, *model.wiring.edited_sites) if site.path is not None]
+    return any(part is model.anatomy.unembed for path in paths for part in model.module.get_submodule(path).modules())
+
+
+def _positions(prompt: Tokenized, at: At | None, grad: bool) -> Sequence[int]:
+    if at is None:
+        return range(len(prompt))
+    positions = locate(at, len(prompt), prompt.spans, f"the prompt {prompt}")
+    if is_single(at) and len(positions) > 1:
+        raise InterpError(
+            f"The span {at!r} is {len(positions)} tokens in the prompt {prompt}. Ask for at=[{at!r}] to get "
+            f"them all, or at='{at}[-1]' for the last."
+        )
+    if grad and len(set(positions)) < len(positions):
+        raise InterpError(f"at={at!r} names one token of {prompt} twice, which would split its gradient.")
+    return positions
+
+
+def _batches(model: "Model", lengths: list[int], grad: bool, batch_size: int | None) -> list[list[int]]:
+    pad = all(edit.allows_padding for edit in model.edits)
+    if not grad:
+        return plan_batches(lengths, model.device, batch_size, pad)
+    if (batch_size or len(lengths)) < len(lengths) or not (pad or len(set(lengths)) == 1):
+        raise InterpError(
+            "With grad=True all the prompts go through in one batch, which rules out a smaller `batch_size`, "
+            "and Apply on prompts of different lengths. Call `capture` once for each group."
+        )
+    return [list(range(len(lengths)))]
+
+
+def _result(recorder: Recorder, at: At | None, batches: list[list[int]], lengths: list[int]) -> Tensor:
+    if not (parts := recorder.untokened):
+        return recorder.result()
+    by_prompt = [len(part) for part in parts] == [len(rows) for rows in batches]
+    may_hold_padding = parts[0].ndim > 2 and len(set(lengths)) > 1
+    if at is not None or not by_prompt or may_hold_padding:
+        raise InterpError(
+            f"'{recorder.site}' gave a tensor of shape {list(parts[0].shape)}, not [prompt, position, ...]. "
+            "It can be captured only without `at`, and one prompt at a time."
+        )
+    order = torch.tensor([row for rows in batches for row in rows]).argsort()
+    return parts[0] if len(parts) == 1 else torch.cat(parts)[order]
+
+
+class TensorRecorder(Listener):
+    """Records a site of a model that takes tensors rather than tokens. Positions are the second axis."""
+
+    def __init__(self, site: Site, at: At | None = None, grad: bool = False) -> None:
+        super().__init__(site)
+        self._at, self.writes = at, grad
+        self.seen: list[Tensor] = []
+
+    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        index: Any = slice(None)
+        if self._at is not None:
+            if feed is None:
+                raise InterpError(f"'{self.site}' has shape {list(value.shape)}, with no position axis for `at`.")
+            positions = feed.locate(self._at)[0]
+            index = (index, positions[0] if is_single(self._at) else positions)
+        if not self.writes:
+            self.seen.append(value.detach()[index].clone())
+            return value
+        self.seen.append(on_path(value[index]))
+        value = value.clone()
+        value[index] = self.seen[-1]
+        return value
+
+
+def capture_tensors(model: "Model", inputs: Any, sites: Mapping[Site, str], at: At | None, grad: bool) -> Activations:
+    """One call with what the module takes: a tensor, a tuple of arguments, keywords, or a list to stack."""
+    if isinstance(inputs, list) and inputs and all(isinstance(item, Tensor) for item in inputs):
+        if len({item.shape for item in inputs}) > 1:
+            raise InterpError("A list of tensors is stacked into one batch, so they must all have one shape.")
+        inputs = torch.stack(inputs)
+    if not isinstance(inputs, Tensor | tuple | Mapping):
+        raise InterpError(
+            f"{type(model.module).__name__} is not a Hugging Face text model, so give it the tensors that its "
+            f"forward takes (a tensor, a tuple or a dict), not a {type(inputs).__name__}."
+        )
+    args = () if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
+    recorders = [TensorRecorder(site, at, grad) for site in sites]
+    with evaluating(model.module, grad), model.wiring.attached(model.anatomy, recorders):
+        model.wiring.run(None, args, dict(inputs) if isinstance(inputs, Mapping) else {}, until=recorders)
+    return Activations({r.site: r.seen[0] for r in recorders}, sites, at=at, edits=model.edits)

@@ -1,0 +1,160 @@
+"""Verifies a family's record against the model, on a few tokens. What fails is refused from then on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from interp.engine.activations import Activations
+from interp.engine.capturing import capture_tokens
+from interp.engine.sites import PER_HEAD
+from interp.engine.weights import Projection, Weights
+from interp.errors import first_line
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    claim: str
+    passed: bool
+    error: float | None
+    """The largest difference, relative to the size of what was compared; None if the check could not run."""
+    tolerance: float
+    detail: str
+    """Where the largest difference was, or why the check could not run."""
+
+    def __str__(self) -> str:
+        gap = "" if self.error is None else f"off by {self.error:.1e} of its size at "
+        return f"the self-check that {self.claim} {'passed' if self.passed else 'failed'} ({gap}{self.detail})"
+
+
+Gaps = Iterator[tuple[str, float]]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    claim: str
+    kinds: tuple[str, ...]
+    """The kinds of site that it reads."""
+    gaps: Callable[["Model", Activations], Gaps]
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative difference that rounding explains in a sum of this precision."""
+    reduced = torch.get_float32_matmul_precision() != "highest"  # TF32 keeps 10 bits
+    return max(4 * torch.finfo(dtype).eps, 4e-3 if reduced else 1e-4)
+
+
+def relative_gap(ours: Tensor, theirs: Tensor, *parts: Tensor) -> float:
+    """The largest difference, each vector judged against the largest entry that went into it."""
+    ours, theirs = ours.double(), theirs.to(ours.device).double()
+    size = torch.stack([part.to(ours).abs().amax(-1) for part in (theirs, *parts)]).amax(0)
+    return float(((ours - theirs).abs().amax(-1) / size.clamp_min(1e-12)).nan_to_num(torch.inf).max())
+
+
+def _residual(model: "Model", acts: Activations) -> Gaps:
+    embeddings = [acts[kind] for kind in ("embed", "pos_embed") if kind in acts]
+    yield "resid_pre.0", relative_gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
+    for layer in range(model.n_layers):
+        pre, attn, mlp = (acts[f"{kind}.{layer}"] for kind in ("resid_pre", "attn_out", "mlp_out"))
+        sums = {f"resid_mid.{layer}": pre + attn, f"resid_post.{layer}": pre + attn + mlp}
+        sums[f"resid_pre.{layer + 1}"] = acts[f"resid_post.{layer}"]
+        yield from ((name, relative_gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
+
+
+def _attention(model: "Model", acts: Activations) -> Gaps:
+    rotary = Weights(model.anatomy).rotary(len(acts.token_ids[0]))
+    for layer in range(model.n_layers):
+        for kind in "qk":
+            plain, attended = (acts[f"{name}.{layer}"].transpose(1, 2).double() for name in (kind, f"rot_{kind}"))
+            yield f"rot_{kind}.{layer}", relative_gap(rotary.rotate(plain) if rotary else plain, attended)
+        pattern, scores = acts[f"pattern.{layer}"], acts[f"scores.{layer}"].tril()
+        values = acts[f"v.{layer}"].to(pattern).repeat_interleave(model.n_heads // model.n_kv_heads, dim=2)
+        mixed = einsum(pattern.tril(), values, "b head query key, b key head d -> b query head d")
+        # Pythia's scores reach 1e5, where float32 rounding alone moves the pattern by a percent.
+        noise = 4 * torch.finfo(scores.dtype).eps * float(scores.abs().max())
+        largest = values.abs().cummax(1).values
+        yield f"z.{layer}", max(relative_gap(mixed, acts[f"z.{layer}"], largest) - noise, 0.0)
+
+
+def _weights(model: "Model", acts: Activations) -> Gaps:
+    def read(normalised: Tensor, reader: Projection, name: str) -> tuple[str, float]:
+        if reader.weight.ndim == 3:
+            product = einsum(normalised, reader.weight, "b t d_model, head d_model d -> b t head d")
+        else:
+            product = normalised @ reader.weight
+        return name, relative_gap((product + reader.bias).flatten(2), acts[name].flatten(2), product.flatten(2))
+
+    weights = Weights(model.anatomy)
+    for layer in range(model.n_layers):
+        attention, mlp = weights.attention(layer), weights.mlp(layer)
+        entering = attention.norm.normalise(acts[f"resid_pre.{layer}"])
+        yield read(entering, attention.query(), f"q.{layer}")
+        yield read(entering, attention.key(), f"k.{layer}")
+        yield read(entering, Projection(attention.value().weight, attention.value_bias), f"v.{layer}")
+        written = attention.write(acts[f"z.{layer}"])
+        total = written.sum(-2) + attention.output_bias(folded=False)
+        yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], written.abs().amax(-2))
+        stream = acts.get(f"resid_mid.{layer}", acts[f"resid_pre.{layer}"])
+        yield read(mlp.norm.normalise(stream), mlp.pre, f"mlp_pre.{layer}")
+        total = acts[f"mlp_post.{layer}"].to(mlp.output.weight) @ mlp.output.weight + mlp.output.bias
+        yield f"mlp_out.{layer}", relative_gap(total, mlp.norm.centre(acts[f"mlp_out.{layer}"].to(total)))
+    if "logits" in acts:
+        yield (
+            "logits",
+            relative_gap(weights.unembedding().logits(acts[f"resid_post.{layer}"]), acts["logits"]),
+        )
+
+
+_PLANS = {
+    "residual": _Plan(
+        "embeddings, attention and MLP outputs add up to the residual stream",
+        ("embed", "pos_embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"),
+        _residual,
+    ),
+    "attention": _Plan("q, k and v reproduce each head's causal pattern and output", PER_HEAD, _attention),
+    "weights": _Plan(
+        "the folded weights reproduce the activations and logits",
+        (
+            "resid_pre",
+            "q",
+            "k",
+            "v",
+            "z",
+            "attn_out",
+            "resid_mid",
+            "mlp_pre",
+            "mlp_post",
+            "mlp_out",
+            "resid_post",
+            "logits",
+        ),
+        _weights,
+    ),
+}
+CHECKS = tuple(_PLANS)
+GUARDED_SITES = {
+    "residual": ("embed", "pos_embed", "attn_out", "resid_mid", "mlp_out"),
+    "attention": PER_HEAD,
+}
+"""The kinds of site whose documented meaning rests on each check."""
+
+
+def run_check(model: "Model", name: str) -> Check:
+    plan, allowed = _PLANS[name], tolerance(model.dtype)
+    size, length = model.vocabulary.size or 2, min(6, model.vocabulary.context or 6)
+    ids = [(257 + 997 * step * step) % size for step in range(1, length + 1)]
+    sites = {site: str(site) for site in model.anatomy.all_sites() if site.kind in plan.kinds}
+    try:
+        with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False):
+            acts = capture_tokens(model, model.tokenize(ids), sites, None, False, None)
+            where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
+    except Exception as failure:  # a wrong record can break in any way, and the model must still load
+        return Check(name, plan.claim, False, None, allowed, first_line(failure))
+    return Check(name, plan.claim, error <= allowed, error, allowed, where)

@@ -1,0 +1,136 @@
+"""Puts edits to work: which sites they attach to, and which tokens and heads they may touch."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from interp.engine.edits import Attend, Edit
+from interp.engine.feed import Feed, padded
+from interp.engine.sites import Site
+from interp.engine.wiring import Listener
+from interp.errors import InterpError, warn
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+
+@runtime_checkable
+class EditSource(Protocol):
+    """Anything that `model.edit` accepts besides an `Edit`, such as a fitted steering vector."""
+
+    def edits(self, model: "Model") -> Iterable[Edit]: ...
+
+
+class _Editor(Listener):
+    writes = True
+
+    def __init__(self, site: Site, edit: Edit) -> None:
+        super().__init__(site)
+        self.edit, self.keeps_state, self.attends = edit, edit.keeps_state, isinstance(edit, Attend)
+        self.unreached: set[int] | None = None
+        """In the user's own calls, which may yet go on: the named positions not fed so far."""
+        self.saw_generation = False
+
+    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        if feed is None:
+            return self._edit_whole(value)
+        chosen = self._chosen(feed)
+        if not chosen.any() and not self.keeps_state:
+            return value
+        changed = self.edit.change(value, self.site, feed, chosen)
+        keep = chosen.view(*chosen.shape, *[1] * (value.ndim - 2))
+        if self.edit.heads is not None:
+            keep = keep & torch.isin(torch.arange(value.shape[2]), torch.tensor(self.edit.heads))[:, None]
+        return changed.contiguous() if keep.all() else torch.where(keep.to(value.device), changed, value)
+
+    def _edit_whole(self, value: Tensor) -> Tensor:
+        if self.edit.at is not None or self.edit.tokens != "all" or self.edit.heads is not None:
+            raise InterpError(
+                f"{self.edit!r} names tokens or heads, but '{self.site}' gave a tensor of shape "
+                f"{list(value.shape)} whose positions are unknown: it has no position axis, or it ran outside "
+                "the model's forward pass (as under gradient checkpointing)."
+            )
+        feed = Feed.unpadded(len(value), 1)
+        if not self.edit.allows_padding:  # a function expects the module's own shape
+            return self.edit.change(value, self.site, feed, feed.real)
+        return self.edit.change(value[:, None], self.site, feed, feed.real)[:, 0].contiguous()
+
+    def _chosen(self, feed: Feed) -> Bool[Tensor, "batch column"]:
+        chosen = feed.real
+        if self.edit.at is not None:
+            named = padded(feed.locate(self.edit.at))
+            chosen = chosen & (feed.positions[:, :, None] == named[:, None, :]).any(-1)
+            if feed.room is None:
+                missing = set(named[named > feed.key_positions.amax(1, keepdim=True)].tolist())
+                self.unreached = missing if self.unreached is None else self.unreached & missing
+                self.saw_generation |= bool(feed.generated.any())
+        if self.edit.tokens != "all":
+            chosen = chosen & (feed.generated == (self.edit.tokens == "generated"))
+        return chosen
+
+    def finish(self) -> None:
+        if self.unreached:
+            message = (
+                f"{self.edit!r} had no effect at position {min(self.unreached)}: it is out of range for a row "
+                "of your call. Positions count each row's real tokens from 0, never padding."
+            )
+            if not self.saw_generation:
+                raise InterpError(message)
+            warn(message)  # generation may rightly have ended first
+
+
+class EditBlock:
+    """The `with` block of `Model.edit`. Its edits are checked against the model when it is made."""
+
+    def __init__(self, model: "Model", edits: Iterable[Any]) -> None:
+        self._model, self._open = model, ExitStack()
+        self._placed: list[tuple[Site, Edit]] = []
+        self._unused = False
+        for edit in _flatten(model, edits):
+            for site in model.anatomy.resolve(edit.site):
+                if edit.heads is not None and site.head is not None:
+                    raise InterpError(f"{edit!r} names heads twice: in the site and in `heads`.")
+                if isinstance(edit, Attend) and (site.kind != "z" or site.head is not None):
+                    raise InterpError(f"{edit!r} needs a whole layer's attention, such as 'z.5' or 'z.*'.")
+                for head in edit.heads or ():
+                    model.anatomy.check_head(site, head)
+                self._placed.append((site, edit))
+        self._editors: list[_Editor] = []
+        self._unused = True
+
+    def __enter__(self) -> None:
+        if self._editors:
+            raise InterpError("This block is open already. Call `model.edit` again to apply its edits twice.")
+        self._unused = False
+        editors = [_Editor(site, edit) for site, edit in self._placed]
+        self._open.enter_context(self._model.wiring.attached(self._model.anatomy, editors))
+        self._editors = editors
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        editors, self._editors = self._editors, []
+        self._open.close()
+        for editor in editors if raised is None else ():
+            editor.finish()
+
+    def __del__(self) -> None:
+        if self._unused:
+            warn("`model.edit(...)` had no effect, because it acts only as `with model.edit(...):`.")
+
+
+def _flatten(model: "Model", edits: Iterable[Any]) -> Iterator[Edit]:
+    for edit in edits:
+        if isinstance(edit, Edit):
+            yield edit
+        elif isinstance(edit, EditSource) and callable(edit.edits):
+            yield from _flatten(model, edit.edits(model))
+        elif isinstance(edit, list | tuple):
+            yield from _flatten(model, edit)
+        else:
+            raise InterpError(
+                f"A {type(edit).__name__} is not an edit. Use Add, Replace or Ablate, or give a function its "
+                "site with Apply(site, function)."
+            )

@@ -1,0 +1,147 @@
+"""`Model.generate`: batched decoding with a cache, with edits and captures at every token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine.activations import Activations
+from interp.engine.feed import PADDING, Batch, Feed, padded
+from interp.engine.recording import Recorder, Targets
+from interp.engine.running import evaluating, plan_batches
+from interp.engine.sampling import Sampler, uniform_draws
+from interp.engine.sites import MAPS, Site
+from interp.engine.tokens import Tokenized
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What was generated for each prompt: new tokens only."""
+
+    text: list[str]
+    token_ids: list[list[int]]
+    """The stop token that ended a row is its last id, and is left out of its text."""
+    activations: Activations
+    """One row for each new token, from the pass that feeds it. The last token gets a pass of its own."""
+    stopped: list[bool]
+    """Whether each row ended by a stop token, rather than by `max_new_tokens`."""
+    prompt_ids: list[list[int]]
+    seed: int | None
+    """The seed that reproduces this sample; None for greedy decoding."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The settings of one `generate` call."""
+
+    model: "Model"
+    prompts: Sequence[Tokenized]
+    steps: int
+    sampler: Sampler
+    stop_ids: list[int]
+    use_cache: bool
+
+    def run(self, sites: Mapping[Site, str], seed: int | None, batch_size: int | None) -> Generation:
+        model, prompts = self.model, self.prompts
+        self._check()
+        if seed is None:  # drawn from torch, so that torch.manual_seed governs it
+            seed = int(torch.randint(2**31, ())) if self.sampler.temperature else 0
+        draws = uniform_draws(prompts, self.steps, seed)
+        lengths = [len(prompt) for prompt in prompts]
+        targets = Targets(torch.tensor(lengths)[:, None] + torch.arange(self.steps))
+        recorders = [Recorder(site, targets, max(lengths) + self.steps, single=False) for site in sites]
+        # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
+        pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
+        new_ids: list[list[int]] = [[] for _ in prompts]
+        with (
+            evaluating(model.module),
+            model.wiring.attached(model.anatomy, recorders),
+            progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
+        ):
+            for rows in plan_batches(lengths, model.device, batch_size, pad, self.steps):
+                for row, ids in zip(rows, self._decode(rows, draws[rows], recorders, bar), strict=True):
+                    new_ids[row] = ids
+
+        stopped = [ids[-1] in self.stop_ids for ids in new_ids]
+        text = [
+            model.vocabulary.decode(ids[:-1] if ended else ids, after=prompt.ids)
+            for prompt, ids, ended in zip(prompts, new_ids, stopped, strict=True)
+        ]
+        activations = self._activations(recorders, sites, new_ids)
+        prompt_ids = [prompt.ids for prompt in prompts]
+        return Generation(text, new_ids, activations, stopped, prompt_ids, seed if self.sampler.temperature else None)
+
+    def _decode(
+        self, rows: list[int], draws: Float[Tensor, "batch step"], recorders: list[Recorder], bar: Any
+    ) -> list[list[int]]:
+        ids = padded([self.prompts[row].ids for row in rows], left=True)
+        lengths, width = (ids != PADDING).sum(1), ids.shape[1]
+        stop_ids = torch.tensor(self.stop_ids, dtype=torch.long)
+        ended = torch.zeros(len(rows), dtype=torch.bool)
+        cache, batch = None, Batch()
+        for step in range(self.steps + 1):
+            last = step == self.steps or bool(ended.all())
+            if last and not recorders:
+                break
+            columns = ids.shape[1] if cache is None else 1
+            feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, self.steps, batch)
+            inputs = self._inputs(ids, feed, cache)
+            output = self.model.wiring.run(feed, (), inputs, until=recorders if last else ())
+            if last:
+                break
+            cache = getattr(output, "past_key_values", None) if self.use_cache else None
+            chosen = self.sampler.choose(output.logits[:, -1], draws[:, step]).masked_fill(ended, PADDING)
+            ids = torch.cat([ids, chosen[:, None]], dim=1)
+            ended |= torch.isin(chosen, stop_ids)
+            bar.update(len(rows))
+        bar.update(len(rows) * (self.steps + width - ids.shape[1]))
+        return [[token for token in row if token != PADDING] for row in ids[:, width:].tolist()]
+
+    def _inputs(self, ids: Tensor, feed: Feed, cache: Any) -> dict[str, Any]:
+        device = self.model.device
+        return {
+            "input_ids": ids[:, -feed.positions.shape[1] :].clamp(min=0).to(device),
+            "attention_mask": (ids != PADDING).long().to(device),
+            **self.model.accepted(
+                position_ids=feed.positions.clamp(min=0).to(device),
+                past_key_values=cache,
+                use_cache=self.use_cache,
+                logits_to_keep=1,
+            ),
+        }
+
+    def _activations(
+        self, recorders: list[Recorder], sites: Mapping[Site, str], new_ids: list[list[int]]
+    ) -> Activations:
+        mask = padded(new_ids) != PADDING
+        keys = max(len(prompt) + len(ids) for prompt, ids in zip(self.prompts, new_ids, strict=True))
+        tensors = {}
+        for recorder in recorders:
+            tensor, width = recorder.result(), mask.shape[1]
+            tensors[recorder.site] = tensor[..., :width, :keys] if recorder.site.kind in MAPS else tensor[:, :width]
+        model = self.model
+        return Activations(
+            tensors,
+            sites,
+            mask=mask.to(model.device),
+            token_ids=new_ids,
+            edits=model.edits,
+            vocabulary=model.vocabulary,
+        )
+
+    def _check(self) -> None:
+        module: Any = self.model.module
+        if not self.model.anatomy.reads_tokens or not module.can_generate() or module.config.is_encoder_decoder:
+            raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
+        if not isinstance(self.steps, int) or self.steps < 1:
+            raise InterpError(f"`max_new_tokens` is a positive whole number, not {self.steps!r}.")
+        for prompt in self.prompts:
+            self.model.vocabulary.check_length(prompt, self.steps)

@@ -1,0 +1,205 @@
+"""From a name, a folder or a module to a `Model`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from interp.engine.families import Family, find_family
+from interp.engine.model import Model
+from interp.errors import InterpError, first_line
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float64": torch.float64,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+}
+_HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only")
+
+
+def load(
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    processor: Any = None,
+    family: str | Family | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    revision: str | None = None,
+    bos: bool | None = None,
+    trust_remote_code: bool = False,
+    **loader_arguments: Any,
+) -> Model:
+    """`interp.load("gpt2")` wraps a model from the Hugging Face Hub, a folder, or an `nn.Module` of your own.
+
+    By name it goes on CUDA if there is one (in the checkpoint's dtype), and else on the CPU in float32.
+    A module is taken as it is. `bos=None` does what the tokenizer does, `True` puts exactly one BOS in front
+    of text, and `False` adds none. Further arguments, such as `device_map`, go to `from_pretrained`.
+    """
+    if bos not in (None, True, False):
+        raise InterpError(f"`bos` is None, True or False, not {bos!r}.")
+    find_family(family, None)  # a misspelt name should not cost a download
+    hub = {name: loader_arguments[name] for name in _HUB_ARGUMENTS if name in loader_arguments}
+    name = None
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        with _explained(name):
+            pinned = _pin(name, revision, hub, must_be_folder=not isinstance(source, str))
+            module = _from_pretrained(name, _dtype(dtype), device, pinned, trust_remote_code, loader_arguments)
+        hub["revision"], revision = pinned, getattr(pinned, "resolved", revision)
+    elif isinstance(source, Model):
+        if (tokenizer, processor, family, dtype, device, revision, bos) != (None,) * 7 or loader_arguments:
+            raise InterpError("This model is loaded already. To change its options, pass `model.module`.")
+        return source
+    else:
+        module = _own_module(source, _dtype(dtype), device, loader_arguments)
+
+    hub["trust_remote_code"] = trust_remote_code
+    if isinstance(tokenizer, str | os.PathLike):
+        with _explained(str(tokenizer)):
+            tokenizer = _tokenizer(str(tokenizer), {k: v for k, v in hub.items() if k != "revision"})
+    elif tokenizer is None:
+        tokenizer = getattr(processor, "tokenizer", None) or _matching_tokenizer(module, hub)
+    return Model(module, tokenizer=tokenizer, processor=processor, family=family, bos=bos, name=name, revision=revision)
+
+
+def _own_module(source: Any, dtype: torch.dtype | None, device: Any, loader_arguments: dict[str, Any]) -> nn.Module:
+    maker = type(source).__module__
+    if maker.startswith(("transformer_lens", "nnsight", "torch._dynamo")):
+        raise InterpError(
+            f"A {type(source).__name__} wraps its model in a way that can bypass interp's hooks. "
+            "Pass the model's name, or a Hugging Face model that has not been wrapped."
+        )
+    if not isinstance(source, nn.Module):
+        raise InterpError(f"A model is a name, a folder or a torch.nn.Module, not a {type(source).__name__}.")
+    weight = next(source.parameters(), torch.empty(0))
+    moved = device is not None and _device(device) != weight.device
+    if moved or dtype not in (None, weight.dtype):
+        raise InterpError(
+            f"Your module is {weight.dtype} on {weight.device}, and interp never changes a module that it is "
+            "given. Call `.to(...)` on it yourself."
+        )
+    if loader_arguments:
+        raise InterpError(f"{', '.join(loader_arguments)} can be given only when loading by name.")
+    return source
+
+
+def _pin(name: str, revision: str | None, hub: dict[str, Any], must_be_folder: bool) -> Any:
+    """The revision resolved to a commit, so that weights, tokenizer and the record of them all agree."""
+    from transformers.utils import resolve_revision
+
+    if Path(name).is_file():
+        raise InterpError(f"{name} is a file. Give the folder that holds the model's config.json.")
+    if Path(name).is_dir() and not any(Path(name).rglob("*config.json")):
+        raise InterpError(f"The folder {name} holds no config.json; save a model there with `save_pretrained`.")
+    if not Path(name).exists() and (must_be_folder or name.startswith((".", "/"))):
+        raise InterpError(f"There is no folder {name}.")
+    return resolve_revision(name, revision, **hub)
+
+
+def _from_pretrained(
+    name: str, dtype: torch.dtype | None, device: Any, revision: Any, trust: bool, arguments: dict[str, Any]
+) -> nn.Module:
+    import transformers
+
+    if device is not None and "device_map" in arguments:
+        raise InterpError("Give either `device` or `device_map`, not both.")
+    target = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    on_cpu = target.type == "cpu" or arguments.get("device_map") == "cpu"
+    source = {"revision": revision or "main", "trust_remote_code": trust}
+    located = {key: arguments[key] for key in (*_HUB_ARGUMENTS, "subfolder") if key in arguments}
+    config = arguments.get("config") or transformers.AutoConfig.from_pretrained(name, **source, **located)
+    # The class that the checkpoint was saved from, so that no head is left randomly initialised.
+    saved_as = getattr(transformers, (config.architectures or ["?"])[0], None)
+    causal = trust or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if saved_as is None or trust:
+        saved_as = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+    else:
+        del source["trust_remote_code"]
+    placement = {} if target.type == "cpu" else {"device_map": target}
+    module, report = saved_as.from_pretrained(
+        name,
+        dtype=dtype or (torch.float32 if on_cpu else "auto"),
+        output_loading_info=True,
+        **{**source, **placement, **arguments},
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InterpError(
+            f"The checkpoint {name} lacks {len(missing)} of {type(module).__name__}'s weights, such as "
+            f"{missing[0]}, which would be random. If that is meant, load it yourself and pass the module."
+        )
+    return module
+
+
+def _matching_tokenizer(module: nn.Module, hub: dict[str, Any]) -> Any:
+    """The tokenizer saved with the model. Without one, token ids still work, and text gets an error."""
+    name = getattr(module, "name_or_path", "")
+    if not name or getattr(module, "main_input_name", None) != "input_ids":
+        return None
+    try:
+        return _tokenizer(name, hub)
+    except (OSError, ValueError, InterpError):
+        return None
+
+
+def _tokenizer(name: str, hub: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds from no files at all
+        raise InterpError(f"{name} holds no tokenizer.")
+    return tokenizer
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn the loaders' long errors into a few lines."""
+    try:
+        yield
+    except InterpError:
+        raise
+    except Exception as error:
+        raise InterpError(f"Cannot load {name!r}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    chain: list[BaseException] = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    kinds = {type(link).__name__ for link in chain}
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+    if "GatedRepoError" in kinds:
+        return "it is gated. Accept its terms on the Hugging Face Hub, then run `hf auth login`."
+    if "RevisionNotFoundError" in kinds:
+        return "it has no such revision."
+    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
+        return (
+            "it is neither a folder here nor a model on the Hugging Face Hub that you have access to. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectError", "ConnectTimeout"}:
+        return (
+            "the Hugging Face Hub cannot be reached, and the model is not in the local cache. "
+            "Connect once to download it, or give a folder."
+        )
+    return first_line(error)
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None or dtype in _DTYPES.values():
+        return dtype  # type: ignore[return-value]
+    if dtype not in _DTYPES:
+        raise InterpError(f"`dtype` is one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    return _DTYPES[str(dtype)]
+
+
+def _device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InterpError(f"The device {device!r} is not available here: {first_line(error)}") from None

@@ -1,0 +1,266 @@
+"""The handle on a user's model: every verb of the engine."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interp.engine import residual
+from interp.engine.activations import Activations
+from interp.engine.anatomy import Anatomy, SiteNames
+from interp.engine.answers import Answers, resolve_answers
+from interp.engine.calls import as_id_list
+from interp.engine.capturing import capture_tensors, capture_tokens
+from interp.engine.checks import CHECKS, GUARDED_SITES, Check, run_check
+from interp.engine.editing import EditBlock, EditSource
+from interp.engine.edits import Edit
+from interp.engine.families import Family
+from interp.engine.generation import Decoder, Generation
+from interp.engine.positions import At, checked_at
+from interp.engine.prediction import Prediction, score_sequences, summarise, warn_of_spacing
+from interp.engine.sampling import Sampler
+from interp.engine.sites import Site
+from interp.engine.tokens import Tokenized, Vocabulary
+from interp.engine.watching import Watch
+from interp.engine.weights import Weights
+from interp.engine.wiring import Wiring
+from interp.errors import InterpError, warn
+
+
+class Model:
+    """`interp.load("gpt2")` returns one. It hooks `module` while a call or a block lasts, and never otherwise.
+
+    One thread uses a model at a time.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        tokenizer: Any = None,
+        processor: Any = None,
+        family: str | Family | None = None,
+        bos: bool | None = None,
+        name: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self.module, self.tokenizer, self.processor = module, tokenizer, processor
+        self.name = name or getattr(module, "name_or_path", "") or type(module).__name__
+        self.revision = revision
+        """The commit that the weights came from, if interp fetched them."""
+        self.anatomy = Anatomy(module, family)
+        self.wiring = Wiring.of(self.anatomy)
+        size, context = (getattr(self.anatomy.config, f, None) for f in ("vocab_size", "max_position_embeddings"))
+        self.vocabulary = Vocabulary(tokenizer, bos, size, context)
+        self._parameters = inspect.signature(module.forward).parameters
+        self._checks: dict[str, Check] = {}
+        if self.anatomy.known_family is not None:
+            for check in GUARDED_SITES:
+                self._verify(check)
+
+    def capture(
+        self,
+        inputs: Any,
+        sites: SiteNames,
+        *,
+        at: At | None = None,
+        grad: bool = False,
+        batch_size: int | None = None,
+        chat: Mapping[str, Any] | None = None,
+    ) -> Activations:
+        """`model.capture(["Hello", "The cat"], ["resid_post.5", "z.9"], at=-1)` reads activations.
+
+        The pass stops after the last site. Prompts are batched by length unless `batch_size` is given.
+        With `grad=True` the tensors stay in the graph: call `.backward()` on anything computed from them,
+        then read each one's `.grad`. The model's weights get no gradient.
+        """
+        found, at = self.anatomy.resolve(sites), checked_at(at)
+        if Site("logits") in found and (caution := self.precision_caution):
+            warn(caution)
+        if not self.anatomy.reads_tokens:
+            return capture_tensors(self, inputs, found, at, grad)
+        return capture_tokens(self, self.tokenize(inputs, chat=chat), found, at, grad, batch_size)
+
+    def edit(self, *edits: Edit | EditSource | Sequence[Edit]) -> AbstractContextManager[None]:
+        """`with model.edit(interp.Ablate("z.9.6")):` changes every pass in the block, ours and the user's."""
+        return EditBlock(self, edits)
+
+    @contextmanager
+    def watch(self, sites: SiteNames) -> Iterator[Watch]:
+        """`with model.watch(["resid_post.8"]) as seen:` records the user's own `forward` and `generate`."""
+        watch = Watch(self, self.anatomy.resolve(sites))
+        with self.wiring.attached(self.anatomy, watch.listeners):
+            yield watch
+
+    def generate(
+        self,
+        inputs: Any,
+        *,
+        max_new_tokens: int = 20,
+        capture: SiteNames = (),
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_ids: int | Sequence[int] | None = None,
+        use_cache: bool = True,
+        batch_size: int | None = None,
+        chat: Mapping[str, Any] | None = None,
+    ) -> Generation:
+        """`model.generate(["I think"], capture=["resid_post.8"])` continues each prompt.
+
+        Decoding is greedy unless a `temperature` is given. A row ends at one of `stop_ids`: by default the
+        model's end-of-sequence tokens, and never if it is `[]`.
+        """
+        if stop_ids is None:
+            stop_ids = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        sampler = Sampler(temperature, top_k, top_p)
+        decoder = Decoder(
+            self, self.tokenize(inputs, chat=chat), max_new_tokens, sampler, as_id_list(stop_ids), use_cache
+        )
+        return decoder.run(self.anatomy.resolve(capture) if capture else {}, seed, batch_size)
+
+    def predict(self, inputs: Any) -> list[Prediction]:
+        """The likeliest next tokens of each prompt, and the scores of its answer and contrast."""
+        prompts = self.tokenize(inputs)
+        answers = [self.answers(prompt, sequences=True) for prompt in prompts]
+        logits = self.capture(prompts, "logits", at=-1)["logits"]
+        return [self.prediction(*row) for row in zip(prompts, answers, logits, strict=True)]
+
+    def prediction(self, prompt: Tokenized, answers: Answers, logits: Tensor) -> Prediction:
+        """Like `predict` for one prompt whose last logits are at hand."""
+        warn_of_spacing(self, prompt, logits)
+        whole = score_sequences(self, prompt, answers) if answers.are_sequences else None
+        return summarise(self, answers, logits, whole)
+
+    def decompose(
+        self,
+        inputs: Any,
+        site: str = "resid_post.-1",
+        *,
+        at: At | None = -1,
+        folded: bool = False,
+        capture: Sequence[str] = (),
+    ) -> residual.Decomposition:
+        """Split a residual site into embeddings, heads, attention biases and MLPs, which add up to it.
+
+        `folded` follows `weights`: vectors are centred under LayerNorm, and value biases leave the heads.
+        `capture` names more sites to read in the same pass.
+        """
+        return residual.decompose(self, inputs, site, at, folded, list(capture))
+
+    def tokenize(self, inputs: Any, *, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
+        """Each prompt as the ids that the model is fed."""
+        if not self.anatomy.reads_tokens:
+            raise InterpError(f"{self.name} is not a Hugging Face text model, so it takes no prompts.")
+        return self.vocabulary.tokenize(inputs, chat)
+
+    def answers(self, prompt: Tokenized, *, sequences: bool = False) -> Answers:
+        """A prompt's answer and contrast as ids: one token each, unless `sequences` are allowed and asked for."""
+        return resolve_answers(self.vocabulary, prompt, sequences)
+
+    def check(self) -> list[Check]:
+        """Whether each decomposition adds up on this model. Empty for a model of no known family."""
+        return [] if self.anatomy.known_family is None else [self._verify(name) for name in CHECKS]
+
+    @property
+    def weights(self) -> Weights:
+        """Folded views of the weights. Refused unless the model passes every self-check."""
+        family = self.anatomy.family
+        for check in self.check():
+            if not check.passed:
+                raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.")
+        return Weights(self.anatomy)
+
+    @property
+    def sites(self) -> list[str]:
+        """Every named site, in the order of the forward pass. Module paths work as well."""
+        return [str(site) for site in self.anatomy.all_sites()]
+
+    @property
+    def edits(self) -> list[Edit]:
+        """The edits now active, outermost first."""
+        return self.wiring.edits
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.anatomy.blocks)
+
+    @property
+    def n_heads(self) -> int:
+        return self.anatomy.n_heads
+
+    @property
+    def n_kv_heads(self) -> int:
+        return self.anatomy.n_kv_heads
+
+    @property
+    def d_model(self) -> int:
+        return self.anatomy.d_model
+
+    @property
+    def d_head(self) -> int:
+        return self.anatomy.d_head
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go."""
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype that products are computed in: `dtype`, unless autocast is on."""
+        device = self.device.type
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
+
+    @property
+    def precision_caution(self) -> str | None:
+        """What to tell whoever reads this model's logits, if its precision blurs them."""
+        if torch.finfo(self.precision).bits >= 32:
+            return None
+        return (
+            f"{self.name} runs in {_dtype_name(self.precision)}, which rounds a logit near 100 to steps of "
+            f"{64 * torch.finfo(self.precision).eps:g}, so small differences are blurred. For numbers that you "
+            "will report, load it with dtype='float32'."
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about its model."""
+        family = self.anatomy.known_family
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "family": None if family is None else family.name,
+            "dtype": _dtype_name(self.precision),
+            "device": str(self.device),
+            "attention": getattr(self.anatomy.config, "_attn_implementation", None),
+            "bos": self.vocabulary.bos,
+        }
+
+    def accepted(self, **arguments: Any) -> dict[str, Any]:
+        """Those of the arguments that the module's `forward` names."""
+        return {name: value for name, value in arguments.items() if name in self._parameters}
+
+    def __repr__(self) -> str:
+        layers = f", {self.n_layers} layers" if self.n_layers else ""
+        return f"Model({self.name!r}{layers}, {_dtype_name(self.dtype)}, {self.device})"
+
+    def _verify(self, name: str) -> Check:
+        if name not in self._checks:
+            check = self._checks[name] = run_check(self, name)
+            for kind in () if check.passed else GUARDED_SITES.get(name, ()):
+                self.anatomy.refused.setdefault(kind, str(check))
+        return self._checks[name]
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,92 @@
+"""What a model predicts after a prompt, and how its answer and contrast score."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine.activations import Activations
+from interp.engine.answers import Answers
+from interp.engine.tokens import Tokenized
+from interp.errors import InterpError, warn
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+_TOP = 5
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The next token. The scores are None where the prompt has no answer, or no contrast."""
+
+    top_ids: list[int]
+    top_tokens: list[str]
+    top_probs: list[float]
+    answer_prob: float | None
+    """Summed over the alternatives."""
+    contrast_prob: float | None
+    answer_rank: int | None
+    """Of the best alternative's first token; 1 is the top prediction."""
+    logit_diff: float | None
+    """Mean answer minus mean contrast. For sequences, their log-probabilities."""
+
+
+def summarise(
+    model: "Model",
+    answers: Answers,
+    logits: Float[Tensor, "vocab"],
+    sequence_log_probs: Float[Tensor, "option"] | None = None,
+) -> Prediction:
+    """Score next-token logits. Answers that are sequences need their own log-probabilities, in order."""
+    if not (logits < torch.inf).all():
+        raise InterpError("The model's logits are not finite. Is an edit too strong, or the precision too low?")
+    log_probs = logits.cpu().double().log_softmax(-1)
+    top = log_probs.topk(min(_TOP, len(log_probs)))
+    scores = log_probs[answers.answer_ids + answers.contrast_ids] if sequence_log_probs is None else sequence_log_probs
+    answer, contrast = scores[: len(answers.answer)], scores[len(answers.answer) :]
+    return Prediction(
+        top.indices.tolist(),
+        model.vocabulary.tokens(top.indices.tolist()),
+        top.values.exp().tolist(),
+        float(answer.exp().sum()) if len(answer) else None,
+        float(contrast.exp().sum()) if len(contrast) else None,
+        int((log_probs > log_probs[answers.answer_ids].max()).sum()) + 1 if len(answer) else None,
+        float(answer.mean() - contrast.mean()) if len(contrast) else None,
+    )
+
+
+def score_sequences(
+    model: "Model",
+    prompt: Tokenized,
+    answers: Answers,
+    sites: Sequence[str] = ("logits",),
+    read: Callable[[Activations], Float[Tensor, "*readout option position vocab"]] = lambda acts: acts["logits"],
+) -> Float[Tensor, "*readout option"]:
+    """The log-probability of each answer, then each contrast, under teacher forcing."""
+    options = [*answers.answer, *answers.contrast]
+    acts = model.capture([prompt.continued(option[:-1]) for option in options], sites, at=["predicting"])
+    log_probs = read(acts).cpu().double().log_softmax(-1)
+    totals = [log_probs[..., i, range(len(option)), option].sum(-1) for i, option in enumerate(options)]
+    return torch.stack(totals, dim=-1)
+
+
+def warn_of_spacing(model: "Model", prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> None:
+    """Where the text alone could not settle whether a space is missing, see what the model expects."""
+    if prompt.text is None or prompt.prompt.verbatim:
+        return
+    if prompt.text.endswith(" ") and prompt.prompt.answer is None:
+        warn(f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow.")
+    for typed in (prompt.prompt.answer, prompt.prompt.contrast):
+        for option in typed[:1] if isinstance(typed, list) else [typed]:
+            if not isinstance(option, str) or option[0].isspace():
+                continue
+            bare, spaced = model.vocabulary.encode(option), model.vocabulary.encode(f" {option}")
+            if len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > 2.3:
+                warn(
+                    f"{option!r} was scored as typed, but after {prompt} the model finds {' ' + option!r}, with "
+                    f"a space, likelier by {gap:.1f} logits. Give verbatim=True (--verbatim) if none is missing."
+                )

@@ -1,0 +1,139 @@
+"""Copies chosen tokens out of passing activations, into one padded tensor for each site."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.engine.feed import PADDING, Feed
+from interp.engine.sites import MAPS, Site
+from interp.engine.wiring import Listener
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Some tokens of a pass: where each is in the pass, and where it goes in the result."""
+
+    batch: Int[Tensor, "token"]
+    column: Int[Tensor, "token"]
+    row: Int[Tensor, "token"]
+    slot: Int[Tensor, "token"]
+
+
+class Targets:
+    """The positions wanted from each prompt of a call, as `[prompt, slot]` filled up with `PADDING`."""
+
+    def __init__(self, positions: Int[Tensor, "prompt slot"]) -> None:
+        self.positions = positions
+        self._latest: tuple[Feed, Picks] | None = None
+
+    def picks(self, feed: Feed) -> Picks:
+        if self._latest is None or self._latest[0] is not feed:  # all the sites of a pass share one feed
+            wanted = self.positions[feed.rows]
+            # Invert the feed: the column of each position. The spare last entry is where padding lands.
+            width = max(int(wanted.max()), int(feed.key_positions.max())) + 2
+            columns = torch.full((len(wanted), width), PADDING)
+            columns.scatter_(1, feed.positions % width, torch.arange(feed.positions.shape[1]).expand_as(feed.positions))
+            columns = columns.gather(1, wanted % width)
+            batch, slot = ((wanted != PADDING) & (columns != PADDING)).nonzero(as_tuple=True)
+            self._latest = feed, Picks(batch, columns[batch, slot], feed.rows[batch], slot)
+        return self._latest[1]
+
+    def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
+        """The columns that hold wanted tokens (shorter rows take spare ones); None if that is all of them."""
+        picks = self.picks(feed)
+        wanted = torch.zeros_like(feed.positions)
+        wanted[picks.batch, picks.column] = 1
+        count = int(wanted.sum(1).max())
+        return None if count == wanted.shape[1] else wanted.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def take(value: Tensor, site: Site, feed: Feed, batch: Tensor, column: Tensor) -> Tensor:
+    """A copy `[token, ...]` of these tokens. A key axis comes back counting real tokens."""
+    taken = value[batch, column]
+    if site.kind not in MAPS or not len(taken):
+        return taken
+    width = int(feed.key_positions.max()) + 1
+    keys = (feed.key_positions[batch] % (width + 1)).to(taken.device)  # padding lands in a spare column
+    keys = keys.view(len(keys), *[1] * (taken.ndim - 2), -1).expand_as(taken)
+    blank = taken.new_full((*taken.shape[:-1], width + 1), _unseen(site, taken))
+    return blank.scatter(-1, keys, taken)[..., :width]
+
+
+class Sheet:
+    """One site's result while it is being filled in."""
+
+    def __init__(self, site: Site, prompts: int, slots: int, keys: int) -> None:
+        self._site, self._shape, self._keys = site, (prompts, slots), keys
+        self.values: Tensor | None = None
+        """`[prompt, slot, ...]`, allocated when the first tokens show its shape."""
+
+    def write(self, rows: Tensor, slots: Tensor, taken: Tensor) -> None:
+        if self._site.kind in MAPS:
+            missing = self._keys - taken.shape[-1]
+            taken = torch.nn.functional.pad(taken, (0, missing), value=_unseen(self._site, taken))
+        if self.values is None:
+            self.values = taken.new_zeros(*self._shape, *taken.shape[1:])
+        if taken.shape[1:] != self.values.shape[2:]:
+            raise InterpError(f"'{self._site}' changes shape with the prompt's length: capture one at a time.")
+        self.values[rows, slots] = taken
+
+
+def as_shown(values: Tensor, site: Site, single: bool = False) -> Tensor:
+    """`[prompt, slot, ...]` in the documented axis order, which is TransformerLens's."""
+    if single:
+        return values[:, 0]
+    return values.transpose(1, 2) if site.kind in MAPS and site.has_head_axis else values
+
+
+class Recorder(Listener):
+    """Records one site over the passes of one of our own calls."""
+
+    def __init__(self, site: Site, targets: Targets, keys: int, single: bool, grad: bool = False) -> None:
+        super().__init__(site)
+        self._targets, self._single, self.writes = targets, single, grad
+        self._sheet = Sheet(site, len(targets.positions), targets.positions.shape[1], keys)
+        self._shown: Tensor | None = None
+        self.untokened: list[Tensor] = []
+        """The site's tensor in each pass, if it turns out to have no position axis."""
+
+    def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
+        return self._targets.columns(feed)
+
+    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        if feed is None:
+            self.untokened.append(on_path(value) if self.writes else value.detach().clone())
+            return self.untokened[-1].clone() if self.writes else value
+        picks = self._targets.picks(feed)
+        if len(picks.row):
+            source = value if self.writes else value.detach()
+            self._sheet.write(picks.row, picks.slot, take(source, self.site, feed, picks.batch, picks.column))
+        if not self.writes:
+            return value
+        # The pass goes on from the very tensor that the user gets, so its gradient is the whole gradient.
+        shown = self._shown = on_path(self.result())
+        by_slot = shown[:, None] if self._single else as_shown(shown, self.site)
+        return value.index_put((picks.batch, picks.column), by_slot[picks.row, picks.slot])
+
+    def result(self) -> Tensor:
+        if self._shown is not None:
+            return self._shown
+        if self._sheet.values is None:
+            raise InterpError(f"'{self.site}' has no position axis, so it has no value for each token.")
+        return as_shown(self._sheet.values, self.site, self._single)
+
+
+def on_path(value: Tensor) -> Tensor:
+    """A copy that will be given a `.grad`, whether or not anything before it needs one."""
+    if not value.requires_grad:
+        return value.clone().requires_grad_()
+    value = value.clone()
+    value.retain_grad()
+    return value
+
+
+def _unseen(site: Site, like: Tensor) -> float:
+    """The entry for a key that a query cannot see; the softmax of captured scores is then the pattern."""
+    return torch.finfo(like.dtype).min if site.kind == "scores" else 0.0

@@ -1,0 +1,74 @@
+"""The names of places in a model, ours and TransformerLens's. Nothing here needs a model."""
+
+import re
+from dataclasses import dataclass
+
+UNNUMBERED = ("embed", "pos_embed", "final_norm", "logits")
+PER_HEAD = ("q", "k", "v", "rot_q", "rot_k", "scores", "pattern", "z")
+PER_KV_HEAD = ("k", "v", "rot_k")
+MAPS = ("scores", "pattern")
+"""Sites with a key axis as well as a position (query) axis."""
+INSIDE_ATTENTION = ("rot_q", "rot_k", *MAPS)
+NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
+"""In the order a block computes them."""
+
+_TOP_ALIASES = {
+    "hook_embed": "embed",
+    "embed.hook_out": "embed",
+    "hook_pos_embed": "pos_embed",
+    "pos_embed.hook_out": "pos_embed",
+    "ln_final.hook_out": "final_norm",
+    "unembed.hook_in": "final_norm",
+    "hook_unembed": "logits",
+    "unembed.hook_out": "logits",
+}
+# `ln2.hook_in` is left out: an edit there reaches only the MLP, and in a parallel block it is `resid_pre`.
+_BLOCK_ALIASES = {
+    "hook_resid_pre": "resid_pre",
+    "hook_in": "resid_pre",
+    "hook_resid_mid": "resid_mid",
+    "hook_resid_post": "resid_post",
+    "hook_out": "resid_post",
+    "hook_attn_out": "attn_out",
+    "attn.hook_out": "attn_out",
+    "hook_mlp_out": "mlp_out",
+    "mlp.hook_out": "mlp_out",
+    "mlp.hook_pre": "mlp_pre",
+    "mlp.hook_post": "mlp_post",
+    "mlp.out.hook_in": "mlp_post",
+    "attn.hook_attn_scores": "scores",
+    "attn.o.hook_in": "z",
+    **{f"attn.hook_{kind}": kind for kind in ("q", "k", "v", "rot_q", "rot_k", "pattern", "z")},
+    **{f"attn.{kind}.hook_out": kind for kind in "qkv"},
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place in a model: `Site("z", 9, 6)` is `"z.9.6"`. A module's output has the kind `module`."""
+
+    kind: str
+    layer: int | None = None
+    head: int | None = None
+    path: str | None = None
+
+    def __str__(self) -> str:
+        if self.path is not None:
+            return self.path
+        return ".".join(str(part) for part in (self.kind, self.layer, self.head) if part is not None)
+
+    @property
+    def has_head_axis(self) -> bool:
+        return self.kind in PER_HEAD and self.head is None
+
+
+def unalias(name: str) -> str:
+    """Our name for a TransformerLens hook point. Any other name comes back unchanged."""
+    if (match := re.fullmatch(r"blocks\.([^.]+)\.(.+)", name)) and match[2] in _BLOCK_ALIASES:
+        return f"{_BLOCK_ALIASES[match[2]]}.{match[1]}"
+    return _TOP_ALIASES.get(name, name)
+
+
+def aliases(layer: str) -> list[str]:
+    """Every TransformerLens name that we accept, for one layer."""
+    return [*_TOP_ALIASES, *(f"blocks.{layer}.{alias}" for alias in _BLOCK_ALIASES)]

@@ -1,0 +1,107 @@
+"""Each site as a PyTorch hook: where its tensor passes by, and how a changed one is put back."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from interp.engine.anatomy import Anatomy
+from interp.engine.sites import Site
+from interp.errors import InterpError
+
+Visit = Callable[[Tensor], Tensor]
+"""Is shown a site's tensor. Returns that very tensor to leave it alone, and never changes it in place."""
+
+
+def tap(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
+    """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass."""
+    if site.path is not None:
+        return _on_output(anatomy.module.get_submodule(site.path), site, visit)
+    if site.kind == "logits":  # after any scaling or capping that follows the unembedding
+        return _on_output(anatomy.module, site, visit)
+    if site.layer is None:
+        return _on_output(anatomy.part(getattr(anatomy.family, site.kind)), site, visit)
+    if site.kind == "resid_pre":
+        return _on_input(anatomy.blocks[site.layer], visit)
+    if site.kind == "resid_post":
+        return _on_output(anatomy.blocks[site.layer], site, visit)
+
+    family = anatomy.family
+    match site.kind:
+        case "q" | "k" | "v":
+            projection = anatomy.part(family.qkv["qkv".index(site.kind)], site.layer)
+            return _on_output(projection, site, through(lambda x: anatomy.split_heads(site.kind, x), visit))
+        case "z":
+            by_head = through(lambda x: x.unflatten(-1, (anatomy.n_heads, -1)), visit)
+            return _on_input(anatomy.part(family.attn_proj, site.layer), by_head)
+        case "resid_mid":
+            return _on_input(anatomy.part(family.mlp_norm, site.layer), _in_place(visit))
+        case "mlp_post":
+            return _on_input(anatomy.part(family.mlp_proj, site.layer), visit)
+        case _:
+            path = {"attn_out": family.attn, "mlp_pre": family.mlp_in, "mlp_out": family.mlp}[site.kind]
+            return _on_output(anatomy.part(path, site.layer), site, visit)
+
+
+def through(view: Callable[[Tensor], Tensor], visit: Visit) -> Visit:
+    """Visit only a view of the tensor, such as one head."""
+
+    def visit_whole(whole: Tensor) -> Tensor:
+        part = view(whole)
+        if (changed := visit(part)) is part:
+            return whole
+        whole = whole.clone()
+        view(whole).copy_(changed)
+        return whole
+
+    return visit_whole
+
+
+def _in_place(visit: Visit) -> Visit:
+    """The block keeps its own reference to `resid_mid` for the skip connection, so overwrite the tensor."""
+
+    def overwrite(stream: Tensor) -> Tensor:
+        before = stream.clone()  # autograd may need the old values
+        if (changed := visit(before)) is not before:
+            stream.copy_(changed)
+        return stream
+
+    return overwrite
+
+
+def _on_input(module: nn.Module, visit: Visit) -> RemovableHandle:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (visit(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": visit(kwargs["hidden_states"])}
+
+    return module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _on_output(module: nn.Module, site: Site, visit: Visit) -> RemovableHandle:
+    def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return visit(output)
+        slots = dict(enumerate(output)) if isinstance(output, tuple | list) else output
+        tensors = {k: v for k, v in slots.items() if isinstance(v, Tensor)} if isinstance(slots, Mapping) else {}
+        key = next((key for key, tensor in tensors.items() if tensor.ndim), None)
+        if key is None:
+            raise InterpError(f"'{site}' returned a {type(output).__name__} that holds no tensor.")
+        if (changed := visit(tensors[key])) is tensors[key]:
+            return output
+        if site.kind == "logits" and key != next(iter(tensors)):
+            raise InterpError("The model's loss would not see an edit of 'logits': compute it from the logits.")
+        return _with_item(output, key, changed)
+
+    return module.register_forward_hook(hook)
+
+
+def _with_item(container: Any, key: Any, value: Tensor) -> Any:
+    if isinstance(container, tuple):
+        items = (*container[:key], value, *container[key + 1 :])
+        return container._make(items) if hasattr(container, "_make") else items
+    container = copy.copy(container)
+    container[key] = value
+    return container

@@ -1,0 +1,44 @@
+"""The one exception and the one warning that interp raises for things a user can get wrong."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+
+class InterpError(Exception):
+    """Something was asked that cannot be answered correctly. The message names the cause and the remedy."""
+
+
+class MissingError(InterpError, KeyError):
+    """A lookup by name failed. It is also a `KeyError`, so `in` and `.get` work on our mappings."""
+
+    __str__ = Exception.__str__  # KeyError would print the message as a repr
+
+
+class InterpWarning(UserWarning):
+    """The result is what was asked for, but there is reason to read it with care."""
+
+
+def warn(message: str) -> None:
+    """Issue an `InterpWarning` that points at the caller's own line, however deep in interp it arose."""
+    package = str(Path(__file__).parent)
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, InterpWarning, stacklevel=level)
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about a misspelt name; empty when nothing is close."""
+    close = difflib.get_close_matches(given, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

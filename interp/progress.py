@@ -1,0 +1,15 @@
+"""Progress bars: on stderr or in the notebook, and only once the work has proved slow."""
+
+import warnings
+from typing import Any
+
+_QUIET_SECONDS = 2.0
+
+
+def progress_bar(total: int | None, label: str, unit: str) -> Any:
+    """A tqdm bar to use in a `with` block. Setting `TQDM_DISABLE=1` turns all of them off."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # without ipywidgets tqdm complains, then draws a good text bar
+        from tqdm.auto import tqdm
+
+    return tqdm(total=total, desc=label, unit=unit, delay=_QUIET_SECONDS, leave=False)
