@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from interp.errors import InterpError, InterpWarning
+from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from interp.analyzers import Analyzer, Result
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
         load,
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "Ablate",
     "Activations",

@@ -32,9 +32,9 @@ def warn(message: str) -> None:
     warnings.warn(message, InterpWarning, stacklevel=level)
 
 
-def suggest(given: str, known: Iterable[str]) -> str:
+def suggest(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to an error about a misspelt name; empty when nothing is close."""
-    close = difflib.get_close_matches(given, list(known), n=1)
+    close = difflib.get_close_matches(given, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -2,6 +2,11 @@
 
 import unicodedata
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from interp.engine.prompts import Answer
 from interp.engine.tokens import Tokenized, Vocabulary
@@ -25,6 +30,15 @@ class Answers:
     @property
     def contrast_ids(self) -> list[int]:
         return [option[0] for option in self.contrast]
+
+    def readout(self, vocab_size: int) -> Float[Tensor, "vocab"]:
+        """`logits @ readout` is the mean answer logit minus the mean contrast logit. A logit alone means
+        nothing, as softmax ignores a shift, so without a contrast the whole vocabulary stands in for one."""
+        weights = torch.zeros(vocab_size, dtype=torch.float64)
+        weights[self.answer_ids] = 1 / len(self.answer_ids)
+        against: Any = self.contrast_ids or slice(None)
+        weights[against] -= 1 / len(weights[against])
+        return weights
 
     @property
     def are_sequences(self) -> bool:
@@ -50,7 +64,10 @@ def resolve_answers(vocabulary: Vocabulary, tokenized: Tokenized, sequences: boo
                 found.append(ids)
         return found
 
-    answers = Answers(options("answer", prompt.answer), options("contrast", prompt.contrast))
+    try:
+        answers = Answers(options("answer", prompt.answer), options("contrast", prompt.contrast))
+    except InterpError as error:
+        raise InterpError(f"{error} (Prompt: {tokenized})") from None
     for shared in (option for option in answers.answer if option in answers.contrast):
         raise InterpError(
             f"For the prompt {tokenized}, the answer and the contrast would both be scored as "

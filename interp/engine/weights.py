@@ -176,7 +176,20 @@ class Unembedding:
 
     def direction(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model"]:
         """`W_U @ weights`: the residual direction that reads this combination of logits."""
-        return self.norm.centre(self.norm.gain * (weights.to(self.norm.gain) @ self._whole.weight.T))
+        return self.norm.centre(self.norm.gain * self._combined(weights).weight)
+
+    def bias(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, ""]:
+        """`b_U @ weights`: the constant in this combination of logits."""
+        combined = self._combined(weights)
+        return combined.bias + self.norm.shift @ combined.weight
+
+    def _combined(self, weights: Float[Tensor, "vocab"]) -> Projection:
+        weights = weights.to(self.norm.gain)
+        used = weights.nonzero()[:, 0]
+        if len(used) > len(weights) // 8:
+            return Projection(weights @ self._whole.weight.T, weights @ self._whole.bias)
+        weights, rows = weights[used], _exact(self._raw.weight.T[used])
+        return Projection(weights @ rows, weights @ _exact(self._raw.bias[used]))
 
     @cached_property
     def _whole(self) -> Projection:

@@ -1,0 +1,203 @@
+"""The settings of ACC++, and the steps from a prompt to its circuit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.analyzers.acc.circuit import Firing, Node, to_plain_graph
+from interp.analyzers.acc.removal import Quadrature
+from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
+from interp.analyzers.acc.signals import Frame
+from interp.analyzers.acc.stream import Stream
+from interp.analyzers.acc.tracer import Tracer
+from interp.analyzers.acc.view import ACCResult
+from interp.analyzers.predictions import record_prediction
+from interp.engine import Answers, Model, Prompt, Tokenized
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.stats import mean_interval
+
+_CONTROL_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class ACC:
+    """ACC++ circuit: which heads write the answer, and which upstream signals make each attend where it does."""
+
+    seeding: Literal["linear", "prob"] | None = None
+    """Start from the logit difference, or from the answer's probability. None: linear if there is a contrast."""
+    tau: float = 0.8
+    """With `prob`: the share of the gain in log-probability that removing the seeds must undo."""
+    top_k: int | None = None
+    """With `prob` and no answer: explain this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Or the fewest tokens that hold this much probability."""
+    direction: Tensor | None = None
+    """Start from this direction of the residual stream, such as a probe's, instead of the logits."""
+    layer: int = -1
+    """The layer after which `direction` is read."""
+    threshold_scale: float = 2.5
+    """A firing is explained once its weight is under this many times uniform attention."""
+    threshold: float | Callable[[int], float] | None = None
+    """Or under this constant, or this function of the destination's position."""
+    ig_steps: int = 64
+    max_removals: int = 1000
+    signals: bool = False
+    """Record each edge's signal and partner as vectors, not only the signal's norm."""
+    signal_frame: Frame = "rotated"
+    seed: int = 0
+    """Of the random channels in the control."""
+
+    name: ClassVar[str] = "acc"
+    result_type: ClassVar[type] = ACCResult
+
+    def __post_init__(self) -> None:
+        tokens_chosen = self.top_k is not None or self.top_p is not None
+        rules = {
+            "seeding is 'linear' or 'prob'": self.seeding in (None, "linear", "prob"),
+            "tau is above 0 and at most 1": 0 < self.tau <= 1,
+            "top_k is at least 1": self.top_k is None or self.top_k >= 1,
+            "top_p is above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
+            "top_k and top_p exclude each other": self.top_k is None or self.top_p is None,
+            "top_k and top_p need seeding='prob'": not tokens_chosen
+            or (self.seeding != "linear" and self.direction is None),
+            "direction needs seeding='linear'": self.direction is None or self.seeding != "prob",
+            "layer needs a direction": self.layer == -1 or self.direction is not None,
+            "threshold_scale is positive": self.threshold_scale > 0,
+            "threshold is above 0 and at most 1": self.threshold is None
+            or callable(self.threshold)
+            or 0 < self.threshold <= 1,
+            "ig_steps is at least 1": self.ig_steps >= 1,
+            "max_removals is at least 2": self.max_removals >= 2,
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"acc.{rule}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> ACCResult:
+        if model.edits:
+            raise InterpError(
+                f"ACC++ takes apart the model's own computation, so it cannot run with {model.edits[0]!r} active. "
+                "Trace outside the `with model.edit(...)` block."
+            )
+        tokenized = model.tokenize(prompts)
+        answers = [model.answers(prompt) for prompt in tokenized]
+        if (self.top_k or self.top_p) and any(given.answer for given in answers):
+            raise InterpError("acc.top_k and acc.top_p choose the tokens to explain, so give no answer with them.")
+        circuits = []
+        with progress_bar(len(tokenized), "acc", "prompt") as bar, torch.no_grad():
+            for prompt, given in zip(tokenized, answers, strict=True):
+                circuits.append(self._circuit(model, prompt, given))
+                bar.update()
+        return ACCResult.of(self, model, tokenized, circuits=circuits)
+
+    def _circuit(self, model: Model, prompt: Tokenized, answers: Answers) -> dict[str, Any]:
+        stream, rule = Stream(model, prompt), Quadrature.trapezoid(self.ig_steps, model.device)
+        logits = stream.logits
+        if self.top_k or self.top_p:
+            answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
+        answers, prediction = record_prediction(model, prompt, answers, logits)
+        seeding = self.seeding or ("linear" if answers.contrast or self.direction is not None else "prob")
+        layers = model.anatomy.check_layer(self.layer) + 1
+
+        def node(component: int) -> Node:
+            return stream.node(component, layers, stream.length, stream.length - 1)
+
+        seeds = self._seeds(stream, layers, seeding, answers, rule, node)
+        random = np.random.default_rng(self.seed)
+        shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))
+        frame = self.signal_frame if self.signals else None
+        tracer = Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(model.device), frame)
+        tracer.grow((node(component), weight) for component, weight in seeds.weights.items())
+        return {
+            "token_ids": prompt.ids,
+            "prediction": prediction,
+            "seeding": seeding,
+            "seed_total": seeds.total,
+            **to_plain_graph(tracer.attention, tracer.edges, tracer.firings),
+            "control": self._control(tracer),
+            "notes": self._notes(seeds, seeding, answers, tracer),
+        }
+
+    def _seeds(
+        self, stream: Stream, layers: int, seeding: str, answers: Answers, rule: Quadrature, node: Callable[[int], Node]
+    ) -> Seeds:
+        unembedding, last = stream.model.weights.unembedding(), stream.residual(layers)[-1]
+        if self.direction is not None:
+            if self.direction.shape != last.shape:
+                raise InterpError(f"acc.direction has shape {list(self.direction.shape)}, not {list(last.shape)}.")
+            return linear_seeds(stream.read_last(layers, unembedding.norm.centre(self.direction.to(last))))
+        scale = float(unembedding.norm.scale(last))
+
+        def contributions(direction: Tensor) -> Tensor:
+            return stream.read_last(layers, direction.to(last) / scale)
+
+        if seeding == "linear":
+            return linear_seeds(contributions(unembedding.direction(answers.readout(unembedding.vocab_size))))
+        return probability_seeds(
+            unembedding,
+            last / scale,
+            answers.answer_ids,
+            self.tau,
+            rule,
+            contributions,
+            lambda component: stream.vector(node(component)) / scale,
+        )
+
+    def _threshold(self, dest: int) -> float:
+        if self.threshold is None:
+            return min(1.0, self.threshold_scale / (dest + 1))
+        return self.threshold(dest) if callable(self.threshold) else self.threshold
+
+    def _control(self, tracer: Tracer) -> dict[str, Any] | None:
+        """Mean attention over the solved sides: as it is, without the signals, and without random channels."""
+        rows = [
+            (tracer.attention[firing.node], outcome.after, outcome.control)
+            for firing in tracer.firings
+            for outcome in (firing.dest, firing.src)
+            if outcome.after is not None
+        ]
+        if not rows:
+            return None
+        weights = np.array(rows)
+        means = dict(zip(("attention", "after", "control"), weights.mean(0), strict=True))
+        return {**means, "sides": len(rows), "control_interval": mean_interval(weights[:, 2], self.seed)}
+
+    def _notes(self, seeds: Seeds, seeding: str, answers: Answers, tracer: Tracer) -> list[str]:
+        notes = []
+        kinds = {node.kind for node in tracer.attention}
+        if not seeds.weights:
+            favoured = "the direction" if self.direction is not None else "the answer"
+            favoured += (
+                " over the contrast" if answers.contrast and seeding == "linear" and self.direction is None else ""
+            )
+            notes.append(
+                f"There is no circuit: the model's components do not favour {favoured} (together they give "
+                f"{seeds.total:+.2f}), so there is nothing to explain."
+            )
+        elif "head" not in kinds:
+            notes.append(
+                f"There is nothing to expand: {'all the seeds are MLPs' if kinds == {'mlp'} else 'no seed is a head'}, "
+                "and ACC++ explains only why heads attend. It does not trace what an MLP reads."
+            )
+        elif not tracer.firings:
+            notes.append(
+                "There is nothing to expand: every head among the seeds is in layer 0, at the first token, or attends "
+                "with less than the threshold."
+            )
+        if seeds.exhausted:
+            notes.append(f"Removing every helpful component undoes less than tau={self.tau} of the answer's gain.")
+        if unsolved := sum(map(_unsolved_sides, tracer.firings)):
+            notes.append(
+                f"{unsolved} side(s) of a firing stayed above the threshold through {self.max_removals - 1} removals, "
+                "and have no edges."
+            )
+        return notes
+
+
+def _unsolved_sides(firing: Firing) -> int:
+    return (firing.dest.after is None) + (firing.src.after is None)

@@ -1,0 +1,63 @@
+"""Ranks candidates by integrated gradients, and removes them until an attention weight falls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+_FIRST_TRY = 48
+"""Nearly every side is settled within this many removals."""
+
+
+@dataclass(frozen=True)
+class Quadrature:
+    """The trapezoid rule on [0, 1]."""
+
+    points: Float[Tensor, "point 1"]
+    weights: Float[Tensor, "point"]
+
+    @classmethod
+    def trapezoid(cls, steps: int, device: torch.device) -> "Quadrature":
+        weights = torch.full((steps + 1,), 1 / steps, dtype=torch.float64, device=device)
+        weights[[0, -1]] /= 2
+        return cls(torch.linspace(0, 1, steps + 1, dtype=torch.float64, device=device)[:, None], weights)
+
+
+@dataclass(frozen=True)
+class Removal:
+    candidates: Int[Tensor, "removed"]
+    weights: list[float]
+    """The attention weight after each removal."""
+
+
+def path_gradient(scores: Float[Tensor, "key"], source: int, rule: Quadrature) -> Float[Tensor, "key"]:
+    """The gradient of `softmax(z)[source]`, averaged along the line from zero to `scores`.
+
+    A candidate that adds `m` to the scores has the integrated gradient `m @ path_gradient`.
+    """
+    patterns = (rule.points * scores).softmax(-1)
+    weighted = rule.weights * patterns[:, source]
+    gradient = -(weighted @ patterns)
+    gradient[source] += weighted.sum()
+    return gradient
+
+
+def remove_until_below(
+    scores: Float[Tensor, "key"],
+    source: int,
+    threshold: float,
+    ranking: Float[Tensor, "candidate"],
+    effects: Callable[[Int[Tensor, "chosen"]], Float[Tensor, "chosen key"]],
+    limit: int,
+) -> Removal | None:
+    """Remove the highest-ranked candidates, fewer than `limit`; None if that is not enough."""
+    most = min(limit - 1, len(ranking))
+    for count in sorted({min(_FIRST_TRY, most), most}):
+        order = ranking.topk(count).indices
+        weights = (scores - effects(order).cumsum(0)).softmax(-1)[:, source].tolist()
+        for index, weight in enumerate(weights):
+            if weight < threshold:
+                return Removal(order[: index + 1], weights[: index + 1])
+    return None

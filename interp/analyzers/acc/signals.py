@@ -1,0 +1,29 @@
+"""An edge's signal as a vector of the residual stream, with the partner that it meets on the other side."""
+
+from typing import Literal
+
+from interp.analyzers.acc.circuit import Node
+from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
+
+Frame = Literal["rotated", "normalised", "raw"]
+
+
+def signal_vectors(
+    reader: Reader, side: DestSide | SourceSide, component: int, upstream: Node, channels: list[int], frame: Frame
+) -> dict[str, list[float]]:
+    """The upstream component projected onto the edge's singular vectors, and its image under `W_Q W_Kᵀ`.
+
+    `rotated` is what was traced. `normalised` leaves out the rotation, and `raw` the norm's scale as well;
+    neither applies to the head's own bias.
+    """
+    part = side.part(component).double()
+    if frame == "rotated" or upstream.kind == "qk_offset":
+        part = reader.rotate(part, side.position)
+    elif frame == "raw":
+        part = part * reader.norm_scale[side.position]
+    strengths = reader.channels.strengths[channels]
+    query_map, key_map = reader.channels.query_map[:, channels] / strengths, reader.channels.key_map[:, channels]
+    left, right = reader.w_q.double() @ query_map, reader.w_k.double() @ key_map  # columns of U and of V
+    own, other, coordinates = (left, right, part @ query_map) if side.name == "dest" else (right, left, part @ key_map)
+    singular = strengths / reader.stream.layers[reader.layer].scale
+    return {"signal": (own @ coordinates).tolist(), "partner": (other @ (coordinates * singular)).tolist()}

@@ -1,0 +1,116 @@
+"""One prompt's residual stream as a sum of components, with attention patterns and norm scales frozen."""
+
+from dataclasses import dataclass
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.acc.circuit import Node
+from interp.engine import Model, Tokenized, relative_gap, tolerance
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class Projected:
+    """Every component below some layer, multiplied by a reader's weights."""
+
+    heads: Float[Tensor, "head source width"]
+    """Each head's message from each token, before attention weighs it."""
+    others: Float[Tensor, "other position width"]
+
+
+class Stream:
+    """Heads are numbered through all layers. The others are the embedding, then each layer's bias and MLP.
+
+    Writers are not centred here: every reader is, which comes to the same.
+    """
+
+    def __init__(self, model: Model, prompt: Tokenized) -> None:
+        self.model, self.length = model, len(prompt)
+        weights = model.weights
+        embeddings = [site for site in ("embed", "pos_embed") if site in model.sites]
+        kinds = ("resid_pre", "rot_q", "rot_k", "v", "pattern", "mlp_out")
+        self._acts = model.capture(prompt, [*embeddings, *(f"{kind}.*" for kind in kinds), "resid_post.-1"])
+        self.logits = weights.unembedding().logits(self._acts["resid_post.-1"][0, -1])
+        self._exact = torch.promote_types(model.dtype, torch.float32)
+        self.layers = [weights.attention(layer) for layer in range(model.n_layers)]
+        self.rotary = weights.rotary(self.length)
+
+        self.patterns: Float[Tensor, "head dest source"] = torch.cat(
+            [self.site("pattern", i) for i in range(model.n_layers)]
+        )
+        self._values = [
+            (self.site("v", i) - layer.value_bias.to(model.device)).repeat_interleave(layer.group, dim=1)
+            for i, layer in enumerate(self.layers)
+        ]
+        others = [torch.cat([self._acts[site] for site in embeddings]).to(self._exact).sum(0)]
+        for i, layer in enumerate(self.layers):
+            others += [layer.output_bias().to(model.device).expand(self.length, -1), self.site("mlp_out", i)]
+        self._others: Float[Tensor, "other position d_model"] = torch.stack(others)
+        # Messages cost `length` products with each reader; composing `W_O` with it first costs `d_head`.
+        self._messages = None
+        if self.length <= model.d_head:
+            written = [layer.write(values) for layer, values in zip(self.layers, self._values, strict=True)]
+            self._messages = torch.cat([w.transpose(0, 1).to(model.device) for w in written])
+
+    def site(self, kind: str, layer: int) -> Tensor:
+        return self._acts[f"{kind}.{layer}"][0].to(self.model.device, self._exact)
+
+    def residual(self, layers: int) -> Float[Tensor, "position d_model"]:
+        """The stream after this many layers."""
+        return self.site("resid_pre", layers) if layers < self.model.n_layers else self.site("resid_post", layers - 1)
+
+    def project(self, layers: int, reader: Float[Tensor, "d_model width"]) -> Projected:
+        """The components of the first `layers` layers, as a centred reader sees them."""
+        others = self._others[: 1 + 2 * layers] @ reader
+        if self._messages is not None:
+            return Projected(self._messages[: layers * self.model.n_heads] @ reader, others)
+        heads = [
+            einsum(values, layer.compose(reader).to(values), "source head d, head d width -> head source width")
+            for layer, values in zip(self.layers[:layers], self._values, strict=False)
+        ]
+        return Projected(torch.cat(heads), others)
+
+    def read_last(self, layers: int, direction: Float[Tensor, "d_model"]) -> Float[Tensor, "component"]:
+        """Each component at the last position along one direction, in the order that `node` counts."""
+        projected = self.project(layers, direction[:, None])
+        heads = self.patterns[: len(projected.heads), -1] * projected.heads[..., 0]
+        parts = torch.cat([heads.flatten(), projected.others[:, -1, 0]])
+        whole = self.residual(layers)[-1] * direction
+        self.require_sum(parts.sum()[None], whole.sum()[None], whole.abs().sum()[None], "the residual stream")
+        return parts
+
+    def vector(self, node: Node) -> Float[Tensor, "d_model"]:
+        """What a node wrote."""
+        if node.head is None:
+            return self._others[0 if node.kind == "embed" else 2 * node.layer + 1 + (node.kind == "mlp"), node.dest]
+        message = self.layers[node.layer].write(self._values[node.layer][node.src])[node.head]
+        return (
+            message.to(self.model.device)
+            * self.patterns[node.layer * self.model.n_heads + node.head, node.dest, node.src]
+        )
+
+    def node(self, component: int, layers: int, sources: int, position: int) -> Node:
+        """Components count each head's first `sources` messages, then the others, then the reader's own bias."""
+        head, source = divmod(component, sources)
+        if head < layers * self.model.n_heads:
+            return Node(head // self.model.n_heads, "head", head % self.model.n_heads, position, source)
+        other = component - layers * self.model.n_heads * sources
+        if other in (0, 1 + 2 * layers):
+            return Node(0, "qk_offset" if other else "embed", None, position, position)
+        return Node((other - 1) // 2, "attn_bias" if other % 2 else "mlp", None, position, position)
+
+    def attention(self, node: Node) -> float | None:
+        if node.head is None:
+            return None
+        return float(self.patterns[node.layer * self.model.n_heads + node.head, node.dest, node.src])
+
+    def require_sum(self, parts: Tensor, whole: Tensor, size: Tensor, what: str) -> None:
+        gap = relative_gap(parts, whole, size)
+        if not gap <= 10 * tolerance(self.model.precision):
+            raise InterpError(
+                f"The components do not add up to {what} (off by {gap:.1e} of its size), so a circuit would be "
+                "wrong. Does something outside interp change the model, such as a hook of your own?"
+            )

@@ -1,0 +1,111 @@
+"""Grows a circuit from its seeds: explains each firing, then the firings that the explanation names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.analyzers.acc.circuit import Edge, Firing, Node, Outcome
+from interp.analyzers.acc.removal import Quadrature, Removal, path_gradient, remove_until_below
+from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
+from interp.analyzers.acc.signals import Frame, signal_vectors
+from interp.analyzers.acc.stream import Stream
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+
+@dataclass
+class Tracer:
+    stream: Stream
+    threshold: Callable[[int], float]
+    rule: Quadrature
+    max_removals: int
+    shuffles: Int[Tensor, "draw channel"]
+    """Permutations of the channels, for the control."""
+    frame: Frame | None
+    """The frame of the signal vectors; None to record only their norms."""
+
+    attention: dict[Node, float | None] = field(default_factory=dict)
+    """Every node so far."""
+    edges: list[Edge] = field(default_factory=list)
+    firings: list[Firing] = field(default_factory=list)
+    _waiting: defaultdict[tuple[int, int], list[Node]] = field(default_factory=lambda: defaultdict(list))
+
+    def grow(self, seeds: Iterable[tuple[Node, float]]) -> None:
+        """Edges only point up, so going down the layers meets all of a head's firings together."""
+        for node, weight in seeds:
+            self._add(Edge(node, None, "dest", weight))
+        with progress_bar(None, "acc", " firings") as bar:
+            while self._waiting:
+                layer, head = max(self._waiting)
+                reader = Reader(self.stream, layer, head)
+                for node in self._waiting.pop((layer, head)):
+                    self._explain(reader, node)
+                    bar.set_postfix_str(f"layer {layer}, down to 1", refresh=False)
+                    bar.update()
+
+    def _add(self, edge: Edge) -> None:
+        self.edges.append(edge)
+        if (node := edge.upstream) in self.attention:
+            return
+        weight = self.attention[node] = self.stream.attention(node)
+        if node.head is not None and node.layer > 0 and node.dest > 0 and (weight or 0.0) >= self.threshold(node.dest):
+            self._waiting[node.layer, node.head].append(node)
+
+    def _explain(self, reader: Reader, node: Node) -> None:
+        scores = reader.keys[: node.dest + 1] @ reader.queries[node.dest]
+        self._check_scores(scores, node)
+        threshold, gradient = self.threshold(node.dest), path_gradient(scores, node.src, self.rule)
+        outcomes = []
+        for side in (DestSide(reader, node.dest), SourceSide(reader, node.dest, node.src)):
+            removal = remove_until_below(
+                scores, node.src, threshold, side.ranking(gradient), side.effects, self.max_removals
+            )
+            if removal is None:
+                outcomes.append(Outcome(self.max_removals, None, None))
+                continue
+            rivals_only = self._add_edges(reader, node, side, removal)
+            control = self._control(scores, node, side, removal)
+            outcomes.append(Outcome(len(removal.weights), removal.weights[-1], control, rivals_only))
+        self.firings.append(Firing(node, threshold, *outcomes))
+
+    def _add_edges(self, reader: Reader, node: Node, side: DestSide | SourceSide, removal: Removal) -> float:
+        """One edge for each component among the removed candidates. Returns the drop that got none."""
+        groups: defaultdict[int, list[tuple[int, float, float]]] = defaultdict(list)
+        before: Any = [self.attention[node], *removal.weights]
+        coordinates = side.coordinates(removal.candidates).tolist()
+        for step, candidate in enumerate(removal.candidates.tolist()):
+            component, channel = divmod(candidate, self.stream.model.d_head)
+            groups[component].append((channel, before[step] - before[step + 1], coordinates[step]))
+        rivals_only = 0.0
+        for component, members in groups.items():
+            upstream = self.stream.node(component, node.layer, node.dest + 1, side.position)
+            channels, drops, lengths = map(list, zip(*members, strict=True))
+            if upstream.src > upstream.dest:
+                rivals_only += sum(drops)
+                continue
+            vectors = signal_vectors(reader, side, component, upstream, channels, self.frame) if self.frame else {}
+            self._add(Edge(upstream, node, side.name, sum(drops), channels, math.hypot(*lengths), vectors))
+        return rivals_only
+
+    def _control(
+        self, scores: Float[Tensor, "key"], node: Node, side: DestSide | SourceSide, removal: Removal
+    ) -> float:
+        channels = removal.candidates % self.shuffles.shape[1]
+        random = removal.candidates - channels + self.shuffles[:, channels]
+        removed = side.effects(random.flatten()).view(*random.shape, -1).sum(1)
+        return float((scores - removed).softmax(-1)[:, node.src].mean())
+
+    def _check_scores(self, scores: Float[Tensor, "key"], node: Node) -> None:
+        ours, theirs = float(scores.softmax(0)[node.src]), self.attention[node] or 0.0
+        rounding = torch.finfo(self.stream.model.precision).eps * float(scores.abs().max())
+        if abs(ours - theirs) > 1e-2 + rounding:
+            raise InterpError(
+                f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "
+                f"{ours:.3f}. ACC++ cannot trace attention that has a window, a cap or a bias."
+            )

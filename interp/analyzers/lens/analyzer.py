@@ -1,0 +1,63 @@
+"""Reads each layer's residual through the final norm and the unembedding (nostalgebraist, 2020)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.lens.view import LensResult
+from interp.analyzers.predictions import record_prediction
+from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Lens:
+    """Logit lens: what the model would predict if it stopped after each layer."""
+
+    positions: int = 1
+    """For how many of the prompt's last positions to record each layer's top token."""
+
+    name: ClassVar[str] = "lens"
+    result_type: ClassVar[type] = LensResult
+
+    def __post_init__(self) -> None:
+        if self.positions < 1:
+            raise InterpError(f"lens.positions is at least 1, not {self.positions}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> LensResult:
+        tokenized = model.tokenize(prompts)
+        answers = [model.answers(prompt, sequences=True) for prompt in tokenized]
+        unembedding = model.weights.unembedding()
+        # The last row is the model's own output, which sees edits of the final norm and the logits too.
+        sites = ["resid_pre.0", *(f"resid_post.{layer}" for layer in range(model.n_layers - 1)), "logits"]
+        lenses = []
+        with progress_bar(len(tokenized), "lens", "prompt") as bar:
+            for prompt, answer in zip(tokenized, answers, strict=True):
+                lenses.append(self._lens(model, unembedding, sites, prompt, answer))
+                bar.update()
+        return LensResult.of(self, model, tokenized, layers=["embed", *map(str, range(model.n_layers))], lenses=lenses)
+
+    def _lens(
+        self, model: Model, unembedding: Unembedding, sites: list[str], prompt: Tokenized, answers: Answers
+    ) -> dict[str, Any]:
+        def read(acts: Activations) -> Float[Tensor, "layer prompt position vocab"]:
+            early = unembedding.logits(torch.stack([acts[site].to(model.device) for site in sites[:-1]]))
+            return torch.cat([early, acts["logits"][None].to(early)])
+
+        positions = list(range(len(prompt)))[-self.positions :]
+        logits = read(model.capture(prompt, sites, at=positions))[:, 0]
+        answers, prediction = record_prediction(model, prompt, answers, logits[-1, -1])
+        whole = score_sequences(model, prompt, answers, sites, read) if answers.are_sequences else [None] * len(sites)
+        top = logits.softmax(-1).max(-1)
+        return {
+            "prediction": prediction,
+            "layers": [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
+            "positions": positions,
+            "top_tokens": [model.vocabulary.tokens(row) for row in top.indices.tolist()],
+            "top_probs": top.values,
+        }

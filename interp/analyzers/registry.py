@@ -1,0 +1,38 @@
+"""Analyzers by name: the built-in ones, and those under the entry-point group `interp.analyzers`."""
+
+from dataclasses import is_dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from interp.errors import InterpError, first_line, suggest
+
+GROUP = "interp.analyzers"
+_BUILT_IN = {
+    "acc": "interp.analyzers.acc:ACC",
+    "attribution": "interp.analyzers.attribution:Attribution",
+    "lens": "interp.analyzers.lens:Lens",
+}
+
+
+def analyzer_names() -> list[str]:
+    return sorted({*_BUILT_IN, *entry_points(group=GROUP).names})
+
+
+def find_analyzer(name: str) -> type[Any]:
+    """The class behind a name. A plug-in cannot take a built-in name, and is imported only when asked for."""
+    if name in _BUILT_IN:
+        return EntryPoint(name, _BUILT_IN[name], GROUP).load()
+    points = {point.value: point for point in entry_points(group=GROUP, name=name)}
+    if not points:
+        names = analyzer_names()
+        raise InterpError(f"There is no analyzer {name!r}.{suggest(name, names)} Analyzers: {', '.join(names)}.")
+    if len(points) > 1:
+        raise InterpError(f"Several plug-ins are called {name!r} ({', '.join(points)}). Uninstall all but one.")
+    (point,) = points.values()
+    try:
+        found = point.load()
+    except Exception as error:  # a plug-in's import can fail in any way
+        raise InterpError(f"The plug-in {name!r} ({point.value}) failed to import: {first_line(error)}") from error
+    if not (isinstance(found, type) and is_dataclass(found)):
+        raise InterpError(f"The plug-in {name!r} ({point.value}) is not a dataclass of settings.")
+    return found

@@ -1,0 +1,162 @@
+"""What an analyzer returns: its findings as plain data, with all that is needed to get them again."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from interp.analyzers.registry import find_analyzer
+from interp.analyzers.settings import defaults
+from interp.engine import Model, Prompt, Tokenized
+from interp.errors import InterpError, MissingError, suggest, warn
+from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
+from interp.store import results_json, to_plain, write_whole
+from interp.version import __version__
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """`result` draws itself in Jupyter; `result["circuits"]` reads a finding; `result.save("out.json")` keeps it.
+
+    A subclass adds no fields. It overrides `findings` to draw its data, and `records` to tabulate them.
+    """
+
+    analyzer: str
+    settings: dict[str, Any]
+    model: dict[str, Any]
+    prompts: list[dict[str, Any]] = field(default_factory=list)
+    """Each prompt as it was given, with the `token_ids` fed and their `tokens`."""
+    edits: list[dict[str, Any]] = field(default_factory=list)
+    """The edits that were active."""
+    cautions: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    """The findings."""
+
+    @classmethod
+    def of(
+        cls,
+        analyzer: Any,
+        model: Model,
+        prompts: Sequence[Prompt] | Sequence[Tokenized],
+        /,
+        cautions: Sequence[str] = (),
+        **data: Any,
+    ) -> Self:
+        """A result with these findings (tensors and dataclasses become lists and dicts) and their provenance."""
+        import transformers
+
+        if taken := data.keys() & {*_provenance(), "data"}:
+            raise InterpError(f"A finding cannot be called {min(taken)!r}: every result has a field of that name.")
+        cautions = [*filter(None, [model.precision_caution]), *cautions]
+        for caution in cautions:
+            warn(caution)
+        return cls(
+            analyzer=getattr(analyzer, "name", type(analyzer).__name__),
+            settings={key: to_plain(getattr(analyzer, key), brief=True) for key in defaults(analyzer)},
+            model=model.describe(),
+            prompts=[_describe(model, prompt) for prompt in model.tokenize(list(prompts))] if prompts else [],
+            edits=to_plain(model.edits, brief=True),
+            cautions=cautions,
+            versions={"interp": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
+            data=to_plain(data),
+        )
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> "Result":
+        """The inverse of `to_dict`. Where the analyzer is not installed, a plain `Result` holds the data."""
+        try:
+            kind = getattr(find_analyzer(saved["analyzer"]), "result_type", Result)
+        except InterpError:
+            kind = Result
+        provenance = {key: saved[key] for key in _provenance() if key in saved}
+        return kind(**provenance, data={key: value for key, value in saved.items() if key not in provenance})
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._flat())
+
+    def to_frame(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.records())
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write JSON that `interp.open` reads back or, if the name ends in `.html`, the page."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in ("", ".json", ".html", ".htm"):
+            raise InterpError(f"A result is saved as .json or .html, not {suffix}. For a table, use `to_frame()`.")
+        return write_whole(path, self.to_html() if suffix.startswith(".htm") else results_json([self._flat()]))
+
+    def describe(self) -> dict[str, Any]:
+        """What another result records when this one is among its settings."""
+        return {"analyzer": self.analyzer, "settings": self.settings, "model": self.model}
+
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of `to_frame`: by default one for each prompt if every finding is such a list, or else one."""
+        if self.data and all(isinstance(v, list) and len(v) == len(self.prompts) for v in self.data.values()):
+            return [{"prompt": i, **{k: v[i] for k, v in self.data.items()}} for i in range(len(self.prompts))]
+        return [dict(self.data)]
+
+    def findings(self) -> list[Block]:
+        """The blocks that show the data. By default, the first of its `records`."""
+        records = self.records()
+        columns = list(records[0]) if records else []
+        rows = [[_brief(record.get(column)) for column in columns] for record in records[:30]]
+        return [Table(columns, rows, caption=f"The first 30 of {len(records)} rows." if len(records) > 30 else "")]
+
+    def view(self) -> list[Block]:
+        """The findings, between a heading and the record of how they were made."""
+        revision = str(self.model.get("revision") or "")[:7]
+        source = ", ".join(filter(None, [str(self.model.get("name")), revision, self.model.get("dtype")]))
+        edits = "; ".join(f"{edit.get('type')} at {edit.get('site')}" for edit in self.edits)
+        provenance = [
+            [f"{group}.{key}", _brief(value)]
+            for group in ("settings", "model", "versions")
+            for key, value in getattr(self, group).items()
+        ]
+        return [
+            Heading(self.analyzer, source),
+            *(Note(caution, caution=True) for caution in self.cautions),
+            *([Note(f"With edits active: {edits}.")] if edits else []),
+            *self.findings(),
+            Fold("Settings and provenance", [Table(["name", "value"], provenance)]),
+        ]
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in (flat := self._flat()):
+            raise MissingError(f"This result has no {key!r}.{suggest(str(key), flat)} It has: {', '.join(flat)}.")
+        return flat[key]
+
+    def __repr__(self) -> str:
+        return plain_text(self.view())
+
+    def _repr_html_(self) -> str:
+        return html_fragment(self.view())
+
+    def _flat(self) -> dict[str, Any]:
+        return {**{key: getattr(self, key) for key in _provenance()}, **self.data}
+
+
+def _provenance() -> list[str]:
+    return [entry.name for entry in fields(Result) if entry.name != "data"]
+
+
+def _describe(model: Model, tokenized: Tokenized) -> dict[str, Any]:
+    given = {key: value for key, value in to_plain(tokenized.prompt).items() if value not in (None, {})}
+    return {**given, "token_ids": list(tokenized.ids), "tokens": model.vocabulary.tokens(tokenized.ids)}
+
+
+def _brief(value: Any) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 200 else f"{text[:199]}…"

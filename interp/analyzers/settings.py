@@ -1,0 +1,71 @@
+"""An analyzer's dataclass fields as its settings, checked against their annotations."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, is_dataclass, replace
+from functools import cache
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from interp.errors import InterpError, suggest
+
+
+def defaults(analyzer: Any) -> dict[str, Any]:
+    """Each setting of an analyzer or its class, with its default or `MISSING`."""
+    return {
+        field.name: field.default if field.default_factory is MISSING else field.default_factory()
+        for field in (fields(analyzer) if is_dataclass(analyzer) else ())
+        if field.init
+    }
+
+
+def configure(analyzer: Any, name: str, settings: Mapping[str, Any], typed: bool = False) -> Any:
+    """An analyzer from its class, or a copy of one, with these settings. `typed` ones are command-line text."""
+    kind, known = analyzer if isinstance(analyzer, type) else type(analyzer), defaults(analyzer)
+    for key in settings:
+        if key not in known:
+            raise InterpError(
+                f"{name} has no setting {key!r}.{suggest(key, known)} Its settings: {', '.join(known) or 'none'}."
+            )
+    values = {key: _checked(kind, name, key, value, typed) for key, value in settings.items()}
+    if not isinstance(analyzer, type):
+        held = {key: _checked(kind, name, key, getattr(analyzer, key), False) for key in known if key not in values}
+        unchanged = all(value is getattr(analyzer, key) for key, value in held.items())
+        return analyzer if unchanged and not values else replace(analyzer, **held, **values)
+    if missing := [key for key, default in known.items() if default is MISSING and key not in values]:
+        raise InterpError(f"{name} needs the setting {missing[0]!r}.")
+    return analyzer(**values)
+
+
+def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:
+    if (adapter := _adapter(kind, key)) is None:
+        return readings(value)[0] if typed else value
+    problems = []
+    for reading in readings(value) if typed else [value]:
+        try:
+            return adapter.validate_python(reading)
+        except ValidationError as error:
+            problems.append(error.errors()[0]["msg"])
+    raise InterpError(f"{name}.{key} cannot be {value!r:.80}. {problems[0]}.")
+
+
+def readings(text: str) -> list[Any]:
+    """What text after `--set key=` may mean, likeliest first: JSON, a word, or a list with commas."""
+    readings: list[Any] = [text, [item.strip() for item in text.split(",")]]
+    try:
+        return [json.loads(text.lower() if text.lower() in ("true", "false") else text), *readings]
+    except ValueError:
+        return [*readings, None] if text.lower() == "none" else readings
+
+
+@cache
+def _adapter(kind: type, key: str) -> TypeAdapter[Any] | None:
+    """None when the annotation cannot be evaluated, as with names imported only for type checking."""
+    try:
+        hint = get_type_hints(kind, vars(sys.modules[kind.__module__]), include_extras=True)[key]
+        wrapped: Any = Annotated[hint, None]
+        return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    except (NameError, KeyError, PydanticUserError):
+        return None

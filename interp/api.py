@@ -1,0 +1,56 @@
+"""The front door: `prompts`, `trace` and `open`."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from interp.analyzers import Analyzer, Result
+from interp.analyzers.registry import find_analyzer
+from interp.analyzers.settings import configure, defaults
+from interp.engine import Model, Prompt, Score, as_prompts, load
+from interp.errors import InterpError
+from interp.inputs import read_prompts
+from interp.store import read_results
+
+
+def prompts(source: Any, *, score: Score | None = None, verbatim: bool = False) -> list[Prompt]:
+    """`interp.prompts("pairs.csv")` reads the columns `text`, `answer`, `contrast` and `corrupt`.
+
+    The source is a CSV or JSON Lines file, a DataFrame or a list of dicts. Spaces in cells are kept.
+    `score` and `verbatim` are set on every prompt.
+    """
+    return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source)]
+
+
+def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings: Any) -> Result:
+    """`interp.trace(model, prompt, "acc", seeding="prob")` runs an analyzer, given by name or as an object.
+
+    `model` is anything that `load` takes. Further keywords are the analyzer's settings, and `score`, which
+    is set on every prompt.
+    """
+    chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
+    name = analyzer if isinstance(analyzer, str) else getattr(chosen, "name", type(chosen).__name__)
+    if not callable(getattr(chosen, "run", None)):
+        raise InterpError(f"{name} cannot trace: an analyzer has a method `run(model, prompts)`.")
+    score = None if "score" in defaults(chosen) else settings.pop("score", None)
+    configured = configure(chosen, name, settings)
+
+    handle: Model = load(model)
+    given = read_prompts(prompts) if _is_table(prompts) else as_prompts(prompts, handle.vocabulary.pad_id)
+    result = configured.run(handle, given if score is None else [replace(prompt, score=score) for prompt in given])
+    if not isinstance(result, Result):
+        raise InterpError(
+            f"{name}.run returned a {type(result).__name__}. End it with "
+            "`return interp.Result.of(self, model, prompts, ...)`."
+        )
+    return replace(result, analyzer=name) if isinstance(analyzer, str) else result
+
+
+def open(path: str | os.PathLike[str]) -> Result | list[Result]:
+    """`interp.open("circuit.json")` reads a saved result, or a list if the file holds several."""
+    results = [Result.from_dict(saved) for saved in read_results(path)]
+    return results[0] if len(results) == 1 else results
+
+
+def _is_table(source: Any) -> bool:
+    return isinstance(source, os.PathLike) or hasattr(source, "columns")

@@ -1,0 +1,54 @@
+"""The options that every command with a model shares."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import interp
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.engine import Model
+
+DEFAULT_MODEL = "gpt2"
+ModelName = Annotated[str, typer.Option("--model", "-m", help="A name on the Hugging Face Hub, or a folder.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... By default CUDA if there is one.")]
+Dtype = Annotated[str | None, typer.Option(help="float32 (the default on a CPU), float64, bfloat16 or float16.")]
+Bos = Annotated[
+    bool | None,
+    typer.Option("--bos/--no-bos", help="Put a BOS token in front, or none. By default as the tokenizer does."),
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="[NAME.]KEY=VALUE",
+        help="A setting of an analyzer (see `interp list`), or model.KEY for `interp.load`.",
+    ),
+]
+
+
+def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `model.` settings, parsed, and the others as typed."""
+    from interp.analyzers.settings import readings
+
+    pairs = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals or not key:
+            raise InterpError(f"--set takes KEY=VALUE, such as acc.seeding=prob, not {setting!r}.")
+        pairs[key.strip()] = value
+    loading = {
+        key.removeprefix("model."): readings(value)[0] for key, value in pairs.items() if key.startswith("model.")
+    }
+    return loading, {key: value for key, value in pairs.items() if not key.startswith("model.")}
+
+
+def load_model(name: str, arguments: dict[str, Any], **flags: Any) -> "Model":
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not typer.get_text_stream("stderr").isatty():
+        transformers.logging.disable_progress_bar()
+    return interp.load(name, **{key: value for key, value in flags.items() if value is not None} | arguments)

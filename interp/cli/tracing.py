@@ -1,0 +1,139 @@
+"""`interp trace`."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import interp
+from interp.cli import options
+from interp.cli.output import say, show
+from interp.errors import InterpError, suggest
+from interp.report import html_page
+
+if TYPE_CHECKING:
+    from interp import Prompt, Result
+
+
+def trace(
+    text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The prompt, in quotes.")] = None,
+    answer: Annotated[
+        list[str] | None,
+        typer.Option(
+            help='The expected token with its leading space (" Mary"); repeat for alternatives. '
+            "By default the top prediction."
+        ),
+    ] = None,
+    contrast: Annotated[list[str] | None, typer.Option(help="The token to compare the answer with.")] = None,
+    corrupt: Annotated[str | None, typer.Option(help="A counterpart of the prompt, for analyzers that patch.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A CSV or JSON Lines file with the columns text, answer, contrast, corrupt.")
+    ] = None,
+    score: Annotated[
+        str | None, typer.Option(help="How to score an answer of several tokens: first or sequence.")
+    ] = None,
+    verbatim: Annotated[bool, typer.Option("--verbatim", help="Take answers as typed, even without a space.")] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put each prompt in the chat template, as the user's turn.")
+    ] = False,
+    analyzers: Annotated[
+        list[str] | None,
+        typer.Option("--with", help="An analyzer from `interp list`; repeat for several. By default acc."),
+    ] = None,
+    settings: options.Settings = None,
+    json: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the results as JSON; - prints only that.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page that works offline.")] = None,
+    model: options.ModelName = options.DEFAULT_MODEL,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    bos: options.Bos = None,
+    revision: options.Revision = None,
+) -> None:
+    """Explain a prediction: its circuit, or what another analyzer finds."""
+    if (text is None) == (prompts is None):
+        raise InterpError('Give one prompt, as in: interp trace "The capital of France is"; or --prompts FILE.')
+    if prompts is not None and (answer or contrast or corrupt):
+        raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
+    # Whatever can be wrong without the model is found before it is loaded.
+    _check_outputs([Path(json)] if json not in (None, "-") else [], [html] if html else [], source=prompts)
+    given = interp.prompts(prompts) if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
+    given = [replace(_as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
+    loading, typed = options.split_settings(settings)
+    chosen = _configured(analyzers or ["acc"], typed)
+    handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
+
+    results: list[Result] = []
+    try:
+        for name, analyzer in chosen.items():
+            results.append(replace(interp.trace(handle, given, analyzer), analyzer=name))
+    finally:  # what has finished is kept, even if a later analyzer refuses or is interrupted
+        if results:
+            _deliver(results, json, html)
+
+
+def _one(values: list[str] | None) -> Any:
+    return values[0] if values and len(values) == 1 else values or None
+
+
+def _as_turn(prompt: "Prompt") -> "Prompt":
+    texts = {"text": prompt.text, "corrupt": prompt.corrupt}
+    turns: dict[str, Any] = {
+        k: [{"role": "user", "content": text}] for k, text in texts.items() if isinstance(text, str)
+    }
+    return replace(prompt, **turns)
+
+
+def _check_outputs(*outputs: list[Path], source: Path | None) -> None:
+    from interp.store import check_writable
+
+    paths = [check_writable(path).resolve() for group in outputs for path in group]
+    paths += [source.expanduser().resolve()] if source else []
+    if len(set(paths)) < len(paths):
+        raise InterpError("--prompts, --json and --html must name different files.")
+
+
+def _configured(names: list[str], typed: dict[str, str]) -> dict[str, Any]:
+    """Each analyzer with its settings. A setting without a name goes to every analyzer that has it."""
+    from interp.analyzers.registry import find_analyzer
+    from interp.analyzers.settings import configure, defaults
+
+    for name in names:
+        if "/" in name or os.sep in name:
+            interp.open(name)
+            raise InterpError(f"{name} is a saved result, which cannot trace. --with takes a name from `interp list`.")
+    classes = {name: find_analyzer(name) for name in names}
+    settings: dict[str, dict[str, str]] = {name: {} for name in classes}
+    for key, value in sorted(typed.items(), key=lambda item: "." in item[0]):
+        name, _, setting = key.rpartition(".")
+        setting = setting.replace("-", "_")
+        if name and name not in classes:
+            raise InterpError(
+                f"--set {key} is for {name!r}, which is not being run.{suggest(name, classes)} Add --with {name}."
+            )
+        owners = [name] if name else [name for name, kind in classes.items() if setting in defaults(kind)]
+        for owner in owners or names[:1]:  # with no owner, the first reports the unknown setting
+            settings[owner][setting] = value
+    return {name: configure(kind, name, settings[name], typed=True) for name, kind in classes.items()}
+
+
+def _deliver(results: list["Result"], json: str | None, html: Path | None) -> None:
+    from interp.store import results_json, write_whole
+
+    blocks = [] if json == "-" and not html else [block for result in results for block in result.view()]
+    document = results_json([result.to_dict() for result in results]) if json else ""
+    try:  # files first: a closed pipe must not cost them
+        if json and json != "-":
+            say(f"Wrote {write_whole(json, document)}")
+        if html:
+            title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
+            say(f"Wrote {write_whole(html, html_page(title, blocks))}")
+    finally:
+        if json == "-":
+            sys.stdout.write(document)
+        else:
+            show(blocks)

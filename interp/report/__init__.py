@@ -1,0 +1,36 @@
+"""Blocks that draw themselves in a terminal and in a page. It knows no analyzer.
+
+Every string in a block is text: nothing in it is read as HTML, as markup or as a terminal's escape code.
+"""
+
+from interp.report.blocks import Block, Fold, Heading, Note, Table, Tokens
+from interp.report.curves import Curve, Curves
+from interp.report.graph import Graph, GraphEdge, GraphNode
+from interp.report.heatmap import Heatmap
+from interp.report.page import html_fragment, html_page
+from interp.report.terminal import plain_text, print_blocks
+from interp.report.text import number, percent, printable, quoted, token_at
+
+__all__ = [
+    "Block",
+    "Curve",
+    "Curves",
+    "Fold",
+    "Graph",
+    "GraphEdge",
+    "GraphNode",
+    "Heading",
+    "Heatmap",
+    "Note",
+    "Table",
+    "Tokens",
+    "html_fragment",
+    "html_page",
+    "number",
+    "percent",
+    "plain_text",
+    "print_blocks",
+    "printable",
+    "quoted",
+    "token_at",
+]

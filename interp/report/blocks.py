@@ -1,0 +1,105 @@
+"""Headings, notes, tokens and tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from interp.report.text import printable
+
+Cell = str | Sequence[str]
+"""One line, or several."""
+
+
+class Block(Protocol):
+    template: ClassVar[str]
+    """The name of its macro in `templates/blocks.html`."""
+
+    def terminal(self) -> RenderableType | None: ...
+
+
+def literal(text: object, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def captioned(title: str, body: RenderableType, caption: str) -> RenderableType:
+    return Group(*([literal(title, "bold")] if title else []), body, *([literal(caption, "dim")] if caption else []))
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    detail: str = ""
+    template: ClassVar[str] = "heading"
+
+    def terminal(self) -> RenderableType:
+        return Text.assemble(literal(self.text, "bold"), literal(f"  {self.detail}".rstrip(), "dim"))
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    caution: bool = False
+    template: ClassVar[str] = "note"
+
+    def terminal(self) -> RenderableType:
+        return literal(f"Caution: {self.text}", "yellow") if self.caution else literal(self.text)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A prompt, with each token's position."""
+
+    tokens: Sequence[str]
+    template: ClassVar[str] = "tokens"
+
+    def terminal(self) -> RenderableType:
+        text = Text()
+        for position, token in enumerate(self.tokens):
+            text.append(printable(token), "cyan").append(f"[{position}]", "dim")
+        return text
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    title: str = ""
+    caption: str = ""
+    template: ClassVar[str] = "table"
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold only numbers, and are set flush right."""
+        return [
+            all(set(line) <= set("0123456789.,+-%<e ") for row in self.rows for line in self.lines(row[i]))
+            for i in range(len(self.columns))
+        ]
+
+    @staticmethod
+    def lines(cell: Cell) -> Iterator[str]:
+        yield from [cell] if isinstance(cell, str) else cell
+
+    def terminal(self) -> RenderableType:
+        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for column, numeric in zip(self.columns, self.numeric, strict=True):
+            table.add_column(literal(column), justify="right" if numeric else "left", overflow="fold")
+        for row in self.rows:
+            table.add_row(*(Text("\n").join(map(literal, self.lines(cell))) for cell in row))
+        return captioned(self.title, table, self.caption)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Detail that a page shows on a click, and the terminal leaves out."""
+
+    summary: str
+    blocks: Sequence[Block]
+    template: ClassVar[str] = "fold"
+
+    def terminal(self) -> None:
+        return None

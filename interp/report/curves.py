@@ -1,0 +1,63 @@
+"""Line plots, drawn by matplotlib."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from interp.report.text import printable
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float | None]
+    low: Sequence[float | None] | None = None
+    high: Sequence[float | None] | None = None
+    control: bool = False
+    """A null or a baseline, drawn dashed and grey."""
+
+
+@dataclass(frozen=True)
+class Curves:
+    """A plot appears in pages only, so put its numbers in a table as well."""
+
+    curves: Sequence[Curve]
+    x_label: str
+    y_label: str
+    title: str = ""
+    caption: str = ""
+    log_x: bool = False
+    template: ClassVar[str] = "curves"
+
+    def terminal(self) -> None:
+        return None
+
+    def data_url(self) -> str:
+        import matplotlib
+        import numpy as np
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+        with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
+            figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+            axes = figure.add_subplot(xlabel=printable(self.x_label), ylabel=printable(self.y_label))
+            lines = []
+            for curve in self.curves:
+                style = {"color": "#777777", "linestyle": "--"} if curve.control else {}
+                lines += axes.plot(curve.x, np.array(curve.y, dtype=float), marker=".", **style)  # type: ignore[arg-type]
+                if curve.low is not None and curve.high is not None:
+                    low, high = np.array([curve.low, curve.high], dtype=float)
+                    axes.fill_between(curve.x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+            if self.log_x:
+                axes.set_xscale("log")
+                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False)
+            image = io.BytesIO()
+            figure.savefig(image, format="svg", metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,124 @@
+"""A graph over a prompt: tokens across, layers up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from interp.report.text import printable
+
+_CHARACTER, _CHIP_HEIGHT, _GAP, _ROW_GAP, _MARGIN = 6.7, 18, 5, 20, 64
+_PER_LINE = 3
+_LONGEST_LABEL = 18
+
+
+@dataclass(frozen=True)
+class GraphNode:
+    label: str
+    position: int
+    level: int
+    """An index into the graph's `levels`."""
+    style: str = "plain"
+    """`plain`, `strong` or `root`."""
+    tooltip: str = ""
+
+
+@dataclass(frozen=True)
+class GraphEdge:
+    source: int
+    target: int
+    strength: float
+    """From 0 to 1."""
+    style: int = 0
+    """An index into the graph's `legend`."""
+    tooltip: str = ""
+
+
+@dataclass(frozen=True)
+class Chip:
+    label: str
+    x: float
+    y: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    chips: list[Chip]
+    """One for each node; `x` and `y` are its centre."""
+    columns: list[Chip]
+    rows: list[Chip]
+    width: float
+    height: float
+
+
+@dataclass(frozen=True)
+class Graph:
+    tokens: Sequence[str]
+    levels: Sequence[str]
+    """The names of the rows, from the bottom."""
+    nodes: Sequence[GraphNode]
+    edges: Sequence[GraphEdge]
+    legend: Sequence[str]
+    title: str = ""
+    caption: str = ""
+    template: ClassVar[str] = "graph"
+
+    def terminal(self) -> None:
+        return None
+
+    def layout(self) -> Layout:
+        """Nodes of one token and level share a cell. Empty levels are dropped, and long empty stretches cut."""
+        labels = [_shortened(node.label) for node in self.nodes]
+        cells: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            cells[node.level, node.position].append(index)
+        lines = {
+            cell: [members[i : i + _PER_LINE] for i in range(0, len(members), _PER_LINE)]
+            for cell, members in cells.items()
+        }
+
+        def span(line: list[int]) -> float:
+            return sum(_width(labels[index]) + _GAP for index in line)
+
+        columns: dict[int, Chip] = {}
+        right = float(_MARGIN)
+        for position, label in self._column_labels().items():
+            spans = [span(line) for (_, at), found in lines.items() if at == position for line in found]
+            width = max([_width(label) - 4, *spans])
+            columns[position] = Chip(label, right + width / 2, 0, width)
+            right += width
+
+        chips: dict[int, Chip] = {}
+        rows, top = [], 8.0
+        for level in sorted({node.level for node in self.nodes}, reverse=True):
+            here = {position: found for (at, position), found in lines.items() if at == level}
+            for position, found in here.items():
+                for depth, line in enumerate(found):
+                    x, y = columns[position].x - (span(line) - _GAP) / 2, top + depth * (_CHIP_HEIGHT + _GAP)
+                    for index in line:
+                        width = _width(labels[index])
+                        chips[index] = Chip(labels[index], x + width / 2, y + _CHIP_HEIGHT / 2, width)
+                        x += width + _GAP
+            rows.append(Chip(self.levels[level], _MARGIN - 8, top + _CHIP_HEIGHT / 2, 0))
+            top += max(map(len, here.values())) * (_CHIP_HEIGHT + _GAP) + _ROW_GAP
+        return Layout([chips[i] for i in range(len(labels))], list(columns.values()), rows, right + 8, top + 22)
+
+    def _column_labels(self) -> dict[int, str]:
+        used = {node.position for node in self.nodes}
+        labels = {}
+        for position, token in enumerate(self.tokens):
+            if len(self.tokens) <= 24 or position in used:
+                labels[position] = _shortened(token.strip(" ") or '" "')
+            elif position == 0 or position - 1 in used:
+                labels[position] = "…"
+        return labels
+
+
+def _shortened(label: str) -> str:
+    label = printable(label)
+    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
+
+
+def _width(label: str) -> float:
+    return len(label) * _CHARACTER + 10

@@ -1,0 +1,37 @@
+"""Percentile bootstrap intervals for means, and for anything computed from several means."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The ends of a 95% interval, with the shape of the statistic."""
+
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
+
+
+def resampled_means(samples: ArrayLike, seed: int = 0) -> NDArray[np.float64]:
+    """`[resample, ...]` from `[sample, ...]`. One seed and sample count give the same resamples, so the
+    results of several calls are paired and can be combined, as in a ratio of means."""
+    values = np.asarray(samples, dtype=np.float64)
+    count = len(values)
+    weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), size=RESAMPLES) / count
+    return np.einsum("rs,s...->r...", weights, values)
+
+
+def percentile_interval(draws: ArrayLike) -> Interval:
+    """The middle 95% of `[draw, ...]`."""
+    low, high = np.quantile(np.asarray(draws, dtype=np.float64), [0.025, 0.975], axis=0)
+    return Interval(low, high)
+
+
+def mean_interval(samples: ArrayLike, seed: int = 0) -> Interval | None:
+    """A 95% interval for the mean over the first axis; None for a single sample, which gives no spread."""
+    values = np.asarray(samples, dtype=np.float64)
+    return percentile_interval(resampled_means(values, seed)) if len(values) > 1 else None

@@ -1,0 +1,53 @@
+"""Writing a file so that a crash or a full disk leaves the old one in place."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from interp.errors import InterpError
+
+
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Refuse, before any long work, a path that the result could not be written to."""
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise InterpError(f"{path} is a folder; give a file name.")
+    if not _is_stream(target):
+        folder = next(parent for parent in target.resolve().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InterpError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
+    return target
+
+
+def write_whole(path: str | os.PathLike[str], content: str | bytes) -> Path:
+    target = check_writable(path)
+    data = content.encode() if isinstance(content, str) else content
+    try:
+        if _is_stream(target):
+            target.write_bytes(data)
+        else:
+            _replace(target.resolve(), data)
+    except OSError as error:
+        raise InterpError(f"Cannot write {path}: {error.strerror}. What was there is unchanged.") from error
+    return target
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, must be written to rather than replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _replace(target: Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

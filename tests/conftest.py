@@ -1,0 +1,41 @@
+import os
+
+os.environ.setdefault("WANDB_MODE", "disabled")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+import pytest
+
+from tests.models import FAMILIES, REAL, real_model, tiny_model
+
+
+@pytest.fixture(params=FAMILIES)
+def tiny(request):
+    """A fresh tiny random model of each family."""
+    return tiny_model(request.param)
+
+
+@pytest.fixture(params=REAL)
+def real(request):
+    """Each pretrained model, shared by all tests."""
+    return real_model(request.param)
+
+
+@pytest.fixture
+def gpt2():
+    return real_model("gpt2")
+
+
+@pytest.fixture
+def pythia():
+    return real_model("pythia")
+
+
+@pytest.fixture
+def smollm2():
+    return real_model("smollm2")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"real", *REAL} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.real)

@@ -1,0 +1,78 @@
+"""The models that tests run: tiny random ones for logic, pretrained ones for truth."""
+
+from functools import cache
+
+import torch
+import transformers
+
+import interp
+
+SHORT = "The capital of France is"
+IOI = "When Mary and John went to the store, John gave a drink to"
+REAL = {
+    "gpt2": "openai-community/gpt2",
+    "pythia": "EleutherAI/pythia-160m",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+FAMILIES = ("gpt2", "gpt_neox", "llama")
+VOCAB = 97
+ROWS = [[5, 9, 2, 44, 17, 3, 8], [61, 7, 30], [12, 12, 90, 4, 55]]
+"""Token ids of mixed lengths for the tiny models."""
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 64}
+_EXTRA = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
+    "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "attention_bias": True},
+    "mistral": {"intermediate_size": 48, "num_key_value_heads": 2},
+}
+
+
+def tiny_module(family, seed=0, attention="sdpa", **overrides):
+    """Every weight is random, gains and biases too, and large enough for attention to be selective."""
+    settings = _SIZES | _EXTRA[family] | {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None} | overrides
+    config = transformers.AutoConfig.for_model(family, **settings)
+    module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in module.named_parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(1 + 0.2 * noise if weight.ndim == 1 and name.endswith("weight") else 0.25 * noise)
+    return module.eval()
+
+
+def tiny_model(family, **options):
+    return interp.load(tiny_module(family, **options))
+
+
+@cache
+def real_model(key):
+    return interp.load(REAL[key], device="cpu")
+
+
+def random_vector(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_near(ours, theirs, tolerance=1e-4):
+    """Equal up to `tolerance` of the largest entry."""
+    assert ours.shape == theirs.shape
+    torch.testing.assert_close(ours, theirs.to(ours), rtol=0, atol=tolerance * max(theirs.abs().max().item(), 1e-3))
+
+
+def footprint(module):
+    """All that a call could leave behind on a module."""
+    return {
+        "weights": {name: (id(w), w._version, w.requires_grad, w.grad) for name, w in module.named_parameters()},
+        "keys": list(module.state_dict()),
+        "attention": getattr(getattr(module, "config", None), "_attn_implementation", None),
+        "modules": {
+            name: (
+                part.training,
+                id(getattr(part, "config", None)),
+                sorted(vars(part)),
+                [list(hooks) for key, hooks in vars(part).items() if "hooks" in key and isinstance(hooks, dict)],
+            )
+            for name, part in module.named_modules()
+        },
+    }
