@@ -1,0 +1,73 @@
+"""Calls dash_attention.cpp. Arguments go as one packed struct, which is far quicker than ctypes' own conversions."""
+
+import struct
+from ctypes import c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from interp_kernels._backends import exact_dtype
+from interp_kernels._dash_attention.settings import Settings
+from interp_kernels._native.build import FORMATS, library
+
+SOURCE = Path(__file__).with_name("dash_attention.cpp")
+_PROBLEM = struct.Struct("27q4d")  # `Problem` in router.h
+_GRADIENTS = struct.Struct("15q")  # `Gradients` in tile.h
+_MOST_SHARES = 8  # each share of the backward pass holds gradients of all keys and values
+
+
+def routing_weights(q: Tensor, k: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:
+    shape = (*k.shape[:2], q.shape[2], summaries.shape[2] + 1)
+    weights = q.new_zeros(shape, dtype=exact_dtype(q))
+    library(SOURCE, q.dtype).route(_problem(q, k, k, summaries, spans, settings), c_void_p(weights.data_ptr()))
+    return weights
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    allocate, exact = q.new_empty if spans is None else q.new_zeros, exact_dtype(q)
+    out, lse = allocate(q.shape, dtype=exact), allocate(q.shape[:3], dtype=exact)
+    problem = _problem(q, k, v, summaries, spans, settings)
+    library(SOURCE, q.dtype).forward(problem, c_void_p(out.data_ptr()), c_void_p(lse.data_ptr()))
+    return out if exact == q.dtype else out.to(q.dtype), lse
+
+
+def backward(
+    gradient: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    summaries: Tensor,
+    spans: Tensor | None,
+    settings: Settings,
+) -> tuple[Tensor, ...]:
+    dim, threads, pairs = q.shape[3], torch.get_num_threads(), k.shape[0] * k.shape[1]
+    pitch = -(-dim // 16) * 16
+    shares = min(-(-threads // pairs), _MOST_SHARES, -(-q.shape[2] // 32))
+    sums = [lse.new_zeros(n, *t.shape[:3], pitch) for n, t in ((1, q), (shares, k), (shares, v), (shares, summaries))]
+    pointers = (tensor.data_ptr() for tensor in (lse, *sums))
+    gradients = _GRADIENTS.pack(*_heads(out), *_heads(gradient), *pointers, pitch, shares)
+    library(SOURCE, q.dtype).backward(_problem(q, k, v, summaries, spans, settings), gradients)
+    return tuple((parts[0] if len(parts) == 1 else parts.sum(0))[..., :dim] for parts in sums)
+
+
+def _heads(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.data_ptr(), *tensor.stride()[:3]
+
+
+def _problem(q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, s: Settings) -> bytes:
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    return _PROBLEM.pack(
+        *_heads(q),
+        *_heads(k),
+        *_heads(v),
+        *_heads(summaries),
+        0 if spans is None else spans.data_ptr(),
+        FORMATS[q.dtype],
+        *(batch, kv_heads, heads // kv_heads, queries, keys, dim, s.chunk_size, s.centered, torch.get_num_threads()),
+        *(s.scale, s.gamma, s.sigma, s.alpha),
+    )

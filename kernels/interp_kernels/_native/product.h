@@ -1,0 +1,68 @@
+// The one matrix product behind both kernels. Its rows are given as pointers, so they need not be adjacent.
+#pragma once
+
+#include "simd.h"
+
+// The block that is summed in registers, leaving some free for one line of B and one number of A.
+constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
+
+// C[i][:] = (or +=) the sum over k < depth of A[i][k * a_step] * B[k * pitch + :].
+struct Product {
+    const real* const* a;
+    i64 a_step;
+    const real* b;
+    i64 pitch;
+    real* const* c;
+    i64 depth;
+    bool add;
+
+    // `columns` is rounded up to whole vectors.
+    void run(i64 rows, i64 columns) const {
+        i64 vectors = ceil_div(columns, W);
+        for (i64 vector = 0; vector < vectors; vector += BLOCK_VECTORS)
+            for (i64 row = 0; row < rows; row += BLOCK_ROWS)
+                fit<BLOCK_ROWS, BLOCK_VECTORS>(rows - row, vectors - vector, row, vector * W);
+    }
+
+  private:
+    template <int Rows, int Vectors>
+    INLINE void fit(i64 rows, i64 vectors, i64 row, i64 column) const {
+        if constexpr (Rows > 1)
+            if (rows < Rows) return fit<Rows - 1, Vectors>(rows, vectors, row, column);
+        if constexpr (Vectors > 1)
+            if (vectors < Vectors) return fit<Rows, Vectors - 1>(Rows, vectors, row, column);
+        block<Rows, Vectors>(row, column);
+    }
+
+    template <int Rows, int Vectors>
+    __attribute__((noinline)) void block(i64 row, i64 column) const {
+        vec sums[Rows][Vectors];
+        const real* left[Rows];
+        real* out[Rows];
+        UNROLL for (int i = 0; i < Rows; i++) {
+            left[i] = a[row + i], out[i] = c[row + i] + column;
+            UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = add ? load(out[i] + j * W) : vec{};
+        }
+        const real* right = b + column;
+        for (i64 k = 0, at = 0; k < depth; k++, at += a_step, right += pitch) {
+            vec line[Vectors];
+            UNROLL for (int j = 0; j < Vectors; j++) line[j] = load(right + j * W);
+            UNROLL for (int i = 0; i < Rows; i++) {
+                vec factor = splat(left[i][at]);
+                UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] += factor * line[j];
+            }
+        }
+        UNROLL for (int i = 0; i < Rows; i++)
+            UNROLL for (int j = 0; j < Vectors; j++) store(out[i] + j * W, sums[i][j]);
+    }
+};
+
+// Pointers to evenly spaced rows, in the form that Product takes.
+template <int Count>
+struct Spaced {
+    real* rows[Count];
+    Spaced(real* first, i64 pitch, i64 count = Count) {
+        for (i64 i = 0; i < count; i++) rows[i] = first + i * pitch;
+    }
+    operator real* const*() const { return rows; }
+};

@@ -1,0 +1,117 @@
+"""Compiles every Triton kernel for GPUs that need not be present, and prints one line of JSON for each build.
+
+    python -m tests.kernels.compile_triton [--all] [80 90]
+
+The public functions are called on CPU tensors with the launch replaced by a compilation, so what is built has
+the very constants and alignments that a GPU would be given. `--all` crosses dtypes, widths and ranks.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+from interp_kernels import _backends, _triton, dash_attention, dial
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class AbsentGPU:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its builds by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def resources(built, capability):
+    with tempfile.TemporaryDirectory() as folder:
+        ptx = Path(folder, "kernel.ptx")
+        ptx.write_text(built.asm["ptx"])
+        target = re.search(r"\.target (\w+)", built.asm["ptx"])[1]
+        command = [get_ptxas(capability).path, "-v", "--gpu-name", target, ptx, "-o", ptx.with_suffix(".cubin")]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {
+        "shared": built.metadata.shared,
+        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
+        "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
+    }
+
+
+def attention(dtype, dim, group, queries, backward=False, padded=False, **options):
+    q = torch.zeros(1, 2 * group, queries, dim, dtype=dtype, requires_grad=backward)
+    k, valid = torch.zeros(1, 2, 1024, dim, dtype=dtype), torch.ones(1, 1024, dtype=torch.bool) if padded else None
+    out = dash_attention(q, k, k, k[0, :, 0], valid=valid, backend="triton", **options)
+    if backward:
+        out.backward(torch.zeros_like(out))
+
+
+def steering(dtype, dim, rank, **options):
+    hidden = torch.zeros(64, dim, dtype=dtype, requires_grad=True)
+    dial(hidden, torch.zeros(dim, rank), torch.zeros(dim), 1.0, backend="triton", **options).sum().backward()
+
+
+def cases(everything):
+    yield attention, {"dtype": torch.bfloat16, "dim": 128, "group": 16, "queries": 1024, "backward": True}
+    yield attention, {"dtype": torch.bfloat16, "dim": 128, "group": 16, "queries": 1, "padded": True, "alpha": 1.25}
+    yield steering, {"dtype": torch.bfloat16, "dim": 4096, "rank": 16, "strict": True}
+    if not everything:
+        return
+    for dtype, (dim, group), queries in itertools.product(DTYPES, [(64, 3), (80, 1), (128, 4), (256, 2)], [1024, 1]):
+        yield (
+            attention,
+            {"dtype": dtype, "dim": dim, "group": group, "queries": queries, "backward": True, "padded": dim < 128},
+        )
+    for chunk_size, alpha in [(16, 3.0), (100, 2.0)]:
+        options = {"chunk_size": chunk_size, "alpha": alpha, "prior": "raw"}
+        yield attention, {"dtype": torch.bfloat16, "dim": 64, "group": 7, "queries": 5, "backward": True} | options
+    for dtype, (dim, rank) in itertools.product(DTYPES, [(768, 16), (4096, 32), (100, 5), (4096, 64)]):
+        yield (
+            steering,
+            {"dtype": dtype, "dim": dim, "rank": rank, "strict": dim == 768, "phi": "rms" if dim > 100 else "identity"},
+        )
+
+
+def compile_case(call, arguments, capability, seen):
+    def compile_instead(kernel, grid, *given, **constants):
+        built = kernel.warmup(*given, grid=grid, **constants)
+        if built.hash not in seen:
+            seen.add(built.hash)
+            name = f"{kernel.__module__}.{kernel.__name__}"
+            line = {"kernel": name, "target": capability, **resources(built, capability), "case": arguments}
+            print(json.dumps(line, default=str), flush=True)
+
+    triton.runtime.driver.set_active(AbsentGPU(capability))
+    _triton.launch = compile_instead
+    call(**arguments)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("capabilities", nargs="*", type=int, default=[80, 90])
+    options = parser.parse_args()
+    _backends._device_obstacle = lambda device: None
+    seen = set()
+    for capability, (call, arguments) in itertools.product(options.capabilities, cases(options.all)):
+        compile_case(call, arguments, capability, seen)
+
+
+if __name__ == "__main__":
+    main()
