@@ -18,6 +18,7 @@ FAMILIES = ("gpt2", "gpt_neox", "llama")
 VOCAB = 97
 ROWS = [[5, 9, 2, 44, 17, 3, 8], [61, 7, 30], [12, 12, 90, 4, 55]]
 """Token ids of mixed lengths for the tiny models."""
+LONG_ROW = [index * 37 % VOCAB for index in range(1, 14)]
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 64}
 _EXTRA = {

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+import interp
+from tests.models import IOI, ROWS, random_vector
+from tests.plain_hooks import plain_sites
+
+MARY = interp.Prompt(IOI, " Mary", " John")
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_the_parts_and_the_bias_sum_to_the_real_logit_difference(real, folded):
+    result = interp.trace(real, MARY, "attribution", fold_value_biases=folded)
+    logits = plain_sites(real.module, real.tokenizer(IOI).input_ids)["logits"][0, -1]
+    mary, john = (real.tokenizer(name).input_ids[0] for name in (" Mary", " John"))
+    assert result["components"][-1]["kind"] == "unembed_bias"
+    assert sum(result["values"][0]) == pytest.approx((logits[mary] - logits[john]).item(), abs=1e-3)
+
+
+def test_a_heads_part_equals_the_formula_and_name_movers_beat_their_control(gpt2):
+    result, trunk = interp.trace(gpt2, MARY, "attribution"), gpt2.module.transformer
+    values = result.to_frame().set_index("component")["value"]
+    sites = plain_sites(gpt2.module, gpt2.tokenizer(IOI).input_ids)
+    written = sites["z.9"][0, -1, 9] @ trunk.h[9].attn.c_proj.weight[9 * 64 : 10 * 64]
+    scale = (sites["resid_post.11"][0, -1].var(correction=0) + 1e-5).sqrt()
+    direction = trunk.ln_f.weight * (trunk.wte.weight[5335] - trunk.wte.weight[1757])
+    assert values["head 9.9"] == pytest.approx(((written - written.mean()) / scale @ direction).item(), abs=1e-4)
+    assert set(values.filter(like="head").nlargest(3).index) == {"head 9.6", "head 9.9", "head 10.0"}  # Wang et al.
+    assert values["head 9.9"] > result["control"]["high"][values.index.get_loc("head 9.9")] > 0
+
+
+def test_without_a_contrast_the_logit_is_taken_against_the_mean(tiny):
+    result = interp.trace(tiny, [interp.Prompt(row, [3, 8]) for row in ROWS], "attribution")
+    for row, values in zip(ROWS, result["values"], strict=True):
+        logits = tiny.module(torch.tensor([row])).logits[0, -1]
+        assert sum(values) == pytest.approx((logits[[3, 8]].mean() - logits.mean()).item(), abs=1e-4)
+    assert all(low <= mean + 1e-9 for low, mean in zip(result["interval"]["low"], result["mean"], strict=True))
+
+
+def test_edits_get_a_part_of_their_own(tiny):
+    with tiny.edit(
+        interp.Ablate("z.1.2"), interp.Add("resid_post.0", random_vector(32)), interp.Add("final_norm", 1.0)
+    ):
+        values = (
+            interp.trace(tiny, interp.Prompt(ROWS[0], 3, 4), "attribution").to_frame().set_index("component")["value"]
+        )
+        logits = tiny.module(torch.tensor(ROWS[:1])).logits[0, -1]
+    assert values["head 1.2"] == 0
+    assert values["edits"] != 0
+    assert values.sum() == pytest.approx((logits[3] - logits[4]).item(), abs=1e-4)

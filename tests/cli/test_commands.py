@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import interp
+from interp.cli import main
+from tests.models import IOI, SHORT, tiny_module
+
+MARY = [IOI, "--answer", " Mary", "--contrast", " John"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def trace(run, gpt2, monkeypatch):
+    """`interp trace` on the GPT-2 that is loaded already."""
+    monkeypatch.setattr("interp.cli.options.load_model", lambda *_, **__: gpt2)
+    return lambda *arguments: run("trace", *arguments)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import interp",
+        "from interp.cli import main; main(['--help'])",
+        "from interp.cli import main; main(['trace', '--help'])",
+    ],
+)
+def test_importing_and_help_do_not_import_torch(code):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "interp.errors" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pandas"}
+
+
+@pytest.mark.real
+def test_the_terminal_shows_a_short_summary_in_the_prompts_tokens(run):
+    code, out, _ = run("trace", *MARY, "--model", "openai-community/gpt2", "--device", "cpu")
+    assert code == 0
+    assert 'Predicts " Mary" 44.6%' in out
+    assert "head 9.9 to[13]→Mary[1]" in out
+    assert "head 4.11 went[4]→John[3]" in out  # the previous-token head behind an induction head
+    assert len(out.splitlines()) < 75
+
+
+def test_json_alone_has_the_documented_shape(trace):
+    code, out, _ = trace(*MARY, "--with", "acc", "--with", "lens", "--json", "-")
+    document = json.loads(out)
+    assert (code, document["format"]) == (0, 1)
+    assert [result["analyzer"] for result in document["results"]] == ["acc", "lens"]
+    (circuit,) = document["results"][0]["circuits"]
+    assert len(circuit["token_ids"]) == 14
+    assert all(node.keys() == {"layer", "kind", "head", "dest", "src", "attention"} for node in circuit["nodes"])
+    assert all(edge.keys() >= {"upstream", "downstream", "side", "weight", "channels"} for edge in circuit["edges"])
+    assert {edge["side"] for edge in circuit["edges"]} == {"dest", "src"}
+
+
+def test_a_file_of_prompts_gives_files_that_reopen(trace, tmp_path):
+    (tmp_path / "in.csv").write_text(f'text,answer,contrast\n"{IOI}", Mary, John\n{SHORT}, Paris,\n')
+    settings = ["--set", "acc.threshold=0.4", "--set", "seed=3", "--set", "fold-value-biases=True"]
+    outputs = ["--json", tmp_path / "out.json", "--html", tmp_path / "out.html"]
+    code, out, _ = trace(
+        "--prompts", tmp_path / "in.csv", "--with", "acc", "--with", "attribution", *settings, *outputs
+    )
+    acc, attribution = interp.open(tmp_path / "out.json")
+    assert (code, acc.settings["threshold"], attribution.settings) == (0, 0.4, {"fold_value_biases": True, "seed": 3})
+    assert [circuit["seeding"] for circuit in acc["circuits"]] == ["linear", "prob"]
+    assert "1 of 2 prompts" in out
+    assert "<svg" in (tmp_path / "out.html").read_text()
+
+
+def test_finished_results_are_kept_when_a_later_analyzer_refuses(trace, tmp_path):
+    arguments = [IOI, "--answer", " Marybeth", "--score", "sequence", "--with", "lens", "--with", "acc"]
+    assert trace(*arguments, "--json", tmp_path / "out.json")[0] == 2
+    assert interp.open(tmp_path / "out.json").analyzer == "lens"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Give one prompt"),
+        ([""], "empty"),
+        ([IOI, "--answer", "Mary"], "Write ' Mary'"),
+        ([IOI, "--answer", " Marybeth"], "--score first"),
+        ([IOI, "--contrast", " John"], "needs an answer"),
+        ([IOI, "--with", "lense"], "Did you mean 'lens'"),
+        ([IOI, "--with", "./absent"], "Cannot open"),
+        ([IOI, "--set", "tau=high"], "acc.tau cannot be 'high'"),
+        ([IOI, "--set", "tua=0.5"], "Did you mean 'tau'"),
+        ([IOI, "--set", "lens.positions=2"], "Add --with lens"),
+        ([IOI, "--set", "tau"], "KEY=VALUE"),
+        ([IOI, "--json", "."], "is a folder"),
+        ([IOI, "--chat"], "chat template"),
+        (["--prompts", "absent.csv"], "Cannot read absent.csv"),
+        (["--prompts", "a.jsonl", "--json", "a.jsonl"], "different files"),
+    ],
+    ids=range(15),
+)
+def test_a_mistake_exits_2_with_one_line(trace, arguments, message):
+    code, out, err = trace(*arguments)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+
+
+def test_check_lists_sites_and_checks(run, tmp_path):
+    tiny_module("gpt_neox").save_pretrained(tmp_path)
+    code, out, _ = run("check", tmp_path, "--set", "model.attn_implementation=eager")
+    assert (code, out.count("passed")) == (0, 3)
+    assert "pattern.L" in out
+    assert "No resid_mid" in out
+
+
+def test_check_fails_for_a_model_that_is_not_what_its_family_says(run, tmp_path):
+    tiny_module("mistral", sliding_window=2).save_pretrained(tmp_path)
+    assert "not a family" in run("check", tmp_path)[1]
+    tiny_module("llama", is_causal=False).save_pretrained(tmp_path)
+    code, out, _ = run("check", tmp_path)
+    assert code == 1
+    assert "FAILED" in out

@@ -1,0 +1,108 @@
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import interp
+from tests.models import IOI, ROWS, tiny_module
+
+
+def test_a_name_loads_in_float32_and_records_its_commit(real):
+    assert real.dtype == torch.float32
+    assert len(real.revision) == 40
+
+
+def test_a_module_is_taken_as_it_is_and_finds_its_tokenizer(gpt2):
+    model = interp.load(gpt2.module)
+    assert model.module is gpt2.module
+    assert model.tokenize(IOI)[0].ids == gpt2.tokenizer(IOI).input_ids
+    with pytest.raises(interp.InterpError, match="never changes a module"):
+        interp.load(gpt2.module, dtype="bfloat16")
+
+
+def test_a_folder_loads_and_a_checkpoint_with_holes_does_not(tmp_path):
+    module = tiny_module("llama")
+    module.save_pretrained(tmp_path)
+    model = interp.load(tmp_path, device="cpu")
+    assert model.tokenizer is None
+    assert torch.equal(model.capture(ROWS[0], "logits")["logits"], module(torch.tensor(ROWS[:1])).logits)
+    weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
+    del weights["model.layers.1.mlp.up_proj.weight"], model
+    save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(interp.InterpError, match=r"up_proj.weight, which would be random"):
+        interp.load(tmp_path)
+
+
+def test_a_model_without_a_head_has_no_logits():
+    model = interp.load(tiny_module("gpt2").transformer)
+    assert model.decompose(ROWS).vectors.shape == (3, 20, 32)
+    for refused in (lambda: model.capture(ROWS, "logits"), lambda: interp.trace(model, ROWS, "lens")):
+        with pytest.raises(interp.InterpError, match="no language-model head"):
+            refused()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("./nowhere", {}, "no folder ./nowhere"),
+        (__file__, {}, "is a file"),
+        (os.path.dirname(__file__), {}, "no config.json"),
+        (42, {}, "a name, a folder or a torch.nn.Module"),
+        ("gpt2", {"family": "lama"}, "Did you mean 'llama'"),
+        ("gpt2", {"dtype": "fp16"}, "float16"),
+        ("gpt2", {"device": "gpu"}, "not available"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_in_loading_gets_a_short_message(source, options, message):
+    with pytest.raises(interp.InterpError, match=message):
+        interp.load(source, **options)
+
+
+def _trace_from(port, tmp_path):
+    environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
+    environment = {key: value for key, value in environment.items() if key not in ("HF_HUB_OFFLINE", "HF_TOKEN")}
+    command = [sys.executable, "-m", "interp", "trace", "Hello", "--model", "someone/no-such-model"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    return done.stderr
+
+
+def test_an_unknown_model_and_a_dead_network_each_get_one_line(tmp_path):
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert "Check the spelling" in _trace_from(server.server_port, tmp_path)
+        finally:
+            server.shutdown()
+        server.socket.shutdown(2)  # the port stays ours, and now refuses connections
+        assert "cannot be reached" in _trace_from(server.server_port, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("analyzer", ["acc", "lens", "attribution"])
+def test_half_precision_warns_where_logits_are_read(dtype, analyzer):
+    model = interp.load(tiny_module("llama").to(dtype))
+    assert model.capture(ROWS, "resid_post.1")["resid_post.1"].dtype == dtype
+    with pytest.warns(interp.InterpWarning, match="dtype='float32'"):
+        model.capture(ROWS, "logits")
+    with pytest.warns(interp.InterpWarning, match="blurred"):
+        result = interp.trace(model, ROWS, analyzer)
+    assert "blurred" in result["cautions"][0]

@@ -1,0 +1,137 @@
+import pytest
+import torch
+import transformers
+
+import interp
+from interp.engine.sites import aliases, unalias
+from tests.models import IOI, REAL, ROWS, SHORT, assert_near, real_model, tiny_model, tiny_module
+from tests.plain_hooks import plain_sites, real_part, single
+
+
+def test_every_site_equals_plain_hooks(real):
+    acts = real.capture(IOI, real.sites)
+    expected = plain_sites(real.module, acts.token_ids[0])
+    assert set(acts) == set(expected)
+    for site in acts:
+        assert_near(real_part(acts, site, 0), single(expected, site), 1e-6)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("key", REAL)
+def test_every_site_equals_transformer_lens(key):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    # The bridge attends eagerly. Pythia's scores reach 1e5, so another kernel would differ by its rounding.
+    model = interp.load(REAL[key], device="cpu", attn_implementation="eager")
+    ids = model.tokenize(IOI)[0].ids
+    with torch.no_grad():
+        _, cache = TransformerBridge.boot_transformers(REAL[key], device="cpu").run_with_cache(torch.tensor([ids]))
+    names = [name for layer in range(model.n_layers) for name in aliases(str(layer)) if name in cache]
+    acts = model.capture(ids, names)
+    untested = {site.split(".")[0] for site in set(model.sites) - set(map(unalias, names))}
+    assert untested == ({"rot_q", "rot_k"} if key == "gpt2" else set())  # the bridge has these only with RoPE
+    for name in names:
+        site = unalias(name)
+        assert acts[name] is acts[site]
+        assert_near(real_part(acts, site, 0), single({site: cache[name]}, site), 1e-4)
+
+
+def test_patterns_equal_the_models_own_eager_attention(tiny):
+    eager = tiny_module(tiny.module.config.model_type, attention="eager")
+    expected = eager(torch.tensor(ROWS[:1]), output_attentions=True).attentions
+    assert_near(tiny.capture(ROWS[0], "pattern.*").stack("pattern"), torch.stack(expected).detach())
+
+
+def test_capturing_everything_leaves_the_logits_bit_identical(real):
+    ids = torch.tensor([real.tokenize(IOI)[0].ids])
+    with torch.no_grad():
+        assert torch.equal(real.capture(ids, real.sites)["logits"], real.module(ids).logits)
+
+
+def test_zeroing_any_listed_site_moves_the_logits(real):
+    clean = real.capture(SHORT, "logits", at=-1)["logits"]
+    kinds = {site.split(".")[0]: site for site in real.sites if site.endswith(".3") or "." not in site}
+    assert kinds.keys() == {site.split(".")[0] for site in real.sites}
+    for site in kinds.values():
+        with real.edit(interp.Ablate(site)):
+            assert (real.capture(SHORT, "logits", at=-1)["logits"] - clean).abs().max() > 1e-2, site
+
+
+def test_zeroing_a_site_matters_in_every_layer(tiny):
+    clean = tiny.capture(ROWS, "logits")["logits"]
+    for site in tiny.sites:
+        with tiny.edit(interp.Ablate(site)):
+            assert not torch.allclose(tiny.capture(ROWS, "logits")["logits"], clean, atol=1e-3), site
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resid_psot.1", "Did you mean 'resid_post.1'"),
+        ("blocks.1.hook_resid_psot", "Did you mean 'blocks.1.hook_resid_post'"),
+        ("resid_post", "kind.layer"),
+        ("resid_post.3", "layers 0 to 2"),
+        ("resid_post.1.0", "has no heads"),
+        ("z.1.4", "heads 0 to 3"),
+        ("logits.1", "has no layer"),
+        ("nothing.*", "neither a site nor a module"),
+        (lambda name: False, "A site is a name"),
+    ],
+)
+def test_a_wrong_site_among_valid_ones_is_an_error(tiny, name, message):
+    with pytest.raises(interp.InterpError, match=message):
+        tiny.capture(ROWS, ["resid_post.0", name])
+    with pytest.raises(interp.InterpError, match=message):
+        tiny.edit(interp.Ablate(name))
+
+
+def test_sites_a_family_lacks_are_refused_with_the_reason():
+    with pytest.raises(interp.InterpError, match="parallel"):
+        tiny_model("gpt_neox").capture(ROWS, "resid_mid.0")
+    with pytest.raises(interp.InterpError, match="rotates"):
+        tiny_model("llama").capture(ROWS, "pos_embed")
+    sequential = tiny_model("gpt_neox", use_parallel_residual=False)
+    assert "resid_mid.0" in sequential.sites
+    assert all(check.passed for check in sequential.check())
+
+
+@pytest.mark.real
+def test_a_key_head_past_the_groups_explains_grouping():
+    with pytest.raises(interp.InterpError, match=r"9 query heads share 3 key/value heads.*'k\.4\.1'"):
+        real_model("smollm2").capture(SHORT, "k.4.5")
+
+
+def test_a_site_with_a_head_is_that_slice_of_the_layer(tiny):
+    whole = tiny.capture(ROWS, ["z.1", "k.1", "pattern.1"])
+    one = tiny.capture(ROWS, ["z.1.3", "k.1.1", "pattern.1.3"])
+    assert torch.equal(one["z.1.3"], whole["z.1"][:, :, 3])
+    assert torch.equal(one["k.1.1"], whole["k.1.1"])
+    assert_near(one["pattern.1.3"], whole["pattern.1"][:, 3])
+    with pytest.raises(interp.InterpError, match="was not captured"):
+        one["z.1"]
+
+
+def test_module_paths_are_sites():
+    model = tiny_model("gpt2")
+    acts = model.capture(ROWS, ["transformer.h.*.mlp", "module:transformer.h.0.attn", "lm_head", "logits"], at=-1)
+    named = model.capture(ROWS, ["mlp_out.2", "attn_out.0"], at=-1)
+    assert torch.equal(acts["transformer.h.2.mlp"], named["mlp_out.2"])
+    assert torch.equal(acts["transformer.h.0.attn"], named["attn_out.0"])
+    assert torch.equal(acts["lm_head"], acts["logits"])
+    with pytest.raises(interp.InterpError, match="never came through"):
+        model.capture(ROWS, "transformer.h")
+
+
+def test_an_unknown_family_keeps_blocks_and_says_what_is_missing():
+    config = transformers.OPTConfig(
+        vocab_size=97, hidden_size=16, word_embed_proj_dim=16, ffn_dim=24, num_hidden_layers=2, num_attention_heads=2
+    )
+    module = transformers.OPTForCausalLM(config).eval()
+    model = interp.load(module)
+    acts = model.capture(ROWS, ["resid_post.0", "model.decoder.layers.0.fc1"])
+    assert acts["model.decoder.layers.0.fc1"].shape == (3, 7, 24)
+    expected = module(torch.tensor(ROWS[1:2]), output_hidden_states=True).hidden_states[1].detach()
+    assert_near(acts["resid_post.0"][1:2, :3], expected)
+    for refused in (lambda: model.capture(ROWS, "z.0"), lambda: interp.trace(model, ROWS[0], "acc")):
+        with pytest.raises(interp.InterpError, match="'opt' is not a family"):
+            refused()

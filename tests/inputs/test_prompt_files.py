@@ -1,0 +1,90 @@
+import json
+
+import pandas as pd
+import pytest
+
+import interp
+from interp import Prompt
+
+CSV = 'text,answer,contrast,corrupt\n"Zoë left, then Ann spoke to", Zoë, Ann,"Sue left, then Tom spoke to"\nNA,007,,\n'
+EXPECTED = [Prompt("Zoë left, then Ann spoke to", " Zoë", " Ann", "Sue left, then Tom spoke to"), Prompt("NA", "007")]
+RECORDS = [
+    {
+        "text": "Zoë left, then Ann spoke to",
+        "answer": " Zoë",
+        "contrast": " Ann",
+        "corrupt": "Sue left, then Tom spoke to",
+    },
+    {"text": "NA", "answer": "007", "contrast": None},
+]
+SEMICOLONS = (
+    "text;answer;contrast;corrupt\nZoë left, then Ann spoke to; Zoë; Ann;Sue left, then Tom spoke to\nNA;007;;\n"
+)
+
+
+def read(tmp_path, content, name="prompts.csv"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return interp.prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        CSV.encode("utf-8-sig"),
+        CSV.encode("utf-16"),
+        CSV.replace("\n", "\r\n"),
+        CSV.replace("text,answer", " Prompt ,ANSWER"),
+        "My prompts,,,\n\n" + CSV + ",,,\n\n",
+        "sep=;\n" + SEMICOLONS,
+        SEMICOLONS.replace(";", "\t"),
+        pd.DataFrame(RECORDS).assign(notes="kept out").to_csv(),
+        "".join(json.dumps(record) + "\r\n\r\n" for record in RECORDS),
+        json.dumps(RECORDS, indent=2),
+    ],
+    ids=range(11),
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+def test_windows_1252_is_read_and_mentioned(tmp_path):
+    with pytest.warns(interp.InterpWarning, match="Windows-1252.*'Zoë'"):
+        assert read(tmp_path, CSV.encode("cp1252")) == EXPECTED
+
+
+def test_tables_in_memory_read_the_same():
+    assert interp.prompts(RECORDS) == interp.prompts(pd.DataFrame(RECORDS)) == EXPECTED
+
+
+def test_json_lines_hold_alternatives_spans_and_chats(tmp_path):
+    record = {"text": [{"role": "user", "content": "Hi"}], "answer": ["Hello", "Hi"], "spans": {"all": [0, 2]}}
+    assert read(tmp_path, json.dumps(record), "p.jsonl") == [
+        Prompt(record["text"], ["Hello", "Hi"], spans={"all": (0, 2)})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no column 'text'"),
+        ("text,answer\n", "no rows"),
+        ("Hello, world\n", "no column 'text'"),
+        ("text,anwser\nHi, there\n", "Did you mean 'answer'"),
+        ("text,answer,Answer\nHi, a, b\n", "appears twice"),
+        ("text,answer\nfine, yes\nWell, John gave it to, Mary\n", "line 3: 3 cells"),
+        ("text,answer,contrast\nWell, John\n", "line 2: 2 cells"),
+        ('text,answer\n"Hello, there\nmore, rows\n', "line 2: a quote is not closed"),
+        ("text,answer\n, Mary\n", "line 2: 'text' is missing"),
+        ("text, corrupt\nOne, Two\n", "unclear which spaces"),
+        ('{"text": "a"}\n{"text": "b", "answer": 42}\n', "line 2: the answer 42 is not text"),
+        ('{"text": "a"}\n{"text": \'b\'}\n', "line 2: not valid JSON"),
+        ('{"text": "a", "text": "b"}', "appears twice"),
+        (b"PK\x03\x04", "spreadsheet"),
+        ("text\né\n".encode() + b"\xe9", "line 3: these bytes are not valid UTF-8"),
+    ],
+    ids=range(15),
+)
+def test_what_is_unclear_gets_the_file_the_line_and_the_cause(tmp_path, content, message):
+    with pytest.raises(interp.InterpError, match=f"prompts.csv.*{message}"):
+        read(tmp_path, content)
