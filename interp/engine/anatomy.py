@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,19 +35,19 @@ class Anatomy:
             raise InterpError(f"This needs the model's inner structure, but {self._unknown()}.")
         return self.known_family
 
-    @property
+    @cached_property
     def n_heads(self) -> int:
         return self._size("num_attention_heads")
 
-    @property
+    @cached_property
     def n_kv_heads(self) -> int:
         return getattr(self.config, "num_key_value_heads", None) or self.n_heads
 
-    @property
+    @cached_property
     def d_model(self) -> int:
         return self._size("hidden_size")
 
-    @property
+    @cached_property
     def d_head(self) -> int:
         return getattr(self.config, "head_dim", None) or self.d_model // self.n_heads
 

@@ -91,7 +91,8 @@ def _own_module(source: Any, dtype: torch.dtype | None, device: Any, loader_argu
 
 def _pin(name: str, revision: str | None, hub: dict[str, Any], must_be_folder: bool) -> Any:
     """The revision resolved to a commit, so that weights, tokenizer and the record of them all agree."""
-    from transformers.utils import resolve_revision
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
 
     if Path(name).is_file():
         raise InterpError(f"{name} is a file. Give the folder that holds the model's config.json.")
@@ -99,7 +100,12 @@ def _pin(name: str, revision: str | None, hub: dict[str, Any], must_be_folder: b
         raise InterpError(f"The folder {name} holds no config.json; save a model there with `save_pretrained`.")
     if not Path(name).exists() and (must_be_folder or name.startswith((".", "/"))):
         raise InterpError(f"There is no folder {name}.")
-    return resolve_revision(name, revision, **hub)
+    if Path(name).exists():
+        return None
+    try:  # with no network and no cached copy this fails at once, where the loaders would retry at length
+        return HfApi().resolve_revision(name, revision=revision, **hub)
+    except HfHubHTTPError:  # a mirror may serve files but not this question; if not, the loader will say
+        return revision
 
 
 def _from_pretrained(
@@ -182,7 +188,13 @@ def _cause(error: BaseException) -> str:
             "it is neither a folder here nor a model on the Hugging Face Hub that you have access to. "
             "Check the spelling; for a private model, run `hf auth login`."
         )
-    if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectError", "ConnectTimeout"}:
+    if kinds & {
+        "RevisionResolutionError",
+        "LocalEntryNotFoundError",
+        "OfflineModeIsEnabled",
+        "ConnectError",
+        "ConnectTimeout",
+    }:
         return (
             "the Hugging Face Hub cannot be reached, and the model is not in the local cache. "
             "Connect once to download it, or give a folder."

@@ -20,6 +20,8 @@ class Picks:
     column: Int[Tensor, "token"]
     row: Int[Tensor, "token"]
     slot: Int[Tensor, "token"]
+    everything: bool
+    """Whether the pass holds the whole result, token for token, so that a plain copy will do."""
 
 
 class Targets:
@@ -27,10 +29,10 @@ class Targets:
 
     def __init__(self, positions: Int[Tensor, "prompt slot"]) -> None:
         self.positions = positions
-        self._latest: tuple[Feed, Picks] | None = None
+        self._latest: tuple[Tensor, Picks] | None = None
 
     def picks(self, feed: Feed) -> Picks:
-        if self._latest is None or self._latest[0] is not feed:  # all the sites of a pass share one feed
+        if self._latest is None or self._latest[0] is not feed.positions:  # the sites of a pass share these
             wanted = self.positions[feed.rows]
             # Invert the feed: the column of each position. The spare last entry is where padding lands.
             width = max(int(wanted.max()), int(feed.key_positions.max())) + 2
@@ -38,12 +40,15 @@ class Targets:
             columns.scatter_(1, feed.positions % width, torch.arange(feed.positions.shape[1]).expand_as(feed.positions))
             columns = columns.gather(1, wanted % width)
             batch, slot = ((wanted != PADDING) & (columns != PADDING)).nonzero(as_tuple=True)
-            self._latest = feed, Picks(batch, columns[batch, slot], feed.rows[batch], slot)
+            everything = torch.equal(self.positions, feed.positions) and len(batch) == wanted.numel()
+            self._latest = feed.positions, Picks(batch, columns[batch, slot], feed.rows[batch], slot, everything)
         return self._latest[1]
 
     def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
         """The columns that hold wanted tokens (shorter rows take spare ones); None if that is all of them."""
         picks = self.picks(feed)
+        if picks.everything:
+            return None
         wanted = torch.zeros_like(feed.positions)
         wanted[picks.batch, picks.column] = 1
         count = int(wanted.sum(1).max())
@@ -107,8 +112,10 @@ class Recorder(Listener):
             self.untokened.append(on_path(value) if self.writes else value.detach().clone())
             return self.untokened[-1].clone() if self.writes else value
         picks = self._targets.picks(feed)
-        if len(picks.row):
-            source = value if self.writes else value.detach()
+        source = value if self.writes else value.detach()
+        if picks.everything and feed.key_positions.shape == feed.positions.shape:
+            self._sheet.values = source.clone(memory_format=torch.contiguous_format)
+        elif len(picks.row):
             self._sheet.write(picks.row, picks.slot, take(source, self.site, feed, picks.batch, picks.column))
         if not self.writes:
             return value

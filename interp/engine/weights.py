@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interp.engine.anatomy import Anatomy
+from interp.engine.products import product
 from interp.engine.sites import Site
 from interp.errors import InterpError
 
@@ -106,7 +107,10 @@ class AttentionWeights:
     def value_bias(self) -> Float[Tensor, "kv_head d_head"]:
         """The constant part of the site `v`, which has been moved into the output bias."""
         reader = self._reader("v", None)
-        return reader.bias + self.norm.shift @ reader.weight if self.norm.centres else reader.bias
+        if not self.norm.centres:
+            return reader.bias
+        shifted = self.norm.shift @ reader.weight.transpose(0, 1).flatten(1)
+        return reader.bias + shifted.view_as(reader.bias)
 
     def output_bias(self, folded: bool = True) -> Float[Tensor, "d_model"]:
         if not folded:
@@ -122,7 +126,7 @@ class AttentionWeights:
     def compose(self, reader: Float[Tensor, "d_model d_out"]) -> Float[Tensor, "head d_head d_out"]:
         """`W_O @ reader`: how a later, folded reader sees each head's `z`."""
         weight = self._output.weight
-        return (weight.flatten(0, 1) @ reader.to(weight)).unflatten(0, weight.shape[:2])
+        return product(weight.flatten(0, 1), reader.to(weight)).unflatten(0, weight.shape[:2])
 
     @cached_property
     def _output(self) -> Projection:
@@ -172,7 +176,7 @@ class Unembedding:
     def read(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """`x̂ @ W_U + b_U`, for an input that has been divided by the norm's scale already."""
         after_norm = self.norm.centre(normalised.to(self.norm.gain)) * self.norm.gain + self.norm.shift
-        return nn.functional.linear(after_norm, self._whole.weight.T, self._whole.bias)
+        return product(after_norm, self._whole.weight, self._whole.bias)
 
     def direction(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model"]:
         """`W_U @ weights`: the residual direction that reads this combination of logits."""
@@ -187,7 +191,7 @@ class Unembedding:
         weights = weights.to(self.norm.gain)
         used = weights.nonzero()[:, 0]
         if len(used) > len(weights) // 8:
-            return Projection(weights @ self._whole.weight.T, weights @ self._whole.bias)
+            return Projection(product(weights, self._whole.weight.T), weights @ self._whole.bias)
         weights, rows = weights[used], _exact(self._raw.weight.T[used])
         return Projection(weights @ rows, weights @ _exact(self._raw.bias[used]))
 

@@ -21,8 +21,9 @@ def resampled_means(samples: ArrayLike, seed: int = 0) -> NDArray[np.float64]:
     results of several calls are paired and can be combined, as in a ratio of means."""
     values = np.asarray(samples, dtype=np.float64)
     count = len(values)
-    weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), size=RESAMPLES) / count
-    return np.einsum("rs,s...->r...", weights, values)
+    drawn = np.random.default_rng(seed).integers(count, size=(RESAMPLES, count)) + count * np.arange(RESAMPLES)[:, None]
+    times_drawn = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    return np.einsum("rs,s...->r...", times_drawn / count, values)
 
 
 def percentile_interval(draws: ArrayLike) -> Interval:

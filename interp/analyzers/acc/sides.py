@@ -22,7 +22,7 @@ class Reader:
 
     def __init__(self, stream: Stream, layer: int, head: int) -> None:
         self.stream, self.layer, self.rotary = stream, layer, stream.rotary
-        weights, device = stream.layers[layer], stream.model.device
+        weights, device = stream.layers[layer], stream.device
         query, key = weights.query(head), weights.key(head // weights.group)
         self.w_q, self.w_k = query.weight.to(device), key.weight.to(device)
         self.b_q, self.b_k = query.bias.to(device), key.bias.to(device)

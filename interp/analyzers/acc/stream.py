@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node
-from interp.engine import Model, Tokenized, relative_gap, tolerance
+from interp.engine import Model, Tokenized, product, relative_gap, tolerance
 from interp.errors import InterpError
 
 
@@ -29,6 +29,7 @@ class Stream:
 
     def __init__(self, model: Model, prompt: Tokenized) -> None:
         self.model, self.length = model, len(prompt)
+        self.device, self.precision = model.device, model.precision
         weights = model.weights
         embeddings = [site for site in ("embed", "pos_embed") if site in model.sites]
         kinds = ("resid_pre", "rot_q", "rot_k", "v", "pattern", "mlp_out")
@@ -42,21 +43,21 @@ class Stream:
             [self.site("pattern", i) for i in range(model.n_layers)]
         )
         self._values = [
-            (self.site("v", i) - layer.value_bias.to(model.device)).repeat_interleave(layer.group, dim=1)
+            (self.site("v", i) - layer.value_bias.to(self.device)).repeat_interleave(layer.group, dim=1)
             for i, layer in enumerate(self.layers)
         ]
         others = [torch.cat([self._acts[site] for site in embeddings]).to(self._exact).sum(0)]
         for i, layer in enumerate(self.layers):
-            others += [layer.output_bias().to(model.device).expand(self.length, -1), self.site("mlp_out", i)]
+            others += [layer.output_bias().to(self.device).expand(self.length, -1), self.site("mlp_out", i)]
         self._others: Float[Tensor, "other position d_model"] = torch.stack(others)
         # Messages cost `length` products with each reader; composing `W_O` with it first costs `d_head`.
         self._messages = None
         if self.length <= model.d_head:
             written = [layer.write(values) for layer, values in zip(self.layers, self._values, strict=True)]
-            self._messages = torch.cat([w.transpose(0, 1).to(model.device) for w in written])
+            self._messages = torch.cat([w.transpose(0, 1).to(self.device) for w in written])
 
     def site(self, kind: str, layer: int) -> Tensor:
-        return self._acts[f"{kind}.{layer}"][0].to(self.model.device, self._exact)
+        return self._acts[f"{kind}.{layer}"][0].to(self.device, self._exact)
 
     def residual(self, layers: int) -> Float[Tensor, "position d_model"]:
         """The stream after this many layers."""
@@ -64,9 +65,9 @@ class Stream:
 
     def project(self, layers: int, reader: Float[Tensor, "d_model width"]) -> Projected:
         """The components of the first `layers` layers, as a centred reader sees them."""
-        others = self._others[: 1 + 2 * layers] @ reader
+        others = product(self._others[: 1 + 2 * layers], reader)
         if self._messages is not None:
-            return Projected(self._messages[: layers * self.model.n_heads] @ reader, others)
+            return Projected(product(self._messages[: layers * self.model.n_heads], reader), others)
         heads = [
             einsum(values, layer.compose(reader).to(values), "source head d, head d width -> head source width")
             for layer, values in zip(self.layers[:layers], self._values, strict=False)
@@ -87,10 +88,7 @@ class Stream:
         if node.head is None:
             return self._others[0 if node.kind == "embed" else 2 * node.layer + 1 + (node.kind == "mlp"), node.dest]
         message = self.layers[node.layer].write(self._values[node.layer][node.src])[node.head]
-        return (
-            message.to(self.model.device)
-            * self.patterns[node.layer * self.model.n_heads + node.head, node.dest, node.src]
-        )
+        return message.to(self.device) * self.patterns[node.layer * self.model.n_heads + node.head, node.dest, node.src]
 
     def node(self, component: int, layers: int, sources: int, position: int) -> Node:
         """Components count each head's first `sources` messages, then the others, then the reader's own bias."""
@@ -109,7 +107,7 @@ class Stream:
 
     def require_sum(self, parts: Tensor, whole: Tensor, size: Tensor, what: str) -> None:
         gap = relative_gap(parts, whole, size)
-        if not gap <= 10 * tolerance(self.model.precision):
+        if not gap <= 10 * tolerance(self.precision):
             raise InterpError(
                 f"The components do not add up to {what} (off by {gap:.1e} of its size), so a circuit would be "
                 "wrong. Does something outside interp change the model, such as a hook of your own?"

@@ -103,7 +103,7 @@ class Tracer:
 
     def _check_scores(self, scores: Float[Tensor, "key"], node: Node) -> None:
         ours, theirs = float(scores.softmax(0)[node.src]), self.attention[node] or 0.0
-        rounding = torch.finfo(self.stream.model.precision).eps * float(scores.abs().max())
+        rounding = torch.finfo(self.stream.precision).eps * float(scores.abs().max())
         if abs(ours - theirs) > 1e-2 + rounding:
             raise InterpError(
                 f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "

@@ -1,0 +1,43 @@
+"""Side-by-side timing, and peak memory."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: float
+    peer: float
+    ratio: float
+    """The median, over the pairs, of our time divided by the peer's."""
+    quartiles: tuple[float, float]
+
+    def __str__(self) -> str:
+        low, high = self.quartiles
+        return f"{self.ours:.3f} s against {self.peer:.3f} s: {self.ratio:.2f}x (quartiles {low:.2f} to {high:.2f})"
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare(ours: Callable[[], object], peer: Callable[[], object], pairs: int = 21) -> Comparison:
+    """Medians over interleaved pairs after a warm-up. Which side goes first alternates."""
+    ours(), peer()
+    times = []
+    for pair in range(pairs):
+        first, second = (seconds(work) for work in ((ours, peer) if pair % 2 else (peer, ours)))
+        times.append((first, second) if pair % 2 else (second, first))
+    low, middle, high = statistics.quantiles([a / b for a, b in times], n=4)
+    return Comparison(*map(statistics.median, zip(*times, strict=True)), middle, (low, high))
+
+
+def peak_gigabytes() -> float:
+    """The most memory that this process has held, model and libraries included."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
