@@ -41,6 +41,11 @@ def main() -> None:
         timing = compare(lambda prompt=prompt: trace(model, prompt), lambda ids=ids: module(ids))
         print(f"{ids.shape[1]} tokens, {circuit['seeding']}, {len(circuit['edges'])} edges: {timing}")
 
+    torch.backends.mkldnn.enabled = False
+    ids = tokenizer(PROMPTS[0].text, return_tensors="pt").input_ids
+    print(f"the first again, without oneDNN: {compare(lambda: trace(model, PROMPTS[0]), lambda: module(ids))}")
+    torch.backends.mkldnn.enabled = True
+
     ids = tokenizer(FILLER * 6 + PROMPTS[0].text).input_ids[-200:]
     for contrast in (" John", None):
         results = []

@@ -11,7 +11,7 @@ from interp.engine.generation import Generation
 from interp.engine.loading import load
 from interp.engine.model import Model
 from interp.engine.prediction import Prediction, score_sequences, summarise
-from interp.engine.products import product
+from interp.engine.products import FastProducts, product
 from interp.engine.prompts import Prompt, Score, as_prompts
 from interp.engine.residual import Component, Decomposition
 from interp.engine.sites import Site
@@ -33,6 +33,7 @@ __all__ = [
     "Edit",
     "EditSource",
     "Family",
+    "FastProducts",
     "Feed",
     "Generation",
     "MLPWeights",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.capturing import capture_tokens
+from interp.engine.products import FastProducts
 from interp.engine.sites import PER_HEAD
 from interp.engine.weights import Projection, Weights
 from interp.errors import first_line
@@ -93,7 +94,7 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
 
     weights = Weights(model.anatomy)
     for layer in range(model.n_layers):
-        attention, mlp = weights.attention(layer), weights.mlp(layer)
+        attention = weights.attention(layer)
         entering = attention.norm.normalise(acts[f"resid_pre.{layer}"])
         yield read(entering, attention.query(), f"q.{layer}")
         yield read(entering, attention.key(), f"k.{layer}")
@@ -101,6 +102,8 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
         written = attention.write(acts[f"z.{layer}"])
         total = written.sum(-2) + attention.output_bias(folded=False)
         yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], written.abs().amax(-2))
+    for layer in (0, model.n_layers - 1):  # one record serves all layers, and folding an MLP is slow
+        mlp = weights.mlp(layer)
         stream = acts.get(f"resid_mid.{layer}", acts[f"resid_pre.{layer}"])
         yield read(mlp.norm.normalise(stream), mlp.pre, f"mlp_pre.{layer}")
         total = acts[f"mlp_post.{layer}"].to(mlp.output.weight) @ mlp.output.weight + mlp.output.bias
@@ -152,7 +155,7 @@ def run_check(model: "Model", name: str) -> Check:
     ids = [(257 + 997 * step * step) % size for step in range(1, length + 1)]
     sites = {site: str(site) for site in model.anatomy.all_sites() if site.kind in plan.kinds}
     try:
-        with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False):
+        with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False), FastProducts():
             acts = capture_tokens(model, model.tokenize(ids), sites, None, False, None)
             where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
     except Exception as failure:  # a wrong record can break in any way, and the model must still load

@@ -1,8 +1,12 @@
-"""Large matrix products of our own. The model's forward pass keeps whichever routines it uses."""
+"""Float32 matrix products by the fastest routine that the CPU has. Only the order of the sums differs."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 # On CPUs torch multiplies float32 with MKL, which on an AMD EPYC took 67 ms for 2000 x 768 x 3072 where
 # oneDNN took 30. The operator is private, so its absence must cost only speed.
@@ -15,9 +19,42 @@ def product(
     x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, "d_out"] | None = None
 ) -> Float[Tensor, "... d_out"]:
     """`x @ weight + bias`."""
-    suited = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() * weight.shape[1] >= _WORTH_IT
-    needs_graph = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-    if _ONEDNN is None or not suited or needs_graph or not torch.backends.mkldnn.enabled:
+    if not _suited(x, weight, bias):
         return torch.nn.functional.linear(x, weight.T, bias)
+    assert _ONEDNN is not None
+    bias = None if bias is None else bias.contiguous()  # the operator ignores the strides of a bias
     flat = _ONEDNN(x.reshape(-1, x.shape[-1]), weight.T, bias, "none", [], "")
     return flat.view(*x.shape[:-1], -1)
+
+
+class FastProducts(TorchFunctionMode):
+    """`with FastProducts():` sends a model's linear layers through `product`.
+
+    Results then agree with the user's own calls to float32 rounding rather than bit for bit, so analyzers use
+    this and `capture` does not. `torch.backends.mkldnn.enabled = False` turns it off.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.nn.functional.linear and not kwargs and args[1].ndim == 2:
+            operands = (args[0], args[1].T, args[2] if len(args) > 2 else None)
+        elif func is torch.addmm and not kwargs and len(args) == 3:  # GPT-2's layers
+            operands = (args[1], args[2], args[0])
+        else:
+            return func(*args, **(kwargs or {}))
+        return product(*operands) if _suited(*operands) else func(*args)
+
+
+def _suited(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if _ONEDNN is None or not torch.backends.mkldnn.enabled or x.numel() * weight.shape[1] < _WORTH_IT:
+        return False
+    if torch.is_autocast_enabled("cpu") or (bias is not None and bias.shape != weight.shape[1:]):
+        return False
+    return all(
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype == torch.float32
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        for tensor in (x, weight, *([] if bias is None else [bias]))
+    )

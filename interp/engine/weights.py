@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from einops import einsum, rearrange
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -80,6 +80,7 @@ class AttentionWeights:
 
     def __init__(self, anatomy: Anatomy, layer: int) -> None:
         self._anatomy, self._layer = anatomy, layer
+        self._by_head: dict[str, tuple[Tensor, Tensor]] = {}
         self.norm = _norm(anatomy, anatomy.family.attn_norm, layer)
         attention: Any = anatomy.part(anatomy.family.attn, layer)
         self.scale: float = getattr(attention, "scaling", anatomy.d_head**-0.5)
@@ -135,9 +136,13 @@ class AttentionWeights:
 
     def _reader(self, kind: str, head: int | None) -> Projection:
         anatomy = self._anatomy
-        raw = _linear(anatomy.part(anatomy.family.qkv["qkv".index(kind)], self._layer))
-        weight = rearrange(anatomy.split_heads(kind, raw.weight), "d_model head d_head -> head d_model d_head")
-        bias = anatomy.split_heads(kind, raw.bias)
+        if kind not in self._by_head:
+            raw = _linear(anatomy.part(anatomy.family.qkv["qkv".index(kind)], self._layer))
+            self._by_head[kind] = (
+                anatomy.split_heads(kind, raw.weight).transpose(0, 1),
+                anatomy.split_heads(kind, raw.bias),
+            )
+        weight, bias = self._by_head[kind]
         if head is not None:
             anatomy.check_head(Site(kind, self._layer), head)
             weight, bias = weight[head], bias[head]
@@ -191,7 +196,7 @@ class Unembedding:
         weights = weights.to(self.norm.gain)
         used = weights.nonzero()[:, 0]
         if len(used) > len(weights) // 8:
-            return Projection(product(weights, self._whole.weight.T), weights @ self._whole.bias)
+            return Projection(weights @ self._whole.weight.T, weights @ self._whole.bias)
         weights, rows = weights[used], _exact(self._raw.weight.T[used])
         return Projection(weights @ rows, weights @ _exact(self._raw.bias[used]))
 

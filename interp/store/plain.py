@@ -17,18 +17,20 @@ _LARGEST_LISTED = 64
 def to_plain(value: Any, brief: bool = False) -> Any:
     """`value` as dicts, lists, strings, finite numbers and None. `brief` is for settings: it names the
     classes of records, and reduces large tensors to a shape and a checksum."""
-    if value is None or isinstance(value, str | bool | int):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, (list, tuple, range)):
         return [to_plain(item, brief) for item in value]
+    if isinstance(value, dict):
+        return {str(key): to_plain(item, brief) for key, item in value.items()}
     if isinstance(value, Model):
         return value.describe()
     if isinstance(value, Activations) and brief:
         return {"sites": list(value), "at": value.at, "token_ids": value.token_ids}
     if isinstance(value, Mapping):
-        return {str(key): to_plain(item, brief) for key, item in value.items()}
+        return to_plain(dict(value), brief)
     if hasattr(value, "tolist"):
         large = brief and math.prod(getattr(value, "shape", ())) > _LARGEST_LISTED
         return _fingerprint(torch.as_tensor(value)) if large else to_plain(value.tolist(), brief)

@@ -141,6 +141,7 @@ class ACC:
         return probability_seeds(
             unembedding,
             last / scale,
+            stream.logits,
             answers.answer_ids,
             self.tau,
             rule,

@@ -28,6 +28,7 @@ class Quadrature:
 @dataclass(frozen=True)
 class Removal:
     candidates: Int[Tensor, "removed"]
+    effects: Float[Tensor, "removed key"]
     weights: list[float]
     """The attention weight after each removal."""
 
@@ -48,16 +49,25 @@ def remove_until_below(
     scores: Float[Tensor, "key"],
     source: int,
     threshold: float,
-    ranking: Float[Tensor, "candidate"],
+    ranking: Float[Tensor, "component channel"],
     effects: Callable[[Int[Tensor, "chosen"]], Float[Tensor, "chosen key"]],
     limit: int,
 ) -> Removal | None:
     """Remove the highest-ranked candidates, fewer than `limit`; None if that is not enough."""
-    most = min(limit - 1, len(ranking))
+    most = min(limit - 1, ranking.numel())
     for count in sorted({min(_FIRST_TRY, most), most}):
-        order = ranking.topk(count).indices
-        weights = (scores - effects(order).cumsum(0)).softmax(-1)[:, source].tolist()
+        order = _highest(ranking, count)
+        removed = effects(order)
+        weights = (scores - removed.cumsum(0)).softmax(-1)[:, source].tolist()
         for index, weight in enumerate(weights):
             if weight < threshold:
-                return Removal(order[: index + 1], weights[: index + 1])
+                return Removal(order[: index + 1], removed[: index + 1], weights[: index + 1])
     return None
+
+
+def _highest(ranking: Float[Tensor, "component channel"], count: int) -> Int[Tensor, "count"]:
+    """`ranking.flatten().topk(count)`, ten times faster: the best lie in the rows with the best maxima."""
+    width = ranking.shape[1]
+    rows = ranking.amax(1).topk(min(count, len(ranking))).indices
+    best = ranking[rows].flatten().topk(count).indices
+    return rows[best // width] * width + best % width

@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.analyzers.acc.removal import Quadrature
 from interp.engine import Unembedding
 
-_REMOVALS_AT_ONCE = 16
+_REMOVALS_AT_ONCE = 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ def linear_seeds(contributions: Float[Tensor, "component"]) -> Seeds:
 def probability_seeds(
     unembedding: Unembedding,
     normalised: Float[Tensor, "d_model"],
+    logits: Float[Tensor, "vocab"],
     tokens: list[int],
     tau: float,
     rule: Quadrature,
@@ -48,7 +49,7 @@ def probability_seeds(
 
     `contributions` reads every component along a direction, and `share` is one component's part of `normalised`.
     """
-    logits, bias = unembedding.read(torch.stack([normalised, torch.zeros_like(normalised)]))
+    bias = unembedding.read(torch.zeros_like(normalised))
     target = logits[tokens].softmax(0)
 
     def objective(rows: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:

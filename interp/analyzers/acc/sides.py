@@ -13,7 +13,9 @@ from torch import Tensor
 
 from interp.analyzers.acc.channels import channels_of
 from interp.analyzers.acc.circuit import Side
+from interp.analyzers.acc.removal import Removal
 from interp.analyzers.acc.stream import Stream
+from interp.engine import product
 from interp.errors import InterpError
 
 
@@ -30,7 +32,7 @@ class Reader:
             self.channels = channels_of(self.w_q, self.w_k, weights.scale)
         except InterpError as error:
             raise InterpError(f"Head {layer}.{head} cannot be traced: {error}.") from None
-        self.norm_scale: Float[Tensor, "position"] = weights.norm.scale(stream.residual(layer)).to(device)
+        self.norm_scale = stream.norm_scale(layer)
 
         projected = stream.project(layer, torch.cat([self.w_q, self.w_k], dim=1))
         self.patterns = stream.patterns[: len(projected.heads)]
@@ -43,7 +45,7 @@ class Reader:
         attended = torch.stack(
             [stream.site("rot_q", layer)[:, head], stream.site("rot_k", layer)[:, head // weights.group]]
         )
-        summed = (self.patterns @ projected.heads).sum(0) / self.norm_scale[:, None] + others.sum(0)
+        summed = stream.attend(projected.heads) / self.norm_scale[:, None] + others.sum(0)
         summed, size = (torch.stack(x.chunk(2, dim=-1)) for x in (summed, others.abs().amax(0)))
         stream.require_sum(self.rotate(summed), attended, size, f"the queries and keys of head {layer}.{head}")
         # Scores can be 1e5 while their differences are near 1, so from here on small things are float64.
@@ -72,17 +74,18 @@ class DestSide:
         to_channels = reader.channels.query_map
         if reader.rotary is not None:
             to_channels = reader.rotate(torch.eye(len(to_channels)).to(to_channels), dest) @ to_channels
-        self._coefficients: Float[Tensor, "component channel"] = self._parts @ to_channels.to(self._parts)
+        self._coefficients: Float[Tensor, "component channel"] = product(self._parts, to_channels.to(self._parts))
 
-    def ranking(self, gradient: Float[Tensor, "key"]) -> Float[Tensor, "candidate"]:
-        return (self._coefficients * (gradient @ self._keys).to(self._parts)).flatten()
+    def ranking(self, gradient: Float[Tensor, "key"]) -> Float[Tensor, "component channel"]:
+        return self._coefficients * (gradient @ self._keys).to(self._parts)
 
     def effects(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen key"]:
         return self._coefficients.take(candidates)[:, None] * self._keys.T[candidates % self._keys.shape[1]]
 
-    def coordinates(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen"]:
+    def coordinates(self, removal: Removal) -> Float[Tensor, "removed"]:
         """Along each candidate's singular vector: the length of its part of the signal."""
-        return self._coefficients.take(candidates) / self._reader.channels.strengths[candidates % self._keys.shape[1]]
+        strengths = self._reader.channels.strengths
+        return self._coefficients.take(removal.candidates) / strengths[removal.candidates % len(strengths)]
 
     def part(self, component: int) -> Float[Tensor, "d_head"]:
         """A component's share of the query, before rotation."""
@@ -103,7 +106,7 @@ class SourceSide:
         self._others = reader.other_key_channels[:, : dest + 1]
         self._head_components = len(self._patterns) * self._seen
 
-    def ranking(self, gradient: Float[Tensor, "key"]) -> Float[Tensor, "candidate"]:
+    def ranking(self, gradient: Float[Tensor, "key"]) -> Float[Tensor, "component channel"]:
         rotary, weights = self._reader.rotary, (gradient / self._scale).to(self._messages)
         plain = (weights @ self._patterns)[..., None]
         if rotary is None:
@@ -112,14 +115,11 @@ class SourceSide:
             tables = torch.cat([rotary.cos, rotary.sin], dim=1)[: self._seen].to(weights) * weights[:, None]
             cos, sin = einsum(self._patterns, tables, "head key source, key r -> head source r").chunk(2, dim=-1)
             mixed = rotary.mix(self._messages, cos, sin, rest=plain)
-        heads = mixed.flatten(0, 1) @ (self._reader.channels.key_map * self._query).to(mixed)
-        return torch.cat([heads, ((gradient @ self._others) * self._query).to(heads)]).flatten()
+        heads = product(mixed.flatten(0, 1), (self._reader.channels.key_map * self._query).to(mixed))
+        return torch.cat([heads, ((gradient @ self._others) * self._query).to(heads)])
 
-    def effects(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen key"]:
-        return self._query[candidates % len(self._query), None] * self._at_keys(candidates)
-
-    def coordinates(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen"]:
-        return self._at_keys(candidates)[:, self.position]
+    def coordinates(self, removal: Removal) -> Float[Tensor, "removed"]:
+        return removal.effects[:, self.position] / self._query[removal.candidates % len(self._query)]
 
     def part(self, component: int) -> Float[Tensor, "d_head"]:
         if component >= self._head_components:
@@ -127,8 +127,7 @@ class SourceSide:
         head, source = divmod(component, self._seen)
         return self._messages[head, source] * self._patterns[head, self.position, source] / self._scale[self.position]
 
-    def _at_keys(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen key"]:
-        """Each candidate's coordinate in its channel, at every key."""
+    def effects(self, candidates: Int[Tensor, "chosen"]) -> Float[Tensor, "chosen key"]:
         component, channel = candidates // len(self._query), candidates % len(self._query)
         message = component.clamp(max=self._head_components - 1)
         head, source = message // self._seen, message % self._seen
@@ -142,4 +141,5 @@ class SourceSide:
             read = read + products[:, r:].sum(-1, keepdim=True)
         from_heads = read * self._patterns[head, :, source] / self._scale
         from_others = self._others[(component - self._head_components).clamp(min=0), :, channel]
-        return torch.where((component < self._head_components)[:, None], from_heads, from_others)
+        coordinates = torch.where((component < self._head_components)[:, None], from_heads, from_others)
+        return self._query[channel, None] * coordinates

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node
-from interp.engine import Model, Tokenized, product, relative_gap, tolerance
+from interp.engine import FastProducts, Model, Tokenized, product, relative_gap, tolerance
 from interp.errors import InterpError
 
 
@@ -33,7 +33,8 @@ class Stream:
         weights = model.weights
         embeddings = [site for site in ("embed", "pos_embed") if site in model.sites]
         kinds = ("resid_pre", "rot_q", "rot_k", "v", "pattern", "mlp_out")
-        self._acts = model.capture(prompt, [*embeddings, *(f"{kind}.*" for kind in kinds), "resid_post.-1"])
+        with FastProducts():
+            self._acts = model.capture(prompt, [*embeddings, *(f"{kind}.*" for kind in kinds), "resid_post.-1"])
         self.logits = weights.unembedding().logits(self._acts["resid_post.-1"][0, -1])
         self._exact = torch.promote_types(model.dtype, torch.float32)
         self.layers = [weights.attention(layer) for layer in range(model.n_layers)]
@@ -42,6 +43,8 @@ class Stream:
         self.patterns: Float[Tensor, "head dest source"] = torch.cat(
             [self.site("pattern", i) for i in range(model.n_layers)]
         )
+        self._by_dest = self.patterns.transpose(0, 1).flatten(1)
+        self._scales: dict[int, Tensor] = {}
         self._values = [
             (self.site("v", i) - layer.value_bias.to(self.device)).repeat_interleave(layer.group, dim=1)
             for i, layer in enumerate(self.layers)
@@ -73,6 +76,15 @@ class Stream:
             for layer, values in zip(self.layers[:layers], self._values, strict=False)
         ]
         return Projected(torch.cat(heads), others)
+
+    def attend(self, messages: Float[Tensor, "head source width"]) -> Float[Tensor, "dest width"]:
+        """What the first heads together deliver to each position."""
+        return product(self._by_dest[:, : len(messages) * self.length], messages.flatten(0, 1))
+
+    def norm_scale(self, layer: int) -> Float[Tensor, "position"]:
+        if layer not in self._scales:
+            self._scales[layer] = self.layers[layer].norm.scale(self.residual(layer)).to(self.device)
+        return self._scales[layer]
 
     def read_last(self, layers: int, direction: Float[Tensor, "d_model"]) -> Float[Tensor, "component"]:
         """Each component at the last position along one direction, in the order that `node` counts."""

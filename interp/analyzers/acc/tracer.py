@@ -36,6 +36,7 @@ class Tracer:
     firings: list[Firing] = field(default_factory=list)
     _waiting: defaultdict[tuple[int, int], list[Node]] = field(default_factory=lambda: defaultdict(list))
 
+    @torch.inference_mode()
     def grow(self, seeds: Iterable[tuple[Node, float]]) -> None:
         """Edges only point up, so going down the layers meets all of a head's firings together."""
         for node, weight in seeds:
@@ -78,7 +79,7 @@ class Tracer:
         """One edge for each component among the removed candidates. Returns the drop that got none."""
         groups: defaultdict[int, list[tuple[int, float, float]]] = defaultdict(list)
         before: Any = [self.attention[node], *removal.weights]
-        coordinates = side.coordinates(removal.candidates).tolist()
+        coordinates = side.coordinates(removal).tolist()
         for step, candidate in enumerate(removal.candidates.tolist()):
             component, channel = divmod(candidate, self.stream.model.d_head)
             groups[component].append((channel, before[step] - before[step + 1], coordinates[step]))

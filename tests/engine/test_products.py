@@ -1,0 +1,24 @@
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from interp.engine import FastProducts, product
+from tests.models import assert_near, random_vector
+
+
+@pytest.mark.parametrize("shape", [(300,), (70, 300), (5, 14, 300)])
+def test_products_equal_float64_whatever_the_strides(shape):
+    wide, bias = random_vector(600, 400, seed=1), random_vector(400, seed=2)[::2]
+    for weight in (wide[:300, :200], wide[::2, ::2], wide.T[:300, :200], wide[:300, :200].contiguous()):
+        for x in (random_vector(*shape), random_vector(*shape[:-1], 600)[..., ::2]):
+            assert_near(product(x, weight, bias), x.double() @ weight.double() + bias, 1e-5)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Linear(300, 200), Conv1D(200, 300)])
+def test_layers_give_the_same_outputs_and_keep_their_gradients(layer):
+    x = random_vector(4, 20, 300)
+    with FastProducts():
+        assert layer(x).requires_grad
+        with torch.no_grad():
+            fast = layer(x)
+    assert_near(fast, layer(x).detach(), 1e-5)
