@@ -53,6 +53,7 @@ def plain_sites(module, ids):
             "resid_pre": inputs[block], "resid_post": outputs[block], "q": q, "k": k, "v": v,
             "rot_q": rot_q, "rot_k": rot_k, "scores": scores, "pattern": scores.softmax(-1),
             "z": by_head(inputs[merge]), "attn_out": outputs[attention][0],
+            "mlp_in": inputs[block.ln_2 if family == "gpt2" else block.post_attention_layernorm],
             "mlp_pre": outputs[first], "mlp_post": inputs[second], "mlp_out": outputs[block.mlp],
         }  # fmt: skip
         sites |= {f"{kind}.{layer}": value for kind, value in found.items()}

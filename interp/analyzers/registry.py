@@ -10,6 +10,12 @@ GROUP = "interp.analyzers"
 _BUILT_IN = {
     "acc": "interp.analyzers.acc:ACC",
     "attribution": "interp.analyzers.attribution:Attribution",
+    "activation-patching": "interp.analyzers.patching:ActivationPatching",
+    "eap": "interp.analyzers.edges:EAP",
+    "faithfulness": "interp.analyzers.edges:Faithfulness",
+    "localisation": "interp.analyzers.recall:Localisation",
+    "path-patching": "interp.analyzers.patching:PathPatching",
+    "scrubbing": "interp.analyzers.scrubbing:Scrubbing",
     "lens": "interp.analyzers.lens:Lens",
 }
 

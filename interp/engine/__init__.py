@@ -10,6 +10,7 @@ from interp.engine.feed import Feed
 from interp.engine.generation import Generation
 from interp.engine.loading import load
 from interp.engine.model import Model
+from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, score_sequences, summarise
 from interp.engine.products import FastProducts, product
 from interp.engine.prompts import Prompt, Score, as_prompts
@@ -25,6 +26,7 @@ __all__ = [
     "Add",
     "Answers",
     "Apply",
+    "At",
     "Attend",
     "AttentionWeights",
     "Check",
@@ -51,7 +53,9 @@ __all__ = [
     "Watch",
     "Weights",
     "as_prompts",
+    "checked_at",
     "load",
+    "locate",
     "product",
     "relative_gap",
     "score_sequences",

@@ -143,7 +143,7 @@ _PLANS = {
 }
 CHECKS = tuple(_PLANS)
 GUARDED_SITES = {
-    "residual": ("embed", "pos_embed", "attn_out", "resid_mid", "mlp_out"),
+    "residual": ("embed", "pos_embed", "attn_out", "resid_mid", "mlp_in", "mlp_out"),
     "attention": PER_HEAD,
 }
 """The kinds of site whose documented meaning rests on each check."""

@@ -28,6 +28,8 @@ class Prompt:
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Named ranges `(start, end)` of characters: of the last message in a chat, of tokens among ids."""
     _: KW_ONLY
+    corrupt_spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """Where the spans lie in `corrupt`. Needed only where comparing the two texts cannot tell."""
     score: Score | None = None
     """How to score an answer of several tokens: by its `first` token, or as a whole `sequence`."""
     verbatim: bool = False
@@ -45,7 +47,8 @@ class Prompt:
             raise InterpError(f"`score` is 'first' or 'sequence', not {self.score!r}.")
         if self.contrast is not None and self.answer is None:
             raise InterpError(f"The contrast {self.contrast!r} needs an answer to be compared with.")
-        object.__setattr__(self, "spans", _spans(self.spans or {}))
+        for name in ("spans", "corrupt_spans"):
+            object.__setattr__(self, name, _spans(getattr(self, name) or {}))
 
 
 def as_prompts(inputs: Any, pad_id: int | None = None) -> list[Prompt]:

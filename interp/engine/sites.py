@@ -9,7 +9,7 @@ PER_KV_HEAD = ("k", "v", "rot_k")
 MAPS = ("scores", "pattern")
 """Sites with a key axis as well as a position (query) axis."""
 INSIDE_ATTENTION = ("rot_q", "rot_k", *MAPS)
-NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
+NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_in", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
 """In the order a block computes them."""
 
 _TOP_ALIASES = {
@@ -22,7 +22,6 @@ _TOP_ALIASES = {
     "hook_unembed": "logits",
     "unembed.hook_out": "logits",
 }
-# `ln2.hook_in` is left out: an edit there reaches only the MLP, and in a parallel block it is `resid_pre`.
 _BLOCK_ALIASES = {
     "hook_resid_pre": "resid_pre",
     "hook_in": "resid_pre",
@@ -33,6 +32,8 @@ _BLOCK_ALIASES = {
     "attn.hook_out": "attn_out",
     "hook_mlp_out": "mlp_out",
     "mlp.hook_out": "mlp_out",
+    "hook_mlp_in": "mlp_in",
+    "ln2.hook_in": "mlp_in",
     "mlp.hook_pre": "mlp_pre",
     "mlp.hook_post": "mlp_post",
     "mlp.out.hook_in": "mlp_post",

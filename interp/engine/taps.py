@@ -38,6 +38,8 @@ def tap(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
             return _on_input(anatomy.part(family.attn_proj, site.layer), by_head)
         case "resid_mid":
             return _on_input(anatomy.part(family.mlp_norm, site.layer), _in_place(visit))
+        case "mlp_in":
+            return _on_input(anatomy.part(family.mlp_norm, site.layer), visit)
         case "mlp_post":
             return _on_input(anatomy.part(family.mlp_proj, site.layer), visit)
         case _:

@@ -156,7 +156,9 @@ class Wiring:
             self._follower = CallFollower(self._anatomy, lambda: self.ours, self._refuse_beams, self._start, self._end)
 
         inside = defaultdict(list)
-        for anatomy, listener in sorted(listeners, key=lambda entry: entry[1].edit is None):
+        # `mlp_in` shares its hook with `resid_mid`, but comes after the skip connection has branched off.
+        ordered = sorted(listeners, key=lambda entry: (entry[1].site.kind == "mlp_in", entry[1].edit is None))
+        for anatomy, listener in ordered:
             if listener.attends or listener.site.kind in INSIDE_ATTENTION:
                 inside[anatomy.part(anatomy.family.attn, listener.site.layer)].append(listener)
             else:

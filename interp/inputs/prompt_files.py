@@ -15,6 +15,7 @@ _COLUMNS = {
     "contrast": ("contrasts", "incorrect"),
     "corrupt": ("corrupted",),
     "spans": (),
+    "corrupt_spans": (),
 }
 
 

@@ -17,14 +17,19 @@ def test_the_parts_and_the_bias_sum_to_the_real_logit_difference(real, folded):
     assert sum(result["values"][0]) == pytest.approx((logits[mary] - logits[john]).item(), abs=1e-3)
 
 
-def test_a_heads_part_equals_the_formula_and_name_movers_beat_their_control(gpt2):
-    result, trunk = interp.trace(gpt2, MARY, "attribution"), gpt2.module.transformer
-    values = result.to_frame().set_index("component")["value"]
+def test_a_heads_part_equals_the_formula(gpt2):
+    trunk = gpt2.module.transformer
+    values = interp.trace(gpt2, MARY, "attribution", fold_value_biases=False).to_frame().set_index("component")["value"]
     sites = plain_sites(gpt2.module, gpt2.tokenizer(IOI).input_ids)
     written = sites["z.9"][0, -1, 9] @ trunk.h[9].attn.c_proj.weight[9 * 64 : 10 * 64]
     scale = (sites["resid_post.11"][0, -1].var(correction=0) + 1e-5).sqrt()
     direction = trunk.ln_f.weight * (trunk.wte.weight[5335] - trunk.wte.weight[1757])
     assert values["head 9.9"] == pytest.approx(((written - written.mean()) / scale @ direction).item(), abs=1e-4)
+
+
+def test_the_name_movers_lead_and_beat_their_control(gpt2):
+    result = interp.trace(gpt2, MARY, "attribution")
+    values = result.to_frame().set_index("component")["value"]
     assert set(values.filter(like="head").nlargest(3).index) == {"head 9.6", "head 9.9", "head 10.0"}  # Wang et al.
     assert values["head 9.9"] > result["control"]["high"][values.index.get_loc("head 9.9")] > 0
 
@@ -42,7 +47,9 @@ def test_edits_get_a_part_of_their_own(tiny):
         interp.Ablate("z.1.2"), interp.Add("resid_post.0", random_vector(32)), interp.Add("final_norm", 1.0)
     ):
         values = (
-            interp.trace(tiny, interp.Prompt(ROWS[0], 3, 4), "attribution").to_frame().set_index("component")["value"]
+            interp.trace(tiny, interp.Prompt(ROWS[0], 3, 4), "attribution", fold_value_biases=False)
+            .to_frame()
+            .set_index("component")["value"]
         )
         logits = tiny.module(torch.tensor(ROWS[:1])).logits[0, -1]
     assert values["head 1.2"] == 0

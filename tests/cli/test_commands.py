@@ -67,13 +67,13 @@ def test_json_alone_has_the_documented_shape(trace):
 
 def test_a_file_of_prompts_gives_files_that_reopen(trace, tmp_path):
     (tmp_path / "in.csv").write_text(f'text,answer,contrast\n"{IOI}", Mary, John\n{SHORT}, Paris,\n')
-    settings = ["--set", "acc.threshold=0.4", "--set", "seed=3", "--set", "fold-value-biases=True"]
+    settings = ["--set", "acc.threshold=0.4", "--set", "seed=3", "--set", "fold-value-biases=False"]
     outputs = ["--json", tmp_path / "out.json", "--html", tmp_path / "out.html"]
     code, out, _ = trace(
         "--prompts", tmp_path / "in.csv", "--with", "acc", "--with", "attribution", *settings, *outputs
     )
     acc, attribution = interp.open(tmp_path / "out.json")
-    assert (code, acc.settings["threshold"], attribution.settings) == (0, 0.4, {"fold_value_biases": True, "seed": 3})
+    assert (code, acc.settings["threshold"], attribution.settings) == (0, 0.4, {"fold_value_biases": False, "seed": 3})
     assert [circuit["seeding"] for circuit in acc["circuits"]] == ["linear", "prob"]
     assert "1 of 2 prompts" in out
     assert "<svg" in (tmp_path / "out.html").read_text()

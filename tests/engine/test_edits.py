@@ -33,6 +33,16 @@ def test_an_edit_of_resid_mid_reaches_the_skip_connection(family):
         assert_near(logits(model), expected)
 
 
+def test_an_edit_of_mlp_in_reaches_only_the_mlp():
+    model = tiny_model("gpt2")
+    clean = model.capture(IDS, ["resid_mid.1", "mlp_out.1"])
+    with model.edit(interp.Ablate("mlp_in.1")):
+        acts = model.capture(IDS, ["resid_mid.1", "mlp_out.1", "resid_post.1"])
+    assert not torch.allclose(acts["mlp_out.1"], clean["mlp_out.1"])
+    assert torch.equal(acts["resid_mid.1"], clean["resid_mid.1"])
+    assert_near(acts["resid_post.1"], clean["resid_mid.1"] + acts["mlp_out.1"])
+
+
 def test_edits_apply_outermost_first_and_captures_see_them(tiny):
     add, double = interp.Add("z.1", 1.0), interp.Apply("z.1", lambda x: 2 * x)
     clean = tiny.capture(IDS, "z.1")["z.1"]

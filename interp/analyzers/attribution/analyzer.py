@@ -25,8 +25,8 @@ _CONTROL_DRAWS = 200
 class Attribution:
     """Direct logit attribution: what each head and MLP adds to the answer's logit, relative to the contrast."""
 
-    fold_value_biases: bool = False
-    """Count the constant part of each head's output with `attn_bias`, as TransformerLens does by default."""
+    fold_value_biases: bool = True
+    """Count the constant part of each head's output with `attn_bias`, as ACC++ and TransformerLens do."""
     seed: int = 0
 
     name: ClassVar[str] = "attribution"

@@ -1,0 +1,149 @@
+"""Clean and corrupt prompts, checked to line up wherever they will be patched."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from typing import Any
+
+from interp.engine import Answers, At, Model, Prompt, Tokenized, locate
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class Pair:
+    index: int
+    """Its place among the prompts that were given."""
+    clean: Tokenized
+    corrupt: Tokenized | None
+    answers: Answers
+    """Always the clean prompt's. Empty if it has none."""
+
+    @property
+    def shared_prefix(self) -> int:
+        """How many tokens the two begin with in common: there, patching one into the other changes nothing."""
+        theirs = [] if self.corrupt is None else self.corrupt.ids
+        same = [a == b for a, b in zip(self.clean.ids, theirs, strict=False)]
+        return same.index(False) if False in same else len(same)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    kept: list[Pair]
+    dropped: list[dict[str, Any]]
+    """Each row that was left out, with its `index` and the `reason`."""
+
+    @property
+    def cautions(self) -> list[str]:
+        rows = ", ".join(str(row["index"]) for row in self.dropped[:20]) + (", ..." if len(self.dropped) > 20 else "")
+        total = len(self.kept) + len(self.dropped)
+        return (
+            [f"Dropped {len(self.dropped)} of {total} prompts ({rows}); `dropped` gives the reasons."] if rows else []
+        )
+
+
+def make_pairs(
+    model: Model,
+    prompts: Sequence[Prompt],
+    *,
+    needs: Sequence[str] = ("corrupt",),
+    at: At | None = None,
+    aligned: bool = True,
+    sequences: bool = False,
+    drop_bad: bool = False,
+) -> Pairs:
+    """Tokenise and check each prompt.
+
+    `needs` names the fields that must be set, among `corrupt`, `answer` and `contrast`. With `aligned`, the
+    two prompts must be equally long unless `at` holds only the last position and spans.
+    """
+    kept, dropped = [], []
+    for index, prompt in enumerate(prompts):
+        try:
+            kept.append(_pair(model, index, prompt, needs, at, aligned, sequences))
+        except InterpError as error:
+            dropped.append({"index": index, "reason": str(error)})
+    if dropped and not (drop_bad and kept):
+        message = f"Prompt {dropped[0]['index']}: {dropped[0]['reason']}"
+        if kept:
+            message += (
+                f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=true to leave them out."
+            )
+        raise InterpError(message)
+    return Pairs(kept, dropped)
+
+
+def positions_of(prompt: Tokenized, at: At) -> list[int]:
+    """The positions that `at` means in a prompt, leaving aside any forced continuation."""
+    return locate(at, len(prompt) - prompt.forced, prompt.spans, f"the prompt {prompt}")
+
+
+def _pair(
+    model: Model, index: int, prompt: Prompt, needs: Sequence[str], at: At | None, aligned: bool, sequences: bool
+) -> Pair:
+    (clean,) = model.tokenize([prompt])
+    for name in needs:
+        if getattr(prompt, name) is None:
+            raise InterpError(
+                f"{clean} has no `{name}`, which this analysis needs (--{name}, or that column of a file)."
+            )
+    answers = model.answers(clean, sequences=sequences)
+    if at is not None:
+        positions_of(clean, at)
+    if prompt.corrupt is None:
+        return Pair(index, clean, None, answers)
+
+    (corrupt,) = model.tokenize([Prompt(prompt.corrupt, spans=prompt.corrupt_spans, chat=prompt.chat)])
+    if len(clean) == len(corrupt):
+        corrupt = replace(corrupt, spans={**clean.spans, **corrupt.spans})
+    else:
+        corrupt = replace(corrupt, spans={**_carried_spans(model, prompt), **corrupt.spans})
+    if aligned:
+        _check_alignment(model, clean, corrupt, at)
+    return Pair(index, clean, corrupt, answers)
+
+
+def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At | None) -> None:
+    def refuse(reason: str) -> InterpError:
+        spelt = [model.vocabulary.tokens(prompt.ids) for prompt in (clean, corrupt)]
+        return InterpError(f"{reason}\n  clean:   {spelt[0]}\n  corrupt: {spelt[1]}")
+
+    items = [] if at is None else [at] if isinstance(at, int | str) else at
+    if len(clean) != len(corrupt) and (at is None or any(isinstance(item, int) and item != -1 for item in items)):
+        raise refuse(
+            f"the clean prompt has {len(clean)} tokens and the corrupt one {len(corrupt)}, so their positions do not "
+            "line up. Choose words of equal length in tokens, or patch only the last position (at=-1) or named spans."
+        )
+    for item in items:
+        if isinstance(item, str) and not {item, item.partition("[")[0]} & corrupt.spans.keys():
+            raise refuse(f"it is unclear where the span {item!r} lies in the corrupt prompt. Give `corrupt_spans`.")
+        ours, theirs = len(positions_of(clean, item)), len(positions_of(corrupt, item))
+        if ours != theirs:
+            raise refuse(
+                f"the span {item!r} is {ours} token(s) in the clean prompt and {theirs} in the corrupt one. "
+                f"Patch one token of it, such as '{item}[-1]'."
+            )
+
+
+def _carried_spans(model: Model, prompt: Prompt) -> dict[str, list[int]]:
+    """The spans in the corrupt text, for those whose ends a word-by-word comparison of the texts can place."""
+    if not prompt.spans or not isinstance(prompt.text, str) or not isinstance(prompt.corrupt, str):
+        return {}
+    ours, theirs = (re.findall(r"\s*\w+|\s*\S|\s+", text) for text in (prompt.text, prompt.corrupt))
+    offsets: dict[int, set[int]] = {}
+    for tag, a, b, c, d in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        start, end, their_start, their_end = (
+            len("".join(w[:i])) for w, i in ((ours, a), (ours, b), (theirs, c), (theirs, d))
+        )
+        space = prompt.text[start : start + 1] == prompt.corrupt[their_start : their_start + 1] == " "
+        shared = end - start if tag == "equal" else int(space and tag == "replace")
+        for here, there in [*((start + i, their_start + i) for i in range(shared + 1)), (end, their_end)]:
+            offsets.setdefault(here, set()).add(there)
+    carried = {}
+    for name, (start, end) in prompt.spans.items():
+        if start in offsets and end in offsets and (span := (max(offsets[start]), min(offsets[end])))[0] < span[1]:
+            try:
+                carried.update(model.tokenize([Prompt(prompt.corrupt, spans={name: span})])[0].spans)
+            except InterpError:  # it cuts a token there; this matters only if the span is patched
+                continue
+    return carried
