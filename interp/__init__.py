@@ -14,7 +14,7 @@ from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from interp.analyzers import Analyzer, Result
-    from interp.api import open, prompts, trace
+    from interp.api import open, prompts, task, trace
     from interp.engine import (
         Ablate,
         Activations,
@@ -47,10 +47,11 @@ __all__ = [
     "load",
     "open",
     "prompts",
+    "task",
     "trace",
 ]
 
-_HOMES = {"Analyzer": "analyzers", "Result": "analyzers", "open": "api", "prompts": "api", "trace": "api"}
+_HOMES = {"Analyzer": "analyzers", "Result": "analyzers"} | dict.fromkeys(("open", "prompts", "task", "trace"), "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The front door: `prompts`, `trace` and `open`."""
+"""The front door: `prompts`, `task`, `trace` and `open`."""
 
 import os
 from dataclasses import replace
@@ -9,7 +9,7 @@ from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
 from interp.engine import Model, Prompt, Score, as_prompts, load
 from interp.errors import InterpError
-from interp.inputs import read_prompts
+from interp.inputs import find_task, read_prompts
 from interp.store import read_results
 
 
@@ -20,6 +20,15 @@ def prompts(source: Any, *, score: Score | None = None, verbatim: bool = False) 
     `score` and `verbatim` are set on every prompt.
     """
     return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source)]
+
+
+def task(name: str, model: Any, n: int = 32, seed: int = 0, **options: Any) -> list[Prompt]:
+    """`interp.task("ioi", model, n=64, corruption="flip")` draws different prompts of a built-in task.
+
+    Each has an answer, a contrast, spans, and a corrupt text that lines up with it under this model's
+    tokenizer. `interp list` shows the tasks and their options.
+    """
+    return configure(find_task(name), name, {"n": n, "seed": seed, **options}).prompts(load(model))
 
 
 def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings: Any) -> Result:

@@ -11,25 +11,37 @@ from interp.report import Table
 
 
 def list_all() -> None:
-    """List the analyzers and their settings, plug-ins included."""
+    """List the analyzers, plug-ins included, and the tasks, with their settings."""
     from interp.analyzers.registry import analyzer_names
+    from interp.inputs import TASKS
 
-    caption = "Run one with `interp trace --with NAME`, and change a setting with `--set NAME.KEY=VALUE`."
-    show(
-        [Table(["analyzer", "what it finds"], [[name, _describe(name)] for name in analyzer_names()], caption=caption)]
+    analyzers = Table(
+        ["analyzer", "what it finds"],
+        [[name, _describe_analyzer(name)] for name in analyzer_names()],
+        caption="Run one with `interp trace --with NAME`, and change a setting with `--set NAME.KEY=VALUE`.",
     )
+    tasks = Table(
+        ["task", "what it asks"],
+        [[name, _describe(task)] for name, task in TASKS.items()],
+        caption="Draw its prompts with `interp trace --task NAME`, and change a setting with `--set task.KEY=VALUE`.",
+    )
+    show([analyzers, tasks])
 
 
-def _describe(name: str) -> list[str]:
+def _describe_analyzer(name: str) -> list[str]:
     from interp.analyzers.registry import find_analyzer
-    from interp.analyzers.settings import defaults
 
     try:
-        analyzer = find_analyzer(name)
+        return _describe(find_analyzer(name))
     except InterpError as error:  # one broken plug-in must not hide the others
         return [str(error), ""]
-    settings = ", ".join(f"{key}={_typed(value)}" for key, value in defaults(analyzer).items())
-    return [(inspect.getdoc(analyzer) or "").partition("\n")[0], *([f"Settings: {settings}"] if settings else []), ""]
+
+
+def _describe(kind: type) -> list[str]:
+    from interp.analyzers.settings import defaults
+
+    settings = ", ".join(f"{key}={_typed(value)}" for key, value in defaults(kind).items())
+    return [(inspect.getdoc(kind) or "").partition("\n")[0], *([f"Settings: {settings}"] if settings else []), ""]
 
 
 def _typed(value: Any) -> str:

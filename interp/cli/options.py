@@ -24,7 +24,7 @@ Settings = Annotated[
     typer.Option(
         "--set",
         metavar="[NAME.]KEY=VALUE",
-        help="A setting of an analyzer (see `interp list`), or model.KEY for `interp.load`.",
+        help="A setting of an analyzer (see `interp list`), task.KEY for --task, or model.KEY for `interp.load`.",
     ),
 ]
 

@@ -16,6 +16,7 @@ from interp.report import html_page
 
 if TYPE_CHECKING:
     from interp import Prompt, Result
+    from interp.inputs import Task
 
 
 def trace(
@@ -31,6 +32,9 @@ def trace(
     corrupt: Annotated[str | None, typer.Option(help="A counterpart of the prompt, for analyzers that patch.")] = None,
     prompts: Annotated[
         Path | None, typer.Option(help="A CSV or JSON Lines file with the columns text, answer, contrast, corrupt.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="A task from `interp list`, such as ioi; --set task.n=64 draws more prompts.")
     ] = None,
     score: Annotated[
         str | None, typer.Option(help="How to score an answer of several tokens: first or sequence.")
@@ -55,17 +59,24 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
-    if (text is None) == (prompts is None):
-        raise InterpError('Give one prompt, as in: interp trace "The capital of France is"; or --prompts FILE.')
+    if [text, prompts, task].count(None) != 2:
+        raise InterpError(
+            'Give one prompt, as in: interp trace "The capital of France is"; or --prompts FILE; or --task NAME.'
+        )
+    if task is not None and (answer or contrast or corrupt or chat):
+        raise InterpError("A task writes its own prompts: it takes no --answer, --contrast, --corrupt or --chat.")
     if prompts is not None and (answer or contrast or corrupt):
         raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
     # Whatever can be wrong without the model is found before it is loaded.
     _check_outputs([Path(json)] if json not in (None, "-") else [], [html] if html else [], source=prompts)
-    given = interp.prompts(prompts) if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
+    given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
+    given += [] if prompts is None else interp.prompts(prompts)
     given = [replace(_as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
+    drawn, typed = _task(task, typed)
     chosen = _configured(analyzers or ["acc"], typed)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
+    given = given if drawn is None else drawn.prompts(handle)
 
     results: list[Result] = []
     try:
@@ -95,6 +106,19 @@ def _check_outputs(*outputs: list[Path], source: Path | None) -> None:
     paths += [source.expanduser().resolve()] if source else []
     if len(set(paths)) < len(paths):
         raise InterpError("--prompts, --json and --html must name different files.")
+
+
+def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[str, str]]:
+    """The task with its `task.` settings, and the settings that are left."""
+    from interp.analyzers.settings import configure
+    from interp.inputs import find_task
+
+    own = {key: value for key, value in typed.items() if key.startswith("task.")}
+    if name is None and own:
+        raise InterpError(f"--set {min(own)} is for a task, but none is being drawn. Add --task NAME.")
+    settings = {key.removeprefix("task."): value for key, value in own.items()}
+    task = None if name is None else configure(find_task(name), name, settings, typed=True)
+    return task, {key: value for key, value in typed.items() if key not in own}
 
 
 def _configured(names: list[str], typed: dict[str, str]) -> dict[str, Any]:
