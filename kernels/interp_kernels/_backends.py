@@ -51,12 +51,12 @@ def choose(backend: str, tensor: Tensor, source: Path, triton_limit: str | None)
 
 def needs_operator(*tensors: Tensor) -> bool:
     """Whether a call must pass through torch's dispatcher, which costs about as much as a decode step."""
-    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and True in [t.requires_grad for t in tensors])
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager:
     """The kernels set their own precision, and autocast would lower it on some paths only."""
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
 
 
@@ -67,7 +67,7 @@ def exact_dtype(tensor: Tensor) -> torch.dtype:
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """Native code follows any strides but the last."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride()[-1] == 1 else tensor.contiguous()
 
 
 def _automatic(tensor: Tensor, source: Path, triton_limit: str | None) -> str:

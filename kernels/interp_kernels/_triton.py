@@ -10,6 +10,10 @@ import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDEN = tl.constexpr(INTERPRETED)
+_OPTIONS = {
+    "enable_fp_fusion": True,  # a default that Triton is turning off
+    "maxnreg": 255,  # or ptxas spills a few registers to get under 128 or 168
+}
 
 
 def _interpreted_steps(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
@@ -33,7 +37,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs on the device of the first argument, which need not be the current one."""
     with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else contextlib.nullcontext():
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, **_OPTIONS)
 
 
 def block_for(size: int) -> int:

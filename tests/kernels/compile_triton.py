@@ -12,14 +12,13 @@ import json
 import re
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 import triton
+from interp_kernels import _backends, dash_attention, dial
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
-
-from interp_kernels import _backends, _triton, dash_attention, dial
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -40,18 +39,15 @@ class AbsentGPU:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def resources(built, capability):
+def resources(built):
+    """Spilled registers live on the stack, so a kernel without one spills nothing."""
     with tempfile.TemporaryDirectory() as folder:
-        ptx = Path(folder, "kernel.ptx")
-        ptx.write_text(built.asm["ptx"])
-        target = re.search(r"\.target (\w+)", built.asm["ptx"])[1]
-        command = [get_ptxas(capability).path, "-v", "--gpu-name", target, ptx, "-o", ptx.with_suffix(".cubin")]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return {
-        "shared": built.metadata.shared,
-        "registers": int(re.search(r"Used (\d+) registers", report)[1]),
-        "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
-    }
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(built.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    return {"shared": built.metadata.shared, "registers": int(registers), "stack": int(stack)}
 
 
 def attention(dtype, dim, group, queries, backward=False, padded=False, **options):
@@ -74,6 +70,8 @@ def cases(everything):
     if not everything:
         return
     for dtype, (dim, group), queries in itertools.product(DTYPES, [(64, 3), (80, 1), (128, 4), (256, 2)], [1024, 1]):
+        if (dtype, dim) == (torch.float32, 256):  # which the torch path takes
+            continue
         yield (
             attention,
             {"dtype": dtype, "dim": dim, "group": group, "queries": queries, "backward": True, "padded": dim < 128},
@@ -94,11 +92,11 @@ def compile_case(call, arguments, capability, seen):
         if built.hash not in seen:
             seen.add(built.hash)
             name = f"{kernel.__module__}.{kernel.__name__}"
-            line = {"kernel": name, "target": capability, **resources(built, capability), "case": arguments}
+            line = {"kernel": name, "target": capability, **resources(built), "case": arguments}
             print(json.dumps(line, default=str), flush=True)
 
     triton.runtime.driver.set_active(AbsentGPU(capability))
-    _triton.launch = compile_instead
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_instead, kernel, grid)
     call(**arguments)
 
 

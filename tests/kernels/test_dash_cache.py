@@ -1,8 +1,8 @@
 import pytest
 import torch
-
 from interp_kernels import KernelError, SummaryCache, dash_attention
 from interp_kernels._dash_attention import summaries
+
 from tests.kernels.cases import assert_near, attention_inputs, spans_mask, with_gradients
 
 SPARSE = {"chunk_size": 4, "gamma": 6.0, "sigma": 1.0}

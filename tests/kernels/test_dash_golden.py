@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-
 from interp_kernels import SummaryCache, dash_attention, dash_routing, last_backend
+from safetensors import safe_open
 
 FILES = sorted(Path(__file__).with_name("golden").glob("*.safetensors"))
 each_case = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from interp_kernels import dash_attention, dash_routing
 from torch.nn.functional import scaled_dot_product_attention
 
-from interp_kernels import dash_attention, dash_routing
 from tests.kernels.cases import assert_near, attention_inputs, spans_mask, with_gradients
 
 SPARSE = {"chunk_size": 8, "gamma": 8.0, "sigma": 1.0}

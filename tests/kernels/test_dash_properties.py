@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 import torch
-
 from interp_kernels import dash_attention, dash_routing
 from interp_kernels._dash_attention import layout, reference, settings, torch_path
+
 from tests.kernels.cases import assert_near, attention_inputs, restrided, spans_mask, with_gradients
 
 LAYOUTS = ["plain", "swapped", "sliced", "columns"]
@@ -21,11 +21,11 @@ def draw(seed, backend, dtype=torch.float32):
     tokens = choose(range(chunk + 1, chunk * (3 if small else 7) + 18))
     batch, queries = (
         choose([1, 2] if small else [1, 2, 3]),
-        min(choose([1, 3, 11, 40 if small else tokens, 999]), tokens),
+        min(choose([1, 3, 11, 18 if small else tokens, 999]), tokens),
     )
     *tensors, u = attention_inputs(
         tokens,
-        queries=min(queries, 40) if small else queries,
+        queries=min(queries, 26) if small else queries,
         batch=batch,
         kv_heads=choose([1, 2]) if batch == 1 or not small else 1,
         group=choose([1, 2, 3, 5] if small else [1, 2, 3, 4, 7, 26]),

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-
 from interp_kernels import dial, dial_bound, last_backend
+
 from tests.kernels.cases import assert_near, restrided, with_gradients
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

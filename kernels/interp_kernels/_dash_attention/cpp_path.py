@@ -12,8 +12,9 @@ from interp_kernels._dash_attention.settings import Settings
 from interp_kernels._native.build import FORMATS, library
 
 SOURCE = Path(__file__).with_name("dash_attention.cpp")
-_PROBLEM = struct.Struct("27q4d")  # `Problem` in router.h
-_GRADIENTS = struct.Struct("15q")  # `Gradients` in tile.h
+_PROBLEM = struct.Struct("31q4d")  # `Problem` in router.h
+_GRADIENTS = struct.Struct("17q")  # `Gradients` in tile.h
+_CPU = torch.device("cpu")
 _MOST_SHARES = 8  # each share of the backward pass holds gradients of all keys and values
 
 
@@ -27,8 +28,10 @@ def routing_weights(q: Tensor, k: Tensor, summaries: Tensor, spans: Tensor | Non
 def forward(
     q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    allocate, exact = q.new_empty if spans is None else q.new_zeros, exact_dtype(q)
-    out, lse = allocate(q.shape, dtype=exact), allocate(q.shape[:3], dtype=exact)
+    allocate, exact = torch.empty if spans is None else torch.zeros, exact_dtype(q)
+    batch, heads, queries, dim = q.shape
+    out = allocate(batch, heads, queries, dim, dtype=exact, device=_CPU)
+    lse = allocate(batch, heads, queries, dtype=exact, device=_CPU)
     problem = _problem(q, k, v, summaries, spans, settings)
     library(SOURCE, q.dtype).forward(problem, c_void_p(out.data_ptr()), c_void_p(lse.data_ptr()))
     return out if exact == q.dtype else out.to(q.dtype), lse
@@ -56,7 +59,7 @@ def backward(
 
 
 def _heads(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.data_ptr(), *tensor.stride()[:3]
+    return tensor.data_ptr(), *tensor.stride()
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, s: Settings) -> bytes:

@@ -15,24 +15,33 @@ def entmax(x: Tensor, alpha: float) -> Tensor:
     """Probabilities along the last axis from `(alpha - 1) z`, which is overwritten. -inf gets 0."""
     power = 1 / (alpha - 1)
     x -= x.amax(-1, keepdim=True)
+    if power == 2:
+        return _squares(x.add_(1))
     excess = x.add_(_newton(x, power) if power >= 1 else _bisection(x, power)).relu_()
-    return excess.square_() if power == 2 else torch.maximum(excess**power, excess.sign() * FLOOR)
+    return torch.maximum(excess**power, excess.sign() * FLOOR)
+
+
+def _squares(x: Tensor) -> Tensor:
+    """`_newton` for alpha = 1.5 in five calls a round, since a decode step's time is mostly torch's cost per call."""
+    close = 1 + torch.finfo(x.dtype).eps ** 0.5 / 16  # the step that follows squares this error
+    for round_ in range(50):
+        excess = x.relu()
+        norm = torch.linalg.vector_norm(excess, 2, -1, True)
+        x.addcdiv_(torch.addcmul(norm, norm, norm, value=-1), excess.sum(-1, True))
+        if round_ >= 3 and not (norm > close).any():  # few rows need fewer rounds
+            break
+    return x.relu_().square_()
 
 
 def _newton(x: Tensor, power: float) -> Tensor:
-    lift, excess = torch.ones_like(x[..., :1]), torch.empty_like(x)
-    tolerance = 8 * torch.finfo(x.dtype).eps
-    for round_ in range(50):
-        torch.add(x, lift, out=excess).relu_()
-        if power == 2:
-            norm = torch.linalg.vector_norm(excess, dim=-1, keepdim=True)
-            step = torch.addcmul(norm, norm, norm, value=-1).div_(excess.sum(-1, keepdim=True)).neg_()
-        else:
-            slopes = excess.sign() if power == 1 else excess ** (power - 1)
-            mass = (slopes * excess).sum(-1, keepdim=True)
-            step = (mass - mass ** (1 - 1 / power)) / slopes.sum(-1, keepdim=True)
+    lift = torch.ones_like(x[..., :1])
+    for _ in range(50):
+        excess = (x + lift).relu_()
+        slopes = excess.sign() if power == 1 else excess ** (power - 1)
+        mass = (slopes * excess).sum(-1, keepdim=True)
+        step = (mass - mass ** (1 - 1 / power)) / slopes.sum(-1, keepdim=True)
         lift -= step
-        if round_ >= 3 and not (step > tolerance * lift).any():  # a test costs half a round, and few rows need fewer
+        if not (step > 8 * torch.finfo(x.dtype).eps * lift).any():
             break
     return lift
 

@@ -12,12 +12,13 @@ from interp_kernels._dash_attention.settings import Settings
 
 _SETTINGS = "SymInt chunk_size, float scale, float gamma, float sigma, float alpha, bool centered"
 _INPUTS = f"Tensor q, Tensor k, Tensor v, Tensor summaries, Tensor? spans, str backend, {_SETTINGS}"
-_WIDEST_TRITON_HEAD = 256
+_WIDEST_TRITON_HEAD = 512  # bytes; wider ones spill registers
 
 
 def path(backend: str, q: Tensor) -> ModuleType:
     """The module whose `routing_weights`, `forward` and `backward` are to run."""
-    limit = f"Triton takes heads up to {_WIDEST_TRITON_HEAD} wide" if q.shape[3] > _WIDEST_TRITON_HEAD else None
+    too_wide = q.shape[3] * q.element_size() > _WIDEST_TRITON_HEAD
+    limit = "Triton takes heads up to 256 wide, or 128 in float32" if too_wide else None
     name = choose(backend, q, cpp_path.SOURCE, limit)
     if name == "triton":
         from interp_kernels._dash_attention import triton_path

@@ -1,4 +1,4 @@
-"""DashAttention as its formulas state it: dense, differentiated by autograd, and sharing no code with the fast paths."""
+"""DashAttention as its formulas state it: dense, differentiated by autograd, and apart from the fast paths."""
 
 import torch
 from torch import Tensor

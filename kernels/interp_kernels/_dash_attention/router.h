@@ -4,10 +4,10 @@
 #include "product.h"
 #include "storage.h"
 
-// [batch, head, token, dim], with strides in numbers.
+// [batch, head, token, dim], with strides in numbers. The last is 1.
 struct Heads {
     const char* data;
-    i64 batch, head, token;
+    i64 batch, head, token, dim;
 };
 
 // Packed by cpp_path.py, field for field.

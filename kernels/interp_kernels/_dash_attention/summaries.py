@@ -24,8 +24,8 @@ def summarise(k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: 
     scores = (keys @ (summary_query.to(exact) * settings.scale)[:, :, None])[..., 0]
     if padding is not None:
         scores = scores.masked_fill(padding, torch.finfo(exact).min)
-    weights = scores.unflatten(2, (chunks, 1, size)).softmax(-1)
-    return (weights @ keys.unflatten(2, (chunks, size)))[:, :, :, 0].to(k.dtype)
+    weights = scores.view(*k.shape[:2], chunks, 1, size).softmax(-1)
+    return (weights @ keys.view(*k.shape[:2], chunks, size, k.shape[3]))[:, :, :, 0].to(k.dtype)
 
 
 class SummaryCache:
@@ -40,7 +40,8 @@ class SummaryCache:
         self.summaries: Tensor | None = None
         """`[batch, kv_head, chunk, d]`. Chunks without real tokens hold zeros."""
         self._keys = 0
-        self._spans: list[list[int]] = []
+        self._shape = (0, 0, 0)
+        self._starts: list[list[int]] | None = None
         self._recipe: tuple = ()
         self._summary_query: Tensor | None = None
 
@@ -48,31 +49,37 @@ class SummaryCache:
         """Follows `k = k[rows]`, as in beam search."""
         if self.summaries is not None:
             self.summaries = self.summaries[rows.to(self.summaries.device)]
-            self._spans = [self._spans[row] for row in rows.tolist()]
+            self._shape = (len(rows), *self._shape[1:])
+            self._starts = self._starts and [self._starts[row] for row in rows.tolist()]
 
     def update(self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, new: int) -> Tensor:
         """The summaries of `k`, whose last `new` tokens have not been seen. `spans` may be on the CPU."""
         batch, heads, keys, dim = k.shape
-        size, old = settings.chunk_size, min(self._keys, keys - new + 1)
-        held, rows = self.summaries, [[0, 0]] * batch if spans is None else spans[:, :2].tolist()
-        if held is not None and keys > new and (held.shape[0], held.shape[1], held.shape[3]) != (batch, heads, dim):
+        size, held = settings.chunk_size, self.summaries
+        starts = None if spans is None else spans[:, :2].tolist()
+        version = 0 if summary_query.is_inference() else summary_query._version
+        recipe = (size, settings.scale, k.dtype, k.device, summary_query.data_ptr(), summary_query.stride(), version)
+        tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
+        if held is not None and keys > new and self._shape != (batch, heads, dim):
             raise KernelError(
                 f"This cache holds summaries {list(held.shape)}, which do not continue into keys {list(k.shape)}. "
                 "Use one SummaryCache for each layer and batch."
             )
-        version = 0 if summary_query.is_inference() else summary_query._version
-        recipe = (size, settings.scale, k.dtype, k.device, summary_query.data_ptr(), summary_query.stride(), version)
-        tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
-        if held is None or tracked or keys == new or recipe != self._recipe or rows != self._spans:
+        if held is None or tracked or keys == new or recipe != self._recipe or starts != self._starts:
             held = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings)
-        else:
-            origins = {origin for origin, _ in rows}
-            done = [max(old - 1 - origin, 0) // size for origin in origins]
-            due = [max(keys - 1 - origin, 0) // size for origin in origins]
-            if done != due or held.shape[2] != (keys - 1) // size:
-                fresh = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings, min(done))
-                held = torch.cat([held[:, :, : min(done)], fresh], dim=2)
-        self.summaries = held.detach() if tracked else held
-        self._keys, self._spans, self._recipe = keys, rows, recipe
-        self._summary_query = summary_query  # held, so that no other tensor takes its address
+            self._shape, self._starts, self._recipe = (batch, heads, dim), starts, recipe
+            self._summary_query = summary_query  # held, so that no other tensor takes its address
+        elif (first := self._first_stale(keys, new, size)) is not None:
+            fresh = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings, first)
+            held = torch.cat([held[:, :, :first], fresh], dim=2)
+        self.summaries, self._keys = held.detach() if tracked else held, keys
         return held
+
+    def _first_stale(self, keys: int, new: int, size: int) -> int | None:
+        """The first chunk whose summary some sequence lacks, or None if the held ones are just those needed."""
+        old = min(self._keys, keys - new + 1)  # a call summarises nothing that includes its last key
+        same_count = (self._keys - 1) // size == (keys - 1) // size
+        if self._starts is None:
+            return None if same_count and (old - 1) // size == (keys - 1) // size else (old - 1) // size
+        done, due = ([max(end - 1 - origin, 0) // size for origin, _ in self._starts] for end in (old, keys))
+        return None if same_count and done == due else min(done)

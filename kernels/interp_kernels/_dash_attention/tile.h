@@ -89,18 +89,25 @@ class Forward : public Tile {
         tops = top_memory.filled(count, -INF), masses = mass_memory.filled(count * W, 0);
         real* keys = key_memory.reserve(width * pitch);
         Spaced<BATCH> scores(score_memory.reserve(BATCH * pitch), pitch);
-        for (i64 c = 0; c < chunks; c++) {
-            if (picks[c].empty() || seen++ % shares != share) continue;
-            Matrix chunk = chunk_of(p->k, c);
+        auto next_from = [&](i64 c) {
+            while (c < chunks && (picks[c].empty() || seen++ % shares != share)) c++;
+            return c;
+        };
+        for (i64 c = next_from(0), next; c < chunks; c = next) {
+            next = next_from(c + 1);  // which no hardware prefetcher could guess
+            Matrix chunk = chunk_of(p->k, c), next_keys = chunk_of(p->k, std::min(next, chunks - 1));
+            Matrix next_values = chunk_of(p->v, std::min(next, chunks - 1));
             chunk.transpose_to(keys, pitch);
             const real* values = chunk_of(p->v, c).packed(value_memory);
             each_batch(c, chunk.rows, [&](const Rows& rows) {
                 real *left[BATCH], *mixed[BATCH];
                 rows.point(queries, width, left), rows.point(mixes, width, mixed);
-                Product{left, 1, keys, pitch, scores, p->dim, false}.run(rows.count, rows.widest);
+                Product{left, 1, keys, pitch, scores, p->dim, false, next_keys.data, next_keys.stride}.run(rows.count, rows.widest);
                 for (i64 i = 0; i < rows.count; i++)
                     exponentiate(scores.rows[i], rows.index[i], rows.pick[i]->bias, rows.visible[i], padded(rows.widest));
-                Product{scores.rows, 1, values, width, mixed, rows.widest, true}.run(rows.count, width);
+                Product{scores.rows, 1, values, width, mixed, rows.widest, true, next_values.data, next_values.stride}
+                    .run(rows.count, width);
+                next_keys.data = next_values.data = nullptr;
             });
         }
         for (i64 row = 0; row < count; row++) {

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from interp_kernels._backends import exact_dtype
+from interp_kernels._dash_attention import torch_decode
 from interp_kernels._dash_attention.entmax import entmax
 from interp_kernels._dash_attention.layout import reach, slabs
 from interp_kernels._dash_attention.routing import prior_bias, router_backward
@@ -33,6 +34,9 @@ def routing_weights(q: Tensor, k: Tensor, summaries: Tensor, spans: Tensor | Non
 def forward(
     q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor]:
+    if q.shape[2] == 1 and spans is None and k.shape[2] > settings.chunk_size and torch_decode.suits(k, v):
+        weights = _probabilities(q, k.shape[2], summaries, None, settings).mean(2)
+        return torch_decode.attend(q, k, v, weights, settings)
     out, lse = q.new_zeros(q.shape), q.new_zeros(q.shape[:3], dtype=exact_dtype(q))
     attend = _by_keys if q.shape[2] <= _FEW_QUERIES else _by_chunks
     for rows, keys in slabs(q.shape[2], k.shape[2], _SLAB):
@@ -94,10 +98,11 @@ def backward(
 
 def _probabilities(q: Tensor, keys: int, summaries: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:
     """`[batch, kv_head, group, query, chunk]` for queries that are the last of `keys` tokens."""
-    (batch, _, queries, dim), kv_heads, exact = q.shape, summaries.shape[1], exact_dtype(q)
+    (batch, heads, queries, dim), kv_heads, exact = q.shape, summaries.shape[1], exact_dtype(q)
     chunks = (keys - 1) // settings.chunk_size
-    grouped = q.reshape(batch, kv_heads, -1, dim).to(exact) * (settings.scale * settings.gamma * (settings.alpha - 1))
-    scores = (grouped @ summaries[:, :, :chunks].to(exact).mT).unflatten(2, (-1, queries))
+    grouped = q.reshape(batch * kv_heads, -1, dim).to(exact) * (settings.scale * settings.gamma * (settings.alpha - 1))
+    scores = torch.bmm(grouped, summaries.narrow(2, 0, chunks).flatten(0, 1).to(exact).mT)
+    scores = scores.view(batch, kv_heads, heads // kv_heads, queries, chunks)
     if not chunks:
         return scores
     if spans is None and (keys - queries) // settings.chunk_size == chunks:

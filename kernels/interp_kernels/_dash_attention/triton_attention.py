@@ -22,7 +22,7 @@ from interp_kernels._triton import dot, steps
 
 
 @triton.jit
-def _keys_of(chunk: tl.tensor, part: tl.tensor, span: tuple, CHUNK: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+def _keys_of(chunk: tl.tensor, part: tl.tensor, span: tl.tuple, CHUNK: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The positions of a block's keys, and which are real and in the chunk."""
     within = part * BLOCK + tl.arange(0, BLOCK)
     key = span[0] + chunk * CHUNK + within
@@ -46,8 +46,8 @@ def _scores(
 
 @triton.jit(do_not_specialize=(*SIZES, "shares"))
 def attend(
-    out: tl.tensor, out_strides: tuple, lse: tl.tensor, lse_strides: tuple, shares: int,
-    q: tl.tensor, q_strides: tuple, k: tl.tensor, k_strides: tuple, v: tl.tensor, v_strides: tuple,
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, lse_strides: tl.tuple, shares: int,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int, tiles: int, chosen: tl.tensor, counts: tl.tensor,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -56,7 +56,7 @@ def attend(
     """An online softmax over one share of the tile's chunks. The last stride of out and lse is the share's."""
     pair, tile = split_id(tiles)
     share = tl.program_id(1)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair // kv_heads, keys)
+    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
     own, line = own_chunks(row // GROUP, span, queries, keys, CHUNK), pair * queries + row // GROUP
     position = keys - queries + (row // GROUP).to(tl.int32)
     asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), own >= 0, DIM, WIDTH)
@@ -100,9 +100,9 @@ def merge(
 
 @triton.jit(do_not_specialize=SIZES)
 def query_gradients(
-    dq: tl.tensor, dq_strides: tuple, dbias: tl.tensor,
-    gradient: tl.tensor, gradient_strides: tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tuple,
-    q: tl.tensor, q_strides: tuple, k: tl.tensor, k_strides: tuple, v: tl.tensor, v_strides: tuple,
+    dq: tl.tensor, dq_strides: tl.tuple, dbias: tl.tensor,
+    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int, tiles: int, chosen: tl.tensor, counts: tl.tensor,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -110,7 +110,7 @@ def query_gradients(
 ) -> None:  # fmt: skip
     """The gradients of a tile's queries and of each row's biases. `expected` is out . gradient, laid out as lse."""
     pair, tile = split_id(tiles)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair // kv_heads, keys)
+    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
     own, line = own_chunks(row // GROUP, span, queries, keys, CHUNK), pair * queries + row // GROUP
     position, live = keys - queries + (row // GROUP).to(tl.int32), own >= 0
     asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), live, DIM, WIDTH)
@@ -136,9 +136,9 @@ def query_gradients(
 
 @triton.jit(do_not_specialize=(*SIZES, "blocks"))
 def key_gradients(
-    dk: tl.tensor, dv: tl.tensor, dk_strides: tuple, blocks: int,
-    gradient: tl.tensor, gradient_strides: tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tuple,
-    q: tl.tensor, q_strides: tuple, k: tl.tensor, k_strides: tuple, v: tl.tensor, v_strides: tuple,
+    dk: tl.tensor, dv: tl.tensor, dk_strides: tl.tuple, blocks: int,
+    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int, tiles: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -146,7 +146,7 @@ def key_gradients(
 ) -> None:  # fmt: skip
     """Adds the slab's part to the gradients of one block of keys and values. No atomics, so it is repeatable."""
     pair, index = split_id(blocks)
-    chunk, span = index.to(tl.int32) // PARTS, span_of(spans, pair // kv_heads, keys)
+    chunk, span = index.to(tl.int32) // PARTS, span_of(spans, pair, kv_heads, keys)
     key, real = _keys_of(chunk, index.to(tl.int32) % PARTS, span, CHUNK, BLOCK)
     block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
     values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)

@@ -30,14 +30,13 @@ def _tiling(q: Tensor, k: Tensor, settings: Settings, backward: bool) -> _Tiling
 
     They were chosen from the compiler's reports, not from timings.
     """
-    row_bytes = _triton.block_for(q.shape[3]) * q.element_size()
-    few = q.shape[2] * q.shape[1] // k.shape[1] <= 16
-    if q.dtype == torch.float32 or row_bytes > 256:
-        rows, block, warps, stages = 16, 16 if backward or row_bytes > 256 else 32, 8, 1
+    width, few = _triton.block_for(q.shape[3]), q.shape[2] * q.shape[1] // k.shape[1] <= 16
+    if q.dtype == torch.float32 or width > 128:
+        rows, block, warps, stages = 16, 16, 8, 1
     elif backward:
         rows, block, warps, stages = 32, 32, 8, 2
     else:
-        rows, block, warps, stages = 64, 64, 4, 2
+        rows, block, warps, stages = 64, 64, 4 if few or width <= 64 else 8, 2
     return _Tiling(16 if few else rows, min(block, _triton.block_for(settings.chunk_size)), warps, stages)
 
 
@@ -57,14 +56,19 @@ class _Slab:
         self.lists = tuple(q.new_empty((pairs, self.tiles, size), dtype=torch.int32) for size in (pitch, 1))
 
         sizes, layout = (kv_heads, queries, keys), {"GROUP": group, "CHUNK": s.chunk_size}
-        head = {"DIM": dim, "WIDTH": _triton.block_for(dim), "ROWS": tiling.rows, "BLOCK": tiling.block}
+        head = {"DIM": dim, "WIDTH": _triton.block_for(dim)}
+        # Scores and entmax ignore `tiling`: the backward pass must round them as the forward pass did.
         if self.chunks > 1:
+            rows, block = (16, 16) if head["WIDTH"] * q.element_size() > 256 else (32, 32)
+            runs, factor = cdiv(queries * group, rows), s.scale * s.gamma * (s.alpha - 1)
             _triton.launch(
                 triton_routing.score,
-                (pairs * self.tiles, cdiv(self.chunks - 1, tiling.block)),
-                *(self.table, pitch, *_strided(q, summaries), s.scale * s.gamma * (s.alpha - 1), *sizes, self.tiles),
+                (pairs * runs, cdiv(self.chunks - 1, block)),
+                *(self.table, pitch, *_strided(q, summaries), factor, *sizes, runs),
                 **layout,
                 **head,
+                ROWS=rows,
+                BLOCK=block,
             )
         rows = 1 if queries == 1 else 16  # a decode step has few rows, and needs them side by side
         runs = cdiv(queries * group, rows)
@@ -102,7 +106,8 @@ class _Slab:
         )
         """What every attention kernel takes after q, k and v."""
         self.parts = cdiv(s.chunk_size, tiling.block)
-        self.constants = {**layout, **head, "PARTS": self.parts, "num_warps": tiling.warps, "num_stages": tiling.stages}
+        self.constants = {**layout, **head, "ROWS": tiling.rows, "BLOCK": tiling.block, "PARTS": self.parts}
+        self.constants |= {"num_warps": tiling.warps, "num_stages": tiling.stages}
 
 
 def routing_weights(q: Tensor, k: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:

@@ -18,40 +18,48 @@ SIZES = ("queries", "keys", "tiles")
 
 
 @triton.jit
-def split_id(count: int) -> tuple:
-    program = tl.program_id(0).to(tl.int64)
-    return program // count, program % count
+def divided(number: tl.tensor, count: int) -> tl.tuple:
+    """Quotient and remainder in 64 bits, computed in 32: a GPU divides 64-bit numbers in a slow subroutine."""
+    number = number.to(tl.int32)
+    return (number // count).to(tl.int64), (number % count).to(tl.int64)
 
 
 @triton.jit
-def span_of(spans: tl.tensor, sequence: tl.tensor, keys: int) -> tuple:
+def split_id(count: int) -> tl.tuple:
+    return divided(tl.program_id(0), count)
+
+
+@triton.jit
+def span_of(spans: tl.tensor, pair: tl.tensor, kv_heads: int, keys: int) -> tl.tuple:
     """Where the chunk grid begins, the first real token, and one past the last."""
     if spans is None:
         origin, start, end = 0, 0, keys
     else:
+        sequence, _ = divided(pair, kv_heads)
         origin, start = tl.load(spans + 3 * sequence).to(tl.int32), tl.load(spans + 3 * sequence + 1).to(tl.int32)
         end = tl.minimum(tl.load(spans + 3 * sequence + 2).to(tl.int32), keys)
     return origin, start, end
 
 
 @triton.jit
-def own_chunks(token: tl.tensor, span: tuple, queries: int, keys: int, CHUNK: tl.constexpr) -> tl.tensor:
+def own_chunks(token: tl.tensor, span: tl.tuple, queries: int, keys: int, CHUNK: tl.constexpr) -> tl.tensor:
     """-1 for padding, and for tokens past the slab."""
     position = keys - queries + token.to(tl.int32)
     return tl.where((position >= span[1]) & (position < span[2]), (position - span[0]) // CHUNK, -1)
 
 
 @triton.jit
-def row_offsets(strides: tuple, pair: tl.tensor, row: tl.tensor, kv_heads: int, GROUP: tl.constexpr) -> tl.tensor:
+def row_offsets(strides: tl.tuple, pair: tl.tensor, row: tl.tensor, kv_heads: int, GROUP: tl.constexpr) -> tl.tensor:
     """Into `[batch, head, token, ...]`."""
-    head = pair % kv_heads * GROUP + row % GROUP
-    return pair // kv_heads * strides[0] + head * strides[1] + row // GROUP * strides[2]
+    sequence, kv_head = divided(pair, kv_heads)
+    return sequence * strides[0] + (kv_head * GROUP + row % GROUP) * strides[1] + row // GROUP * strides[2]
 
 
 @triton.jit
-def key_offsets(strides: tuple, pair: tl.tensor, key: tl.tensor, kv_heads: int) -> tl.tensor:
+def key_offsets(strides: tl.tuple, pair: tl.tensor, key: tl.tensor, kv_heads: int) -> tl.tensor:
     """Into `[batch, kv_head, key, ...]`."""
-    return pair // kv_heads * strides[0] + pair % kv_heads * strides[1] + key.to(tl.int64) * strides[2]
+    sequence, kv_head = divided(pair, kv_heads)
+    return sequence * strides[0] + kv_head * strides[1] + key.to(tl.int64) * strides[2]
 
 
 @triton.jit
@@ -68,7 +76,7 @@ def store_rows(starts: tl.tensor, values: tl.tensor, wanted: tl.tensor, DIM: tl.
 
 @triton.jit(do_not_specialize=SIZES)
 def score(
-    table: tl.tensor, pitch: int, q: tl.tensor, q_strides: tuple, summaries: tl.tensor, summary_strides: tuple,
+    table: tl.tensor, pitch: int, q: tl.tensor, q_strides: tl.tuple, summaries: tl.tensor, summary_strides: tl.tuple,
     factor: float, kv_heads: int, queries: int, keys: int, tiles: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -92,10 +100,7 @@ def _candidates(lines: tl.tensor, first: tl.tensor, own: tl.tensor, block: int, 
 @triton.jit
 def _raised(excess: tl.tensor, power: float, SQUARE: tl.constexpr) -> tl.tensor:
     """Of positive numbers; 0 for the rest."""
-    if SQUARE:
-        raised = excess * excess
-    else:
-        raised = tl.exp2(power * tl.log2(tl.maximum(excess, FLOOR)))
+    raised = excess * excess if SQUARE else tl.exp2(power * tl.log2(tl.maximum(excess, FLOOR)))
     return tl.where(excess > 0, raised, 0.0)
 
 
@@ -107,7 +112,7 @@ def entmax(
 ) -> None:  # fmt: skip
     """Turns the table's scores into probabilities, by the method of entmax.py."""
     pair, tile = split_id(tiles)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair // kv_heads, keys)
+    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
     first, own = (span[1] - span[0]) // CHUNK, own_chunks(row // GROUP, span, queries, keys, CHUNK)
     lines, stop = table + (pair * queries * GROUP + row) * pitch, tl.max(own)
 
@@ -161,7 +166,7 @@ def select(
     pair, tile = split_id(tiles)
     token = tile * ROWS // GROUP + tl.arange(0, TOKENS)
     in_tile = (token < queries) & (token * GROUP < (tile + 1) * ROWS)
-    own = tl.where(in_tile, own_chunks(token, span_of(spans, pair // kv_heads, keys), queries, keys, CHUNK), -1)
+    own = tl.where(in_tile, own_chunks(token, span_of(spans, pair, kv_heads, keys), queries, keys, CHUNK), -1)
     line = pair * queries + token
     logs, routed, count = tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.int32), 0
     for block in steps(0, pitch, BLOCK):

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -110,7 +110,7 @@ def _throttle(control: float | Tensor, temperature: float | Tensor, hidden: Tens
         control = hidden.new_ones((), dtype=exact) * control
     else:
         return hidden.new_full((math.prod(leading),), math.tanh(control / temperature), dtype=exact)
-    reach = _SATURATED * temperature  # an infinite control would make the temperature's gradient 0 * inf
+    reach: Any = _SATURATED * temperature  # an infinite control would make the temperature's gradient 0 * inf
     throttle = torch.tanh(control.clamp(-reach, reach) / temperature)
     return throttle.view(*control.shape, *[1] * (len(leading) - control.ndim)).expand(leading).reshape(-1)
 

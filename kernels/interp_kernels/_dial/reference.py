@@ -8,7 +8,7 @@ EPSILON = 1e-6
 
 
 def forward(hidden: Tensor, directions: Tensor, ceiling: Tensor, throttle: Tensor, rms: bool, strict: bool) -> Tensor:
-    """`h + t * a * tanh(D D^T phi(h))` for rows `[token, d]`, with `a` the ceiling `[d]` and `t` the throttle `[token]`."""
+    """`h + t * a * tanh(D D^T phi(h))` for `[token, d]`; `a` is the ceiling `[d]` and `t` the throttle `[token]`."""
     h = hidden.to(directions.dtype)
     phi = h * (h.square().mean(-1, keepdim=True) + EPSILON).rsqrt() if rms else h
     limit = throttle[:, None] * ceiling

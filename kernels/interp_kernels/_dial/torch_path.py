@@ -14,7 +14,7 @@ def forward(hidden: Tensor, directions: Tensor, ceiling: Tensor, throttle: Tenso
     out = hidden.new_empty(hidden.shape)
     for rows in _tiles(hidden):
         h, t = hidden[rows].to(directions.dtype), throttle[rows, None]
-        y = (h @ directions).mul_(_inverse_norm(h, rms)).matmul(directions.T).tanh_()
+        y = _tanh_of_half((h @ directions).mul_(2 * _inverse_norm(h, rms)) @ directions.T)
         if strict:
             limit = t * ceiling
             out[rows] = held_within(torch.addcmul(h, y, limit).to(out.dtype), hidden[rows], limit)
@@ -32,7 +32,7 @@ def backward(
         h, upstream, t = hidden[rows].to(ceiling.dtype), gradient[rows].to(ceiling.dtype), throttle[rows, None]
         inverse = _inverse_norm(h, rms)
         z = (h @ directions).mul_(inverse)
-        y = (z @ directions.T).tanh_()
+        y = _tanh_of_half(2 * z @ directions.T)
         along = upstream * y
         dceiling.addmv_(along.T, t[:, 0])
         dthrottle[rows] = along @ ceiling
@@ -42,6 +42,11 @@ def backward(
         dh = torch.addmm(upstream, dz, directions.T)
         dhidden[rows] = dh.addcmul_(h, (z * dz).mean(-1, True) * inverse, value=-z.shape[1] / h.shape[1]) if rms else dh
     return dhidden, ddirections, dceiling, dthrottle
+
+
+def _tanh_of_half(x: Tensor) -> Tensor:
+    """In place. On a CPU, torch's sigmoid is several times faster than its tanh."""
+    return x.sigmoid_().mul_(2).sub_(1)
 
 
 def _inverse_norm(h: Tensor, rms: bool) -> Tensor | float:

@@ -53,7 +53,7 @@ def _project(
     hidden: tl.tensor, stride: int, directions: tl.tensor, row: tl.tensor, rows: int,
     DIM: tl.constexpr, RANK: tl.constexpr, NARROW: tl.constexpr, RMS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """z = D^T phi(h), and the factor that phi applies to each row."""
     z, squares = tl.zeros([ROWS, NARROW], tl.float32), tl.zeros([ROWS], tl.float32)
     for block in tl.range(0, DIM, BLOCK):

@@ -36,8 +36,6 @@ def backward(
 
 
 def _constants(directions: Tensor) -> dict[str, int]:
-    """The widest blocks found to compile without spills. They were not chosen by timing."""
+    """Wider blocks come to the register limit or spill. They were not chosen by timing."""
     dim, rank = directions.shape
-    narrow = _triton.block_for(rank)
-    block = min(2048 // narrow, _triton.block_for(dim))
-    return {"DIM": dim, "RANK": rank, "NARROW": narrow, "ROWS": _ROWS, "BLOCK": block, "num_warps": 8, "num_stages": 2}
+    return {"DIM": dim, "RANK": rank, "NARROW": _triton.block_for(rank), "ROWS": _ROWS, "BLOCK": 32, "num_stages": 2}

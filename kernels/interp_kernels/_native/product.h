@@ -15,6 +15,9 @@ struct Product {
     real* const* c;
     i64 depth;
     bool add;
+    // Rows to prefetch, one at each step of the first blocks, so that waiting for memory overlaps the arithmetic.
+    const char* coming = nullptr;
+    i64 coming_stride = 0;
 
     // `columns` is rounded up to whole vectors.
     void run(i64 rows, i64 columns) const {
@@ -44,9 +47,14 @@ struct Product {
             UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = add ? load(out[i] + j * W) : vec{};
         }
         const real* right = b + column;
+        const char* ahead = coming && !row ? coming + column * sizeof(real) : nullptr;
         for (i64 k = 0, at = 0; k < depth; k++, at += a_step, right += pitch) {
+            if (ahead) {
+                UNROLL for (int byte = 0; byte < Vectors * BYTES; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+                ahead += coming_stride;
+            }
             vec line[Vectors];
-            UNROLL for (int j = 0; j < Vectors; j++) line[j] = load(right + j * W);
+            UNROLL for (int j = 0; j < Vectors; j++) line[j] = load_once(right + j * W);
             UNROLL for (int i = 0; i < Rows; i++) {
                 vec factor = splat(left[i][at]);
                 UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] += factor * line[j];

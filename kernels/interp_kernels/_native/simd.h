@@ -43,6 +43,14 @@ INLINE vec load(const real* from) {
     std::memcpy(&x, from, BYTES);
     return x;
 }
+// A load that the compiler cannot fold into, and so repeat for, each instruction that uses it.
+INLINE vec load_once(const real* from) {
+    vec x = load(from);
+#if defined(__x86_64__)
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
 INLINE void store(real* to, vec x) { std::memcpy(to, &x, BYTES); }
 INLINE vec splat(real x) { return x - vec{}; }
 INLINE vec larger(vec a, vec b) { return a > b ? a : b; }
@@ -63,8 +71,20 @@ INLINE vec first_lanes(vec x, i64 count, real fill) { return lane_numbers(Lanes{
 template <int Distance, int... I>
 INLINE vec swapped(vec x, std::integer_sequence<int, I...>) { return SHUFFLE(x, x, (I ^ Distance)...); }
 
+// Shuffles are quickest within the 16-byte cells of a register, or when they move whole cells.
+constexpr int CELL = 16 / sizeof(real), CELLS = W / CELL;
+
+// In each cell, half of a's numbers interleaved with the same half of b's.
 template <int From, int... I>
-INLINE vec zipped(vec a, vec b, std::integer_sequence<int, I...>) { return SHUFFLE(a, b, (From + I / 2 + I % 2 * W)...); }
+INLINE vec zipped(vec a, vec b, std::integer_sequence<int, I...>) {
+    return SHUFFLE(a, b, (I / CELL * CELL + From + I % CELL / 2 + I % 2 * W)...);
+}
+
+// Every other cell of a, then of b.
+template <int From, int... I>
+INLINE vec alternate_cells(vec a, vec b, std::integer_sequence<int, I...>) {
+    return SHUFFLE(a, b, ((I / CELL * 2 + From) * CELL + I % CELL)...);
+}
 
 template <int Distance = W / 2>
 INLINE real sum_of(vec x) {
@@ -79,11 +99,20 @@ INLINE real max_of(vec x) {
 }
 
 INLINE void transpose(vec (&square)[W]) {
-    UNROLL for (int round = 1; round < W; round *= 2) {
-        vec next[W];
+    vec next[W];
+    UNROLL for (int round = 1; round < CELL; round *= 2) {
+        UNROLL for (int i = 0; i < W; i += 2) {
+            int from = i / CELL * CELL + i % CELL / 2;
+            next[i] = zipped<0>(square[from], square[from + CELL / 2], Lanes{});
+            next[i + 1] = zipped<CELL / 2>(square[from], square[from + CELL / 2], Lanes{});
+        }
+        UNROLL for (int i = 0; i < W; i++) square[i] = next[i];
+    }
+    UNROLL for (int round = 1; round < CELLS; round *= 2) {
         UNROLL for (int i = 0; i < W / 2; i++) {
-            next[2 * i] = zipped<0>(square[i], square[i + W / 2], Lanes{});
-            next[2 * i + 1] = zipped<W / 2>(square[i], square[i + W / 2], Lanes{});
+            int from = i / CELL * 2 * CELL + i % CELL;
+            next[i] = alternate_cells<0>(square[from], square[from + CELL], Lanes{});
+            next[i + W / 2] = alternate_cells<1>(square[from], square[from + CELL], Lanes{});
         }
         UNROLL for (int i = 0; i < W; i++) square[i] = next[i];
     }
