@@ -1,0 +1,129 @@
+"""Reads the setting `circuit`: a list of heads or edges, or another analyzer's result as plain data."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from interp.analyzers.edges.circuits import are_edges
+from interp.analyzers.edges.heads import Head, parse_heads
+from interp.analyzers.result import Result
+from interp.errors import InterpError
+from interp.store import read_results
+
+_FORMS = (
+    "Give heads (9.9,9.6,10.0), edges (z.9.9->logits), or a result of eap, acc or a patching sweep over heads, "
+    "or the path of one."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A fixed set of `heads` or of `edges`, or a ranking by `importance`."""
+
+    unit: Literal["head", "edge"]
+    heads: list[Head] = field(default_factory=list)
+    edges: list[str] = field(default_factory=list)
+    importance: NDArray[np.float64] | None = None
+    """`[layer, head]` or `[sender, receiver]`, positive where ablation harms the behaviour, NaN where unscored."""
+    source: Mapping[str, Any] | None = None
+    """The result that it was read from."""
+
+    @property
+    def places(self) -> list[int | str]:
+        """The positions and spans that its heads name."""
+        return list(dict.fromkeys(place for head in self.heads for place in head.at or ()))
+
+
+def read_candidate(circuit: Any) -> Candidate:
+    if isinstance(circuit, Result):
+        return _from_result({**vars(circuit), **circuit.data})
+    if isinstance(circuit, Mapping) and "analyzer" in circuit:
+        return _from_result(circuit)
+    if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and _is_path(circuit)):
+        return _from_file(circuit)
+    if isinstance(circuit, str):
+        circuit = [item.strip("'\"") for item in re.split(r"\s*,\s*", _unbracketed(circuit.strip())) if item]
+    if not isinstance(circuit, Collection) or hasattr(circuit, "shape"):
+        raise InterpError(f"A {type(circuit).__name__} is not a circuit. {_FORMS}")
+    if not circuit:
+        raise InterpError(f"The circuit is empty. {_FORMS}")
+    return Candidate("edge", edges=list(circuit)) if are_edges(circuit) else Candidate("head", parse_heads(circuit))
+
+
+def refuse_numbers(circuit: Any) -> Any:
+    """For the settings' check: command-line text that JSON would read as numbers is then kept as text."""
+    if any(isinstance(item, int | float) for item in (circuit if isinstance(circuit, list | tuple) else [circuit])):
+        raise ValueError("write each head as '9.6' or (9, 6): a number cannot tell 10.1 from 10.10")
+    return circuit
+
+
+def _is_path(text: str) -> bool:
+    return text.lower().endswith(".json") or "/" in text or os.sep in text or os.path.isfile(text)
+
+
+def _unbracketed(text: str) -> str:
+    return text[1:-1].strip() if text.startswith("[") and text.endswith("]") else text
+
+
+def _from_file(path: str | os.PathLike[str]) -> Candidate:
+    results = read_results(path)
+    usable = [result for result in results if _reader(result)] or results[:1]
+    if len(usable) > 1:
+        raise InterpError(
+            f"{Path(path)} holds several circuits ({', '.join(result['analyzer'] for result in usable)}). "
+            "Save one alone, or pass one of `interp.open(path)`."
+        )
+    return _from_result(usable[0])
+
+
+def _from_result(result: Mapping[str, Any]) -> Candidate:
+    if (reader := _reader(result)) is None:
+        over = f" over {', '.join(map(str, result['axes']))}" if result.get("axes") else ""
+        raise InterpError(f"This result of {result['analyzer']}{over} holds no circuit. {_FORMS}")
+    try:
+        return replace(reader(result), source=result)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InterpError(f"This result of {result['analyzer']} is damaged: {error!r}.") from error
+
+
+def _reader(result: Mapping[str, Any]) -> Any:
+    if result.get("axes") == ["sender", "receiver"]:
+        return _from_scores
+    if result.get("axes") == ["layer", "head"]:
+        return _from_sweep
+    return _from_firings if "circuits" in result else None
+
+
+def _from_scores(result: Mapping[str, Any]) -> Candidate:
+    return Candidate("edge", importance=-_higher_is_better(result) * np.array(result["scores"], dtype=float))
+
+
+def _from_sweep(result: Mapping[str, Any]) -> Candidate:
+    """A head matters if patching it moves the metric away from the run that is patched, towards the other."""
+    direction = result.get("direction") or result["settings"].get("direction", "noising")
+    values = np.array(result["values"], dtype=float)
+    moved = values - result["corrupt"] if direction == "denoising" else result["clean"] - values
+    return Candidate("head", importance=_higher_is_better(result) * moved)
+
+
+def _from_firings(result: Mapping[str, Any]) -> Candidate:
+    """The heads of ACC++ circuits, those found for the most prompts first. Positions are each prompt's own."""
+    counts: Counter[Head] = Counter()
+    for circuit in result["circuits"]:
+        counts.update(
+            sorted({Head(node["layer"], node["head"]) for node in circuit["nodes"] if node["kind"] == "head"})
+        )
+    if not counts:
+        raise InterpError(f"This result of {result['analyzer']} has no head in any circuit.")
+    return Candidate("head", [head for head, _ in counts.most_common()])
+
+
+def _higher_is_better(result: Mapping[str, Any]) -> int:
+    return -1 if result["settings"].get("metric") == "kl" else 1

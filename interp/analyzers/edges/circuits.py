@@ -1,0 +1,101 @@
+"""Edges and circuits as edits: values that `with model.edit(...)` accepts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, get_args
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.edges.graph import ARROW, EdgeGraph
+from interp.analyzers.edges.heads import KeepHeads, check_heads, parse_heads
+from interp.analyzers.edges.replacements import Donors, Replacement
+from interp.analyzers.edges.routing import Router, Tokens, layers_of
+from interp.analyzers.pairs import make_pairs
+from interp.engine import At, Edit, FastProducts, Model, as_prompts
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True, eq=False)
+class AblateEdges:
+    """`with model.edit(AblateEdges(["z.9.9->logits"], corrupt)):` ablates any set of edges in one pass.
+
+    The corrupt prompts are run when `model.edit` is called, under the edits that are active by then.
+    """
+
+    edges: Collection[str] | Float[Tensor, "sender receiver"]
+    """Names, or a mask laid out as in `EdgeGraph`, 1 where ablated. It may be fractional and require a gradient."""
+    corrupt: Any = field(default=None, repr=False)
+    """One input for each prompt of the call, or one for all. A `Prompt` that has a `corrupt` stands for that."""
+    _: KW_ONLY
+    replacement: Replacement = "corrupt"
+    at: At | None = None
+    """The positions at which the receivers are changed."""
+    tokens: Tokens = "all"
+
+    def edits(self, model: Model) -> list[Edit]:
+        graph = EdgeGraph.of(model)
+        mask = _as_mask(graph, self.edges)
+        donors = _donors(model, self.corrupt, self.replacement)
+        return Router(model, graph, layers_of(model), mask, donors).edits(self.at, self.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """`with model.edit(Circuit(result.top(300), corrupt)):` ablates everything outside a circuit.
+
+    Of edges, every other edge is ablated. Of heads, every other head is, and the MLPs are left alone.
+    """
+
+    kept: Collection[Any] | Mapping[Any, Any] | Float[Tensor, "sender receiver"]
+    """Edges, as names or as a mask that is 1 where kept; or heads, such as `["9.9", "5.5@S2"]`."""
+    corrupt: Any = field(default=None, repr=False)
+    _: KW_ONLY
+    replacement: Replacement = "corrupt"
+    tokens: Tokens = "all"
+
+    def edits(self, model: Model) -> list[Edit]:
+        kept = [self.kept] if isinstance(self.kept, str) else self.kept
+        if isinstance(kept, Tensor) or are_edges(kept):
+            outside = 1 - _as_mask(EdgeGraph.of(model), kept)
+            return AblateEdges(outside, self.corrupt, replacement=self.replacement, tokens=self.tokens).edits(model)
+        check_heads(model, heads := parse_heads(kept))
+        return [KeepHeads("z.*", tuple(heads), _donors(model, self.corrupt, self.replacement), tokens=self.tokens)]
+
+
+def are_edges(items: Collection[Any]) -> bool:
+    """Whether a circuit's items name edges rather than heads. An empty circuit has no edges."""
+    arrows = {isinstance(item, str) and ARROW in item for item in items}
+    if len(arrows) > 1:
+        raise InterpError("A circuit is made of heads ('9.9') or of edges ('z.9.9->logits'), not of both.")
+    return False not in arrows
+
+
+def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor, "sender receiver"]:
+    if not isinstance(edges, Tensor):
+        return graph.mask(edges).float()
+    if edges.shape != graph.exists.shape:
+        raise InterpError(
+            f"A mask over this model's edges is [sender, receiver] = {list(graph.exists.shape)}, "
+            f"not {list(edges.shape)}. `EdgeGraph.of(model)` names its rows and columns."
+        )
+    if not edges.isfinite().all():
+        raise InterpError("The mask over the edges contains NaN or infinity.")
+    return edges if edges.is_floating_point() else edges.to(torch.float32)
+
+
+def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
+    if replacement not in get_args(Replacement):
+        raise InterpError(f"`replacement` is 'corrupt', 'mean' or 'zero', not {replacement!r}.")
+    if replacement == "zero":
+        return Donors()
+    if corrupt is None:
+        raise InterpError(f"replacement={replacement!r} needs the corrupt prompts. Give them, or replacement='zero'.")
+    prompts = as_prompts(corrupt, model.vocabulary.pad_id)
+    if any(prompt.corrupt is not None for prompt in prompts):
+        donors = [pair.corrupt for pair in make_pairs(model, prompts).kept if pair.corrupt is not None]
+    else:
+        donors = model.tokenize(prompts)
+    with FastProducts():
+        return Donors.paired(model, donors) if replacement == "corrupt" else Donors.averaged(model, donors)

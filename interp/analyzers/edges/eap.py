@@ -1,0 +1,113 @@
+"""The settings of edge attribution patching, and the check of its estimates against exact ablations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from interp.analyzers.edges.eap_view import EAPResult
+from interp.analyzers.edges.gradients import edge_scores
+from interp.analyzers.edges.replacements import Replacement
+from interp.analyzers.edges.trials import Trials
+from interp.analyzers.metrics import Metric, gap_is_negligible
+from interp.engine import Model, Prompt
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.stats import mean_interval
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class EAP:
+    """Edge attribution patching: estimates the effect of every edge from gradients, then checks the largest."""
+
+    steps: int = 5
+    """1 is plain EAP, with the gradient of the clean run. More is EAP-IG: its mean along the input embeddings."""
+    metric: Metric = "logit_diff"
+    replacement: Replacement = "corrupt"
+    verify: int = 10
+    """Ablate this many of the largest edges one at a time, and as many random ones. Each costs one pass."""
+    drop_bad: bool = False
+    seed: int = 0
+
+    name: ClassVar[str] = "eap"
+    result_type: ClassVar[type] = EAPResult
+
+    def __post_init__(self) -> None:
+        rules = {
+            "steps is at least 1": self.steps >= 1,
+            "verify is 0 or more": self.verify >= 0,
+            "seed is 0 or more": self.seed >= 0,
+            "metric='kl' needs steps above 1: on the clean run the KL is at its minimum, so every score would be 0": (
+                self.metric != "kl" or self.steps > 1
+            ),
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"eap.{rule}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
+        trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
+        graph, estimates = trials.graph, self._estimates(trials)
+        mean = estimates.mean(0, dtype=np.float64)
+        order = np.argsort(-np.abs(mean), kind="stable")
+        checked, rest = order[: self.verify], order[self.verify :]
+        random = np.random.default_rng(self.seed).permutation(rest)[: self.verify]
+
+        singles = [graph.exists & ~graph.select(torch.tensor([edge])) for edge in (*checked, *random)]
+        ablations = [trials.keeping_edges(kept) for kept in (torch.zeros_like(graph.exists), *singles)]
+        clean, (corrupt, *ablated) = trials.measure(ablations, "verify")
+        exact = {edge: values - clean for edge, values in zip((*checked, *random), ablated, strict=True)}
+        names = graph.names(graph.exists)
+
+        def listed(edge: int) -> dict[str, Any]:
+            return {
+                "edge": names[edge],
+                "score": mean[edge],
+                "interval": mean_interval(estimates[:, edge], self.seed),
+                "exact": exact[edge].mean() if edge in exact else None,
+                "exact_interval": mean_interval(exact[edge], self.seed) if edge in exact else None,
+            }
+
+        def matrix(values: NDArray[Any]) -> NDArray[np.float64]:
+            laid = np.full(graph.exists.shape, np.nan)
+            laid[graph.exists.numpy()] = values
+            return laid
+
+        cautions = trials.cautions
+        if gap_is_negligible(clean.mean(), corrupt.mean(), self.metric):
+            gap = clean.mean() - corrupt.mean()
+            cautions = [*cautions, f"Ablating every edge moves the metric by only {gap:.2g}: little is explained."]
+        spread = estimates.std(0, ddof=1) / len(estimates) ** 0.5 if len(estimates) > 1 else None
+        findings = {
+            "clean": clean.mean(),
+            "corrupt": corrupt.mean(),
+            "axes": ["sender", "receiver"],
+            "senders": graph.senders,
+            "receivers": graph.receivers,
+            "scores": matrix(mean),
+            "standard_errors": None if spread is None else matrix(spread),
+            "largest": [listed(edge) for edge in order[: max(self.verify, _LISTED)]],
+            "control": [listed(edge) for edge in random],
+        }
+        return EAPResult.of(self, model, trials.prompts, cautions=cautions, **findings, **trials.record)
+
+    def _estimates(self, trials: Trials) -> NDArray[Any]:
+        """`[prompt, edge]`."""
+        exact = torch.promote_types(trials.model.dtype, torch.float32)
+        estimates = torch.empty(len(trials.prompts), len(trials.graph), dtype=exact)
+        with progress_bar(len(trials.prompts) * self.steps, "eap", "run") as bar:
+            # On GPT-2 the graph for the backward pass is about three times the senders' differences, and each
+            # step's gradients a third of them.
+            for chunk in trials.chunks(weight=1.5 + self.steps / 10):
+                scores = edge_scores(trials, chunk, self.steps, bar.update)
+                estimates[chunk.rows] = scores.cpu()[:, trials.graph.exists]
+        if not estimates.isfinite().all():
+            raise InterpError(
+                "Some gradients are NaN or infinite, so the edges cannot be scored. Check the metric, or load the "
+                "model with dtype='float32'."
+            )
+        return estimates.numpy()

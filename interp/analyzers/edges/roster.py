@@ -1,0 +1,101 @@
+"""The circuits of one faithfulness run, as sets of numbered parts. Those that coincide are run once."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from interp.analyzers.edges.candidates import Candidate
+from interp.analyzers.edges.heads import Head, check_heads
+from interp.analyzers.edges.trials import Ablation, Trials
+from interp.errors import InterpError
+
+Parts = NDArray[np.int64]
+"""Edges by their place in the graph, or heads as `layer * n_heads + head`."""
+
+
+class Roster:
+    """`entry = roster.enter(parts)` for each circuit, then `roster.run(label)`, then `roster.values(entry)`."""
+
+    FULL, EMPTY = 0, 1
+
+    def __init__(self, trials: Trials, candidate: Candidate) -> None:
+        self._trials, self._graph, self._candidate = trials, trials.graph, candidate
+        self._edges = candidate.unit == "edge"
+        shape = self._graph.exists.shape if self._edges else (self._graph.n_layers, self._graph.n_heads)
+        self.total = len(self._graph) if self._edges else shape[0] * shape[1]
+        if candidate.importance is not None:
+            scored = ~np.isnan(candidate.importance)
+            if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
+                raise InterpError(
+                    f"This result ranks the {candidate.unit}s of a model of another shape than {trials.model.name}: "
+                    f"{list(scored.shape)} with {scored.sum()} scored, not {list(shape)} with {self.total}."
+                )
+        check_heads(trials.model, candidate.heads)
+        self._entries: dict[Hashable, int] = {}
+        self._ablations: list[Ablation] = []
+        self._kept: list[int] = []
+        self._values = np.empty(0)
+        for parts in (np.arange(self.total), np.arange(0)):
+            self._enter(parts, [])
+
+    def ranking(self, signed: bool) -> Parts:
+        """Every part, the most important or the largest first. Unscored heads come last."""
+        importance = self._candidate.importance
+        assert importance is not None
+        values = importance[self._graph.exists.numpy()] if self._edges else importance.ravel()
+        return np.argsort(-values if signed else -np.abs(values), kind="stable")
+
+    def chosen(self, size: int | None) -> Parts:
+        """The candidate's members, or the first `size` of them."""
+        if self._candidate.importance is not None:
+            parts = self.ranking(signed=False)
+        elif self._edges:
+            parts = np.flatnonzero(self._graph.mask(self._candidate.edges)[self._graph.exists])
+        else:
+            parts = np.array([head.layer * self._graph.n_heads + head.head for head in self._candidate.heads])
+        if size is not None and size > len(parts):
+            raise InterpError(f"faithfulness.size is {size}, but the result has {len(parts)} {self._candidate.unit}s.")
+        return parts[:size]
+
+    def names(self, parts: Parts) -> list[str]:
+        if not self._edges:
+            return [*map(str, self._heads(parts, self._candidate.heads))]
+        names = self._graph.names(self._graph.exists)
+        return [names[part] for part in parts]
+
+    def enter(self, parts: Parts) -> int:
+        """The i-th head is kept where the candidate's i-th is, so random circuits match it in positions too."""
+        return self._enter(parts, self._candidate.heads)
+
+    def run(self, label: str) -> None:
+        self._values = np.vstack(self._trials.measure(self._ablations[self.EMPTY :], label))
+
+    def values(self, entries: Any) -> NDArray[np.float64]:
+        """`[..., prompt]` for one entry or an array of them."""
+        return self._values[entries]
+
+    def kept(self, entries: Any) -> float:
+        """How many parts are left once edges on no route to the logits are dropped; for several, their mean."""
+        return self._kept[entries] if isinstance(entries, int) else float(np.array(self._kept)[entries].mean())
+
+    def _enter(self, parts: Parts, placed: list[Head]) -> int:
+        key: Hashable
+        if self._edges:
+            edges = self._graph.select(torch.as_tensor(parts))
+            edges = edges if self._candidate.importance is None else self._graph.pruned(edges)
+            key, kept, ablation = edges.numpy().tobytes(), int(edges.sum()), self._trials.keeping_edges(edges)
+        else:
+            heads = self._heads(parts, placed)
+            key, kept, ablation = frozenset(heads), len(heads), self._trials.keeping_heads(heads)
+        if key not in self._entries:
+            self._entries[key] = len(self._ablations)
+            self._ablations.append(ablation)
+            self._kept.append(kept)
+        return self._entries[key]
+
+    def _heads(self, parts: Parts, placed: list[Head]) -> list[Head]:
+        places = [head.at for head in placed] or [None] * len(parts)
+        return [Head(*divmod(int(part), self._graph.n_heads), at) for part, at in zip(parts, places, strict=False)]

@@ -1,0 +1,181 @@
+"""Any set of edges ablated in one pass: `in_v = resid_v + sum_u mask[u, v] * (replacement_u - output_u)`.
+
+A sender's output is that of the pass under way, so the sum is exact however many edges are ablated
+(Miller et al. 2024). The model's own blocks do the rest.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from interp.analyzers.edges.graph import EdgeGraph
+from interp.analyzers.edges.replacements import Donors
+from interp.engine import At, AttentionWeights, Edit, Feed, Model, Norm, Site
+from interp.errors import InterpError
+
+Tokens = Literal["all", "prompt", "generated"]
+
+
+class Layer:
+    """One layer's attention weights, folded once for any number of passes."""
+
+    def __init__(self, attention: AttentionWeights) -> None:
+        self.attention = attention
+
+    @cached_property
+    def readers(self) -> dict[str, Float[Tensor, "head d_model d_head"]]:
+        folded = {"q": self.attention.query(), "k": self.attention.key(), "v": self.attention.value()}
+        return {kind: projection.weight.contiguous() for kind, projection in folded.items()}
+
+    def written(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "head ... d_model"]:
+        return self.attention.write(z).movedim(-2, 0)
+
+
+def layers_of(model: Model) -> list[Layer]:
+    return [Layer(model.weights.attention(layer)) for layer in range(model.n_layers)]
+
+
+class Differences:
+    """`replacement - output` of the senders so far, each as one flat row, and weighted sums of them."""
+
+    def __init__(self, count: int, like: Float[Tensor, "token d_model"], differentiable: bool) -> None:
+        # One buffer makes each sum a single product, but autograd cannot follow writes to it.
+        self._buffer = None if differentiable else like.new_empty(count, *like.shape)
+        self._blocks: list[Tensor] = []
+        self._filled = 0
+
+    def append(self, block: Float[Tensor, "sender token d_model"]) -> None:
+        if self._buffer is None:
+            self._blocks.append(block.flatten(1))
+        else:
+            self._buffer[self._filled : self._filled + len(block)] = block
+        self._filled += len(block)
+
+    def added_to(
+        self, stream: Float[Tensor, "token d_model"], mask: Float[Tensor, "sender receiver"]
+    ) -> Float[Tensor, "receiver token d_model"]:
+        total, first = stream.reshape(1, -1), 0
+        for block in self._blocks if self._buffer is None else [self._buffer[: self._filled].flatten(1)]:
+            total = torch.addmm(total, mask[first : first + len(block)].T.to(total), block.to(total))
+            first += len(block)
+        return total.expand(mask.shape[1], -1).unflatten(1, stream.shape)
+
+
+class Router:
+    """The state that the edits of one mask share during a pass. It starts afresh at the embedding."""
+
+    def __init__(
+        self,
+        model: Model,
+        graph: EdgeGraph,
+        layers: list[Layer],
+        mask: Float[Tensor, "sender receiver"],
+        donors: Donors,
+    ) -> None:
+        self._model, self._graph, self._layers, self._mask, self._donors = model, graph, layers, mask, donors
+        self._tokens: Tokens = "all"
+
+    def edits(self, at: At | None = None, tokens: Tokens = "all") -> list[Edit]:
+        self._tokens = tokens
+        senders = [EdgeAblation(site, self) for site in ("resid_pre.*", "z.*", "mlp_out.*")]
+        receivers = ("q.*", "k.*", "v.*", "mlp_in.*", "resid_post.-1")
+        return [*senders, *(EdgeAblation(site, self, at=at, tokens=tokens) for site in receivers)]
+
+    def describe(self) -> dict[str, Any]:
+        ablated = (self._mask.detach().cpu() * self._graph.exists).double()
+        return {"edges": int(ablated.count_nonzero()), "sha256": hashlib.sha256(ablated.numpy().tobytes()).hexdigest()}
+
+    def visit(self, value: Tensor, site: Site, feed: Feed) -> Tensor:
+        assert site.layer is not None
+        match site.kind:
+            case "resid_pre":
+                if site.layer == 0:
+                    self._begin(value, feed)
+                    self._send(value, site, slice(0, 1))
+                self._stream = value
+            case "z" | "mlp_out":
+                self._send(value, site, self._graph.sent(site.kind, site.layer))
+            case "q" | "k" | "v":
+                return self._to_heads(value, site.kind, site.layer)
+            case "mlp_in":
+                return self._to_stream(value, self._graph.received("mlp_in", site.layer))
+            case _:
+                value = self._to_stream(value, slice(-1, None))
+                del self._differences, self._stream
+        return value
+
+    def _begin(self, embedding: Float[Tensor, "batch column d_model"], feed: Feed) -> None:
+        if getattr(last := self._model.edits[-1], "router", None) is not self:
+            raise InterpError(
+                f"{last!r} was opened inside a set of ablated edges, which would not see what it changes. "
+                "Give `model.edit` the edges last, and all of them as one set."
+            )
+        self._donors.check(feed, self._tokens)
+        live = feed.real
+        if self._donors.unchanged is not None:
+            live = live & (feed.positions >= self._donors.unchanged[feed.rows, None])
+        self._live = live.nonzero(as_tuple=True)
+        self._rows, self._positions = feed.rows[self._live[0]], feed.positions[self._live]
+        self._exact = torch.promote_types(embedding.dtype, torch.float32)
+
+        mask = self._mask * self._graph.exists.to(self._mask.device)
+        # An edge at 0 changes nothing and is skipped, unless its gradient is wanted.
+        used = self._graph.exists if mask.requires_grad else (mask != 0).cpu()
+        self._sending, self._receiving = used.any(1), used.any(0)
+        self._used = mask[self._sending]
+        like = embedding[self._live].to(self._exact)
+        self._differences = Differences(len(self._used), like, torch.is_grad_enabled())
+
+    def _send(self, value: Tensor, site: Site, senders: slice) -> None:
+        assert site.layer is not None
+        if not (sending := self._sending[senders]).any():
+            return
+        output = value[self._live].to(self._exact)
+        difference = self._donors.at(str(site), self._rows, self._positions, output) - output
+        block = self._layers[site.layer].written(difference) if site.kind == "z" else difference[None]
+        self._differences.append(block if sending.all() else block[sending])
+
+    def _to_stream(self, value: Float[Tensor, "batch column d_model"], receiver: slice) -> Tensor:
+        if not self._receiving[receiver].any():
+            return value
+        (read,) = self._differences.added_to(value[self._live].to(self._exact), self._used[:, receiver])
+        return value.index_put(self._live, read.to(value.dtype))
+
+    def _to_heads(self, value: Float[Tensor, "batch column head d_head"], kind: str, layer: int) -> Tensor:
+        """Each head normalises its own input. Only the change is projected, so an outer edit of `value` stays."""
+        receivers = self._graph.received(kind, layer)
+        (heads,) = self._receiving[receivers].nonzero(as_tuple=True)
+        if not len(heads):
+            return value
+        norm, reader = self._layers[layer].attention.norm, self._layers[layer].readers[kind]
+        stream = self._stream[self._live].to(self._exact)
+        inputs = self._differences.added_to(stream, self._used[:, receivers][:, heads])
+        moved = _normalised(inputs, norm) - _normalised(stream, norm)
+        change = torch.bmm(moved, reader if len(heads) == len(reader) else reader[heads]).transpose(0, 1)
+        index = (self._live[0][:, None], self._live[1][:, None], heads)
+        return value.index_put(index, (value[index] + change).to(value.dtype))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EdgeAblation(Edit):
+    """One kind of site's part in ablating a set of edges."""
+
+    router: Router
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        return self.router.visit(value, site, feed)
+
+    def __repr__(self) -> str:
+        return f"EdgeAblation({self.site!r})"
+
+
+def _normalised(x: Tensor, norm: Norm) -> Tensor:
+    """`norm.normalise` as one kernel: it runs on a copy of the stream for every head."""
+    fused = functional.layer_norm if norm.centres else functional.rms_norm
+    return fused(x, x.shape[-1:], eps=norm.eps)

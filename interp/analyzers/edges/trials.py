@@ -1,0 +1,151 @@
+"""Checked prompts in chunks that fit in memory, and their scores under any number of ablations."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
+from interp.analyzers.edges.heads import Head, KeepHeads
+from interp.analyzers.edges.replacements import Donors, Replacement, template_sizes
+from interp.analyzers.edges.routing import Router, layers_of
+from interp.analyzers.metrics import Metric, Scorer, fields_needed
+from interp.analyzers.pairs import Pair, Pairs, make_pairs
+from interp.engine import At, Edit, FastProducts, Model, Prompt, Tokenized
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+Ablation = Callable[[Donors], list[Edit]]
+LAST = "resid_post.-1"
+_BYTES_OF_DIFFERENCES = 250_000_000
+"""What a pass may hold for its senders: 520 tokens of GPT-2."""
+_FEW_DONORS = 4
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: list[int]
+    prompts: list[Tokenized]
+    donors: Donors
+    scorer: Scorer
+    clean: Float[Tensor, "prompt"]
+
+
+class Trials:
+    """`clean, ablated = trials.measure([trials.keeping_edges(kept)], "label")` scores each prompt both ways."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        prompts: Sequence[Prompt],
+        metric: Metric,
+        replacement: Replacement,
+        drop_bad: bool,
+        at: At | None = None,
+    ) -> None:
+        if model.edits:
+            raise InterpError(
+                f"{name} takes apart the model's own computation, so it cannot run with {model.edits[0]!r} active. "
+                "Trace outside the `with model.edit(...)` block."
+            )
+        self.model, self.graph, self.layers = model, EdgeGraph.of(model), layers_of(model)
+        self._metric, self._replacement = metric, replacement
+        given = any(prompt.corrupt is not None for prompt in prompts)
+        self._uses_corrupt = replacement == "corrupt" or (replacement == "mean" and given)
+        if not self._uses_corrupt:
+            prompts = [replace(prompt, corrupt=None, corrupt_spans={}) for prompt in prompts]
+        needs = (*fields_needed(metric), *(["corrupt"] if self._uses_corrupt else []))
+        self.pairs = make_pairs(model, prompts, needs=needs, drop_bad=drop_bad)
+        if at:  # whole prompts must line up, as checked above, and must also have these places
+            self.pairs = self._having(prompts, at, needs, drop_bad)
+        self.prompts = [pair.clean for pair in self.pairs.kept]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The findings that say what was run."""
+        means = {"of": "corrupt" if self._uses_corrupt else "clean", "templates": template_sizes(self.prompts)}
+        return {"dropped": self.pairs.dropped, "means": means if self._replacement == "mean" else None}
+
+    @property
+    def cautions(self) -> list[str]:
+        sizes = template_sizes(self.prompts)
+        typical = median(size for size in sizes for _ in range(size))
+        if self._replacement != "mean" or typical >= _FEW_DONORS:
+            return self.pairs.cautions
+        thin = (
+            f"A typical mean here is over {typical:g} prompt(s), so it is close to one prompt's own value. Means are "
+            "taken over prompts of the same length and span positions: give more of each."
+        )
+        return [*self.pairs.cautions, thin]
+
+    def keeping_edges(self, kept: EdgeSet) -> Ablation:
+        # What a receiver reads does not matter if no kept edge carries it on, so its edges are skipped.
+        mask = (~kept & self.graph.heard(kept)).float()
+        return lambda donors: Router(self.model, self.graph, self.layers, mask, donors).edits()
+
+    def keeping_heads(self, kept: Sequence[Head]) -> Ablation:
+        return lambda donors: [KeepHeads("z.*", tuple(kept), donors)]
+
+    def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
+        clean, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
+        with progress_bar(values.size, label, "run") as bar:
+            for chunk in self.chunks():
+                clean[chunk.rows] = chunk.clean.cpu().numpy()
+                for index, ablation in enumerate(ablations):
+                    with FastProducts(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
+                        scores = chunk.scorer.of_residual(self._last(chunk.prompts))
+                    values[index, chunk.rows] = scores.cpu().numpy()
+                    bar.update(len(chunk.rows))
+        return clean, values
+
+    def chunks(self, weight: float = 1.0) -> Iterator[Chunk]:
+        """Prompts of similar length. `weight` is the memory that a token needs, relative to an ablated pass."""
+        per_token = len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
+        waiting = sorted(range(len(self.prompts)), key=lambda row: -len(self.prompts[row]))
+        while waiting:
+            count = max(1, int(_BYTES_OF_DIFFERENCES / per_token / len(self.prompts[waiting[0]])))
+            rows, waiting = waiting[:count], waiting[count:]
+            with FastProducts(), torch.no_grad():
+                chunk = self._chunk(rows)
+            yield chunk
+
+    def _chunk(self, rows: list[int]) -> Chunk:
+        pairs = [self.pairs.kept[row] for row in rows]
+        prompts = [pair.clean for pair in pairs]
+        last = self._last(prompts)
+        logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
+        scorer = Scorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
+        if self._replacement == "corrupt":
+            donors = Donors.paired(self.model, [*map(_donor, pairs)])
+            donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
+        else:
+            donors = self._means.narrow(rows) if self._replacement == "mean" else Donors()
+        return Chunk(rows, prompts, donors, scorer, scorer.of_residual(last))
+
+    def _last(self, prompts: list[Tokenized]) -> Float[Tensor, "prompt d_model"]:
+        return self.model.capture(prompts, LAST, at=-1, batch_size=len(prompts))[LAST]
+
+    @cached_property
+    def _means(self) -> Donors:
+        return Donors.averaged(self.model, [*map(_donor, self.pairs.kept)])
+
+    def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
+        placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)
+        dropped = {row["index"]: row for row in (*placed.dropped, *self.pairs.dropped)}
+        if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
+            raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
+        return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
+
+
+def _donor(pair: Pair) -> Tokenized:
+    """The prompt that replacements come from. It has the clean prompt's spans, and so its template."""
+    return pair.clean if pair.corrupt is None else replace(pair.corrupt, spans=pair.clean.spans)
