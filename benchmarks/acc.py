@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import interp
-from benchmarks.timing import compare, peak_gigabytes, seconds
+from benchmarks.timing import compare, peak_gigabytes, timed
 
 PROMPTS = [
     interp.Prompt("When Mary and John went to the store, John gave a drink to", " Mary", " John"),
@@ -30,9 +30,9 @@ def main() -> None:
     torch.set_grad_enabled(False)
     module(**tokenizer(PROMPTS[0].text, return_tensors="pt"))  # the weights are read from disk on first use
 
-    load, trace, models = interp.load, interp.trace, []
-    setup = seconds(lambda: trace(models.append(load(module, tokenizer=tokenizer)) or models[0], PROMPTS[0]))
-    model = models[0]
+    load, trace = interp.load, interp.trace  # imported now, outside the timings
+    loading, model = timed(load, module, tokenizer=tokenizer)
+    setup = loading + timed(trace, model, PROMPTS[0])[0]
     print(f"{name}, {torch.get_num_threads()} threads")
     print(f"set-up (self-checks, SVDs) and the first trace: {setup:.2f} s")
     for prompt in PROMPTS:
@@ -48,9 +48,8 @@ def main() -> None:
 
     ids = tokenizer(FILLER * 6 + PROMPTS[0].text).input_ids[-200:]
     for contrast in (" John", None):
-        results = []
-        took = seconds(lambda c=contrast, kept=results: kept.append(trace(model, interp.Prompt(ids, " Mary", c))))
-        (circuit,) = results[0]["circuits"]
+        took, result = timed(trace, model, interp.Prompt(ids, " Mary", contrast))
+        (circuit,) = result["circuits"]
         print(
             f"200 tokens, {circuit['seeding']}, {len(circuit['edges'])} edges: {took:.1f} s, {peak_gigabytes():.2f} GB"
         )

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,15 @@ class Comparison:
         return f"{self.ours:.3f} s against {self.peer:.3f} s: {self.ratio:.2f}x (quartiles {low:.2f} to {high:.2f})"
 
 
-def seconds(work: Callable[[], object]) -> float:
+def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[float, Any]:
+    """The seconds that a call takes, and its result."""
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    result = work(*args, **kwargs)
+    return time.perf_counter() - start, result
+
+
+def seconds(work: Callable[[], object]) -> float:
+    return timed(work)[0]
 
 
 def compare(ours: Callable[[], object], peer: Callable[[], object], pairs: int = 21) -> Comparison:

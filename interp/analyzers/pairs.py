@@ -139,7 +139,7 @@ def _carried_spans(model: Model, prompt: Prompt) -> dict[str, list[int]]:
         shared = end - start if tag == "equal" else int(space and tag == "replace")
         for here, there in [*((start + i, their_start + i) for i in range(shared + 1)), (end, their_end)]:
             offsets.setdefault(here, set()).add(there)
-    carried = {}
+    carried: dict[str, list[int]] = {}
     for name, (start, end) in prompt.spans.items():
         if start in offsets and end in offsets and (span := (max(offsets[start]), min(offsets[end])))[0] < span[1]:
             try:

@@ -14,9 +14,11 @@ from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, score_sequences, summarise
 from interp.engine.products import FastProducts, product
 from interp.engine.prompts import Prompt, Score, as_prompts
+from interp.engine.replay import Replay
 from interp.engine.residual import Component, Decomposition
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized
+from interp.engine.variants import Patch, Variant
 from interp.engine.watching import Watch
 from interp.engine.weights import AttentionWeights, MLPWeights, Norm, Projection, Rotary, Unembedding, Weights
 
@@ -41,15 +43,18 @@ __all__ = [
     "MLPWeights",
     "Model",
     "Norm",
+    "Patch",
     "Prediction",
     "Projection",
     "Prompt",
     "Replace",
+    "Replay",
     "Rotary",
     "Score",
     "Site",
     "Tokenized",
     "Unembedding",
+    "Variant",
     "Watch",
     "Weights",
     "as_prompts",

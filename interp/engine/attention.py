@@ -1,12 +1,9 @@
 """The sites inside attention: rotated queries and keys, scores and the pattern.
 
-A tapped attention module is pointed at our function in transformers' `AttentionInterface`. Only that
-module's view of the configuration changes, so the model builds the mask for its own kernel as usual, and
-that kernel still computes the output unless scores or pattern are being changed. Reading them costs only
-the rows and heads asked for, and leaves every output bit-identical.
+The model's own kernel still computes the output unless scores or pattern are being changed. Reading them
+costs only the rows and heads asked for, and leaves every output bit-identical.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,13 +13,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.engine.feed import Feed
+from interp.engine.rerouting import Reroute
 from interp.engine.sites import MAPS
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
     from interp.engine.wiring import Listener
 
-_NAME = "interp"
 Deliver = Callable[["Listener", Tensor, Feed, bool], Tensor]
 """Shows a listener a tensor; the flag says that its head has been picked already."""
 
@@ -82,21 +79,16 @@ class AttentionTap:
 
     def __init__(
         self,
-        module: Any,
+        module: nn.Module,
         listeners: Sequence["Listener"],
         feed: Callable[[], Feed | None],
         deliver: Deliver,
     ) -> None:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(_NAME, _attend)
-        self._module = module
         self._listeners, self._feed, self._deliver = listeners, feed, deliver
-        self._config: Any = self._module.config
-        self._module.config = _Rerouted(self._config, self)
+        self._route = Reroute(module, self.attend)
 
     def remove(self) -> None:
-        self._module.config = self._config
+        self._route.remove()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
         if (feed := self._feed()) is None:
@@ -117,13 +109,13 @@ class AttentionTap:
             return self._stand_in(stand_ins, query, key, value, scale, feed, mask, options), None
         if maps := self._at(*MAPS):
             _refuse_unmodelled(mask, options)
-            eager = self._config._attn_implementation == "eager"
+            eager = self._route.implementation == "eager"
             attended = Attended(query, key, mask, scale, first_key, options.get("sliding_window"), eager)
             if any(listener.writes for listener in maps):
                 return self._explicit(attended, value, feed, options.get("dropout", 0.0))
             for listener in maps:
                 self._read(listener, attended, feed)
-        return self._own_kernel(query, key, value, mask, **options)
+        return self._route.kernel(self._route.implementation, query, key, value, mask, **options)
 
     def _at(self, *kinds: str) -> list["Listener"]:
         return [listener for listener in self._listeners if listener.site.kind in kinds]
@@ -171,34 +163,6 @@ class AttentionTap:
         pattern = nn.functional.dropout(pattern.transpose(1, 2).to(value.dtype), dropout)
         mixed = pattern.unflatten(1, (value.shape[1], -1)) @ value[:, :, None]
         return mixed.flatten(1, 2).transpose(1, 2).contiguous(), pattern
-
-    def _own_kernel(self, *args: Any, **options: Any) -> Any:
-        from transformers import AttentionInterface
-
-        homes = (sys.modules[cls.__module__] for cls in type(self._module).__mro__)
-        eager = next(filter(None, (getattr(home, "eager_attention_forward", None) for home in homes)), None)
-        kernel = AttentionInterface().get_interface(self._config._attn_implementation, eager)
-        rerouted, self._module.config = self._module.config, self._config  # flash kernels look themselves up
-        try:
-            return kernel(self._module, *args, **options)
-        finally:
-            self._module.config = rerouted
-
-
-class _Rerouted:
-    """A configuration that differs from the model's only in the attention function it names."""
-
-    _attn_implementation = _NAME
-
-    def __init__(self, config: Any, tap: AttentionTap) -> None:
-        self.config, self.tap = config, tap
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "config"), name)
-
-
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    return module.config.tap.attend(query, key, value, attention_mask, **options)
 
 
 def _masked(scores: Tensor, bias: Tensor) -> Tensor:

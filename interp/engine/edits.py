@@ -24,7 +24,7 @@ class Edit(ABC):
     heads and tokens that the edit names.
     """
 
-    site: str
+    site: str | Site
     _: KW_ONLY
     at: At | None = None
     """Positions or spans. Negative ones count from the end of the prompt, also while generating."""

@@ -35,13 +35,18 @@ def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
+def token_budget(device: torch.device) -> int:
+    """How many tokens to put through the model at once."""
+    return _TOKEN_BUDGET.get(device.type, _ACCELERATOR_BUDGET)
+
+
 def plan_batches(
     lengths: Sequence[int], device: torch.device, batch_size: int | None, pad: bool, new_tokens: int = 0
 ) -> list[list[int]]:
     """Indexes of prompts, grouped by length. The longest go first, so a lack of memory shows at once."""
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise InterpError(f"`batch_size` is a positive whole number, not {batch_size!r}.")
-    budget = _TOKEN_BUDGET.get(device.type, _ACCELERATOR_BUDGET)
+    budget = token_budget(device)
     free = _FREE_PADDING * (1 + new_tokens) if device.type == "cpu" else budget
     batches: list[list[int]] = []
     width = waste = 0

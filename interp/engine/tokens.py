@@ -30,7 +30,7 @@ class Tokenized:
     def continued(self, ids: Sequence[int]) -> "Tokenized":
         """This prompt followed by `ids` (teacher forcing). The span `predicting` holds the positions that
         predict them and the token after them."""
-        predicting = list(range(len(self) - 1, len(self) + len(ids)))
+        predicting = list(range(len(self) - self.forced - 1, len(self) + len(ids)))
         spans = {**self.spans, "predicting": predicting}
         return replace(self, ids=[*self.ids, *ids], spans=spans, forced=self.forced + len(ids))
 

@@ -1,0 +1,84 @@
+"""The cells of a sweep: each sender, at each place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from interp.analyzers.pairs import Pair
+from interp.engine import At, Model, Site
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class Cell:
+    site: Site
+    """With all its heads."""
+    head: int | None
+    place: int
+    """An index into the grid's `places`."""
+
+    @property
+    def sender(self) -> Site:
+        return self.site if self.head is None else replace(self.site, head=self.head)
+
+
+@dataclass(frozen=True)
+class Grid:
+    sites: list[Site]
+    heads: list[int] | None
+    places: list[At | None]
+    place_axis: str | None
+    place_labels: list[str]
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        """Each axis of the result, with its entries."""
+        layered = self.sites[0].layer is not None
+        labels: dict[str, list[Any]] = (
+            {"layer": [s.layer for s in self.sites]} if layered else {"site": [*map(str, self.sites)]}
+        )
+        labels |= {} if self.heads is None else {"head": self.heads}
+        return labels | ({} if self.place_axis is None else {self.place_axis: self.place_labels})
+
+    @property
+    def cells(self) -> list[Cell]:
+        """In the order of the flattened result."""
+        heads: Sequence[int | None] = self.heads or [None]
+        return [Cell(site, head, place) for site in self.sites for head in heads for place in range(len(self.places))]
+
+
+def find_senders(model: Model, name: str) -> tuple[list[Site], list[int] | None]:
+    """The sites that `name` means, without heads, and the heads to go through."""
+    numbered = any(site.startswith(f"{name}.") for site in model.sites) or name in model.anatomy.refused
+    sites = list(model.anatomy.resolve(f"{name}.*" if numbered and name not in model.sites else name))
+    first = sites[0]
+    if first.head is not None:
+        return [replace(site, head=None) for site in sites], [first.head]
+    if first.has_head_axis:
+        return sites, list(range(model.n_kv_heads if first.kind in ("k", "v", "rot_k") else model.n_heads))
+    return sites, None
+
+
+def span_names(prompts: Sequence[Any]) -> list[int | str]:
+    """The spans that `by="span"` goes through, in the order of the first prompt that has any."""
+    spans = next((prompt.spans for prompt in prompts if prompt.spans), None)
+    if not spans:
+        raise InterpError("by='span' needs prompts with named spans; see `Prompt(..., spans=...)`.")
+    return sorted(spans, key=spans.get)
+
+
+def make_grid(model: Model, name: str, pairs: Sequence[Pair], at: At | None, by: str | None) -> Grid:
+    sites, heads = find_senders(model, name)
+    if by is None:
+        return Grid(sites, heads, [at], None, [""])
+    if at is not None:
+        places: list[Any] = [at] if isinstance(at, int | str) else list(at)
+        return Grid(sites, heads, places, by, list(map(str, places)))
+    lengths = sorted({len(pair.clean) for pair in pairs})
+    if len(lengths) > 1:
+        raise InterpError(
+            f"by='position' needs prompts of one length, but these have {lengths[0]} to {lengths[-1]} tokens, so a "
+            "position would mix different words. Use by='span', or name positions with `at`."
+        )
+    tokens = model.vocabulary.tokens(pairs[0].clean.ids)
+    return Grid(sites, heads, list(range(lengths[0])), by, [f"{t.strip()}[{i}]" for i, t in enumerate(tokens)])

@@ -1,0 +1,53 @@
+"""The settings that both sweeps have."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from interp.analyzers.metrics import Metric
+from interp.engine import checked_at
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    site: str = "z"
+    """What is patched, one at a time: a kind (`z`, `mlp_out`, `resid_pre`, ...), one layer of it, or module paths."""
+    direction: Literal["denoising", "noising"] | None = None
+    """Clean values into the corrupt run, or the reverse."""
+    replacement: Literal["corrupt", "mean", "zero"] = "corrupt"
+    """What noising puts in. Mean and zero are ablations, and need no corrupt prompt."""
+    mean_over: Literal["corrupt", "clean", "both"] | None = None
+    """The prompts that the mean at each position is taken over: by default the corrupt ones, if all have one."""
+    metric: Metric = "logit_diff"
+    at: int | str | list[int | str] | None = None
+    """The positions or spans to patch; by default all."""
+    by: Literal["position", "span"] | None = None
+    """Patch each position, or each named span, by itself. With `at`, only those that it names."""
+    aggregate: Literal["ratio of means", "mean of ratios"] = "ratio of means"
+    drop_bad: bool = False
+    """Leave out, and list, prompts that cannot be used, instead of refusing them all."""
+    checkpoint: Path | None = None
+    """A file that keeps finished work, so that the same call resumes after an interruption."""
+    memory_gb: float = 0.5
+    """About how much to spend on cached activations. It decides how many prompts are worked on at once."""
+    plain: bool = False
+    """One ordinary pass for each patch, sharing nothing: slow, and a check on the fast path."""
+    seed: int = 0
+    """Of the bootstrap."""
+
+    def _settle(self, usual_direction: str) -> None:
+        ablation = self.replacement != "corrupt"
+        object.__setattr__(self, "direction", self.direction or ("noising" if ablation else usual_direction))
+        object.__setattr__(self, "at", checked_at(self.at))
+        rules = {
+            "direction is 'denoising' or 'noising'": self.direction in ("denoising", "noising"),
+            "replacement is 'corrupt', 'mean' or 'zero'": self.replacement in ("corrupt", "mean", "zero"),
+            "a mean or zero replacement ablates the clean run, so it needs direction='noising'": not ablation
+            or self.direction == "noising",
+            "mean_over needs replacement='mean'": self.mean_over is None or self.replacement == "mean",
+            "memory_gb is positive": self.memory_gb > 0,
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"{getattr(self, 'name', 'patching')}: {rule}.")

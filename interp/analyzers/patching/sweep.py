@@ -1,0 +1,194 @@
+"""Runs a sweep: prompts in chunks that fit in memory, and in each chunk every cell."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.analyzers.metrics import fields_needed
+from interp.analyzers.pairs import make_pairs
+from interp.analyzers.patching.donors import Means, locate_place, mean_activations
+from interp.analyzers.patching.effects import summarise_effects
+from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
+from interp.analyzers.patching.rows import Rows
+from interp.analyzers.patching.settings import SweepSettings
+from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.settings import defaults
+from interp.engine import Activations, FastProducts, Model, Patch, Prompt, Replay, Site, Tokenized, Variant
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.store import Checkpoint, to_plain
+
+Variants = Callable[[Replay, Iterable[Patch]], Iterable[Variant]]
+"""Turns each sender's patch into the rerun that is scored."""
+
+_BASELINES = ("clean", "corrupt")
+"""The first rows of a sweep's table; the cells follow."""
+_NO_EFFECT_ON_VALUES = ("checkpoint", "memory_gb", "plain", "seed", "aggregate", "drop_bad")
+
+
+class Sweep:
+    def __init__(self, settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> None:
+        self._settings, self._model = settings, model
+        find_senders(model, settings.site)  # a misspelt site is reported before any fault of the prompts
+        have_corrupt = all(prompt.corrupt is not None for prompt in prompts)
+        over = settings.mean_over or ("corrupt" if have_corrupt else "clean")
+        self._mean_over = (
+            [side for side in _BASELINES if over in (side, "both")] if settings.replacement == "mean" else []
+        )
+        uses_corrupt = settings.replacement == "corrupt" or "corrupt" in self._mean_over
+        at = span_names(prompts) if settings.by == "span" and settings.at is None else settings.at
+        self._pairs = make_pairs(
+            model,
+            prompts,
+            needs=(*fields_needed(settings.metric), *["corrupt"] * uses_corrupt),
+            at=at,
+            aligned=uses_corrupt,
+            sequences=True,
+            drop_bad=settings.drop_bad,
+        )
+        kept = self._pairs.kept
+        if self._mean_over == ["clean"] and len(kept) == 1:
+            raise InterpError("The mean over one prompt is that prompt, so nothing would be ablated. Give several.")
+        self._sides = [side for side in _BASELINES if all(getattr(pair, side) is not None for pair in kept)]
+        self._receiving = "corrupt" if settings.direction == "denoising" else "clean"
+        self.grid = make_grid(model, settings.site, kept, at, settings.by)
+
+    def run(self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str]) -> PatchingResult:
+        settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
+        saved = Checkpoint(settings.checkpoint, self._identity(), (len(_BASELINES) + len(cells), len(kept)))
+        means = mean_activations(self.grid, self._captures_for_mean()) if self._mean_over else {}
+        remaining = int(np.isnan(saved.table[len(_BASELINES) :]).sum())
+        with saved, progress_bar(remaining, getattr(settings, "name", "patching"), " patches") as bar, torch.no_grad():
+            for columns, rows in self._chunks():
+                why_plain = self._run_chunk(rows, means, variants, receivers, saved, columns, bar)
+
+        clean, corrupt, patched = saved.table[0], saved.table[1], saved.table[len(_BASELINES) :]
+        labels = self.grid.labels
+        patched = patched.T.reshape(len(kept), *map(len, labels.values()))
+        findings, cautions = summarise_effects(settings, clean, corrupt if "corrupt" in self._sides else None, patched)
+        return PatchingResult.of(
+            settings,
+            self._model,
+            [pair.clean for pair in kept],
+            cautions=[*self._pairs.cautions, *cautions],
+            axes=list(labels),
+            labels=labels,
+            **findings,
+            kind=self.grid.sites[0].kind,
+            frozen=list(frozen),
+            mean_over=self._mean_over,
+            corrupt_token_ids=[None if pair.corrupt is None else pair.corrupt.ids for pair in kept],
+            dropped=self._pairs.dropped,
+            why_plain=why_plain,
+        )
+
+    def _run_chunk(
+        self,
+        rows: Rows,
+        means: Means,
+        variants: Variants,
+        receivers: Sequence[Site],
+        saved: Checkpoint,
+        columns: slice,
+        bar: Any,
+    ) -> str | None:
+        settings, model, table = self._settings, self._model, saved.table[:, columns]
+        replay = Replay(
+            model,
+            rows.prompts(self._receiving),
+            [*self.grid.sites, *receivers],
+            plain=settings.plain,
+            memory=settings.memory_gb * 1e9,
+        )
+        shared = replay.why_plain is None
+        outputs = {self._receiving: next(replay.outputs([Variant()]))}
+        donated = None
+        for side in (side for side in self._sides if side != self._receiving):
+            outputs[side], donated = self._run_other(rows.prompts(side), shared)
+        for side in self._sides:
+            scores, row = rows.score(outputs[side], shared).numpy(), table[_BASELINES.index(side)]
+            # A fine-tune under the same name, or a metric that was rewritten, shows in the baselines.
+            if (np.abs(scores - row) > 1e-2 * np.abs(scores).max() + 1e-6).any():
+                raise saved.refusal(f"its {side} scores differ, so the model or the metric has changed")
+            row[:] = np.where(np.isnan(row), scores, row)
+
+        waiting = [(i, cell) for i, cell in enumerate(self.grid.cells, len(_BASELINES)) if np.isnan(table[i]).any()]
+        patches = self._patches(rows, [cell for _, cell in waiting], donated, means, skip_prefix=shared)
+        for (index, _), output in zip(waiting, replay.outputs(variants(replay, patches)), strict=True):
+            bar.update(int(np.isnan(table[index]).sum()))
+            table[index] = rows.score(output, shared).numpy()
+            saved.tick()
+        return replay.why_plain
+
+    def _run_other(self, prompts: list[Tokenized], shared: bool) -> tuple[Tensor, Activations | None]:
+        """The output of the side that is not patched and, if it is the donor, its activations."""
+        sites = self.grid.sites if self._settings.replacement == "corrupt" else []
+        if not shared:
+            logits = self._model.capture(prompts, "logits", at=["predicting"])
+            return logits["logits"][logits.mask], self._model.capture(prompts, sites) if sites else None
+        with FastProducts():
+            acts = self._model.capture(prompts, [*sites, last := f"resid_post.{self._model.n_layers - 1}"])
+        return torch.cat([acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]), acts
+
+    def _patches(
+        self, rows: Rows, cells: list[Cell], donated: Activations | None, means: Means, skip_prefix: bool
+    ) -> Iterator[Patch]:
+        replacement, receiving = self._settings.replacement, rows.prompts(self._receiving)
+        donors = (
+            rows.prompts("clean" if self._receiving == "corrupt" else "corrupt")
+            if replacement == "corrupt"
+            else receiving
+        )
+        placements = [locate_place(receiving, donors, place) for place in self.grid.places]
+        if replacement == "zero":  # captured only for its shapes
+            donated = self._model.capture(receiving[0].ids[:2], self.grid.sites)
+        positions = torch.arange(placements[0].where.shape[1])
+        prefix = positions < torch.tensor([[pair.shared_prefix] for pair in rows.owners])
+        for cell in cells:
+            placement, head = placements[cell.place], (...,) if cell.head is None else (..., cell.head, slice(None))
+            where = placement.where
+            if replacement == "mean":
+                values = means[cell.site, cell.place][head][
+                    placement.slot.clamp(max=len(means[cell.site, cell.place]) - 1)
+                ]
+            elif donated is not None and replacement == "zero":
+                values = torch.zeros_like(donated[cell.site][head][0, 0]).expand(
+                    *where.shape, *donated[cell.site][head].shape[2:]
+                )
+            elif donated is not None:
+                values = donated[cell.site][head][torch.arange(len(where))[:, None], placement.source]
+                if skip_prefix:  # up to the first token that differs, the two runs are the same
+                    where = where & ~(prefix & (placement.source == positions))
+            yield Patch(cell.sender, values, where)
+
+    def _chunks(self) -> Iterator[tuple[slice, Rows]]:
+        kept, settings = self._pairs.kept, self._settings
+        sequences = any(pair.answers.are_sequences for pair in kept)
+        rows_per_pair = max(len(p.answers.answer) + len(p.answers.contrast) for p in kept) if sequences else 1
+        longest = max(max(len(pair.clean), len(pair.corrupt or ())) for pair in kept)
+        size = max(1, int(settings.memory_gb * 1e9 / (Replay.bytes_per_token(self._model) * longest * rows_per_pair)))
+        for start in range(0, len(kept), size):
+            columns = slice(start, start + size)
+            yield columns, Rows(self._model, kept[columns], settings.metric, sequences)
+
+    def _captures_for_mean(self) -> Iterator[tuple[list[Tokenized], Activations]]:
+        for _, rows in self._chunks():
+            for side in self._mean_over:
+                prompts = rows.prompts(side)
+                yield prompts, self._model.capture(prompts, self.grid.sites)
+
+    def _identity(self) -> dict[str, Any]:
+        settings = {
+            key: getattr(self._settings, key) for key in defaults(self._settings) if key not in _NO_EFFECT_ON_VALUES
+        }
+        model = {key: value for key, value in self._model.describe().items() if key in ("name", "revision", "dtype")}
+        prompts = [
+            [[side.ids, side.spans] if side else None for side in (pair.clean, pair.corrupt)] + [vars(pair.answers)]
+            for pair in self._pairs.kept
+        ]
+        return to_plain(
+            {"settings": settings, "model": model, "prompts": prompts, "edits": self._model.edits}, brief=True
+        )

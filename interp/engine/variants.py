@@ -1,0 +1,55 @@
+"""What a replay changes: patches, and the components that are held at their unpatched outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxtyping import Bool
+from torch import Tensor
+
+from interp.engine.sites import Site
+from interp.errors import InterpError
+
+STEPS = {
+    "resid_pre": 0,
+    **dict.fromkeys("qkv", 1),
+    "z": 2,
+    "attn_out": 3,
+    "resid_mid": 4,
+    "mlp_in": 5,
+    "mlp_pre": 6,
+    "mlp_post": 6,
+    "mlp_out": 7,
+    "resid_post": 8,
+}
+"""The order, within a block, of the kinds of site at which a replay can share work."""
+_INSIDE = {"attention": ("q", "k", "v", "rot_q", "rot_k"), "mlp": ("mlp_in", "mlp_pre", "mlp_post")}
+
+
+def stage(site: Site) -> tuple[int, int]:
+    """A key that sorts sites in the order of the forward pass."""
+    assert site.layer is not None
+    return site.layer, STEPS[site.kind]
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Put `values` in at `site`, at the tokens `where` is true. Both are laid out like a capture of the prompts."""
+
+    site: Site
+    values: Tensor
+    where: Bool[Tensor, "prompt position"]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One rerun of all the prompts. A `frozen` kind of component keeps its unpatched output unless it is patched."""
+
+    patches: Sequence[Patch] = ()
+    frozen: tuple[Literal["attention", "mlp"], ...] = ()
+
+    def __post_init__(self) -> None:
+        for patch in self.patches:
+            for component in self.frozen:
+                if patch.site.kind in _INSIDE[component]:
+                    raise InterpError(f"A patch at '{patch.site}' can have no effect while {component} is frozen.")
