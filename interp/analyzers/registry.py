@@ -16,6 +16,7 @@ _BUILT_IN = {
     "localisation": "interp.analyzers.recall:Localisation",
     "path-patching": "interp.analyzers.patching:PathPatching",
     "scrubbing": "interp.analyzers.scrubbing:Scrubbing",
+    "dash-attention": "interp.analyzers.dash_attention:DashRouting",
     "lens": "interp.analyzers.lens:Lens",
 }
 

@@ -1,0 +1,174 @@
+"""The edit that swaps layers of a model to DashAttention."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal
+from weakref import WeakKeyDictionary
+
+import torch
+from interp_kernels import Backend, KernelError, Routing, SummaryCache, dash_attention, dash_routing
+from jaxtyping import Bool
+from torch import Tensor
+
+from interp.analyzers.dash_attention.summary_queries import SummaryQueries
+from interp.engine import Attend, Feed, Model, Site
+from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class DashAttention:
+    """`with model.edit(DashAttention(gamma=2.0, layers=range(2, 30))):` makes those layers skip chunks of keys.
+
+    It acts on interp's calls and on the user's own, `generate` included. Chunks count from each prompt's first
+    real token, so padding changes nothing. The settings are those of `interp_kernels.dash_attention`.
+    """
+
+    gamma: float | Mapping[int, float] = 1.0
+    """Larger is sparser, and 0 is dense. One number, or one for each layer, as `calibrate` finds them."""
+    _: KW_ONLY
+    layers: Sequence[int] | None = None
+    """By default those that have a gamma of their own, or else all."""
+    summary_queries: SummaryQueries | None = None
+    """From `fit_summary_queries`. Without them a chunk's summary is its mean key."""
+    chunk_size: int = 64
+    alpha: float = 1.5
+    prior: Literal["centered", "raw"] = "centered"
+    sigma: float = 1e6
+    backend: Backend = "auto"
+    check_model: bool = True
+    """Whether to refuse summary queries that were fitted on another model."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.summary_queries, SummaryQueries | None):
+            raise InterpError(
+                f"`summary_queries` come from `fit_summary_queries` or `SummaryQueries.open`, and are not a "
+                f"{type(self.summary_queries).__name__}."
+            )
+        if self.summary_queries is not None and self.summary_queries.chunk_size != self.chunk_size:
+            raise InterpError(
+                f"These summary queries were fitted for chunk_size={self.summary_queries.chunk_size}, not "
+                f"{self.chunk_size}. Pass that chunk size, or fit them again."
+            )
+        nothing = torch.zeros(0, 1, 1, 1)  # the kernel checks its settings, and then has no work
+        with _as_interp_error():
+            for gamma in self.gamma.values() if isinstance(self.gamma, Mapping) else [self.gamma]:
+                dash_attention(nothing, nothing, nothing, torch.zeros(1, 1), gamma=gamma, **self._kernel_settings())
+
+    def edits(self, model: Model) -> list["DashLayer"]:
+        gammas = self.gamma if isinstance(self.gamma, Mapping) else dict.fromkeys(range(model.n_layers), self.gamma)
+        gammas = dict(zip(layer_numbers(model, list(gammas)), gammas.values(), strict=True))
+        layers = layer_numbers(model, list(gammas) if self.layers is None else self.layers)
+        if self.summary_queries is None:
+            vectors = dict.fromkeys(layers, torch.zeros(model.n_kv_heads, model.d_head))
+        else:
+            vectors = self.summary_queries.vectors
+            if self.check_model:
+                self.summary_queries.check(model)
+        for name, known in (("gamma", gammas), ("summary query", vectors)):
+            if missing := [layer for layer in layers if layer not in known]:
+                raise InterpError(f"There is no {name} for layer {missing[0]}, only for {list(known)}. Set `layers`.")
+        settings = self._kernel_settings()
+        return [DashLayer(f"z.{n}", gammas[n], vectors[n], settings, self.check_model) for n in sorted(layers)]
+
+    def _kernel_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("chunk_size", "alpha", "prior", "sigma", "backend")}
+
+
+def layer_numbers(model: Model, layers: Sequence[int] | None) -> list[int]:
+    """Counted from 0; a negative one counts from the end, and None means all."""
+    if layers is None:
+        return list(range(model.n_layers))
+    count = model.n_layers
+    if (
+        not isinstance(layers, Sequence)
+        or not layers
+        or not all(type(n) is int and -count <= n < count for n in layers)
+    ):
+        raise InterpError(f"`layers` is a list of numbers from 0 to {count - 1} for {model.name}, not {layers!r}.")
+    numbers = [layer % count for layer in layers]
+    if len(set(numbers)) < len(numbers):
+        raise InterpError(f"`layers` names a layer twice: {layers!r}.")
+    return numbers
+
+
+@dataclass
+class _Memory:
+    """One layer's summaries of one batch."""
+
+    summary_query: Tensor
+    cache: SummaryCache = field(default_factory=SummaryCache)
+    keys: int = 0
+    sample: Tensor | None = None
+    """A key from each chunk, the last key among them, by which a KV cache changed by hand is noticed."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DashLayer(Attend):
+    """One layer of a `DashAttention`."""
+
+    gamma: float
+    summary_query: Tensor
+    settings: dict[str, Any]
+    check_model: bool = True
+    """Only recorded, in results."""
+
+    keeps_state: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["memories"] = WeakKeyDictionary()  # not a field, since it is no part of the edit's record
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
+        return self.attend_with(self.gamma, query, key, value, scale, feed)
+
+    def attend_with(self, gamma: float, query: Tensor, key: Tensor, value: Tensor, scale: float, feed: Feed) -> Tensor:
+        keys, valid = _filled(feed)
+        key, value = key[:, :, :keys], value[:, :, :keys]
+        memory = self._memory(key, query.shape[2], feed)
+        options: dict[str, Any] = self.settings | {
+            "scale": scale,
+            "valid": valid,
+            "grid": "sequence",
+            "cache": memory.cache,
+        }
+        with _as_interp_error():
+            # Under autocast the rotation leaves queries and keys wider than the values.
+            out = dash_attention(query.to(value), key.to(value), value, memory.summary_query, gamma=gamma, **options)
+        return out.transpose(1, 2).contiguous()
+
+    def routing(self, gamma: float, query: Tensor, key: Tensor, scale: float, feed: Feed) -> Routing:
+        keys, valid = _filled(feed)
+        options: dict[str, Any] = self.settings | {"scale": scale, "valid": valid, "grid": "sequence"}
+        with _as_interp_error():
+            return dash_routing(query, key[:, :, :keys], self.summary_query.to(key.device), gamma=gamma, **options)
+
+    def _memory(self, key: Tensor, new: int, feed: Feed) -> _Memory:
+        def sample(keys: int) -> Tensor:
+            size = self.settings["chunk_size"]
+            return key[:, :, (keys - 1) % size : keys : size].detach()
+
+        memories, keys = vars(self)["memories"], key.shape[2]
+        memory = memories.get(feed.batch)
+        if memory is None or memory.keys != keys - new or not torch.equal(memory.sample, sample(memory.keys)):
+            memory = memories[feed.batch] = _Memory(self.summary_query.to(key.device))
+        memory.keys, memory.sample = keys, sample(keys).clone()
+        return memory
+
+
+def _filled(feed: Feed) -> tuple[int, Bool[Tensor, "batch key"] | None]:
+    """How many keys there are up to the last query, since a static cache has spares, and which are not padding."""
+    real, keys = feed.key_positions >= 0, feed.key_positions.shape[1]
+    if not real[:, -1].any() and feed.real.any():
+        row, column = feed.real.nonzero()[0].tolist()
+        as_key = int((feed.key_positions[row] == feed.positions[row, column]).nonzero())
+        keys = as_key - column + feed.positions.shape[1]
+    return keys, None if real[:, :keys].all() else real[:, :keys]
+
+
+@contextmanager
+def _as_interp_error() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise InterpError(f"DashAttention: {str(error).replace('`valid`', 'the attention mask')}") from None

@@ -1,0 +1,146 @@
+"""Fitting summary queries so that routing finds the chunks that the dense model attends to.
+
+The authors learn them by training the whole model further. This objective, which leaves the model alone, is ours.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
+from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
+from interp.analyzers.dash_attention.summary_queries import SummaryQueries, fingerprint
+from interp.engine import Attend, FastProducts, Feed, Model, Site
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.store import to_plain
+
+_QUERIES = 256  # sampled from each prompt
+_DECAY = 1e-4  # on the summary query's squared norm, which is otherwise unbounded once pooling is a hard maximum
+
+
+class Example(NamedTuple):
+    """One layer's view of one prompt."""
+
+    query: Float[Tensor, "head query d"]
+    positions: Int[Tensor, "query"]
+    key: Float[Tensor, "kv_head key d"]
+    mass: Float[Tensor, "kv_head group query chunk"]
+    scale: float
+
+
+def fit_summary_queries(
+    model: Model,
+    prompts: Any,
+    *,
+    layers: Sequence[int] | None = None,
+    chunk_size: int = 64,
+    steps: int = 40,
+    seed: int = 0,
+) -> SummaryQueries:
+    """`fit_summary_queries(model, texts)` learns how each layer should pool a chunk's keys for routing.
+
+    It minimises the cross-entropy from the dense model's attention on earlier chunks to a softmax of the
+    routing scores. The last quarter of the prompts, and at least one, is held out: `metrics` has the loss there
+    beside that of mean keys. A few long prompts are enough, and all their keys are held in memory.
+    """
+    DashAttention(chunk_size=chunk_size)  # checks it
+    if type(steps) is not int or steps < 1:
+        raise InterpError(f"`steps` is a whole number above 0, not {steps!r}.")
+    chosen = sorted(layer_numbers(model, layers))
+    usable = [prompt for prompt in model.tokenize(prompts) if len(prompt) > 2 * chunk_size]
+    if len(usable) < 2:
+        raise InterpError(
+            f"Fitting needs two prompts of more than {2 * chunk_size} tokens, one of them to hold out, and has "
+            f"{len(usable)}: in a shorter one no token has a choice of chunks. Give longer ones or lower chunk_size."
+        )
+    generator = torch.Generator().manual_seed(seed)
+    collectors = [_Collector(f"z.{layer}", chunk_size, generator) for layer in chosen]
+    with model.edit(collectors), FastProducts():
+        model.capture(usable, collectors[-1].site, at=-1, batch_size=1)
+
+    training = len(usable) - max(len(usable) // 4, 1)
+    order = sorted(range(len(usable)), key=collectors[0].rows.__getitem__)  # captures take the longest first
+    vectors, losses = {}, []
+    with progress_bar(len(chosen), "fit", "layer") as bar:
+        for layer, collector in zip(chosen, collectors, strict=True):
+            examples = [collector.examples[index] for index in order]
+            vectors[layer], *pair = fit_layer(examples[:training], examples[training:], chunk_size, steps)
+            losses.append(pair)
+            bar.update()
+    fitted, mean_keys = torch.tensor(losses).T
+    metrics = {
+        "held_out_loss": float(fitted.mean()),
+        "held_out_loss_of_mean_keys": float(mean_keys.mean()),
+        "by_layer": {
+            "layer": chosen,
+            "held_out_loss": fitted.tolist(),
+            "held_out_loss_of_mean_keys": mean_keys.tolist(),
+        },
+    }
+    settings = {"steps": steps, "seed": seed, "prompts": len(usable), "held_out": len(usable) - training}
+    settings |= {"tokens": sum(map(len, usable)), "edits": to_plain(model.edits, brief=True)}
+    return SummaryQueries(vectors, chunk_size, metrics, settings, model.describe(), fingerprint(model, chosen))
+
+
+def routing_loss(examples: Sequence[Example], summary_query: Tensor, log_gamma: Tensor, chunk_size: int) -> Tensor:
+    """Nats per unit of attention on earlier chunks, so a head that reads only its own chunk counts for little."""
+    total = summary_query.new_zeros(())
+    for query, positions, key, mass, scale in examples:
+        scores = log_gamma.exp() * chunk_scores(query, key, summary_query, scale, chunk_size)
+        later = torch.arange(scores.shape[-1]) >= positions[:, None] // chunk_size
+        total = total - (mass * scores.masked_fill(later, -1e9).log_softmax(-1)).sum()
+    return total / max(sum(float(example.mass.sum()) for example in examples), 1e-20)
+
+
+def fit_layer(
+    training: Sequence[Example], held_out: Sequence[Example], chunk_size: int, steps: int
+) -> tuple[Float[Tensor, "kv_head d"], float, float]:
+    """The summary query, its held-out loss, and that of mean keys. Each has its own best sharpness."""
+    summary_query = torch.zeros(len(training[0].key), training[0].key.shape[2], requires_grad=True)
+    log_gamma = torch.zeros((), requires_grad=True)
+
+    def minimise(parameters: list[Tensor], iterations: int) -> float:
+        def objective() -> Tensor:
+            summary_query.grad = log_gamma.grad = None
+            loss = (
+                routing_loss(training, summary_query, log_gamma, chunk_size)
+                + _DECAY * summary_query.square().sum(1).mean()
+            )
+            loss.backward(inputs=parameters)
+            return loss.detach()
+
+        torch.optim.LBFGS(parameters, max_iter=iterations, tolerance_change=1e-5, line_search_fn="strong_wolfe").step(
+            objective
+        )
+        return float(routing_loss(held_out, summary_query.detach(), log_gamma.detach(), chunk_size))
+
+    mean_keys = minimise([log_gamma], 10)
+    fitted = minimise([summary_query, log_gamma], steps)
+    return summary_query.detach(), fitted, mean_keys
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Collector(Attend):
+    """Dense attention that keeps an `Example` of each prompt."""
+
+    chunk_size: int
+    generator: torch.Generator
+    examples: list[Example] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
+        first = 2 * self.chunk_size  # the first token with a choice
+        positions = first + torch.randperm(key.shape[2] - first, generator=self.generator)[:_QUERIES]
+        asking, keys = query[0, :, positions].float().cpu(), key[0].float().cpu().contiguous()
+        self.examples.append(
+            Example(asking, positions, keys, chunk_mass(asking, positions, keys, scale, self.chunk_size), scale)
+        )
+        self.rows.append(int(feed.rows))
+        out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).contiguous()

@@ -1,0 +1,145 @@
+"""Loss against sparsity as a table and a plot, and a routing map for each layer."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from interp.analyzers.result import Result
+from interp.report import Block, Curve, Curves, Fold, Note, Table, number
+
+_METHODS = {"dash": "DashAttention", "top_k": "top-k blocks"}
+
+
+class DashRoutingResult(Result):
+    """`points[i]["dash"]` and `points[i]["top_k"]` score one target sparsity; `points[i]["maps"]` go with `layers`."""
+
+    def records(self) -> list[dict[str, Any]]:
+        dense = {"method": "dense", "target": 0.0, "sparsity": 0.0, "loss": self["dense_loss"]}
+        sparse = [
+            {
+                "method": method,
+                "target": point["target"],
+                "sparsity": point[method]["sparsity"],
+                "loss": point[method]["loss"],
+            }
+            | {f"over_dense_{end}": point[method]["over_dense"][end] for end in ("low", "high")}
+            for point in self["points"]
+            for method in _METHODS
+        ]
+        return [row | {"perplexity": _perplexity(row["loss"])} for row in (dense, *sparse)]
+
+    def findings(self) -> list[Block]:
+        summaries = "mean keys" if self.settings["summary_queries"] is None else "fitted summary queries"
+        note = (
+            f"{len(self['layers'])} sparse layers, chunks of {self['chunk_size']}, {summaries}, "
+            f"{self['tokens']:,} tokens scored. The model was not adapted to sparse attention, whereas the method's "
+            "authors train theirs further."
+        )
+        *others, sparsest = self["points"]
+        folded = [Fold(f"Routing at {point['dash']['sparsity']:.1%} sparsity", [self._maps(point)]) for point in others]
+        return [Note(note), self._table(), self._curves(), self._maps(sparsest), *folded, self._gammas()]
+
+    def _table(self) -> Table:
+        def scores(loss: float | None) -> list[str]:
+            return [number(loss, ".4f"), number(_perplexity(loss), ".2f")]
+
+        rows = [["dense", "0.0%", *scores(self["dense_loss"]), "", ""]]
+        for point in self["points"]:
+            for method, name in _METHODS.items():
+                found, versus = point[method], _interval(point["dash_over_top_k"]) if method == "dash" else ""
+                rows.append(
+                    [name, f"{found['sparsity']:.1%}", *scores(found["loss"]), _interval(found["over_dense"]), versus]
+                )
+        caption = (
+            "Sparsity is the measured share of visible chunks skipped in the sparse layers. Top-k reads as many chunks "
+            "in each layer, ranked by the same summaries. Loss is in nats per token, and the 95% intervals "
+            "resample runs of tokens."
+        )
+        return Table(
+            ["attention", "sparsity", "loss", "perplexity", "minus dense", "minus top-k"], rows, caption=caption
+        )
+
+    def _curves(self) -> Curves:
+        curves = []
+        for method, name in _METHODS.items():
+            found = [point[method] for point in self["points"]]
+            mean, low, high = ([0.0, *(one["over_dense"][part] for one in found)] for part in ("mean", "low", "high"))
+            curves.append(
+                Curve(name, [0.0, *(100 * one["sparsity"] for one in found)], mean, low, high, method == "top_k")
+            )
+        return Curves(curves, "chunks skipped (%)", "loss above dense (nats per token)", "Loss against sparsity")
+
+    def _maps(self, point: Mapping[str, Any]) -> "RoutingMaps":
+        return RoutingMaps(
+            point["maps"],
+            self["layers"],
+            max(len(prompt["token_ids"]) for prompt in self.prompts),
+            f"Routing by layer at {point['dash']['sparsity']:.1%} sparsity",
+            "The longest prompt, averaged over KV heads. A token's own chunk, on the diagonal, is always read.",
+        )
+
+    def _gammas(self) -> Fold:
+        columns = ["layer", *(f"gamma, sparsity for {point['target']:.0%}" for point in self["points"])]
+        rows = [
+            [
+                str(layer),
+                *(f"{p['gammas'][str(layer)]:.3g}, {p['dash']['sparsity_by_layer'][i]:.1%}" for p in self["points"]),
+            ]
+            for i, layer in enumerate(self["layers"])
+        ]
+        return Fold("Calibration by layer", [Table(columns, rows)])
+
+
+@dataclass(frozen=True)
+class RoutingMaps:
+    """A small picture for each layer. It appears in pages only, through the template of any other plot."""
+
+    maps: Sequence[Sequence[Sequence[float]]]
+    layers: Sequence[int]
+    tokens: int
+    title: str
+    caption: str
+    x_label: ClassVar[str] = "key position"
+    y_label: ClassVar[str] = "query position"
+    template: ClassVar[str] = "curves"
+
+    def terminal(self) -> None:
+        return None
+
+    def data_url(self) -> str:
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        columns = min(len(self.maps), 6)
+        rows = -(-len(self.maps) // columns)
+        with matplotlib.rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
+            figure = Figure(figsize=(1.4 * columns + 1.4, 1.45 * rows + 0.6), layout="constrained")
+            grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+            for axes in grid.flat[len(self.maps) :]:
+                axes.set_visible(False)
+            for axes, layer, triangle in zip(grid.flat, self.layers, self.maps, strict=False):
+                square = np.array([[*row, *[np.nan] * (len(triangle) - len(row))] for row in triangle], dtype=float)
+                extent = (0, self.tokens, self.tokens, 0)
+                picture = axes.imshow(square, cmap="Blues", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+                axes.text(0.97, 0.97, f"layer {layer}", transform=axes.transAxes, ha="right", va="top")
+                axes.spines[["top", "right"]].set_visible(False)
+            figure.supxlabel(self.x_label)
+            figure.supylabel(self.y_label)
+            figure.colorbar(picture, ax=grid, label="share of tokens that read the chunk", shrink=min(2 / rows, 1))
+            image = io.BytesIO()
+            figure.savefig(image, format="svg", dpi=150, metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _perplexity(loss: float | None) -> float | None:
+    return None if loss is None or loss > 700 else math.exp(loss)
+
+
+def _interval(difference: Mapping[str, float | None]) -> str:
+    mean, low, high = (number(difference[part], "+.3f") for part in ("mean", "low", "high"))
+    return f"{mean} ({low} to {high})"
