@@ -1,0 +1,7 @@
+"""Causal scrubbing."""
+
+from interp.analyzers.scrubbing.analyzer import Scrubbing
+from interp.analyzers.scrubbing.hypothesis import Claim
+from interp.analyzers.scrubbing.view import ScrubbingResult
+
+__all__ = ["Claim", "Scrubbing", "ScrubbingResult"]

@@ -1,0 +1,132 @@
+"""Causal scrubbing, after Chan et al. 2022: resample all that a hypothesis calls irrelevant, and see what is left."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from interp.analyzers.metrics import Metric, Scorer, fields_needed, gap_is_negligible, metric_label
+from interp.analyzers.pairs import make_pairs
+from interp.analyzers.scrubbing.classes import Layout, describe, layouts
+from interp.analyzers.scrubbing.hypothesis import read_hypothesis
+from interp.analyzers.scrubbing.scrubber import Scrubber
+from interp.analyzers.scrubbing.tree import Node, bind
+from interp.analyzers.scrubbing.view import ScrubbingResult
+from interp.engine import FastProducts, Model, Prompt
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.stats.estimates import estimate_mean, estimate_ratio
+
+_TOKENS_AT_ONCE = 2048
+_RUNS = ("scrubbed", "null", "random")
+Scores = dict[str, NDArray[np.float64]]
+"""For `clean` and each of the runs, the metric `[draw, prompt]`."""
+
+
+@dataclass(frozen=True)
+class Scrubbing:
+    """Causal scrubbing: how much of a behaviour is left when all that a hypothesis calls irrelevant is resampled."""
+
+    hypothesis: Any
+    """The output's claimed parents: a list of `Claim`s or of dicts with their fields, or the path of a JSON file."""
+    metric: Metric = "logit_diff"
+    draws: int = 10
+    seed: int = 0
+
+    name: ClassVar[str] = "scrubbing"
+    result_type: ClassVar[type] = ScrubbingResult
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hypothesis", read_hypothesis(self.hypothesis))
+        if self.draws < 1:
+            raise InterpError(f"scrubbing.draws is at least 1, not {self.draws}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> ScrubbingResult:
+        unembedding = model.weights.unembedding()
+        if model.edits:
+            raise InterpError(
+                "Scrubbing splits the residual among paths, and cannot tell which of them an active edit belongs to. "
+                "Run it outside `with model.edit(...)`."
+            )
+        roots = bind(model, self.hypothesis)
+        examples = make_pairs(model, prompts, needs=fields_needed(self.metric), aligned=False).kept
+        groups = layouts(examples, roots)
+        random = np.random.default_rng(self.seed % 2**64)
+        scores = {run: np.empty((1 if run == "clean" else self.draws, len(examples))) for run in ("clean", *_RUNS)}
+        with FastProducts(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
+            for layout in groups:
+                residuals = self._residuals(Scrubber(model, roots, layout, random), layout, random, bar.update)
+                clean_logits = unembedding.logits(residuals["clean"][0]) if self.metric == "kl" else None
+                scorer = Scorer(model, self.metric, [example.answers for example in layout.examples], clean_logits)
+                columns = [example.index for example in layout.examples]
+                for run, draws in residuals.items():
+                    scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
+
+        findings = self._summary(scores) | {"claims": _claims(roots, groups), "layouts": len(groups)}
+        return ScrubbingResult.of(self, model, [example.clean for example in examples], **findings)
+
+    def _residuals(
+        self, scrubber: Scrubber, layout: Layout, random: np.random.Generator, advance: Callable[[int], object]
+    ) -> dict[str, Float[Tensor, "draw prompt d_model"]]:
+        own = np.arange(len(layout.examples))
+        rows, size = np.tile(own, self.draws), max(_TOKENS_AT_ONCE // len(layout.examples[0].clean), 1)
+        # All three runs share these donors, so a hypothesis about parts that do nothing recovers exactly zero.
+        rest = layout.anyone.draw(rows, random)
+        found = {"clean": [scrubber.unscrubbed(own)], "random": [scrubber.unscrubbed(rest)]}
+        for run in ("scrubbed", "null"):
+            for start in range(0, len(rows), size):
+                chunk = slice(start, start + size)
+                found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], null=run == "null"))
+                advance(len(found[run][-1]))
+        return {run: torch.cat(chunks).unflatten(0, (-1, len(own))) for run, chunks in found.items()}
+
+    def _summary(self, scores: Scores) -> dict[str, Any]:
+        values = {run: draws.mean(0) for run, draws in scores.items()}
+        changes = {run: np.abs(scores[run] - scores["clean"]).mean(0) for run in _RUNS}
+        clean, random = float(values["clean"].mean()), float(values["random"].mean())
+        recovered, cautions = None, []
+        if gap_is_negligible(clean, random, self.metric):
+            cautions.append(
+                f"The {metric_label(self.metric)} is {clean:.4g} on the prompts and {random:.4g} on random donors, so "
+                "there is nothing to recover. Do the prompts' answers differ, and does the model know them?"
+            )
+        else:
+            gap = values["clean"] - values["random"]
+            recovered = {
+                run: estimate_ratio([values[run] - values["random"]], [gap], self.seed) for run in ("scrubbed", "null")
+            }
+            if recovered["scrubbed"].low is None:
+                cautions.append("The prompts do not score reliably above random donors, so the share has no interval.")
+        return {
+            "cautions": cautions,
+            "metric": metric_label(self.metric),
+            "recovered": recovered,
+            "means": {run: estimate_mean(samples, seed=self.seed) for run, samples in values.items()},
+            "mean_absolute_changes": {run: estimate_mean(samples, seed=self.seed) for run, samples in changes.items()},
+            "values": values,
+            "absolute_changes": changes,
+        }
+
+
+def _claims(roots: Sequence[Node], groups: Sequence[Layout]) -> list[dict[str, Any]]:
+    """The tree, flattened depth first, with how freely each claim's donors were drawn."""
+    claims = []
+    for node in (node for root in roots for node in root.walk()):
+        counts = np.concatenate([layout.donors[node].counts for layout in groups])
+        claims.append(
+            {
+                "depth": node.depth,
+                "site": str(node.claim),
+                "at": node.claim.at,
+                "into": node.claim.into,
+                "agree": describe(node.claim.features),
+                "fewest_donors": counts.min(),
+                "median_donors": np.median(counts),
+            }
+        )
+    return claims

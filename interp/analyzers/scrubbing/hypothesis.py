@@ -1,0 +1,90 @@
+"""A hypothesis as people write it: a tree of claims, in Python or JSON. Nothing here needs a model."""
+
+import json
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from interp.engine import At, Prompt, checked_at
+from interp.errors import InterpError, suggest
+from interp.inputs.decoding import read_text
+
+Feature = str | int | Callable[[Prompt], Hashable]
+"""`"answer"`, `"contrast"`, the tokens of a span or at a position, or any function of a prompt."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`Claim("z.9.9", agree="IO", at=-1)`: all that matters in this head's output is the name at the span IO.
+
+    A claim is about one path, from `site` to the claim that lists it among its `parents`, or to the output.
+    """
+
+    site: str | Sequence[str]
+    """`embed`, a head, `attn_out.L`, `mlp_out.L`, or `resid_post.L` for all up to there. Several share a donor."""
+    agree: Feature | Sequence[Feature]
+    """What a donor must have in common with the input that it stands in for."""
+    parents: Sequence["Claim"] = ()
+    """What matters among the inputs of `site`. With none, it runs on its donor as that is."""
+    _: KW_ONLY
+    at: At | None = None
+    """The positions at which the output matters; by default all."""
+    into: Literal["q", "k", "v"] | None = None
+    """Under a claim about heads, the one input of theirs that this feeds; by default all three."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "site", _listed(self.site))
+        object.__setattr__(self, "agree", _listed(self.agree))
+        object.__setattr__(self, "parents", [_claim(parent) for parent in _listed(self.parents)])
+        object.__setattr__(self, "at", checked_at(self.at))
+        if not self.site or not all(isinstance(name, str) for name in self.site):
+            raise InterpError(f"A claim's `site` is a name such as 'z.9.9', or several, not {self.site!r:.80}.")
+        for feature in self.features:
+            if isinstance(feature, bool) or not (isinstance(feature, str | int) or callable(feature)):
+                raise InterpError(
+                    f"`agree` takes 'answer', 'contrast', spans, positions and functions of a prompt, not {feature!r}. "
+                    "An empty list lets any prompt donate."
+                )
+        if self.into not in (None, "q", "k", "v"):
+            raise InterpError(f"`into` is 'q', 'k' or 'v', not {self.into!r}.")
+
+    @property
+    def features(self) -> list[Feature]:
+        return _listed(self.agree)
+
+    def __str__(self) -> str:
+        return " + ".join(self.site)
+
+
+def read_hypothesis(given: Any) -> list[Claim]:
+    """The output's claimed parents, from claims, dicts with their fields, or the path of a JSON file of those."""
+    if isinstance(given, str | os.PathLike):
+        inline = isinstance(given, str) and given.lstrip()[:1] in ("[", "{")
+        try:
+            given = json.loads(str(given) if inline else read_text(Path(given).expanduser()))
+        except (ValueError, RecursionError) as error:
+            raise InterpError(f"The hypothesis{'' if inline else f' in {given}'} is not valid JSON: {error}.") from None
+    if not (claims := [_claim(claim) for claim in _listed(given)]):
+        raise InterpError("The hypothesis is empty. It needs a claim, such as {'site': 'z.9.9', 'agree': 'answer'}.")
+    return claims
+
+
+def _claim(given: Any) -> Claim:
+    if isinstance(given, Claim):
+        return given
+    if not isinstance(given, Mapping):
+        raise InterpError(f"A claim is a `Claim`, or an object with a 'site' and an 'agree', not {given!r:.80}.")
+    names = [field.name for field in fields(Claim)]
+    written = {key: value for key, value in given.items() if (key, value) != ("type", "Claim")}  # as results record it
+    for key in written:
+        if key not in names:
+            raise InterpError(f"A claim has no field {key!r}.{suggest(str(key), names)} It has: {', '.join(names)}.")
+    if missing := [name for name in ("site", "agree") if name not in written]:
+        raise InterpError(f"The claim {dict(given)!r:.80} needs the field {missing[0]!r}.")
+    return Claim(**written)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]

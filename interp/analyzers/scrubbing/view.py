@@ -1,0 +1,87 @@
+"""The share that a hypothesis recovers, beside its null, and the prompts that it explains worst."""
+
+from typing import Any
+
+import numpy as np
+
+from interp.analyzers.result import Result
+from interp.report import Block, Curve, Curves, Note, Table, number
+from interp.report.estimates import with_interval
+
+_WORST = 5
+_LABELS = {"clean": "unscrubbed", "scrubbed": "hypothesis", "null": "null: random donors", "random": "a random prompt"}
+
+
+class ScrubbingResult(Result):
+    """`recovered["scrubbed"]` is (scrubbed - random) / (clean - random), a ratio of means; None without a gap.
+
+    `values[run][prompt]` and `absolute_changes[run][prompt]` are means over the draws.
+    """
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {"prompt": index}
+            | {run: values[index] for run, values in self["values"].items()}
+            | {f"{run}_absolute_change": changes[index] for run, changes in self["absolute_changes"].items()}
+            for index in range(len(self.prompts))
+        ]
+
+    def findings(self) -> list[Block]:
+        shares = {run: with_interval(share, ".0%") for run, share in (self["recovered"] or {}).items()}
+        blocks: list[Block] = [self._runs(shares), self._claims(), self._changes(), self._worst()]
+        if not shares:
+            return blocks
+        verdict = (
+            f"The hypothesis recovers {shares['scrubbed']} of the {self['metric']}; with random donors the same tree "
+            f"recovers {shares['null']}. Passing does not prove a hypothesis."
+        )
+        return [Note(verdict), *blocks]
+
+    def _runs(self, shares: dict[str, str]) -> Table:
+        changes = self["mean_absolute_changes"]
+        rows = [
+            [
+                label,
+                with_interval(self["means"][run], ".3f"),
+                with_interval(changes.get(run), ".3f"),
+                shares.get(run, "-"),
+            ]
+            for run, label in _LABELS.items()
+        ]
+        caption = (
+            f"{len(self.prompts)} prompts, {self.settings['draws']} draws; 95% intervals over prompts. Errors of "
+            "opposite sign cancel in the mean, but not in the absolute change from each prompt's own value."
+        )
+        return Table(["run", self["metric"], "absolute change", "recovered"], rows, caption=caption)
+
+    def _claims(self) -> Table:
+        rows = [
+            [
+                f"{'· ' * claim['depth']}{claim['site']}" + (f" into {claim['into']}" if claim["into"] else ""),
+                "all" if claim["at"] is None else str(claim["at"]),
+                claim["agree"],
+                str(claim["fewest_donors"]),
+                f"{claim['median_donors']:g}",
+            ]
+            for claim in self["claims"]
+        ]
+        caption = "A dot marks a parent of the claim above it."
+        if self["layouts"] > 1:
+            caption += f" All donors, random ones too, stay within {self['layouts']} groups of prompts that line up."
+        return Table(["claim", "at", "donors agree on", "fewest donors", "median"], rows, "Hypothesis", caption)
+
+    def _changes(self) -> Curves:
+        ranks = list(range(1, len(self.prompts) + 1))
+        curves = [
+            Curve(_LABELS[run], ranks, np.sort(self["absolute_changes"][run]).tolist(), control=run == "null")
+            for run in ("scrubbed", "null")
+        ]
+        return Curves(curves, "prompts, in order of change", "absolute change", "Change in each prompt")
+
+    def _worst(self) -> Table:
+        columns = [self["values"]["clean"], self["values"]["scrubbed"], self["absolute_changes"]["scrubbed"]]
+        rows = [
+            [str(index), "".join(self.prompts[index]["tokens"])[-80:], *(number(c[index], ".3f") for c in columns)]
+            for index in np.argsort(columns[-1])[::-1][:_WORST]
+        ]
+        return Table(["prompt", "text", "unscrubbed", "scrubbed", "absolute change"], rows, "Explained worst")
