@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from interp.analyzers.edges.eap_view import EAPResult
 from interp.analyzers.edges.gradients import edge_scores
-from interp.analyzers.edges.replacements import Replacement
-from interp.analyzers.edges.trials import Trials
+from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
+from interp.analyzers.edges.singles import exact_changes
+from interp.analyzers.edges.trials import Trials, finite
 from interp.analyzers.metrics import Metric, gap_is_negligible
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
@@ -30,7 +31,7 @@ class EAP:
     metric: Metric = "logit_diff"
     replacement: Replacement = "corrupt"
     verify: int = 10
-    """Ablate this many of the largest edges one at a time, and as many random ones. Each costs one pass."""
+    """Ablate this many of the largest edges one at a time, and as many random ones."""
     drop_bad: bool = False
     seed: int = 0
 
@@ -51,17 +52,14 @@ class EAP:
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
         trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
-        graph, estimates = trials.graph, self._estimates(trials)
+        graph, (estimates, full, empty) = trials.graph, self._estimates(trials)
         mean = estimates.mean(0, dtype=np.float64)
         order = np.argsort(-np.abs(mean), kind="stable")
         checked, rest = order[: self.verify], order[self.verify :]
         random = np.random.default_rng(self.seed).permutation(rest)[: self.verify]
 
-        singles = [graph.exists & ~graph.select(torch.tensor([edge])) for edge in (*checked, *random)]
-        ablations = [trials.keeping_edges(kept) for kept in (torch.zeros_like(graph.exists), *singles)]
-        clean, (corrupt, *ablated) = trials.measure(ablations, "verify")
-        exact = {edge: values - clean for edge, values in zip((*checked, *random), ablated, strict=True)}
-        names = graph.names(graph.exists)
+        names, verified = graph.names(graph.exists), [*checked, *random]
+        exact = dict(zip(verified, exact_changes(trials, [names[edge] for edge in verified]), strict=True))
 
         def listed(edge: int) -> dict[str, Any]:
             return {
@@ -78,13 +76,15 @@ class EAP:
             return laid
 
         cautions = trials.cautions
-        if gap_is_negligible(clean.mean(), corrupt.mean(), self.metric):
-            gap = clean.mean() - corrupt.mean()
-            cautions = [*cautions, f"Ablating every edge moves the metric by only {gap:.2g}: little is explained."]
+        if gap_is_negligible(full, empty, self.metric):
+            flat = (
+                f"Ablating every edge moves the metric by only {abs(full - empty):.2g}, so there is little to explain."
+            )
+            cautions = [*cautions, flat]
         spread = estimates.std(0, ddof=1) / len(estimates) ** 0.5 if len(estimates) > 1 else None
         findings = {
-            "clean": clean.mean(),
-            "corrupt": corrupt.mean(),
+            "full": full,
+            "empty": empty,
             "axes": ["sender", "receiver"],
             "senders": graph.senders,
             "receivers": graph.receivers,
@@ -95,19 +95,16 @@ class EAP:
         }
         return EAPResult.of(self, model, trials.prompts, cautions=cautions, **findings, **trials.record)
 
-    def _estimates(self, trials: Trials) -> NDArray[Any]:
-        """`[prompt, edge]`."""
-        exact = torch.promote_types(trials.model.dtype, torch.float32)
-        estimates = torch.empty(len(trials.prompts), len(trials.graph), dtype=exact)
-        with progress_bar(len(trials.prompts) * self.steps, "eap", "run") as bar:
-            # On GPT-2 the graph for the backward pass is about three times the senders' differences, and each
-            # step's gradients a third of them.
-            for chunk in trials.chunks(weight=1.5 + self.steps / 10):
+    def _estimates(self, trials: Trials) -> tuple[NDArray[Any], float, float]:
+        """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
+        count, exists = len(trials.prompts), trials.graph.exists
+        dtype = np.float64 if trials.model.dtype == torch.float64 else np.float32
+        estimates, full, empty = np.empty((count, len(trials.graph)), dtype), 0.0, 0.0
+        with progress_bar(count * self.steps, "eap", "run") as bar:
+            # The graph of a backward pass outweighs an ablated pass, and each step keeps its gradients.
+            for chunk in trials.chunks(SENDER_SITES, weight=1.5 + self.steps / 10):
                 scores = edge_scores(trials, chunk, self.steps, bar.update)
-                estimates[chunk.rows] = scores.cpu()[:, trials.graph.exists]
-        if not estimates.isfinite().all():
-            raise InterpError(
-                "Some gradients are NaN or infinite, so the edges cannot be scored. Check the metric, or load the "
-                "model with dtype='float32'."
-            )
-        return estimates.numpy()
+                estimates[chunk.rows] = finite(scores.cpu()[:, exists], "The metric's gradient")
+                full += chunk.full.sum() / count
+                empty += trials.score(chunk, trials.keeping_edges(torch.zeros_like(exists))).sum() / count
+        return estimates, full, empty

@@ -49,7 +49,7 @@ class EAPResult(Result):
         method = "EAP" if steps == 1 else f"EAP-IG ({steps} steps)"
         summary = (
             f"{method} scored {len(self._ranked()):,} edges on {len(self.prompts)} prompt(s). The mean {metric} is "
-            f"{number(self['clean'], '+.3g')}, and {number(self['corrupt'], '+.3g')} with every edge "
+            f"{number(self['full'], '+.3g')}, and {number(self['empty'], '+.3g')} with every edge "
             f"{replacement_label(self)}."
         )
         return [Note(summary), self._largest(metric), *self._check(), self._graph(), self._map(), *dropped_rows(self)]

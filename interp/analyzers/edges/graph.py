@@ -62,13 +62,16 @@ class EdgeGraph:
         first = layer * sum(map(self._width, kinds)) + sum(map(self._width, kinds[: kinds.index(kind)]))
         return slice(first, first + self._width(kind))
 
+    def attending(self, layer: int) -> slice:
+        """All the receivers at a layer's `q`, `k` and `v`."""
+        return slice(self.received("q", layer).start, self.received("v", layer).stop)
+
     @cached_property
     def exists(self) -> EdgeSet:
         readable = torch.full((len(self.receivers),), len(self.senders))
         for layer in range(self.n_layers):
             heads = self.sent("z", layer)
-            for kind in "qkv":
-                readable[self.received(kind, layer)] = heads.start
+            readable[self.attending(layer)] = heads.start
             readable[self.received("mlp_in", layer)] = heads.start if self.parallel else heads.stop
         return torch.arange(len(self.senders))[:, None] < readable
 

@@ -31,7 +31,8 @@ class Roster:
             if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
                 raise InterpError(
                     f"This result ranks the {candidate.unit}s of a model of another shape than {trials.model.name}: "
-                    f"{list(scored.shape)} with {scored.sum()} scored, not {list(shape)} with {self.total}."
+                    f"{list(scored.shape)} with {scored.sum()} scored, not {list(shape)} with {self.total}. "
+                    "A sweep must cover every layer and head."
                 )
         check_heads(trials.model, candidate.heads)
         self._entries: dict[Hashable, int] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,7 +18,7 @@ from interp.analyzers.edges.replacements import Donors, Replacement, template_si
 from interp.analyzers.edges.routing import Router, layers_of
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.pairs import Pair, Pairs, make_pairs
-from interp.engine import At, Edit, FastProducts, Model, Prompt, Tokenized
+from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -35,11 +35,29 @@ class Chunk:
     prompts: list[Tokenized]
     donors: Donors
     scorer: Scorer
-    clean: Float[Tensor, "prompt"]
+    clean: Activations
+    full: NDArray[np.float64]
+    """Each prompt's metric with nothing ablated."""
+
+    @cached_property
+    def live(self) -> Bool[Tensor, "prompt position"]:
+        """The tokens that may differ from their replacement."""
+        lengths = torch.tensor([len(prompt) for prompt in self.prompts])
+        first = torch.zeros_like(lengths) if self.donors.unchanged is None else self.donors.unchanged
+        positions = torch.arange(int(lengths.max()))
+        return (first[:, None] <= positions) & (positions < lengths[:, None])
+
+    def difference(self, site: str) -> Float[Tensor, "prompt position ..."]:
+        """`replacement - output` at a sending site, in at least float32, and zero where not `live`."""
+        output = self.clean[site].to(torch.promote_types(self.clean[site].dtype, torch.float32))
+        rows, positions = torch.arange(len(output))[:, None], torch.arange(output.shape[1])
+        difference = self.donors.at(site, rows, positions, output) - output
+        difference[~self.live] = 0
+        return difference
 
 
 class Trials:
-    """`clean, ablated = trials.measure([trials.keeping_edges(kept)], "label")` scores each prompt both ways."""
+    """`full, ablated = trials.measure([trials.keeping_edges(kept)], "label")` scores each prompt both ways."""
 
     def __init__(
         self,
@@ -96,32 +114,37 @@ class Trials:
 
     def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
-        clean, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
+        full, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
         with progress_bar(values.size, label, "run") as bar:
             for chunk in self.chunks():
-                clean[chunk.rows] = chunk.clean.cpu().numpy()
+                full[chunk.rows] = chunk.full
                 for index, ablation in enumerate(ablations):
-                    with FastProducts(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
-                        scores = chunk.scorer.of_residual(self._last(chunk.prompts))
-                    values[index, chunk.rows] = scores.cpu().numpy()
+                    values[index, chunk.rows] = self.score(chunk, ablation)
                     bar.update(len(chunk.rows))
-        return clean, values
+        return full, values
 
-    def chunks(self, weight: float = 1.0) -> Iterator[Chunk]:
-        """Prompts of similar length. `weight` is the memory that a token needs, relative to an ablated pass."""
+    def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
+        with FastProducts(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
+            last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
+            return finite(chunk.scorer.of_residual(last), "The metric")
+
+    def chunks(self, sites: Sequence[str | Site] = (), weight: float = 1.0) -> Iterator[Chunk]:
+        """Prompts of similar length, with these sites of their clean run. `weight` is the memory that a token
+        will need, relative to an ablated pass."""
         per_token = len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
         waiting = sorted(range(len(self.prompts)), key=lambda row: -len(self.prompts[row]))
         while waiting:
             count = max(1, int(_BYTES_OF_DIFFERENCES / per_token / len(self.prompts[waiting[0]])))
             rows, waiting = waiting[:count], waiting[count:]
             with FastProducts(), torch.no_grad():
-                chunk = self._chunk(rows)
+                chunk = self._chunk(rows, sites)
             yield chunk
 
-    def _chunk(self, rows: list[int]) -> Chunk:
+    def _chunk(self, rows: list[int], sites: Sequence[str | Site]) -> Chunk:
         pairs = [self.pairs.kept[row] for row in rows]
         prompts = [pair.clean for pair in pairs]
-        last = self._last(prompts)
+        clean = self.model.capture(prompts, [LAST, *sites])
+        last = at_ends(clean[LAST], prompts)
         logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
         scorer = Scorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
         if self._replacement == "corrupt":
@@ -129,10 +152,7 @@ class Trials:
             donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
         else:
             donors = self._means.narrow(rows) if self._replacement == "mean" else Donors()
-        return Chunk(rows, prompts, donors, scorer, scorer.of_residual(last))
-
-    def _last(self, prompts: list[Tokenized]) -> Float[Tensor, "prompt d_model"]:
-        return self.model.capture(prompts, LAST, at=-1, batch_size=len(prompts))[LAST]
+        return Chunk(rows, prompts, donors, scorer, clean, finite(scorer.of_residual(last), "The metric"))
 
     @cached_property
     def _means(self) -> Donors:
@@ -144,6 +164,18 @@ class Trials:
         if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
             raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
         return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
+
+
+def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:
+    return values[torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts])]
+
+
+def finite(values: Tensor, what: str) -> NDArray[Any]:
+    if not values.isfinite().all():
+        raise InterpError(
+            f"{what} is NaN or infinite for some prompt. Check the metric, or load the model with dtype='float32'."
+        )
+    return values.cpu().numpy()
 
 
 def _donor(pair: Pair) -> Tokenized:

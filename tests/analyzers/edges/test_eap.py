@@ -97,7 +97,7 @@ def test_the_embeddings_scores_add_up_to_the_gap_for_any_metric(metric):
     """Integrated gradients are complete, and every path leaves the embedding by exactly one edge."""
     model = tiny_model("gpt_neox")
     result = interp.trace(model, random_pairs(model, 1, seed=3, length=2), "eap", steps=60, verify=0, metric=metric)
-    assert float(scores_of(result)[0].sum()) == pytest.approx(result["corrupt"] - result["clean"], rel=0.1)
+    assert float(scores_of(result)[0].sum()) == pytest.approx(result["empty"] - result["full"], rel=0.1)
 
 
 def test_a_result_reopens_draws_and_tabulates(tiny, tmp_path):

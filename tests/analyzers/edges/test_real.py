@@ -1,0 +1,24 @@
+import pytest
+
+import interp
+from interp.analyzers.edges import Circuit, EdgeGraph
+from tests.models import IOI, assert_near
+
+ABC = "When Tom and Alice went to the store, Paul gave a drink to"
+
+
+def test_eap_on_gpt2_finds_wang_et_als_name_movers_and_agrees_with_exact_ablation(gpt2):
+    result = interp.trace(gpt2, interp.task("ioi", gpt2, n=4, seed=0, templates=1), "eap", steps=1, verify=4)
+    frame = result.to_frame()
+    assert len(frame) == 32491
+    direct = list(frame[frame["receiver"] == "logits"].sort_values("score")["sender"])
+    assert (set(direct[:3]), direct[-1]) == ({"z.9.9", "z.9.6", "z.10.0"}, "z.10.7")
+    for row in result["largest"][:4]:  # edges into the logits pass only the final norm, so they are nearly linear
+        assert row["score"] == pytest.approx(row["exact"], rel=0.05)
+
+
+def test_ablating_every_edge_of_gpt2_gives_the_corrupt_logits(gpt2):
+    with gpt2.edit(Circuit([], ABC)):
+        ablated = gpt2.capture(IOI, "logits")["logits"]
+    assert len(EdgeGraph.of(gpt2)) == 32491
+    assert_near(ablated, gpt2.capture(ABC, "logits")["logits"], 1e-5)
