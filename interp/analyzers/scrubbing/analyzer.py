@@ -67,7 +67,8 @@ class Scrubbing:
                 for run, draws in residuals.items():
                     scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
 
-        findings = self._summary(scores) | {"claims": _claims(roots, groups), "layouts": len(groups)}
+        findings = self._summary(scores)
+        findings.update(claims=_claims(roots, groups), layouts=len(groups))
         return ScrubbingResult.of(self, model, [example.clean for example in examples], **findings)
 
     def _residuals(

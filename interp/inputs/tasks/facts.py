@@ -5,6 +5,7 @@ from random import Random
 from typing import ClassVar, Literal
 
 from interp.engine import Model, Prompt
+from interp.inputs.fact_files import Fact
 from interp.inputs.tasks.drawing import Draw, Task
 from interp.inputs.tasks.templates import fill, read_data, token_count
 
@@ -24,7 +25,7 @@ class Facts(Task):
 
     def drawer(self, model: Model) -> Draw:
         facts = [
-            (relation["templates"], relation["answers"], subject, rivals)
+            (name, relation["templates"], relation["answers"], subject, rivals)
             for name, relation in read_data("facts").items()
             if self.relation in (None, name)
             for subject, rivals in _rivals(model, relation["answers"]).items()
@@ -33,12 +34,12 @@ class Facts(Task):
         self.need(model, facts, 2, "facts with answers of one token and subjects of equal length")
 
         def draw(random: Random, _: bool) -> Prompt:
-            templates, answers, subject, rivals = random.choice(facts)
+            name, templates, answers, subject, rivals = random.choice(facts)
             template, rival = random.choice(templates), random.choice(rivals)
             text, spans = fill(template, {"subject": subject})
             corrupt, corrupt_spans = fill(template, {"subject": rival})
             answer, contrast = f" {answers[subject]}", f" {answers[rival]}"
-            return Prompt(text, answer, contrast, corrupt, spans, corrupt_spans=corrupt_spans)
+            return Fact(text, answer, contrast, corrupt, spans, corrupt_spans=corrupt_spans, relation=name)
 
         return draw
 

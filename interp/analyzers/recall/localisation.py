@@ -1,0 +1,192 @@
+"""Localisation per stratum, after Lee and Kim, with our held-out choice, balance and baselines."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from interp.analyzers.recall.blocks import Route, route_effects
+from interp.analyzers.recall.localisation_view import LocalisationResult
+from interp.analyzers.recall.strata import Case, answer_weights, choose_donors, grouped, halves, known, read_cases
+from interp.engine import FastProducts, Model, Prompt
+from interp.errors import InterpError, suggest
+from interp.progress import progress_bar
+from interp.stats.estimates import estimate_mean, estimate_ratio
+
+_RECEIVERS = 3
+_LEAST_POINTS = 1.0
+"""A smaller module effect is not divided by."""
+_NO_SUBJECT = "X"
+
+
+@dataclass(frozen=True)
+class Localisation:
+    """Factual recall: the largest share of the residual's effect that one block sends to one of the last three."""
+
+    by: Literal["stratum", "relation"] = "stratum"
+    """What to report separately. Where no fact has a stratum, all are one."""
+    relations: list[str] | None = None
+    """Use only these."""
+    facts: int = 100
+    """The most known facts to use in each stratum."""
+    donors: int = 20
+    """The most donors for each fact."""
+    min_facts: int = 20
+    """A stratum with fewer known facts that have a donor gets counts only."""
+    balance: bool = True
+    """Weight facts so that every answer counts equally."""
+    drop_bad: bool = False
+    seed: int = 0
+
+    name: ClassVar[str] = "localisation"
+    result_type: ClassVar[type] = LocalisationResult
+
+    def __post_init__(self) -> None:
+        if not (4 <= self.min_facts <= self.facts and self.donors >= 1):
+            raise InterpError(
+                "localisation needs 4 <= min_facts <= facts, to choose on one half and report on the other, and at "
+                f"least 1 donor; not min_facts={self.min_facts}, facts={self.facts} and donors={self.donors}."
+            )
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> LocalisationResult:
+        if model.n_layers < 2:
+            raise InterpError(
+                f"Localisation needs two blocks or more, and interp finds {model.n_layers} in {model.name}."
+            )
+        if model.edits:
+            raise InterpError(
+                "Localisation reads each block's contribution from the residual, where an active edit would be "
+                "mistaken for part of it. Run it outside `with model.edit(...)`."
+            )
+        cases, checked = read_cases(model, prompts, self.drop_bad)
+        strata, cautions = self._strata(cases), checked.cautions
+        if repeats := len(checked.kept) - len(cases):
+            cautions.append(f"Left out {repeats} repeated prompt(s).")
+        with FastProducts():
+            found = [self._stratum(model, name, members) for name, members in strata.items()]
+        cautions += [f"{stratum['name']}: {stratum['caution']}" for stratum in found if stratum["caution"]]
+        used = {index for stratum in found for index in stratum["used"]}
+        return LocalisationResult.of(
+            self,
+            model,
+            [case.prompt for case in cases if case.index in used],
+            cautions,
+            strata=found,
+            left_out=len(cases) - sum(map(len, strata.values())),
+            dropped=checked.dropped,
+        )
+
+    def _strata(self, cases: list[Case]) -> dict[str, list[Case]]:
+        present = sorted({case.relation for case in cases})
+        for relation in self.relations or ():
+            if relation not in present:
+                raise InterpError(f"No fact has the relation {relation!r}.{suggest(relation, present)}")
+        cases = [case for case in cases if not self.relations or case.relation in self.relations]
+        if self.by == "stratum" and all(case.stratum is None for case in cases):
+            return {"all": cases}
+        groups = grouped(cases, lambda case: getattr(case, self.by))
+        return {str(name): groups[name] for name in sorted(groups, key=str) if name is not None}
+
+    def _stratum(self, model: Model, name: str, cases: list[Case]) -> dict[str, Any]:
+        random, recalled = Random(f"{name} {self.seed}"), known(model, cases)
+        kept = [case for case in cases if case in recalled]
+        donors = choose_donors(kept, self.facts, self.donors, random)
+        split = halves(list(donors), random)
+        found: dict[str, Any] = {
+            "name": name,
+            "facts": len(cases),
+            "known": len(kept),
+            "relations": {
+                relation: {"facts": len(members), "known": len(recalled.intersection(members))}
+                for relation, members in grouped(cases, lambda case: case.relation).items()
+            },
+            "known_answers": dict(Counter(str(case.prompt.prompt.answer) for case in kept).most_common()),
+            "known_without_subject": _known_without_subject(model, kept),
+            **dict.fromkeys(("localisation", "null", "in_sample", "sender", "receiver", "modules", "edges")),
+            "used": [],
+            "pairs": 0,
+        }
+        if len(donors) < self.min_facts or not all(split):
+            thin = (
+                f"too thin to measure. The model knows {len(kept)} of {len(cases)} facts, of which {len(donors)} have "
+                f"a known donor with another answer, and min_facts is {self.min_facts}."
+            )
+            return found | {"caution": thin}
+        with progress_bar(None, f"localisation, {name}", "pair") as bar:
+            return found | self._measure(model, donors, split, bar)
+
+    def _measure(
+        self, model: Model, donors: dict[Case, list[Case]], split: tuple[list[int], list[int]], bar: Any
+    ) -> dict[str, Any]:
+        cases, layers, seed = list(donors), model.n_layers, self.seed % 2**63
+        choosing, held = split
+        receivers = range(max(layers - _RECEIVERS, 1), layers)
+        edges = [Route(sender, receiver) for receiver in receivers for sender in range(receiver)]
+        pairs = sum(map(len, donors.values()))
+        bar.total = pairs + sum(len(donors[cases[row]]) for row in held)
+        effects = route_effects(model, donors, [*map(Route, range(layers)), *edges], seed, bar.update)
+        by_module, by_edge = effects[:, :layers], effects[:, layers:]
+
+        every, weights = self._weights(cases), self._weights([cases[row] for row in held])
+        found = {
+            "used": [case.index for case in cases],
+            "held_out": [cases[row].index for row in held],
+            "pairs": pairs,
+            "modules": [estimate_mean(column, every, seed) for column in by_module.T],
+            "edges": [
+                {"sender": edge.sender, "receiver": edge.receiver, "effect": estimate_mean(column, every, seed)}
+                for edge, column in zip(edges, by_edge.T, strict=True)
+            ],
+            "effective_facts": weights.sum() ** 2 / (weights**2).sum(),
+        }
+        if everywhere := largest_ratio(by_module, by_edge, edges, every):
+            found["in_sample"] = everywhere[1]
+        chosen = largest_ratio(
+            by_module[choosing], by_edge[choosing], edges, self._weights([cases[row] for row in choosing])
+        )
+        if chosen is None:
+            return found | {"caution": "no block's module effect reaches 1 point, so there is no ratio."}
+        route = edges[chosen[0]]
+        found |= {"sender": route.sender, "receiver": route.receiver}
+        module = weights * by_module[held, route.sender]
+        if (points := module.sum() / weights.sum()) < _LEAST_POINTS:
+            weak = f"block {route.sender} was chosen, but its held-out module effect is {points:.2f} points, below 1."
+            return found | {"caution": weak}
+
+        control = Route(route.sender, route.receiver, random=True)
+        null = route_effects(model, {cases[row]: donors[cases[row]] for row in held}, [control], seed, bar.update)
+        few = (
+            f"thin. Balanced by answer, the {len(held)} held-out facts count as {found['effective_facts']:.1f}, so "
+            "the interval is itself uncertain."
+        )
+        return found | {
+            "localisation": estimate_ratio([weights * by_edge[held, chosen[0]]], [module], seed),
+            "null": estimate_ratio([weights * null[:, 0]], [module], seed),
+            "caution": few if found["effective_facts"] < self.min_facts // 2 else None,
+        }
+
+    def _weights(self, cases: list[Case]) -> NDArray[np.float64]:
+        return np.array(answer_weights(cases)) if self.balance else np.ones(len(cases))
+
+
+def largest_ratio(
+    by_module: NDArray[np.float64], by_edge: NDArray[np.float64], edges: Sequence[Route], weights: NDArray[np.float64]
+) -> tuple[int, float] | None:
+    """Which edge has the largest effect relative to its sender's module effect, and that ratio."""
+    module, edge = (np.average(effects, axis=0, weights=weights) for effects in (by_module, by_edge))
+    ratios = [(i, edge[i] / module[e.sender]) for i, e in enumerate(edges) if module[e.sender] >= _LEAST_POINTS]
+    return max(ratios, key=lambda found: found[1], default=None)
+
+
+def _known_without_subject(model: Model, cases: list[Case]) -> int:
+    """How many of these answers begin with the token that their template predicts for a meaningless subject."""
+    texts = sorted({case.about(_NO_SUBJECT) for case in cases})
+    top = {
+        text: prediction.top_ids[0]
+        for text, prediction in zip(texts, model.predict(texts) if texts else [], strict=True)
+    }
+    return sum(top[case.about(_NO_SUBJECT)] == case.answer[0] for case in cases)

@@ -1,0 +1,36 @@
+import pytest
+
+import interp
+from interp.inputs.fact_files import Fact, holds_facts, read_facts
+
+PERU = Fact("People in Peru speak", " Spanish", spans={"subject": (10, 14)}, relation="P37")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"relation":"P37","template":"People in {} speak","subject":"Peru","answer":"Spanish","stratum":null}',
+        '[{\n "template": "People in {} speak",\n "subject": "Peru",\n "answer": " Spanish", "relation": "P37"}]',
+        "\ufeffSubject;Template;Answer;Relation;false_answer\r\nPeru;People in {} speak ;Spanish;P37;Thai\r\n",
+    ],
+)
+def test_a_fact_reads_alike_however_it_was_saved(tmp_path, content):
+    (tmp_path / "facts").write_text(content, encoding="utf-8", newline="")
+    assert holds_facts(tmp_path / "facts")
+    assert read_facts(tmp_path / "facts") == [PERU]
+
+
+@pytest.mark.parametrize("content", ["text,template,subject\na,b,c", '{"text": "x, template, subject"}', "answer\nb"])
+def test_a_file_of_prompts_is_not_taken_for_facts(tmp_path, content):
+    (tmp_path / "prompts").write_text(content)
+    assert not holds_facts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("People speak,Peru,Spanish", "must hold {} once"), ("People in {} speak, ,Spanish", "'subject' is missing")],
+)
+def test_a_bad_row_is_named(tmp_path, row, message):
+    (tmp_path / "facts.csv").write_text(f"template,subject,answer\n{row}\n")
+    with pytest.raises(interp.InterpError, match=f"line 2: .*{message}"):
+        read_facts(tmp_path / "facts.csv")
