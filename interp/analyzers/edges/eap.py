@@ -46,6 +46,9 @@ class EAP:
             "metric='kl' needs steps above 1: on the clean run the KL is at its minimum, so every score would be 0": (
                 self.metric != "kl" or self.steps > 1
             ),
+            "replacement='zero' needs steps=1: a norm's gradient at a zero embedding would swamp the other steps": (
+                self.replacement != "zero" or self.steps == 1
+            ),
         }
         for rule in (rule for rule, kept in rules.items() if not kept):
             raise InterpError(f"eap.{rule}.")

@@ -142,8 +142,9 @@ def _cautions(candidate: Candidate, trials: Trials, scale: Scale, overlap: int |
             f"The circuit was found on {overlap} of these {len(trials.prompts)} prompts, which flatters it. "
             "Score it on held-out prompts."
         )
-    if candidate.source and (name := candidate.source["model"].get("name")) != trials.model.name:
-        cautions.append(f"The circuit was found on the model {name!r}, and is scored on {trials.model.name!r}.")
+    theirs, ours = candidate.source["model"] if candidate.source else None, trials.model.describe()
+    if theirs and not any(ours[key] and theirs.get(key) == ours[key] for key in ("name", "revision")):
+        cautions.append(f"The circuit was found on the model {theirs.get('name')!r}, not on {ours['name']!r}.")
     gap = f"The whole model scores {scale.full.mean():.4g} and the empty circuit {scale.floor.mean():.4g}"
     if not scale.defined:
         cautions.append(f"{gap}. That gap is too near zero to divide by, so there is no normalised faithfulness.")

@@ -16,13 +16,14 @@ from torch.nn import functional
 
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.replacements import Donors
-from interp.engine import At, AttentionWeights, Edit, Feed, Model, Norm, Site
+from interp.engine import Add, At, AttentionWeights, Edit, Feed, Model, Norm, Site
 from interp.errors import InterpError
 
 Tokens = Literal["all", "prompt", "generated"]
 # Mixing 80 senders into 36 receivers for 400 tokens of GPT-2 took 48 ms token by token in tiles of this size,
 # and 89 ms as one product over `[sender, token * d_model]`.
 _TILE = 100
+_MIXED_KINDS = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "resid_post", "module")
 
 
 class Layer:
@@ -115,11 +116,7 @@ class Router:
         return value
 
     def _begin(self, embedding: Float[Tensor, "batch column d_model"], feed: Feed) -> None:
-        if getattr(last := self._model.edits[-1], "router", None) is not self:
-            raise InterpError(
-                f"{last!r} was opened inside a set of ablated edges, which would not see what it changes. "
-                "Give `model.edit` the edges last, and all of them as one set."
-            )
+        self._check_other_edits()
         self._donors.check(feed, self._tokens)
         live = feed.real
         if self._donors.unchanged is not None:
@@ -135,6 +132,23 @@ class Router:
         self._used = mask[self._sending]
         like = embedding[self._live].to(self._exact)
         self._differences = Differences(len(self._used), like, torch.is_grad_enabled())
+
+    def _check_other_edits(self) -> None:
+        """The sum holds only if the stream is still made of the outputs that were read, and of constants."""
+        edits = self._model.edits
+        others = [edit for edit in edits if getattr(edit, "router", None) is not self]
+        if edits[-1] in others:
+            raise InterpError(
+                f"{edits[-1]!r} was opened inside a set of ablated edges, which would not see what it changes. "
+                "Give `model.edit` the edges last, and all of them as one set."
+            )
+        for edit in (edit for edit in others if not isinstance(edit, Add)):
+            for site in self._model.anatomy.resolve(edit.site):
+                if site.kind in _MIXED_KINDS and site != Site("resid_pre", 0):
+                    raise InterpError(
+                        f"{edit!r} rewrites a sum of several senders, so the edges from each can no longer be told "
+                        "apart. With ablated edges, use Add there, or edit a sender ('z', 'mlp_out')."
+                    )
 
     def _send(self, value: Tensor, site: Site, senders: slice) -> None:
         assert site.layer is not None
@@ -167,7 +181,7 @@ class Router:
         return changes
 
     def _to_heads(self, value: Float[Tensor, "batch column head d_head"], kind: str) -> Tensor:
-        """The change is added, so that an outer edit of `value` stays."""
+        """The change is added, so that an outer `Add` stays."""
         if self._changes is None:
             return value
         change = self._changes[:, self._graph.received(kind, 0)]

@@ -101,8 +101,8 @@ def test_a_circuit_of_heads_patches_the_other_heads_and_positions(tiny):
     assert_near(logits(tiny, Circuit({"0.1": None, "2.3": -1}, CORRUPT)), expected)
 
 
-def test_an_outer_edit_is_honoured_recorded_and_an_inner_one_refused(tiny):
-    steer, full = interp.Add("q.1", random_vector(4, 8)), Circuit([], CORRUPT)
+def test_other_edits_are_honoured_or_refused_and_the_edges_are_recorded(tiny):
+    steer, full = [interp.Add("q.1", random_vector(4, 8)), interp.Ablate("z.0.2")], Circuit([], CORRUPT)
     with tiny.edit(steer):
         assert_near(logits(tiny, full), logits(tiny, rows=CORRUPT))
     with tiny.edit(full):
@@ -110,6 +110,9 @@ def test_an_outer_edit_is_honoured_recorded_and_an_inner_one_refused(tiny):
     assert recorded[0]["router"]["edges"] == len(EdgeGraph.of(tiny))
     with pytest.raises(InterpError, match="opened inside a set of ablated edges"):
         logits(tiny, full, interp.Ablate("z.0.1"))
+    for outer in (interp.Ablate("q.1"), interp.Ablate("resid_post.0"), full):
+        with pytest.raises(InterpError, match=r"rewrites a sum of several senders|opened inside"):
+            logits(tiny, outer, full)
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,10 @@ def test_what_eap_cannot_answer_is_refused():
     model = tiny_model("gpt2")
     with pytest.raises(InterpError, match="every score would be 0"):
         interp.trace(model, PAIRS, "eap", steps=1, metric="kl")
+    with pytest.raises(InterpError, match="needs steps=1"):
+        interp.trace(model, PAIRS, "eap", replacement="zero")
+    with pytest.raises(InterpError, match="The metric is NaN"):
+        interp.trace(model, PAIRS, "eap", metric=lambda logits, answers: logits[:, 0] * torch.nan)
     with pytest.raises(InterpError, match="this metric has none"):
         interp.trace(model, PAIRS, "eap", metric=lambda logits, answers: logits.argmax(-1))
     with model.edit(interp.Ablate("z.0.0")), pytest.raises(InterpError, match="cannot run with Ablate"):
