@@ -66,6 +66,7 @@ def test_ioi_is_balanced_over_many_templates(gpt2):
         assert (prompt.answer, prompt.contrast, named["S2"]) == (f" {named['IO']}", f" {named['S1']}", named["S1"])
         assert tokenized.spans["S1+1"] == [tokenized.spans["S1"][0] + 1]
     assert len({len(prompt) for prompt in gpt2.tokenize(interp.task("ioi", gpt2, templates=1))}) == 1
+    assert len({prompt.answer for prompt in interp.task("ioi", gpt2, n=60, names=6)}) == 6
 
 
 def test_each_ioi_corruption_changes_what_it_says(gpt2):

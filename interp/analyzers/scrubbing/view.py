@@ -65,10 +65,11 @@ class ScrubbingResult(Result):
             ]
             for claim in self["claims"]
         ]
-        caption = "A dot marks a parent of the claim above it."
+        nested = any(claim["depth"] for claim in self["claims"])
+        caption = "A dot marks a parent of the claim above it. " if nested else ""
         if self["layouts"] > 1:
-            caption += f" All donors, random ones too, stay within {self['layouts']} groups of prompts that line up."
-        return Table(["claim", "at", "donors agree on", "fewest donors", "median"], rows, "Hypothesis", caption)
+            caption += f"All donors, random ones too, stay within {self['layouts']} groups of prompts that line up."
+        return Table(["claim", "at", "donors agree on", "fewest donors", "median"], rows, "Hypothesis", caption.strip())
 
     def _changes(self) -> Curves:
         ranks = list(range(1, len(self.prompts) + 1))

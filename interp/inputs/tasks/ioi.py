@@ -19,6 +19,8 @@ class IOI(Task):
     """`abc`: three unrelated names. `flip`: S2 becomes the indirect object. `subject`: S2 becomes a third name."""
     templates: int | None = None
     """Use only the first so many. With 1, all prompts have one length and their positions line up."""
+    names: int | None = None
+    """Use only so many, at least 5. Scrubbing needs prompts that share their names."""
 
     name: ClassVar[str] = "ioi"
 
@@ -27,6 +29,13 @@ class IOI(Task):
         if self.templates is not None and not 1 <= self.templates <= len(data["templates"]):
             raise InterpError(f"ioi.templates is between 1 and {len(data['templates'])}, not {self.templates}.")
         names = single_tokens(model, [name for group in read_data("names").values() for name in group])
+        if self.names is not None:
+            if self.names < 5:
+                raise InterpError(
+                    f"ioi.names is at least 5, for two names and three to corrupt with; not {self.names}."
+                )
+            self.need(model, names, self.names, "names of one token")
+            names = [names[i * len(names) // self.names] for i in range(self.names)]  # evenly, so of both sexes
         places, objects = (single_tokens(model, data[kind]) for kind in ("places", "objects"))
         self.need(model, names, 5, "names of one token")
         self.need(model, min(places, objects, key=len), 1, "place and object of one token")
