@@ -12,7 +12,7 @@ import resource
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -52,7 +52,7 @@ GPU = Setup("cuda", torch.bfloat16, 32, 2, 128, 8, (16384, 32768, 65536, 98304),
 """The heads of the authors' 8B model. Their batch size is not published."""
 
 
-def race(setup: Setup, calls: dict[str, Call], repeats: int = 1) -> dict[str, float]:
+def race(setup: Setup, calls: Mapping[str, Call], repeats: int = 1) -> dict[str, float]:
     """Median seconds per call, after a round to warm up."""
     wait = torch.cuda.synchronize if setup.device == "cuda" else lambda: None
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -109,28 +109,36 @@ def dense_calls(setup: Setup, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Call
     return calls
 
 
-def attention_calls(setup: Setup, queries: list[Tensor], k: Tensor, v: Tensor, u: Tensor) -> dict[str, list[Call]]:
-    """For each contestant, a call for each of the queries."""
-    dense = [dense_calls(setup, q, k, v) for q in queries]
+def attention_calls(setup: Setup, inputs: tuple[Tensor, ...], decoding: bool = False) -> dict[str, partial]:
+    """Each contestant's work: all queries at once, or one step for each on a growing KV cache."""
+    q, k, v, u = inputs
+    steps = [(q, k, v)]
+    if decoding:
+        ends = range(k.shape[2] - q.shape[2] + 1, k.shape[2] + 1)
+        steps = [(one.contiguous(), k[:, :, :n], v[:, :, :n]) for one, n in zip(q.split(1, 2), ends, strict=True)]
+    dense = [dense_calls(setup, *step) for step in steps]
     calls = {name: [found[name] for found in dense] for name in dense[0]}
     for target in SPARSITIES:
-        gamma, sparsity = solve_gamma(torch.cat(queries, 2), k, u, target)
+        gamma, sparsity = solve_gamma(q, k, u, target)
         for backend in setup.backends:
-            attend = partial(dash_attention, gamma=gamma, backend=backend, cache=SummaryCache())
-            calls[f"{backend}, {sparsity:.2%} sparse (gamma {gamma:.3g})"] = [
-                partial(attend, q, k, v, u) for q in queries
-            ]
-    return calls
+            attend = partial(dash_attention, gamma=gamma, backend=backend, cache=SummaryCache() if decoding else None)
+            calls[f"{backend}, {sparsity:.2%} sparse (gamma {gamma:.3g})"] = [partial(attend, *s, u) for s in steps]
+    return {name: partial(in_turn, each) for name, each in calls.items()}
 
 
-def graphed(call: Call) -> Call:
+def in_turn(calls: list[Call]) -> object:
+    return [call() for call in calls][-1]
+
+
+def graphed(call: partial) -> Call:
     """A decode step on a GPU is shorter than Python takes to launch it, so both sides replay a CUDA graph."""
     call()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
+    held = [step.keywords["cache"].summaries for step in call.args[0] if "cache" in step.keywords]
     with torch.cuda.graph(graph):
         call()
-    return graph.replay
+    return lambda: (graph.replay(), held)  # the graph reads the summaries that the cache had before it
 
 
 def check(setup: Setup) -> None:
@@ -167,33 +175,27 @@ def check(setup: Setup) -> None:
 
 def prefill(setup: Setup) -> None:
     for tokens in setup.tokens:
-        q, *others = setup.inputs(tokens, tokens)
-        calls = {name: call for name, (call,) in attention_calls(setup, [q], *others).items()}
-        show(f"Prefill, {tokens} tokens", race(setup, calls), "sdpa")
+        show(f"Prefill, {tokens} tokens", race(setup, attention_calls(setup, setup.inputs(tokens, tokens))), "sdpa")
 
 
 def decode(setup: Setup) -> None:
-    """Each step has another query, or the few chunks that one query reads would stay in the processor's cache."""
+    """Each step has its own query, or the few chunks that it reads would stay in the processor's cache.
 
-    def each_step(calls: list[Call]) -> None:
-        for call in calls:
-            call()
-
+    The steps straddle a chunk boundary, so they make their share of summaries.
+    """
     for tokens in setup.tokens:
-        q, k, v, u = setup.inputs(tokens, STEPS, setup.decode_batch)
-        steps = attention_calls(setup, [query.contiguous() for query in q.split(1, 2)], k, v, u)
-        calls = {name: partial(each_step, step_calls) for name, step_calls in steps.items()}
+        calls = attention_calls(setup, setup.inputs(tokens + STEPS // 2, STEPS, setup.decode_batch), decoding=True)
         title = f"{STEPS} decode steps, {tokens} tokens, batch {setup.decode_batch}"
         show(title, race(replace(setup, rounds=5 * setup.rounds), calls), "sdpa")
         if setup.device == "cuda":
-            show(f"{title}, as CUDA graphs", race(setup, {name: graphed(call) for name, call in calls.items()}), "sdpa")
+            graphs = {name: graphed(call) for name, call in calls.items()}
+            show(f"{title}, as CUDA graphs", race(setup, graphs), "sdpa")
 
 
 def training(setup: Setup) -> None:
     inputs = tuple(tensor.requires_grad_() for tensor in setup.inputs(setup.tokens[0], setup.tokens[0]))
     upstream = torch.randn_like(inputs[0])
-    forward = attention_calls(setup, [inputs[0]], *inputs[1:])
-    calls = {name: partial(both_ways, call, upstream, inputs) for name, (call,) in forward.items()}
+    calls = {name: partial(both_ways, call, upstream, inputs) for name, call in attention_calls(setup, inputs).items()}
     show(f"Forward and backward, {setup.tokens[0]} tokens", race(replace(setup, rounds=3), calls), "sdpa")
 
 

@@ -10,10 +10,8 @@ import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDEN = tl.constexpr(INTERPRETED)
-_OPTIONS = {
-    "enable_fp_fusion": True,  # a default that Triton is turning off
-    "maxnreg": 255,  # or ptxas spills a few registers to get under 128 or 168
-}
+ALL_REGISTERS = {"maxnreg": 255}
+"""For kernels with large tiles, of which ptxas would otherwise spill a little to get under 128 or 168 registers."""
 
 
 def _interpreted_steps(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
@@ -28,16 +26,16 @@ steps: Any = _interpreted_steps if INTERPRETED else tl.range
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
-    """On tensor cores. Three TF32 products give float32 operands nearly their full precision."""
+    """Halves go to the tensor cores. For float32 those are too coarse in one pass, and spill registers in three."""
     if _WIDEN:  # the interpreter multiplies the bit patterns of bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision="tf32x3")
+    return tl.dot(a, b, sums, input_precision="ieee")
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs on the device of the first argument, which need not be the current one."""
     with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else contextlib.nullcontext():
-        kernel[grid](*arguments, **constants, **_OPTIONS)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # a default that Triton is turning off
 
 
 def block_for(size: int) -> int:

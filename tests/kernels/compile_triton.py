@@ -19,6 +19,7 @@ import torch
 import triton
 from interp_kernels import _backends, dash_attention, dial
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -40,14 +41,23 @@ class AbsentGPU:
 
 
 def resources(built):
-    """Spilled registers live on the stack, so a kernel without one spills nothing."""
+    """Spills go on the stack, so only a kernel that has one need be assembled again for ptxas's report."""
     with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
+        cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
         cubin.write_bytes(built.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
-    return {"shared": built.metadata.shared, "registers": int(registers), "stack": int(stack)}
+        usage = output_of(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        spilled = 0
+        if stack:
+            ptx.write_text(built.asm["ptx"])
+            target = re.search(r"\.target (\w+)", built.asm["ptx"])[1]
+            report = output_of(get_ptxas(built.metadata.target.arch).path, "-v", "--gpu-name", target, ptx, "-o", cubin)
+            spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
+    return {"shared": built.metadata.shared, "registers": registers, "spilled": spilled}
+
+
+def output_of(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 
 
 def attention(dtype, dim, group, queries, backward=False, padded=False, **options):

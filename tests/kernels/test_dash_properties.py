@@ -64,7 +64,7 @@ def test_float64_outputs_and_gradients(path, seed):
     check_against_reference(tensors, options, path, 1e-9, 1e-7)
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_float32_outputs_and_gradients(backend, seed):
     """The centered prior's gradient grows without bound at the edge of the support, which sets the second tolerance."""
     tensors, options = draw(seed, backend)

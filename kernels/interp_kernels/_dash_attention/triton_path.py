@@ -36,7 +36,7 @@ def _tiling(q: Tensor, k: Tensor, settings: Settings, backward: bool) -> _Tiling
     elif backward:
         rows, block, warps, stages = 32, 32, 8, 2
     else:
-        rows, block, warps, stages = 64, 64, 4 if few or width <= 64 else 8, 2
+        rows, block, warps, stages = 64, 64, 4 if (few or width <= 64) and settings.chunk_size <= 64 else 8, 2
     return _Tiling(16 if few else rows, min(block, _triton.block_for(settings.chunk_size)), warps, stages)
 
 
@@ -107,7 +107,7 @@ class _Slab:
         """What every attention kernel takes after q, k and v."""
         self.parts = cdiv(s.chunk_size, tiling.block)
         self.constants = {**layout, **head, "ROWS": tiling.rows, "BLOCK": tiling.block, "PARTS": self.parts}
-        self.constants |= {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        self.constants |= {"num_warps": tiling.warps, "num_stages": tiling.stages, **_triton.ALL_REGISTERS}
 
 
 def routing_weights(q: Tensor, k: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:

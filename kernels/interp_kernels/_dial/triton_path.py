@@ -38,4 +38,5 @@ def backward(
 def _constants(directions: Tensor) -> dict[str, int]:
     """Wider blocks come to the register limit or spill. They were not chosen by timing."""
     dim, rank = directions.shape
-    return {"DIM": dim, "RANK": rank, "NARROW": _triton.block_for(rank), "ROWS": _ROWS, "BLOCK": 32, "num_stages": 2}
+    sizes = {"DIM": dim, "RANK": rank, "NARROW": _triton.block_for(rank), "ROWS": _ROWS, "BLOCK": 32}
+    return {**sizes, "num_stages": 2, **_triton.ALL_REGISTERS}
