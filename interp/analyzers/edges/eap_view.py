@@ -74,10 +74,7 @@ class EAPResult(Result):
 
         caption = f"The change in the {metric} when one edge is ablated."
         if self.settings["steps"] > 1:
-            caption += (
-                " EAP-IG averages the gradient between the two inputs, so an edge that others back up can have a "
-                "smaller exact effect."
-            )
+            caption += " EAP-IG averages the gradient between the two inputs, so it need not match one edge alone."
         titles = [title for name in columns for title in (name, "95% interval")[: 1 + several]]
         return Table(["edge", *titles], [*map(cells, self["largest"])], "Largest edges", caption)
 
@@ -124,7 +121,8 @@ class EAPResult(Result):
         levels = ["", *(name for layer in range(layers) for name in (f"layer {layer}", "")), ""]
         legend = ["into a query", "into a key", "into a value, an MLP or the logits"]
         title = f"The {len(drawn)} largest edges"
-        return Graph([*map(str, range(heads)), "MLP"], levels, list(nodes), edges, legend, title, "Heads across.")
+        caption = "Heads run across. A line's width is the size of its score; hover over it for the sign."
+        return Graph([*map(str, range(heads)), "MLP"], levels, list(nodes), edges, legend, title, caption)
 
     def _map(self) -> Heatmap:
         layers, heads = self._shape()

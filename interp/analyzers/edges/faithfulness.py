@@ -81,7 +81,7 @@ class Faithfulness:
             "size": len(parts),
             "kept": roster.kept(given),
             **scores.scored(roster.values(given), scales),
-            "control": scores.scored_draws(roster.values(draws), scales),
+            "control": {"kept": roster.kept(draws), **scores.scored_draws(roster.values(draws), scales)},
         }
 
     def _curves(self, roster: Roster, random: np.random.Generator) -> dict[str, Any]:

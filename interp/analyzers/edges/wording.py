@@ -13,7 +13,8 @@ def between(interval: Mapping[str, float] | None, spec: str = ".2f") -> str:
 def replacement_label(result: Result) -> str:
     """Completes "every edge ..."."""
     if (means := result["means"]) is not None:
-        return f"set to its mean over the {means['of']} prompts of the same template ({len(means['templates'])} in all)"
+        count = len(means["templates"])
+        return f"set to its mean over the {means['of']} prompts of the same template ({count} template(s))"
     return "set to zero" if result.settings["replacement"] == "zero" else "taken from the corrupt prompt"
 
 
