@@ -1,5 +1,6 @@
 """What a capture returns."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,9 @@ class Activations(Mapping[str, Tensor]):
         token_ids: Sequence[list[int]] = (),
         edits: Sequence[Any] = (),
         vocabulary: Vocabulary | None = None,
+        layers: int = 0,
     ) -> None:
+        self._layers = layers
         self._tensors, self._names, self._vocabulary = dict(tensors), dict(names), vocabulary
         self._sites = {str(site): site for site in tensors} | {name: site for site, name in names.items()}
         self.mask = mask
@@ -56,9 +59,10 @@ class Activations(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str | Site) -> Tensor:
         name = str(name)
-        if site := self._sites.get(name) or self._sites.get(unalias(name).removeprefix("module:")):
+        usual = re.sub(r"(?<=\.)-[0-9]+", lambda back: str(self._layers + int(back[0])), unalias(name), count=1)
+        if site := self._sites.get(name) or self._sites.get(usual.removeprefix("module:")):
             return self._tensors[site]
-        layer, _, head = name.rpartition(".")
+        layer, _, head = usual.rpartition(".")
         if (site := self._sites.get(layer)) and site.has_head_axis and head.isdecimal():
             tensor, axis = self._tensors[site], 1 if site.kind in MAPS or is_single(self.at) else 2
             if int(head) < tensor.shape[axis]:

@@ -62,6 +62,7 @@ def capture_tokens(
         token_ids=[prompt.ids for prompt in prompts],
         edits=model.edits,
         vocabulary=model.vocabulary,
+        layers=model.n_layers,
     )
 
 

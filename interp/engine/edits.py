@@ -75,7 +75,10 @@ class Add(Edit):
             raise InterpError("The `scale` of Add is one number; for one per prompt, scale a [prompt, d] vector.")
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
-        return value + lay_over(self.vector * self.scale, value, site, feed, chosen, self.at)
+        vector = self.vector
+        if vector.ndim == value.ndim and vector.shape[:2] == (1, 1) and site.kind not in MAPS:
+            vector = vector[0, 0]  # written to broadcast, as for a hand-made hook
+        return value + lay_over(vector * self.scale, value, site, feed, chosen, self.at)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

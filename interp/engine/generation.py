@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -135,13 +136,14 @@ class Decoder:
             token_ids=new_ids,
             edits=model.edits,
             vocabulary=model.vocabulary,
+            layers=model.n_layers,
         )
 
     def _check(self) -> None:
         module: Any = self.model.module
         if not self.model.anatomy.reads_tokens or not module.can_generate() or module.config.is_encoder_decoder:
             raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
-        if not isinstance(self.steps, int) or self.steps < 1:
+        if not isinstance(self.steps, Integral) or self.steps < 1:
             raise InterpError(f"`max_new_tokens` is a positive whole number, not {self.steps!r}.")
         for prompt in self.prompts:
             self.model.vocabulary.check_length(prompt, self.steps)

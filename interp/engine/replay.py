@@ -227,4 +227,4 @@ def _start(variant: Variant) -> tuple[int, int]:
 def _has_foreign_hooks(module: torch.nn.Module) -> bool:
     """transformers leaves hooks of its own on a model, which only collect outputs."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(not getattr(hook, "__module__", "").startswith(("transformers.", "interp.")) for hook in hooks)
+    return any(not str(getattr(hook, "__module__", None)).startswith(("transformers.", "interp.")) for hook in hooks)

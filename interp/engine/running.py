@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 
 import torch
 from torch import nn
@@ -19,6 +20,8 @@ _FREE_PADDING = 64
 @contextmanager
 def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
     """Eval mode, with each submodule's own mode restored. With `grad`, the graph leaves out the weights."""
+    if grad and torch.is_inference_mode_enabled():
+        raise InterpError("Gradients cannot be taken under `torch.inference_mode()`; call this outside it.")
     training = [part for part in module.modules() if part.training]
     trainable = [weight for weight in module.parameters() if weight.requires_grad] if grad else []
     try:
@@ -44,7 +47,7 @@ def plan_batches(
     lengths: Sequence[int], device: torch.device, batch_size: int | None, pad: bool, new_tokens: int = 0
 ) -> list[list[int]]:
     """Indexes of prompts, grouped by length. The longest go first, so a lack of memory shows at once."""
-    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+    if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
         raise InterpError(f"`batch_size` is a positive whole number, not {batch_size!r}.")
     budget = token_budget(device)
     free = _FREE_PADDING * (1 + new_tokens) if device.type == "cpu" else budget

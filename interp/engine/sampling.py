@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class Sampler:
     def __post_init__(self) -> None:
         if self.temperature is not None and not self.temperature >= 0:
             raise InterpError(f"`temperature` is positive (or 0 for greedy), not {self.temperature}.")
-        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
+        if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
             raise InterpError(f"`top_k` is a positive whole number, not {self.top_k}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InterpError(f"`top_p` is above 0 and at most 1, not {self.top_p}.")
@@ -50,7 +51,7 @@ class Sampler:
 
 def uniform_draws(prompts: Sequence[Tokenized], steps: int, seed: int) -> Float[Tensor, "prompt step"]:
     """One stream for each prompt, from the seed and its tokens. Repeats of a prompt get further streams."""
-    if not isinstance(seed, int) or seed < 0:
+    if not isinstance(seed, Integral) or seed < 0:
         raise InterpError(f"`seed` is a whole number, 0 or more, not {seed!r}.")
     repeats: Counter[tuple[int, ...]] = Counter()
     streams = []

@@ -160,6 +160,7 @@ class Watch(Mapping[str, Tensor]):
             token_ids=token_ids,
             edits=list(edits.values()),
             vocabulary=self._model.vocabulary,
+            layers=self._model.n_layers,
         )
 
     def _gather_tensors(self) -> Activations:

@@ -155,14 +155,20 @@ class Wiring:
         if listeners and self._follower is None and self._anatomy.reads_tokens:
             self._follower = CallFollower(self._anatomy, lambda: self.ours, self._refuse_beams, self._start, self._end)
 
-        inside = defaultdict(list)
-        # `mlp_in` shares its hook with `resid_mid`, but comes after the skip connection has branched off.
-        ordered = sorted(listeners, key=lambda entry: (entry[1].site.kind == "mlp_in", entry[1].edit is None))
-        for anatomy, listener in ordered:
+        inside, hooked = defaultdict(list), []
+        for anatomy, listener in sorted(listeners, key=lambda entry: entry[1].edit is None):
             if listener.attends or listener.site.kind in INSIDE_ATTENTION:
                 inside[anatomy.part(anatomy.family.attn, listener.site.layer)].append(listener)
             else:
-                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener)))
+                hooked.append((anatomy, listener))
+        # Edits go in front of hooks that are not ours, so that those (and `output_hidden_states`) see them.
+        # `mlp_in` goes last: it shares its hook with `resid_mid`, after the skip connection has branched off.
+        front = [entry for entry in hooked if entry[1].edit is not None and entry[1].site.kind != "mlp_in"]
+        back = [entry for entry in hooked if entry[1].edit is None or entry[1].site.kind == "mlp_in"]
+        back.sort(key=lambda entry: entry[1].site.kind == "mlp_in")
+        for entries, first in ((reversed(front), True), (back, False)):
+            for anatomy, listener in entries:
+                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener), first))
         for module, waiting in inside.items():
             self._handles.append(AttentionTap(module, waiting, lambda: self._feed, self._deliver))
 

@@ -22,6 +22,8 @@ def test_an_edit_equals_a_plain_hook_in_our_calls_and_the_users(tiny):
         with tiny.edit(interp.Add("resid_post.1", vector, 2.0)):
             assert_near(logits(tiny, IDS), expected)
             assert_near(tiny.module(IDS).logits, expected)
+        for shape in ((1, 32), (1, 1, 32)):
+            assert_near(_run(tiny, IDS, interp.Add("resid_post.1", 2 * vector.view(shape))), expected)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -41,6 +43,12 @@ def test_an_edit_of_mlp_in_reaches_only_the_mlp():
     assert not torch.allclose(acts["mlp_out.1"], clean["mlp_out.1"])
     assert torch.equal(acts["resid_mid.1"], clean["resid_mid.1"])
     assert_near(acts["resid_post.1"], clean["resid_mid.1"] + acts["mlp_out.1"])
+
+
+def test_the_models_own_hidden_states_show_an_edit(tiny):
+    tiny.module(IDS, output_hidden_states=True)  # this leaves transformers' collecting hooks on the blocks
+    with tiny.edit(interp.Ablate("resid_post.0")):
+        assert not tiny.module(IDS, output_hidden_states=True).hidden_states[1].any()
 
 
 def test_edits_apply_outermost_first_and_captures_see_them(tiny):

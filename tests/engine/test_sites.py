@@ -111,6 +111,12 @@ def test_a_site_with_a_head_is_that_slice_of_the_layer(tiny):
         one["z.1"]
 
 
+def test_a_site_asked_for_under_several_names_is_found_under_each(tiny):
+    names = ["resid_post.*", "resid_post.-1", "blocks.2.hook_resid_post"]
+    acts = tiny.capture(ROWS, names)
+    assert acts[names[1]] is acts[names[2]] is acts["resid_post.2"]
+
+
 def test_module_paths_are_sites():
     model = tiny_model("gpt2")
     acts = model.capture(ROWS, ["transformer.h.*.mlp", "module:transformer.h.0.attn", "lm_head", "logits"], at=-1)
