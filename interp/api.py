@@ -44,6 +44,8 @@ def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings
     score = None if "score" in defaults(chosen) else settings.pop("score", None)
     configured = configure(chosen, name, settings)
 
+    if isinstance(prompts, str) and prompts.endswith((".csv", ".tsv", ".jsonl")) and os.path.isfile(prompts):
+        raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
     handle: Model = load(model)
     given = read_prompts(prompts) if _is_table(prompts) else as_prompts(prompts, handle.vocabulary.pad_id)
     result = configured.run(handle, given if score is None else [replace(prompt, score=score) for prompt in given])

@@ -76,6 +76,7 @@ def test_a_file_of_prompts_gives_files_that_reopen(trace, tmp_path):
     assert (code, acc.settings["threshold"], attribution.settings) == (0, 0.4, {"fold_value_biases": False, "seed": 3})
     assert [circuit["seeding"] for circuit in acc["circuits"]] == ["linear", "prob"]
     assert "1 of 2 prompts" in out
+    assert "use --prompts" in trace(tmp_path / "in.csv")[2]
     assert "<svg" in (tmp_path / "out.html").read_text()
 
 

@@ -53,6 +53,12 @@ def test_windows_1252_is_read_and_mentioned(tmp_path):
         assert read(tmp_path, CSV.encode("cp1252")) == EXPECTED
 
 
+@pytest.mark.parametrize(("text", "name"), [("a\u00a0b", "no-break space"), ("Zoe\u0308", "not NFC")])
+def test_text_that_only_looks_ordinary_is_kept_and_mentioned(tmp_path, text, name):
+    with pytest.warns(interp.InterpWarning, match=f"line 2 has .*{name}"):
+        assert read(tmp_path, f"text,corrupt_answer\n{text},x\n") == [Prompt(text)]
+
+
 def test_tables_in_memory_read_the_same():
     assert interp.prompts(RECORDS) == interp.prompts(pd.DataFrame(RECORDS)) == EXPECTED
 
