@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Int
@@ -26,6 +26,20 @@ class Placement:
     source: Int[Tensor, "row position"]
     """The matching position in the donor."""
 
+    def after(self, prefixes: Sequence[int]) -> "Placement":
+        """Without the tokens that each row shares with its donor from the start, where a patch changes nothing."""
+        positions = torch.arange(self.where.shape[1])
+        same = (positions < torch.tensor(prefixes)[:, None]) & (self.source == positions)
+        return replace(self, where=self.where & ~same)
+
+    def of_donor(self, donor: Tensor) -> Tensor:
+        """`[row, position, ...]` from a capture of the donors."""
+        return donor[torch.arange(len(donor))[:, None], self.source]
+
+    def of_slots(self, by_slot: Tensor) -> Tensor:
+        """`[row, position, ...]` from `[slot, ...]`. The last slot serves for any beyond it."""
+        return by_slot[self.slot.clamp(max=len(by_slot) - 1)]
+
 
 def place_positions(prompt: Tokenized, place: At | None) -> Sequence[int]:
     return range(len(prompt)) if place is None else positions_of(prompt, place)
@@ -39,6 +53,14 @@ def locate_place(receiving: Sequence[Tokenized], donors: Sequence[Tokenized], pl
         slot[row, positions] = torch.arange(len(positions))
         source[row, positions] = torch.tensor(place_positions(donor, place))
     return Placement(slot >= 0, slot.clamp(min=0), source)
+
+
+def zero_activations(grid: Grid, example: Activations) -> Means:
+    return {
+        (site, index): torch.zeros_like(example[site][0, :1])
+        for site in grid.sites
+        for index in range(len(grid.places))
+    }
 
 
 def mean_activations(grid: Grid, captures: Iterable[tuple[Sequence[Tokenized], Activations]]) -> Means:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from interp.analyzers.pairs import Pair
 from interp.engine import At, Model, Site
 from interp.errors import InterpError
@@ -20,6 +22,10 @@ class Cell:
     @property
     def sender(self) -> Site:
         return self.site if self.head is None else replace(self.site, head=self.head)
+
+    def own(self, activations: Tensor) -> Tensor:
+        """This cell's head of the site's activations."""
+        return activations if self.head is None else activations[..., self.head, :]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.analyzers.metrics import fields_needed
 from interp.analyzers.pairs import make_pairs
-from interp.analyzers.patching.donors import Means, locate_place, mean_activations
+from interp.analyzers.patching.donors import Means, locate_place, mean_activations, zero_activations
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
 from interp.analyzers.patching.rows import Rows
@@ -136,33 +136,20 @@ class Sweep:
     def _patches(
         self, rows: Rows, cells: list[Cell], donated: Activations | None, means: Means, skip_prefix: bool
     ) -> Iterator[Patch]:
-        replacement, receiving = self._settings.replacement, rows.prompts(self._receiving)
-        donors = (
-            rows.prompts("clean" if self._receiving == "corrupt" else "corrupt")
-            if replacement == "corrupt"
-            else receiving
-        )
+        receiving, paired = rows.prompts(self._receiving), self._settings.replacement == "corrupt"
+        donors = rows.prompts("clean" if self._receiving == "corrupt" else "corrupt") if paired else receiving
         placements = [locate_place(receiving, donors, place) for place in self.grid.places]
-        if replacement == "zero":  # captured only for its shapes
-            donated = self._model.capture(receiving[0].ids[:2], self.grid.sites)
-        positions = torch.arange(placements[0].where.shape[1])
-        prefix = positions < torch.tensor([[pair.shared_prefix] for pair in rows.owners])
+        if paired and skip_prefix:
+            placements = [placement.after([pair.shared_prefix for pair in rows.owners]) for placement in placements]
+        if self._settings.replacement == "zero":
+            means = zero_activations(self.grid, self._model.capture(receiving[0].ids[:2], self.grid.sites))
         for cell in cells:
-            placement, head = placements[cell.place], (...,) if cell.head is None else (..., cell.head, slice(None))
-            where = placement.where
-            if replacement == "mean":
-                values = means[cell.site, cell.place][head][
-                    placement.slot.clamp(max=len(means[cell.site, cell.place]) - 1)
-                ]
-            elif donated is not None and replacement == "zero":
-                values = torch.zeros_like(donated[cell.site][head][0, 0]).expand(
-                    *where.shape, *donated[cell.site][head].shape[2:]
-                )
-            elif donated is not None:
-                values = donated[cell.site][head][torch.arange(len(where))[:, None], placement.source]
-                if skip_prefix:  # up to the first token that differs, the two runs are the same
-                    where = where & ~(prefix & (placement.source == positions))
-            yield Patch(cell.sender, values, where)
+            placement = placements[cell.place]
+            if not paired or donated is None:
+                values = placement.of_slots(cell.own(means[cell.site, cell.place]))
+            else:
+                values = placement.of_donor(cell.own(donated[cell.site]))
+            yield Patch(cell.sender, values, placement.where)
 
     def _chunks(self) -> Iterator[tuple[slice, Rows]]:
         kept, settings = self._pairs.kept, self._settings
