@@ -12,4 +12,5 @@ def progress_bar(total: int | None, label: str, unit: str) -> Any:
         warnings.simplefilter("ignore")  # without ipywidgets tqdm complains, then draws a good text bar
         from tqdm.auto import tqdm
 
-    return tqdm(total=total, desc=label, unit=unit, delay=_QUIET_SECONDS, leave=False)
+    delay = float("inf") if total == 1 else _QUIET_SECONDS  # a single step has no progress to show
+    return tqdm(total=total, desc=label, unit=unit, delay=delay, mininterval=0.5, leave=False)

@@ -184,6 +184,7 @@ class ACC:
             notes.append(
                 f"There is nothing to expand: {'all the seeds are MLPs' if kinds == {'mlp'} else 'no seed is a head'}, "
                 "and ACC++ explains only why heads attend. It does not trace what an MLP reads."
+                + ("" if answers.contrast else " With a contrast, the seeds may include heads.")
             )
         elif not tracer.firings:
             notes.append(

@@ -177,7 +177,7 @@ class _CircuitView:
             strength = (self.edge_flow[i] / strongest) ** 0.5
             edges.append(GraphEdge(place[edge["upstream"]], place[edge["downstream"]], strength, style, tooltip))
         caption = (
-            f"The {len(place) - 1} of {len(self.nodes)} nodes that lead most strongly to the output, without biases. "
+            f"Drawn: {len(place) - 1} of {len(self.nodes)} nodes, those that lead most strongly to the output. "
             "A head stands above the token it attends from, and names the one it attends to. Hover for weights."
         )
         return Graph(

@@ -1,0 +1,47 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import interp
+from tests.models import REAL, real_model
+
+pytestmark = pytest.mark.real
+ROOT = Path(__file__).parents[1]
+PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "architecture"]
+
+
+def examples(path):
+    found = re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(encoding="utf-8"), re.DOTALL)
+    assert found
+    return "\n".join(found)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
+    load = interp.load
+    monkeypatch.setattr(interp, "load", lambda name: real_model("gpt2") if name == REAL["gpt2"] else load(name), False)
+    monkeypatch.chdir(tmp_path)
+    exec(examples(f"docs/{page}.md"), {"__name__": __name__})
+
+
+def test_the_readme_example_gives_the_same_numbers_however_it_is_run(tmp_path, capsys, monkeypatch):
+    code = examples("README.md")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    expected = capsys.readouterr().out
+    assert "head 9.9" in expected
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    for arguments, given in ((["example.py"], None), (["-c", code], None), (["-"], code)):
+        done = subprocess.run(
+            [sys.executable, "-X", "utf8", *arguments], input=given, capture_output=True, encoding="utf-8", check=True
+        )
+        assert done.stdout == expected
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
