@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from interp.analyzers.recall.blocks import Route, route_effects
 from interp.analyzers.recall.localisation_view import LocalisationResult
-from interp.analyzers.recall.strata import Case, answer_weights, choose_donors, grouped, halves, known, read_cases
+from interp.analyzers.recall.strata import (
+    Case,
+    answer_weights,
+    choose_donors,
+    grouped,
+    halves,
+    known,
+    read_cases,
+    without_subject,
+)
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
@@ -20,7 +29,6 @@ from interp.stats.estimates import estimate_mean, estimate_ratio
 _RECEIVERS = 3
 _LEAST_POINTS = 1.0
 """A smaller module effect is not divided by."""
-_NO_SUBJECT = "X"
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Localisation:
 
     def _stratum(self, model: Model, name: str, cases: list[Case]) -> dict[str, Any]:
         random, recalled = Random(f"{name} {self.seed}"), known(model, cases)
+        unprompted, guessed = without_subject(model, cases)
         kept = [case for case in cases if case in recalled]
         donors = choose_donors(kept, self.facts, self.donors, random)
         split = halves(list(donors), random)
@@ -105,9 +114,12 @@ class Localisation:
                 for relation, members in grouped(cases, lambda case: case.relation).items()
             },
             "known_answers": dict(Counter(str(case.prompt.prompt.answer) for case in kept).most_common()),
-            "known_without_subject": _known_without_subject(model, kept),
+            "known_without_subject": len(recalled & unprompted),
+            "guessed_without_subject": len(guessed),
             **dict.fromkeys(("localisation", "null", "in_sample", "sender", "receiver", "modules", "edges")),
             "used": [],
+            "held_out": [],
+            "effective_facts": 0,
             "pairs": 0,
         }
         if len(donors) < self.min_facts or not all(split):
@@ -180,13 +192,3 @@ def largest_ratio(
     module, edge = (np.average(effects, axis=0, weights=weights) for effects in (by_module, by_edge))
     ratios = [(i, edge[i] / module[e.sender]) for i, e in enumerate(edges) if module[e.sender] >= _LEAST_POINTS]
     return max(ratios, key=lambda found: found[1], default=None)
-
-
-def _known_without_subject(model: Model, cases: list[Case]) -> int:
-    """How many of these answers begin with the token that their template predicts for a meaningless subject."""
-    texts = sorted({case.about(_NO_SUBJECT) for case in cases})
-    top = {
-        text: prediction.top_ids[0]
-        for text, prediction in zip(texts, model.predict(texts) if texts else [], strict=True)
-    }
-    return sum(top[case.about(_NO_SUBJECT)] == case.answer[0] for case in cases)

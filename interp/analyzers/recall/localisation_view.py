@@ -6,7 +6,16 @@ from interp.analyzers.result import Result
 from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, quoted
 from interp.report.estimates import with_interval
 
-_COUNTS = ("facts", "known", "known_without_subject", "pairs", "sender", "receiver", "in_sample")
+_COUNTS = (
+    "facts",
+    "known",
+    "known_without_subject",
+    "guessed_without_subject",
+    "pairs",
+    "sender",
+    "receiver",
+    "in_sample",
+)
 
 
 class LocalisationResult(Result):
@@ -46,7 +55,8 @@ class LocalisationResult(Result):
         rows = [
             [
                 s["name"],
-                *map(str, (s["facts"], s["known"], s["known_without_subject"], len(s["known_answers"]))),
+                *map(str, (s["facts"], s["known"], s["known_without_subject"], s["guessed_without_subject"])),
+                str(len(s["known_answers"])),
                 commonest(s["known_answers"]),
                 *map(str, (len(s["used"]), s["pairs"])),
             ]
@@ -54,11 +64,22 @@ class LocalisationResult(Result):
         ]
         caption = (
             "Known: greedy decoding gives the whole answer. Subject-free: known facts whose first answer token also "
-            'follows when the subject is "X".'
+            'follows when the subject is "X". Guessed: facts that "X" gets right '
+            "when only the relation's answers compete."
         )
         if self["left_out"]:
             caption += f" {self['left_out']} other facts are outside these strata or relations."
-        columns = [self.settings["by"], "facts", "known", "subject-free", "answers", "commonest", "used", "pairs"]
+        columns = [
+            self.settings["by"],
+            "facts",
+            "known",
+            "subject-free",
+            "guessed",
+            "answers",
+            "commonest",
+            "used",
+            "pairs",
+        ]
         return Table(columns, rows, "What the model knows", caption)
 
     def _ratios(self, strata: list[dict[str, Any]]) -> Table:

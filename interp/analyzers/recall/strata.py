@@ -15,6 +15,7 @@ from interp.progress import progress_bar
 
 Item = TypeVar("Item")
 _FACTS_AT_ONCE = 128
+_NO_SUBJECT = "X"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,20 @@ def known(model: Model, cases: Sequence[Case]) -> set[Case]:
             found |= {case for case, ids in zip(chunk, top, strict=True) if ids[: len(case.answer)] == case.answer}
             bar.update(len(chunk))
     return found
+
+
+def without_subject(model: Model, cases: Sequence[Case]) -> tuple[set[Case], set[Case]]:
+    """With a meaningless subject, the facts whose first answer token is the likeliest of all tokens, and those
+    where it is the likeliest among the relation's answers."""
+    of_all, of_answers = set(), set()
+    for relation in grouped(cases, lambda case: case.relation).values():
+        answers = sorted({case.answer[0] for case in relation})
+        for text, members in grouped(relation, lambda case: case.about(_NO_SUBJECT)).items():
+            (logits,) = model.capture(text, "logits", at=-1)["logits"]
+            top, favourite = int(logits.argmax()), answers[int(logits[answers].argmax())]
+            of_all |= {case for case in members if case.answer[0] == top}
+            of_answers |= {case for case in members if case.answer[0] == favourite}
+    return of_all, of_answers
 
 
 def choose_donors(cases: Sequence[Case], facts: int, donors: int, random: Random) -> dict[Case, list[Case]]:

@@ -45,7 +45,7 @@ class CollisionStudy:
             )
         model = load(network)
         with FastProducts():
-            findings = self._probes(model, table) | self._patches(model, table)
+            findings = self._patches(model, table) | self._probes(model, table)
             findings["scrubbing"] = scrubbing_test(model, table, self.scrubbed, self.seed)
         cautions = []
         if (accuracy := findings["accuracy"]) < 0.5:

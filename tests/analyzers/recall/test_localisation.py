@@ -110,6 +110,10 @@ def test_gpt2_is_measured_where_it_knows_enough_and_counted_where_not(gpt2, tmp_
     assert any(caution.startswith("thin: too thin") for caution in result.cautions)
     assert rich["known"] == sum(prediction.answer_rank == 1 for prediction in gpt2.predict(prompts[:10])) >= 6
     assert rich["known_without_subject"] <= 1
+    assert (rich["guessed_without_subject"], thin["guessed_without_subject"]) == (
+        1,
+        2,
+    )  # one answer each, and one for all
     assert len(rich["held_out"]) == len(rich["used"]) // 2
     assert rich["localisation"]["low"] > rich["null"]["high"]
     # The last residual is the whole clean output, and no donor gives the answer much probability.
