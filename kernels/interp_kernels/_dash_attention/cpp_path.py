@@ -53,24 +53,17 @@ def backward(
     shares = min(-(-threads // pairs), _MOST_SHARES, -(-q.shape[2] // 32))
     sums = [lse.new_zeros(n, *t.shape[:3], pitch) for n, t in ((1, q), (shares, k), (shares, v), (shares, summaries))]
     pointers = (tensor.data_ptr() for tensor in (lse, *sums))
-    gradients = _GRADIENTS.pack(*_heads(out), *_heads(gradient), *pointers, pitch, shares)
+    heads = (out.data_ptr(), *out.stride(), gradient.data_ptr(), *gradient.stride())
+    gradients = _GRADIENTS.pack(*heads, *pointers, pitch, shares)
     library(SOURCE, q.dtype).backward(_problem(q, k, v, summaries, spans, settings), gradients)
     return tuple((parts[0] if len(parts) == 1 else parts.sum(0))[..., :dim] for parts in sums)
-
-
-def _heads(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.data_ptr(), *tensor.stride()
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, s: Settings) -> bytes:
     (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
     return _PROBLEM.pack(
-        *_heads(q),
-        *_heads(k),
-        *_heads(v),
-        *_heads(summaries),
-        0 if spans is None else spans.data_ptr(),
-        FORMATS[q.dtype],
-        *(batch, kv_heads, heads // kv_heads, queries, keys, dim, s.chunk_size, s.centered, torch.get_num_threads()),
-        *(s.scale, s.gamma, s.sigma, s.alpha),
-    )
+        q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride(),
+        summaries.data_ptr(), *summaries.stride(), 0 if spans is None else spans.data_ptr(), FORMATS[q.dtype],
+        batch, kv_heads, heads // kv_heads, queries, keys, dim, s.chunk_size, s.centered, torch.get_num_threads(),
+        s.scale, s.gamma, s.sigma, s.alpha,
+    )  # fmt: skip

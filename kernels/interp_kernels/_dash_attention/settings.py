@@ -48,12 +48,13 @@ def checked_settings(
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, valid: Tensor | None) -> None:
     check_floats(q=q, k=k, v=v, summary_query=summary_query)
-    if q.ndim != 4 or k.ndim != 4:
+    q_shape, k_shape = q.shape, k.shape
+    if len(q_shape) != 4 or len(k_shape) != 4:
         raise KernelError(f"`q` and `k` must be [batch, head, token, d], not {list(q.shape)} and {list(k.shape)}.")
-    (batch, heads, queries, dim), (key_batch, kv_heads, keys, key_dim) = q.shape, k.shape
+    (batch, heads, queries, dim), (key_batch, kv_heads, keys, key_dim) = q_shape, k_shape
     if (batch, dim) != (key_batch, key_dim) or not dim:
         raise KernelError(f"`q` {list(q.shape)} and `k` {list(k.shape)} need the same batch and the same d, above 0.")
-    if v.shape != k.shape:
+    if v.shape != k_shape:
         raise KernelError(f"`v` is {list(v.shape)} but `k` is {list(k.shape)}; they must have one shape.")
     if not q.dtype == k.dtype == v.dtype:
         raise KernelError(f"`q`, `k` and `v` must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
