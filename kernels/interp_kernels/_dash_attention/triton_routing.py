@@ -116,21 +116,25 @@ def entmax(
     first, own = (span[1] - span[0]) // CHUNK, own_chunks(row // GROUP, span, queries, keys, CHUNK)
     lines, stop = table + (pair * queries * GROUP + row) * pitch, tl.max(own)
 
-    top, invalid = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.int32)
+    # Rows are reduced after each loop: Triton 3.6 fails on a reduction inside one whose result is used twice.
+    tops = tl.full([ROWS, BLOCK], -1e30, tl.float32)
     for block in steps(0, stop, BLOCK):
         x = _candidates(lines, first, own, block, BLOCK)
-        top, invalid = tl.maximum(top, tl.max(x, 1)), invalid + tl.sum(((x != x) | (x == INF)).to(tl.int32), 1)
+        tops = tl.maximum(tops, tl.where(x != x, INF, x))
+    top = tl.max(tops, 1)
+    invalid, top = top == INF, tl.where(top == INF, 0.0, top)  # from a NaN or infinite score
 
-    lift, moving = tl.full([ROWS], 1.0, tl.float32), (own > first) & (invalid == 0)
+    lift, moving = tl.full([ROWS], 1.0, tl.float32), (own > first) & ~invalid
     low, high = tl.exp2(-tl.log2(tl.maximum(own - first, 1).to(tl.float32)) / power), lift
     rounds = 0
     while (rounds < (50 if NEWTON else 32)) & (tl.max(moving.to(tl.int32)) > 0):
-        mass, slope = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+        masses, slopes = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
         for block in steps(0, stop, BLOCK):
             excess = tl.maximum(_candidates(lines, first, own, block, BLOCK) - top[:, None] + lift[:, None], 0.0)
             p = _raised(excess, power, SQUARE)
-            mass += tl.sum(p, 1)
-            slope += tl.sum(excess if SQUARE else p / tl.maximum(excess, FLOOR), 1)
+            masses += p
+            slopes += excess if SQUARE else p / tl.maximum(excess, FLOOR)
+        mass, slope = tl.sum(masses, 1), tl.sum(slopes, 1)
         if NEWTON:
             step = (mass - (tl.sqrt(mass) if SQUARE else _raised(mass, 1 - 1 / power, False))) / tl.maximum(
                 slope, FLOOR
@@ -148,7 +152,7 @@ def entmax(
         chunk = block + tl.arange(0, BLOCK)[None, :]
         excess = tl.maximum(_candidates(lines, first, own, block, BLOCK) - top[:, None] + lift[:, None], 0.0)
         p = tl.where(excess > 0, tl.maximum(_raised(excess, power, SQUARE), FLOOR), 0.0)
-        p = tl.where((invalid[:, None] > 0) & (chunk >= first) & (chunk < own[:, None]), float("nan"), p)
+        p = tl.where(invalid[:, None] & (chunk >= first) & (chunk < own[:, None]), float("nan"), p)
         tl.store(lines[:, None] + chunk, p, (row[:, None] < queries * GROUP) & (chunk < pitch))
 
 
