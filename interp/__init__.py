@@ -14,6 +14,7 @@ from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from interp.analyzers import Analyzer, Result
+    from interp.analyzers.edges import AblateEdges, Circuit
     from interp.api import open, prompts, task, trace
     from interp.engine import (
         Ablate,
@@ -31,10 +32,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Ablate",
+    "AblateEdges",
     "Activations",
     "Add",
     "Analyzer",
     "Apply",
+    "Circuit",
     "Edit",
     "Family",
     "Generation",
@@ -51,7 +54,12 @@ __all__ = [
     "trace",
 ]
 
-_HOMES = {"Analyzer": "analyzers", "Result": "analyzers"} | dict.fromkeys(("open", "prompts", "task", "trace"), "api")
+_HOMES = {
+    "AblateEdges": "analyzers.edges",
+    "Circuit": "analyzers.edges",
+    "Analyzer": "analyzers",
+    "Result": "analyzers",
+} | dict.fromkeys(("open", "prompts", "task", "trace"), "api")
 
 
 def __getattr__(name: str) -> Any:

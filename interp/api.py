@@ -9,7 +9,7 @@ from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
 from interp.engine import Model, Prompt, Score, as_prompts, load
 from interp.errors import InterpError
-from interp.inputs import find_task, read_prompts
+from interp.inputs import find_task, names_a_file, read_prompts
 from interp.store import read_results
 
 
@@ -44,7 +44,7 @@ def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings
     score = None if "score" in defaults(chosen) else settings.pop("score", None)
     configured = configure(chosen, name, settings)
 
-    if isinstance(prompts, str) and prompts.endswith((".csv", ".tsv", ".jsonl")) and os.path.isfile(prompts):
+    if names_a_file(prompts):
         raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
     handle: Model = load(model)
     given = read_prompts(prompts) if _is_table(prompts) else as_prompts(prompts, handle.vocabulary.pad_id)

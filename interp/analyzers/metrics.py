@@ -1,5 +1,6 @@
 """What a patched run is scored by."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal
@@ -48,6 +49,10 @@ class Scorer:
 
     def of_logits(self, logits: Float[Tensor, "prompt vocab"]) -> Float[Tensor, "prompt"]:
         if callable(self._metric):
+            try:
+                inspect.signature(self._metric).bind(logits, self._answers)
+            except TypeError:
+                raise InterpError("A metric takes two arguments: logits [prompt, vocab], and their answers.") from None
             values = self._metric(logits, self._answers)
             if not isinstance(values, Tensor) or values.shape != (len(logits),):
                 got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__

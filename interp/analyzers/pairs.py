@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from interp.engine import Answers, At, Model, Prompt, Tokenized, locate
+from interp.engine import Answers, At, Model, Prompt, Tokenized, locate, spacing_doubts, unspaced
 from interp.errors import InterpError
 
 
@@ -32,14 +32,15 @@ class Pairs:
     kept: list[Pair]
     dropped: list[dict[str, Any]]
     """Each row that was left out, with its `index` and the `reason`."""
+    doubts: list[str] = field(default_factory=list)
+    """About answers that may lack their space."""
 
     @property
     def cautions(self) -> list[str]:
         rows = ", ".join(str(row["index"]) for row in self.dropped[:20]) + (", ..." if len(self.dropped) > 20 else "")
         total = len(self.kept) + len(self.dropped)
-        return (
-            [f"Dropped {len(self.dropped)} of {total} prompts ({rows}); `dropped` gives the reasons."] if rows else []
-        )
+        dropped = f"Dropped {len(self.dropped)} of {total} prompts ({rows}); `dropped` gives the reasons."
+        return [*([dropped] if rows else []), *self.doubts]
 
 
 def make_pairs(
@@ -70,12 +71,18 @@ def make_pairs(
                 f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=true to leave them out."
             )
         raise InterpError(message)
-    return Pairs(kept, dropped)
+    return Pairs(kept, dropped, _doubts(model, [pair.clean for pair in kept if unspaced(pair.clean)]))
 
 
 def positions_of(prompt: Tokenized, at: At) -> list[int]:
     """The positions that `at` means in a prompt, leaving aside any forced continuation."""
     return locate(at, len(prompt) - prompt.forced, prompt.spans, f"the prompt {prompt}")
+
+
+def _doubts(model: Model, prompts: list[Tokenized]) -> list[str]:
+    logits: Any = model.capture(prompts, "logits", at=-1)["logits"] if prompts else []
+    doubts = [doubt for row in zip(prompts, logits, strict=True) for doubt in spacing_doubts(model, *row)]
+    return [f"{doubts[0]} The same goes for {len(doubts) - 1} more."] if len(doubts) > 1 else doubts
 
 
 def _pair(
@@ -94,10 +101,8 @@ def _pair(
         return Pair(index, clean, None, answers)
 
     (corrupt,) = model.tokenize([Prompt(prompt.corrupt, spans=prompt.corrupt_spans, chat=prompt.chat)])
-    if len(clean) == len(corrupt):
-        corrupt = replace(corrupt, spans={**clean.spans, **corrupt.spans})
-    else:
-        corrupt = replace(corrupt, spans={**_carried_spans(model, prompt), **corrupt.spans})
+    in_place = clean.spans if len(clean) == len(corrupt) else {}
+    corrupt = replace(corrupt, spans={**in_place, **_carried_spans(model, prompt), **corrupt.spans})
     if aligned:
         _check_alignment(model, clean, corrupt, at)
     return Pair(index, clean, corrupt, answers)
@@ -109,10 +114,16 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
         return InterpError(f"{reason}\n  clean:   {spelt[0]}\n  corrupt: {spelt[1]}")
 
     items = [] if at is None else [at] if isinstance(at, int | str) else at
-    if len(clean) != len(corrupt) and (at is None or any(isinstance(item, int) and item != -1 for item in items)):
+    by_position = at is None or any(isinstance(item, int) and item != -1 for item in items)
+    if by_position and len(clean) != len(corrupt):
         raise refuse(
             f"the clean prompt has {len(clean)} tokens and the corrupt one {len(corrupt)}, so their positions do not "
             "line up. Choose words of equal length in tokens, or patch only the last position (at=-1) or named spans."
+        )
+    for name in (name for name, span in clean.spans.items() if by_position and corrupt.spans[name] != span):
+        raise refuse(
+            f"the span {name!r} is at {clean.spans[name]} in the clean prompt and {corrupt.spans[name]} in the corrupt "
+            "one, so their positions do not line up. Choose words of equal length in tokens, or patch named spans."
         )
     for item in items:
         if isinstance(item, str) and not {item, item.partition("[")[0]} & corrupt.spans.keys():
@@ -127,11 +138,18 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
 
 def _carried_spans(model: Model, prompt: Prompt) -> dict[str, list[int]]:
     """The spans in the corrupt text, for those whose ends a word-by-word comparison of the texts can place."""
-    if not prompt.spans or not isinstance(prompt.text, str) or not isinstance(prompt.corrupt, str):
+    spans = {name: span for name, span in prompt.spans.items() if name not in prompt.corrupt_spans}
+    if not spans or not isinstance(prompt.text, str) or not isinstance(prompt.corrupt, str):
         return {}
     ours, theirs = (re.findall(r"\s*\w+|\s*\S|\s+", text) for text in (prompt.text, prompt.corrupt))
     offsets: dict[int, set[int]] = {}
-    for tag, a, b, c, d in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+    # With as many words, the nth plays the nth's role: two swapped names must not each be followed.
+    same_places = [
+        ("equal" if x == y else "replace", i, i + 1, i, i + 1)
+        for i, (x, y) in enumerate(zip(ours, theirs, strict=False))
+    ]
+    blocks = same_places if len(ours) == len(theirs) else SequenceMatcher(None, ours, theirs, False).get_opcodes()
+    for tag, a, b, c, d in blocks:
         start, end, their_start, their_end = (
             len("".join(w[:i])) for w, i in ((ours, a), (ours, b), (theirs, c), (theirs, d))
         )
@@ -140,7 +158,7 @@ def _carried_spans(model: Model, prompt: Prompt) -> dict[str, list[int]]:
         for here, there in [*((start + i, their_start + i) for i in range(shared + 1)), (end, their_end)]:
             offsets.setdefault(here, set()).add(there)
     carried: dict[str, list[int]] = {}
-    for name, (start, end) in prompt.spans.items():
+    for name, (start, end) in spans.items():
         if start in offsets and end in offsets and (span := (max(offsets[start]), min(offsets[end])))[0] < span[1]:
             try:
                 carried.update(model.tokenize([Prompt(prompt.corrupt, spans={name: span})])[0].spans)

@@ -42,7 +42,7 @@ def show_prediction(tokens: Sequence[str], prediction: Mapping[str, Any]) -> lis
     if prediction["contrast"]:
         text += f" Contrast {name_options(prediction['contrast'])}: {percent(prediction['contrast_prob'])}."
         text += f" Logit difference {number(prediction['logit_diff'], '+.2f')}."
-    return [Tokens(tokens), Note(text)]
+    return [Tokens(tokens), Note(text), *(Note(caution, caution=True) for caution in prediction["cautions"])]
 
 
 def show_each(

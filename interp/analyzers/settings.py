@@ -1,6 +1,7 @@
 """An analyzer's dataclass fields as its settings, checked against their annotations."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
@@ -54,6 +55,8 @@ def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:
 def readings(text: str) -> list[Any]:
     """What text after `--set key=` may mean, likeliest first: JSON, a word, or a list with commas."""
     readings: list[Any] = [text, [item.strip() for item in text.split(",")]]
+    if re.fullmatch(r"-?[0-9]+( *, *-?[0-9]+)+", text):
+        readings.insert(0, [int(item) for item in text.split(",")])
     try:
         return [json.loads(text.lower() if text.lower() in ("true", "false") else text), *readings]
     except ValueError:

@@ -48,6 +48,8 @@ def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str
 def load_model(name: str, arguments: dict[str, Any], **flags: Any) -> "Model":
     import transformers
 
+    if "source" in arguments:
+        raise InterpError("The model is chosen with --model, not with --set model.source.")
     transformers.logging.set_verbosity_error()
     if not typer.get_text_stream("stderr").isatty():
         transformers.logging.disable_progress_bar()

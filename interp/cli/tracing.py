@@ -59,11 +59,13 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
+    from interp.inputs import names_a_file
+
     if [text, prompts, task].count(None) != 2:
         raise InterpError(
             'Give one prompt, as in: interp trace "The capital of France is"; or --prompts FILE; or --task NAME.'
         )
-    if text is not None and text.endswith((".csv", ".tsv", ".jsonl")) and os.path.isfile(text):
+    if names_a_file(text):
         raise InterpError(f"{text!r} would be traced as text. To read it, use --prompts {text}.")
     if task is not None and (answer or contrast or corrupt or chat):
         raise InterpError("A task writes its own prompts: it takes no --answer, --contrast, --corrupt or --chat.")

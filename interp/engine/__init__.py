@@ -11,7 +11,7 @@ from interp.engine.generation import Generation
 from interp.engine.loading import load
 from interp.engine.model import Model
 from interp.engine.positions import At, checked_at, locate
-from interp.engine.prediction import Prediction, score_sequences, summarise
+from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise, unspaced
 from interp.engine.products import FastProducts, product
 from interp.engine.prompts import Prompt, Score, as_prompts
 from interp.engine.replay import Replay
@@ -64,6 +64,8 @@ __all__ = [
     "product",
     "relative_gap",
     "score_sequences",
+    "spacing_doubts",
     "summarise",
     "tolerance",
+    "unspaced",
 ]

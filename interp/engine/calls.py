@@ -93,8 +93,8 @@ class CallFollower:
             )
 
             def setting(name: str) -> Any:
-                values = (given.get(name), *(getattr(config, name, None) for config in configs))
-                return next((value for value in values if value is not None), None)
+                values = (getattr(config, name, None) for config in configs)
+                return given.get(name, next((value for value in values if value is not None), None))
 
             self._on_generate(setting("num_beams") or 1)
             prompts = [given.get(name) for name in ("inputs_embeds", "inputs", "input_ids")]
@@ -168,7 +168,10 @@ class CallFollower:
 
 def as_id_list(ids: Any) -> list[int]:
     """A token id, several, or none, as configurations write them."""
-    return [] if ids is None else torch.as_tensor(ids).reshape(-1).tolist()
+    try:
+        return [] if ids is None else torch.as_tensor(ids).reshape(-1).tolist()
+    except (TypeError, ValueError):
+        raise InterpError(f"Stop tokens are given as ids, not {ids!r}: `model.tokenizer.encode` finds them.") from None
 
 
 def _real_tokens(mask: Any, batch: int, total: int) -> Bool[Tensor, "batch key"]:

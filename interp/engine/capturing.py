@@ -67,7 +67,9 @@ def capture_tokens(
 
 
 def _unembedding_is_hooked(sites: Mapping[Site, str], model: "Model") -> bool:
-    """Narrowing the unembedding would mislead a listener that hooks it by its module path."""
+    """Narrowing the unembedding would mislead a listener on its module path, or a function of the logits."""
+    if Site("logits") in model.wiring.edited_sites and not all(edit.allows_padding for edit in model.edits):
+        return True
     paths = [site.path for site in (*sites, *model.wiring.edited_sites) if site.path is not None]
     return any(part is model.anatomy.unembed for path in paths for part in model.module.get_submodule(path).modules())
 

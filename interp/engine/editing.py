@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from interp.engine.calls import Pass
 from interp.engine.edits import Attend, Edit
-from interp.engine.feed import Feed, padded
+from interp.engine.feed import PADDING, Feed, padded
 from interp.engine.sites import Site
 from interp.engine.wiring import Listener
 from interp.errors import InterpError, warn
@@ -33,9 +34,13 @@ class _Editor(Listener):
         self.edit, self.keeps_state, self.attends = edit, edit.keeps_state, isinstance(edit, Attend)
         self.unreached: set[int] | None = None
         """In the user's own calls, which may yet go on: the named positions not fed so far."""
-        self.saw_generation = False
+        self.saw_generation = self.saw_pass = self.visited = False
+
+    def start(self, current: Pass) -> None:
+        self.saw_pass = True
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        self.visited = True
         if feed is None:
             return self._edit_whole(value)
         chosen = self._chosen(feed)
@@ -64,6 +69,12 @@ class _Editor(Listener):
         if self.edit.at is not None:
             named = padded(feed.locate(self.edit.at))
             chosen = chosen & (feed.positions[:, :, None] == named[:, None, :]).any(-1)
+            allowed = (named >= feed.prompt_lengths[:, None]) == (self.edit.tokens == "generated")
+            if self.edit.tokens != "all" and not (allowed & (named != PADDING)).any(1).all():
+                raise InterpError(
+                    f"{self.edit!r} can never act: `at` names no {self.edit.tokens} token. Negative positions and "
+                    "spans lie in the prompt; for every new token, give tokens='generated' without `at`."
+                )
             if feed.room is None:
                 missing = set(named[named > feed.key_positions.amax(1, keepdim=True)].tolist())
                 self.unreached = missing if self.unreached is None else self.unreached & missing
@@ -73,6 +84,8 @@ class _Editor(Listener):
         return chosen
 
     def finish(self) -> None:
+        if self.saw_pass and not self.visited and self.site.kind == "logits":
+            raise InterpError(f"{self.edit!r} had no effect: call the model itself, not its `forward` or its base.")
         if self.unreached:
             message = (
                 f"{self.edit!r} had no effect at position {min(self.unreached)}: it is out of range for a row "
@@ -132,5 +145,5 @@ def _flatten(model: "Model", edits: Iterable[Any]) -> Iterator[Edit]:
         else:
             raise InterpError(
                 f"A {type(edit).__name__} is not an edit. Use Add, Replace or Ablate, or give a function its "
-                "site with Apply(site, function)."
+                "site with Apply(site, function). To keep a circuit and ablate the rest, use Circuit."
             )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.feed import Feed
-from interp.engine.operands import lay_over, refuse_misaligned, refuse_padding
+from interp.engine.operands import lay_over, refuse_headless, refuse_misaligned, refuse_padding
 from interp.engine.positions import At, checked_at
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
@@ -76,6 +76,7 @@ class Add(Edit):
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         vector = self.vector
+        refuse_headless(vector, value, site, feed, self.heads)
         if vector.ndim == value.ndim and vector.shape[:2] == (1, 1) and site.kind not in MAPS:
             vector = vector[0, 0]  # written to broadcast, as for a hand-made hook
         return value + lay_over(vector * self.scale, value, site, feed, chosen, self.at)
@@ -98,6 +99,7 @@ class Replace(Edit):
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         if isinstance(self.value, Tensor):
+            refuse_headless(self.value, value, site, feed, self.heads)
             laid = lay_over(self.value, value, site, feed, chosen, self.at)
             refuse_padding(self.value, laid, site, chosen)
             return laid
@@ -140,7 +142,7 @@ class Apply(Edit):
 
     The function gets a copy of the pass's tensor, in a capture's axis order, and returns the new one or
     changes the copy. In interp's own calls that tensor is never padded, so `x[:, -1]` is a real token;
-    with a cache it holds only the tokens being fed.
+    with a cache it holds only the tokens being fed. Its rows are one batch of the prompts, not all of them.
     """
 
     function: Callable[[Tensor], Tensor | None]

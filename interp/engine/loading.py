@@ -43,6 +43,8 @@ def load(
     """
     if bos not in (None, True, False):
         raise InterpError(f"`bos` is None, True or False, not {bos!r}.")
+    if not (tokenizer is None or callable(tokenizer) or isinstance(tokenizer, str | os.PathLike)):
+        raise InterpError(f"`tokenizer` is a Hugging Face tokenizer, its name or its folder, not {tokenizer!r}.")
     find_family(family, None)  # a misspelt name should not cost a download
     hub = {name: loader_arguments[name] for name in _HUB_ARGUMENTS if name in loader_arguments}
     name = None

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -19,9 +20,10 @@ from interp.engine.checks import CHECKS, GUARDED_SITES, Check, run_check
 from interp.engine.editing import EditBlock, EditSource
 from interp.engine.edits import Edit
 from interp.engine.families import Family
+from interp.engine.foreign import user_hooks
 from interp.engine.generation import Decoder, Generation
 from interp.engine.positions import At, checked_at
-from interp.engine.prediction import Prediction, score_sequences, summarise, warn_of_spacing
+from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
 from interp.engine.sampling import Sampler
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized, Vocabulary
@@ -57,10 +59,11 @@ class Model:
         size, context = (getattr(self.anatomy.config, f, None) for f in ("vocab_size", "max_position_embeddings"))
         self.vocabulary = Vocabulary(tokenizer, bos, size, context)
         self._parameters = inspect.signature(module.forward).parameters
-        self._checks: dict[str, Check] = {}
+        self._checks: dict[tuple[str, frozenset[int]], Check] = {}
         if self.anatomy.known_family is not None:
-            for check in GUARDED_SITES:
-                self._verify(check)
+            for name, kinds in GUARDED_SITES.items():
+                if not (check := self._verify(name, frozenset(user_hooks(module)))).passed:
+                    self.anatomy.refused = dict.fromkeys(kinds, str(check)) | self.anatomy.refused
 
     def capture(
         self,
@@ -133,9 +136,11 @@ class Model:
 
     def prediction(self, prompt: Tokenized, answers: Answers, logits: Tensor) -> Prediction:
         """Like `predict` for one prompt whose last logits are at hand."""
-        warn_of_spacing(self, prompt, logits)
+        cautions = spacing_doubts(self, prompt, logits)
+        for caution in cautions:
+            warn(caution)
         whole = score_sequences(self, prompt, answers) if answers.are_sequences else None
-        return summarise(self, answers, logits, whole)
+        return replace(summarise(self, answers, logits, whole), cautions=cautions)
 
     def decompose(
         self,
@@ -144,14 +149,16 @@ class Model:
         *,
         at: At | None = -1,
         folded: bool = False,
-        capture: Sequence[str] = (),
+        capture: str | Sequence[str] = (),
     ) -> residual.Decomposition:
         """Split a residual site into embeddings, heads, attention biases and MLPs, which add up to it.
 
         `folded` follows `weights`: vectors are centred under LayerNorm, and value biases leave the heads.
         `capture` names more sites to read in the same pass.
         """
-        return residual.decompose(self, inputs, site, at, folded, list(capture))
+        return residual.decompose(
+            self, inputs, site, at, folded, [capture] if isinstance(capture, str) else list(capture)
+        )
 
     def tokenize(self, inputs: Any, *, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
         """Each prompt as the ids that the model is fed."""
@@ -165,7 +172,8 @@ class Model:
 
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
-        return [] if self.anatomy.known_family is None else [self._verify(name) for name in CHECKS]
+        hooks = frozenset(user_hooks(self.module))
+        return [] if self.anatomy.known_family is None else [self._verify(name, hooks) for name in CHECKS]
 
     @property
     def weights(self) -> Weights:
@@ -173,7 +181,8 @@ class Model:
         family = self.anatomy.family
         for check in self.check():
             if not check.passed:
-                raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.")
+                hint = " Hooks of your own are on it; use `model.edit` instead." if user_hooks(self.module) else ""
+                raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.{hint}")
         return Weights(self.anatomy)
 
     @property
@@ -254,12 +263,11 @@ class Model:
         layers = f", {self.n_layers} layers" if self.n_layers else ""
         return f"Model({self.name!r}{layers}, {_dtype_name(self.dtype)}, {self.device})"
 
-    def _verify(self, name: str) -> Check:
-        if name not in self._checks:
-            check = self._checks[name] = run_check(self, name)
-            for kind in () if check.passed else GUARDED_SITES.get(name, ()):
-                self.anatomy.refused.setdefault(kind, str(check))
-        return self._checks[name]
+    def _verify(self, name: str, hooks: frozenset[int]) -> Check:
+        """A verdict holds for as long as the user's own hooks on the model stay the same."""
+        if (name, hooks) not in self._checks:
+            self._checks[name, hooks] = run_check(self, name)
+        return self._checks[name, hooks]
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -1,5 +1,7 @@
 """Lays an edit's tensor over one pass's activation, and refuses whatever would not line up."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Bool
 from torch import Tensor
@@ -82,8 +84,8 @@ def refuse_misaligned(donor: Activations, site: Site, feed: Feed, at: At | None)
     if donor.at is not None:
         if at is None:
             raise InterpError(f"This capture holds only the positions {donor.at!r}; give the edit an `at` too.")
-        if donor.mask is not None and len(donor.mask) == len(feed.all_lengths):
-            held = donor.mask.reshape(len(donor.mask), -1).sum(1)[feed.rows].tolist()
+        if donor.mask is not None and len(donor.mask) in (1, len(feed.all_lengths)):
+            held = donor.mask.reshape(len(donor.mask), -1).sum(1)[feed.rows % len(donor.mask)].tolist()
             for row, have, wanted in zip(feed.rows.tolist(), held, feed.locate(at), strict=True):
                 if have != len(wanted):
                     raise InterpError(
@@ -101,6 +103,18 @@ def refuse_misaligned(donor: Activations, site: Site, feed: Feed, at: At | None)
                 f"and {theirs[source]} in the capture. Capture only positions that mean the same in both, "
                 f"with `at=-1` or a named span.\n  captured: {donor.tokens[source]}{ours}"
             )
+
+
+def refuse_headless(operand: Tensor, value: Tensor, site: Site, feed: Feed, heads: Sequence[int] | None) -> None:
+    """A capture of one head fits a whole layer by chance when it has as many prompts or positions as that has heads."""
+    if heads is None or operand.ndim not in (2, 3) or operand.shape[-2] != value.shape[2]:
+        return
+    if value.shape[2] == (len(feed.all_lengths) if operand.ndim == 2 else max(feed.all_lengths)) > 1:
+        raise InterpError(
+            f"The tensor for '{site}' has shape {list(operand.shape)}, where {value.shape[2]} could count heads or "
+            f"{'prompts' if operand.ndim == 2 else 'positions'}. Name the head in the site instead of in `heads`, "
+            f"as in '{site}.{heads[0]}', and give that head's values."
+        )
 
 
 def refuse_padding(operand: Tensor, laid: Tensor, site: Site, chosen: Tensor) -> None:

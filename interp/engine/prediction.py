@@ -1,7 +1,7 @@
 """What a model predicts after a prompt, and how its answer and contrast score."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,12 +11,14 @@ from torch import Tensor
 from interp.engine.activations import Activations
 from interp.engine.answers import Answers
 from interp.engine.tokens import Tokenized
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
 
 if TYPE_CHECKING:
     from interp.engine.model import Model
 
 _TOP = 5
+_TEN_TIMES = 2.3
+"""In logits."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Prediction:
     """Of the best alternative's first token; 1 is the top prediction."""
     logit_diff: float | None
     """Mean answer minus mean contrast. For sequences, their log-probabilities."""
+    cautions: list[str] = field(default_factory=list)
 
 
 def summarise(
@@ -64,29 +67,32 @@ def score_sequences(
     prompt: Tokenized,
     answers: Answers,
     sites: Sequence[str] = ("logits",),
-    read: Callable[[Activations], Float[Tensor, "*readout option position vocab"]] = lambda acts: acts["logits"],
+    read: Callable[[Activations], Float[Tensor, "*readout 1 position vocab"]] = lambda acts: acts["logits"],
 ) -> Float[Tensor, "*readout option"]:
     """The log-probability of each answer, then each contrast, under teacher forcing."""
-    options = [*answers.answer, *answers.contrast]
-    acts = model.capture([prompt.continued(option[:-1]) for option in options], sites, at=["predicting"])
-    log_probs = read(acts).cpu().double().log_softmax(-1)
-    totals = [log_probs[..., i, range(len(option)), option].sum(-1) for i, option in enumerate(options)]
+    totals = []
+    for option in (*answers.answer, *answers.contrast):  # one by one: to an edit, the rows of a batch are prompts
+        log_probs = read(model.capture(prompt.continued(option[:-1]), sites, at=["predicting"])).cpu().double()
+        totals.append(log_probs.log_softmax(-1)[..., 0, range(len(option)), option].sum(-1))
     return torch.stack(totals, dim=-1)
 
 
-def warn_of_spacing(model: "Model", prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> None:
+def unspaced(prompt: Tokenized) -> list[str]:
+    """The answers and contrasts that were typed without a leading space, and not marked `verbatim`."""
+    given = (prompt.prompt.answer, prompt.prompt.contrast) if not prompt.prompt.verbatim else ()
+    options = [option for typed in given for option in (typed if isinstance(typed, list) else [typed])]
+    return [option for option in options if isinstance(option, str) and not option[0].isspace()]
+
+
+def spacing_doubts(model: "Model", prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> list[str]:
     """Where the text alone could not settle whether a space is missing, see what the model expects."""
-    if prompt.text is None or prompt.prompt.verbatim:
-        return
-    if prompt.text.endswith(" ") and prompt.prompt.answer is None:
-        warn(f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow.")
-    for typed in (prompt.prompt.answer, prompt.prompt.contrast):
-        for option in typed[:1] if isinstance(typed, list) else [typed]:
-            if not isinstance(option, str) or option[0].isspace():
-                continue
-            bare, spaced = model.vocabulary.encode(option), model.vocabulary.encode(f" {option}")
-            if len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > 2.3:
-                warn(
-                    f"{option!r} was scored as typed, but after {prompt} the model finds {' ' + option!r}, with "
-                    f"a space, likelier by {gap:.1f} logits. Give verbatim=True (--verbatim) if none is missing."
-                )
+    if (prompt.text or "").endswith(" ") and prompt.prompt.answer is None and not prompt.prompt.verbatim:
+        return [f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow."]
+    for option in unspaced(prompt):
+        bare, spaced = model.vocabulary.encode(option), model.vocabulary.encode(f" {option}")
+        if len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > _TEN_TIMES:
+            return [
+                f"{option!r} was scored as typed, but after {prompt} the model finds {' ' + option!r}, with "
+                f"a space, likelier by {gap:.1f} logits. Give verbatim=True (--verbatim) if none is missing."
+            ]
+    return []

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError, suggest, warn
 
 Message = Mapping[str, Any]
 Content = str | Sequence[int] | Sequence[Message]
@@ -47,6 +47,7 @@ class Prompt:
             raise InterpError(f"`score` is 'first' or 'sequence', not {self.score!r}.")
         if self.contrast is not None and self.answer is None:
             raise InterpError(f"The contrast {self.contrast!r} needs an answer to be compared with.")
+        object.__setattr__(self, "chat", checked_chat(self.chat))
         for name in ("spans", "corrupt_spans"):
             object.__setattr__(self, name, _spans(getattr(self, name) or {}))
 
@@ -61,11 +62,20 @@ def as_prompts(inputs: Any, pad_id: int | None = None) -> list[Prompt]:
     items = [_plain(item) for item in inputs]
     if not items:
         raise InterpError("There are no prompts: the list is empty.")
-    if _is_ids(items) or _is_chat(items):
+    if _is_chat(items):
         return [Prompt(items)]
+    items = [items] if _is_ids(items) else items
     if all(_is_ids(item) for item in items):
         _refuse_padding(items, pad_id)
     return [_one(item) for item in items]
+
+
+def checked_chat(arguments: Any) -> dict[str, Any]:
+    if not isinstance(arguments, Mapping | None):
+        raise InterpError(
+            f"`chat` is a dict of arguments for the chat template, not {arguments!r}. Messages need none."
+        )
+    return dict(arguments or {})
 
 
 def _one(item: Any) -> Prompt:
@@ -110,6 +120,11 @@ def _refuse_padding(rows: list[Sequence[int]], pad_id: int | None) -> None:
                 f"These token ids look padded on the {side} with token {pad_id}, and the model would read the "
                 "padding as text. Pass {'input_ids': ids, 'attention_mask': mask}, or the rows without their "
                 "padding. If every token is meant, pass a mask of ones."
+            )
+        if (run := runs.pop()) > 1:  # one could be BOS or EOS
+            warn(
+                f"These token ids have {run} of the padding token {pad_id} on the {side}, which the model will read "
+                "as text. Pass them with their `attention_mask` to leave those out."
             )
 
 

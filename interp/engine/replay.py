@@ -14,6 +14,7 @@ from interp.engine.activations import Activations
 from interp.engine.checks import relative_gap, tolerance
 from interp.engine.edits import Edit
 from interp.engine.feed import Feed
+from interp.engine.foreign import user_hooks
 from interp.engine.packed import CACHED, PackedPass
 from interp.engine.products import FastProducts
 from interp.engine.running import evaluating, token_budget
@@ -25,6 +26,7 @@ from interp.errors import InterpError
 if TYPE_CHECKING:
     from interp.engine.model import Model
 
+_HOOKED = "hooks of your own act on the model"
 _READABLE = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
 
 
@@ -168,19 +170,21 @@ class Replay:
         model = self._model
         if model.anatomy.known_family is None:
             return "the model's family is not known"
+        hooked = set(user_hooks(model.module).values())
         if failed := [check for check in model.check() if not check.passed]:
-            return str(failed[0])
+            return _HOOKED if hooked else str(failed[0])
         if model.edits:
             return "edits are active"
         if other := [site for site in self._sites if site.kind not in STEPS]:
             return f"'{other[0]}' is not one of a block's named sites"
-        hooked = [part for part in model.module.modules() if _has_foreign_hooks(part)]
-        return "hooks of your own act on the model" if hooked and not self._survives(hooked) else None
+        return _HOOKED if hooked and not self._survives(hooked) else None
 
-    def _survives(self, hooked: list[torch.nn.Module]) -> bool:
-        """Hooks inside the blocks do fire in a packed pass; it is sound if it still reproduces the plain one."""
-        inner = {part for block in self._model.anatomy.blocks for part in block.modules() if part is not block}
-        if not inner.issuperset(hooked):
+    def _survives(self, hooked: set[torch.nn.Module]) -> bool:
+        """A packed pass may go around a block and its attention module, but calls whatever else is in a block.
+        Hooks there are sound if it still reproduces the plain pass."""
+        anatomy = self._model.anatomy
+        bypassed = {*anatomy.blocks, *(anatomy.part(anatomy.family.attn, i) for i in range(len(anatomy.blocks)))}
+        if not hooked <= {part for block in anatomy.blocks for part in block.modules()} - bypassed:
             return False
         same = Patch(Site("resid_pre", 0), self._base["resid_pre.0"], self._real)
         live = self._real & (self._readouts | (torch.arange(self._real.shape[1]) > 0))
@@ -222,9 +226,3 @@ class _Put(Edit):
 
 def _start(variant: Variant) -> tuple[int, int]:
     return min(stage(patch.site) for patch in variant.patches)
-
-
-def _has_foreign_hooks(module: torch.nn.Module) -> bool:
-    """transformers leaves hooks of its own on a model, which only collect outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(not str(getattr(hook, "__module__", None)).startswith(("transformers.", "interp.")) for hook in hooks)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ class Sampler:
     top_p: float | None
 
     def __post_init__(self) -> None:
-        if self.temperature is not None and not self.temperature >= 0:
-            raise InterpError(f"`temperature` is positive (or 0 for greedy), not {self.temperature}.")
+        if self.temperature is not None and not (isinstance(self.temperature, Real) and self.temperature >= 0):
+            raise InterpError(f"`temperature` is positive (or 0 for greedy), not {self.temperature!r}.")
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
             raise InterpError(f"`top_k` is a positive whole number, not {self.top_k}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,40 +15,36 @@ Visit = Callable[[Tensor], Tensor]
 """Is shown a site's tensor. Returns that very tensor to leave it alone, and never changes it in place."""
 
 
-def tap(anatomy: Anatomy, site: Site, visit: Visit, first: bool = False) -> RemovableHandle:
-    """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass.
-
-    With `first`, it runs before the hooks that the module has already.
-    """
-    on_input, on_output = partial(_on_input, first=first), partial(_on_output, site=site, first=first)
+def tap(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
+    """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass."""
     if site.path is not None:
-        return on_output(anatomy.module.get_submodule(site.path), visit)
+        return _on_output(anatomy.module.get_submodule(site.path), site, visit)
     if site.kind == "logits":  # after any scaling or capping that follows the unembedding
-        return on_output(anatomy.module, visit)
+        return _on_output(anatomy.module, site, visit)
     if site.layer is None:
-        return on_output(anatomy.part(getattr(anatomy.family, site.kind)), visit)
+        return _on_output(anatomy.part(getattr(anatomy.family, site.kind)), site, visit)
     if site.kind == "resid_pre":
-        return on_input(anatomy.blocks[site.layer], visit)
+        return _on_input(anatomy.blocks[site.layer], visit)
     if site.kind == "resid_post":
-        return on_output(anatomy.blocks[site.layer], visit)
+        return _on_output(anatomy.blocks[site.layer], site, visit)
 
     family = anatomy.family
     match site.kind:
         case "q" | "k" | "v":
             projection = anatomy.part(family.qkv["qkv".index(site.kind)], site.layer)
-            return on_output(projection, through(lambda x: anatomy.split_heads(site.kind, x), visit))
+            return _on_output(projection, site, through(lambda x: anatomy.split_heads(site.kind, x), visit))
         case "z":
             by_head = through(lambda x: x.unflatten(-1, (anatomy.n_heads, -1)), visit)
-            return on_input(anatomy.part(family.attn_proj, site.layer), by_head)
+            return _on_input(anatomy.part(family.attn_proj, site.layer), by_head)
         case "resid_mid":
-            return on_input(anatomy.part(family.mlp_norm, site.layer), _in_place(visit))
+            return _on_input(anatomy.part(family.mlp_norm, site.layer), _in_place(visit))
         case "mlp_in":
-            return on_input(anatomy.part(family.mlp_norm, site.layer), visit)
+            return _on_input(anatomy.part(family.mlp_norm, site.layer), visit)
         case "mlp_post":
-            return on_input(anatomy.part(family.mlp_proj, site.layer), visit)
+            return _on_input(anatomy.part(family.mlp_proj, site.layer), visit)
         case _:
             path = {"attn_out": family.attn, "mlp_pre": family.mlp_in, "mlp_out": family.mlp}[site.kind]
-            return on_output(anatomy.part(path, site.layer), visit)
+            return _on_output(anatomy.part(path, site.layer), site, visit)
 
 
 def through(view: Callable[[Tensor], Tensor], visit: Visit) -> Visit:
@@ -78,16 +73,16 @@ def _in_place(visit: Visit) -> Visit:
     return overwrite
 
 
-def _on_input(module: nn.Module, visit: Visit, first: bool) -> RemovableHandle:
+def _on_input(module: nn.Module, visit: Visit) -> RemovableHandle:
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
             return (visit(args[0]), *args[1:]), kwargs
         return args, {**kwargs, "hidden_states": visit(kwargs["hidden_states"])}
 
-    return module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
+    return module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def _on_output(module: nn.Module, visit: Visit, site: Site, first: bool) -> RemovableHandle:
+def _on_output(module: nn.Module, site: Site, visit: Visit) -> RemovableHandle:
     def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         if isinstance(output, Tensor):
             return visit(output)
@@ -102,7 +97,7 @@ def _on_output(module: nn.Module, visit: Visit, site: Site, first: bool) -> Remo
             raise InterpError("The model's loss would not see an edit of 'logits': compute it from the logits.")
         return _with_item(output, key, changed)
 
-    return module.register_forward_hook(hook, prepend=first)
+    return module.register_forward_hook(hook)
 
 
 def _with_item(container: Any, key: Any, value: Tensor) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from interp.engine.prompts import Prompt, as_prompts
+from interp.engine.prompts import Prompt, as_prompts, checked_chat
 from interp.errors import InterpError, first_line
 
 
@@ -67,7 +67,7 @@ class Vocabulary:
         prompts = as_prompts(inputs, self.pad_id)
         if chat and not any(map(_is_chat, prompts)):
             raise InterpError("`chat` holds arguments for the chat template, but no prompt is a list of messages.")
-        return [self._tokenize(prompt, {**(chat or {}), **prompt.chat}) for prompt in prompts]
+        return [self._tokenize(prompt, {**checked_chat(chat), **prompt.chat}) for prompt in prompts]
 
     def encode(self, text: str) -> list[int]:
         """The ids of this text alone, with no special token added."""

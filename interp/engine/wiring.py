@@ -19,6 +19,7 @@ from interp.engine.anatomy import Anatomy
 from interp.engine.attention import AttentionTap
 from interp.engine.calls import CallFollower, Pass
 from interp.engine.feed import Feed
+from interp.engine.foreign import let_collectors_run_last
 from interp.engine.sites import INSIDE_ATTENTION, Site
 from interp.engine.taps import tap, through
 from interp.errors import InterpError
@@ -69,7 +70,8 @@ class Wiring:
         self._logit_feed: Feed | None = None
         self._visits: Counter[Listener] = Counter()
         self._awaited: set[Listener] = set()
-        self._run_once: set[Site] = set()
+        self._proven: set[tuple[Site, bool]] = set()
+        self._in_module = False
         self.ours = False
         """Whether the pass under way was started by `run`, rather than by the user."""
 
@@ -89,7 +91,7 @@ class Wiring:
 
     @property
     def in_pass(self) -> bool:
-        return self.ours or self._feed is not None
+        return self.ours or self._in_module or self._feed is not None
 
     @contextmanager
     def attached(self, anatomy: Anatomy, listeners: Sequence[Listener]) -> Iterator[None]:
@@ -116,15 +118,16 @@ class Wiring:
         """One pass of our own. With `until`, it ends as soon as those listeners have all been visited."""
         if self.ours:
             raise InterpError("The model was called from inside one of its own passes (from an edit?).")
-        # A module may run several times in a pass, which only one whole pass can show.
-        proven = all(listener.site.path is None or listener.site in self._run_once for listener in until)
+        # A module named by its path may run several times in a pass, or never, which only a whole pass can show.
+        editors = (listener for _, listener in self._listeners if listener.edit is not None)
+        by_path = {(one.site, one.edit is None) for one in (*until, *editors) if one.site.path is not None}
         self.ours, self._feed, self._logit_feed = True, feed, None
         self._visits.clear()
-        self._awaited = set(until) if proven else set()
+        self._awaited = set(until) if by_path <= self._proven else set()
         try:
             output = self._anatomy.module(*args, **kwargs)
             self._check_visited(logits=True)
-            self._run_once.update(listener.site for listener in until)
+            self._proven |= by_path
             return output
         except _Finished:
             return None
@@ -146,7 +149,7 @@ class Wiring:
             yield
 
     def _rewire(self, listeners: list[tuple[Anatomy, Listener]]) -> None:
-        self._listeners = listeners
+        self._listeners, self._in_module = listeners, False
         while self._handles:
             self._handles.pop().remove()
         if not listeners and self._follower is not None:
@@ -155,20 +158,18 @@ class Wiring:
         if listeners and self._follower is None and self._anatomy.reads_tokens:
             self._follower = CallFollower(self._anatomy, lambda: self.ours, self._refuse_beams, self._start, self._end)
 
-        inside, hooked = defaultdict(list), []
-        for anatomy, listener in sorted(listeners, key=lambda entry: entry[1].edit is None):
+        inside = defaultdict(list)
+        # `mlp_in` shares its hook with `resid_mid`, but comes after the skip connection has branched off.
+        ordered = sorted(listeners, key=lambda entry: (entry[1].site.kind == "mlp_in", entry[1].edit is None))
+        for anatomy, listener in ordered:
             if listener.attends or listener.site.kind in INSIDE_ATTENTION:
                 inside[anatomy.part(anatomy.family.attn, listener.site.layer)].append(listener)
             else:
-                hooked.append((anatomy, listener))
-        # Edits go in front of hooks that are not ours, so that those (and `output_hidden_states`) see them.
-        # `mlp_in` goes last: it shares its hook with `resid_mid`, after the skip connection has branched off.
-        front = [entry for entry in hooked if entry[1].edit is not None and entry[1].site.kind != "mlp_in"]
-        back = [entry for entry in hooked if entry[1].edit is None or entry[1].site.kind == "mlp_in"]
-        back.sort(key=lambda entry: entry[1].site.kind == "mlp_in")
-        for entries, first in ((reversed(front), True), (back, False)):
-            for anatomy, listener in entries:
-                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener), first))
+                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener)))
+                let_collectors_run_last(self._handles[-1].hooks_dict_ref())
+        if listeners and not self._anatomy.reads_tokens:
+            self._handles.append(self._anatomy.module.register_forward_pre_hook(self._enter_module))
+            self._handles.append(self._anatomy.module.register_forward_hook(self._leave_module, always_call=True))
         for module, waiting in inside.items():
             self._handles.append(AttentionTap(module, waiting, lambda: self._feed, self._deliver))
 
@@ -229,6 +230,16 @@ class Wiring:
         self._feed = None
         if succeeded:
             self._check_visited(logits=False)
+
+    def _enter_module(self, *_: Any) -> None:
+        """A model that takes tensors has no feed to follow, but its passes still begin and end."""
+        self._in_module = not self.ours
+        self._visits.clear()
+
+    def _leave_module(self, _: Any, args: Any, output: Any) -> None:
+        self._in_module = False
+        if output is not None:
+            self._check_visited(logits=True)
 
     def _check_visited(self, logits: bool) -> None:
         for _, listener in self._listeners:

@@ -33,6 +33,13 @@ def read_prompts(source: Any) -> list[Prompt]:
     return [_prompt(as_row(record, f"row {i}", _COLUMNS)) for i, record in enumerate(source)]
 
 
+def names_a_file(text: object) -> bool:
+    """Whether what was given as a prompt is surely meant as a file of prompts, existing or not."""
+    if not isinstance(text, str) or not text.lower().endswith((".csv", ".tsv", ".jsonl")):
+        return False
+    return len(text.split()) == 1 or os.path.isfile(text)
+
+
 def _warn_of_look_alikes(rows: list[Row]) -> None:
     """Text is data and is never changed, but these look like ordinary text and tokenise very differently."""
     texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]

@@ -91,6 +91,7 @@ def test_finished_results_are_kept_when_a_later_analyzer_refuses(trace, tmp_path
     [
         ([], "Give one prompt"),
         ([""], "empty"),
+        (["pairs.csv"], "use --prompts"),
         ([IOI, "--answer", "Mary"], "Write ' Mary'"),
         ([IOI, "--answer", " Marybeth"], "--score first"),
         ([IOI, "--contrast", " John"], "needs an answer"),
@@ -105,7 +106,7 @@ def test_finished_results_are_kept_when_a_later_analyzer_refuses(trace, tmp_path
         (["--prompts", "absent.csv"], "Cannot read absent.csv"),
         (["--prompts", "a.jsonl", "--json", "a.jsonl"], "different files"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_mistake_exits_2_with_one_line(trace, arguments, message):
     code, out, err = trace(*arguments)

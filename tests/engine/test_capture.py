@@ -54,6 +54,8 @@ def test_the_last_position_is_a_real_token_whatever_the_padding(gpt2, side):
         assert_near(gpt2.capture(inputs, "logits", at=-1)["logits"], expected, 1e-5)
     with pytest.raises(interp.InterpError, match=f"padded on the {side}.*attention_mask"):
         gpt2.capture(ids, "logits", at=-1)
+    with pytest.warns(interp.InterpWarning, match=f"9 of the padding token 50256 on the {side}"):
+        gpt2.capture(ids[0], "embed")
 
 
 def test_an_integer_drops_the_position_axis_and_a_list_keeps_it(tiny):
@@ -200,5 +202,8 @@ def test_any_module_works_by_path():
 
 def test_a_module_that_runs_twice_is_refused():
     shared = nn.ReLU()
+    model = interp.load(nn.Sequential(shared, nn.Linear(2, 2), shared))
     with pytest.raises(interp.InterpError, match="more than once"):
-        interp.load(nn.Sequential(shared, nn.Linear(2, 2), shared)).capture(torch.ones(1, 2), "0")
+        model.capture(torch.ones(1, 2), "0")
+    with pytest.raises(interp.InterpError, match="more than once"), model.watch("0"):
+        model.module(torch.ones(1, 2))

@@ -51,6 +51,33 @@ def test_the_models_own_hidden_states_show_an_edit(tiny):
         assert not tiny.module(IDS, output_hidden_states=True).hidden_states[1].any()
 
 
+def test_a_site_is_read_and_written_on_the_same_side_of_the_users_hook(tiny):
+    tiny.anatomy.blocks[1].register_forward_hook(lambda _, args, output: output + random_vector(32))
+    assert_near(_run(tiny, ROWS, interp.Replace("resid_post.1", tiny.capture(ROWS, "resid_post.1"))), logits(tiny))
+
+
+def test_a_function_of_the_logits_sees_every_position(tiny):
+    with tiny.edit(interp.Apply("logits", lambda x: x.index_fill(1, torch.tensor([x.shape[1] - 1]), 0))):
+        assert tiny.capture(IDS, "logits", at=2)["logits"].any()
+
+
+def test_one_heads_capture_is_not_taken_for_a_layers(tiny):
+    ids = ROWS[0][:4]  # as many tokens as heads
+    with pytest.raises(interp.InterpError, match="could count heads or positions"):
+        _run(tiny, ids, interp.Replace("z.1", tiny.capture(ids, "z.1.2")["z.1.2"], heads=[2]))
+
+
+def test_an_edit_that_no_pass_comes_through_is_an_error():
+    model = tiny_model("gpt2")
+    with pytest.raises(interp.InterpError, match="never came through"):
+        _run(model, ROWS, interp.Ablate("transformer.h"))
+    with pytest.raises(interp.InterpError, match="not its `forward`"), model.edit(interp.Ablate("logits")):
+        model.module.forward(IDS)
+    layer = interp.load(torch.nn.TransformerEncoderLayer(8, 2, 8))  # it uses out_proj's weights, not its forward
+    with pytest.raises(interp.InterpError, match="never came through"), layer.edit(interp.Ablate("self_attn.out_proj")):
+        layer.module(random_vector(2, 3, 8))
+
+
 def test_edits_apply_outermost_first_and_captures_see_them(tiny):
     add, double = interp.Add("z.1", 1.0), interp.Apply("z.1", lambda x: 2 * x)
     clean = tiny.capture(IDS, "z.1")["z.1"]
@@ -154,6 +181,7 @@ def test_a_function_never_sees_padding(tiny):
         (lambda: interp.Add("resid_post.0", torch.ones(7, 32)), "first axis counts prompts"),
         (lambda: interp.Add("resid_post.0", torch.full((32,), torch.nan)), "NaN"),
         (lambda: interp.Add("resid_post.0", 1.0, at=5), "out of range"),
+        (lambda: interp.Add("resid_post.0", 1.0, at=-1, tokens="generated"), "can never act"),
         (lambda: interp.Ablate("resid_post.0", heads=[1]), "has no heads"),
         (lambda: interp.Ablate("z.0", tokens="new"), "'all', 'prompt' or 'generated'"),
         (lambda: interp.Apply("z.0", lambda x: x[0]), "was given"),

@@ -120,6 +120,8 @@ def test_chat_messages_generate_a_turn(smollm2):
         ({"max_new_tokens": 0}, "positive whole number"),
         ({"top_p": 0.9}, "give a `temperature`"),
         ({"temperature": -1}, "positive"),
+        ({"temperature": "0.7"}, "positive"),
+        ({"stop_ids": "."}, "given as ids"),
     ],
 )
 def test_impossible_settings_are_refused(tiny, options, message):

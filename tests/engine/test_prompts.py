@@ -112,7 +112,20 @@ def test_answers_that_rightly_have_no_space_are_taken(gpt2):
 
 def test_an_unclear_missing_space_is_pointed_out(gpt2):
     with pytest.warns(interp.InterpWarning, match="' 2', with a space, likelier"):
-        gpt2.predict(Prompt("1 + 1 =", "2"))
+        gpt2.predict(Prompt("1 + 1 =", [" two", "2"]))
+    prompt = Prompt("1, 2, 3,", "4", "5", "2, 3, 4,")
+    for analyzer, settings in (("lens", {}), ("activation-patching", {"site": "mlp_out.11"})):
+        with pytest.warns(interp.InterpWarning, match="' 4', with a space, likelier"):
+            assert "Caution: '4' was scored as typed" in repr(interp.trace(gpt2, prompt, analyzer, **settings))
+
+
+def test_a_vector_for_each_prompt_is_not_spread_over_a_sequences_options(gpt2):
+    prompts = [Prompt(text, " green apples", " red wine", score="sequence") for text in ("I like", "You want")]
+    with (
+        gpt2.edit(interp.Add("resid_post.1", torch.ones(2, 768))),
+        pytest.raises(interp.InterpError, match="counts prompts"),
+    ):
+        gpt2.predict(prompts)
 
 
 def test_first_scores_one_token_if_the_first_tokens_differ(gpt2):

@@ -66,8 +66,18 @@ def test_what_an_edit_adds_is_a_component_of_its_own(tiny):
 def test_a_foreign_hook_that_changes_the_stream_is_noticed(tiny, analyzer):
     tiny.check()
     tiny.anatomy.blocks[0].register_forward_hook(lambda _, args, output: output + random_vector(32))
-    with pytest.raises(interp.InterpError, match="do not add up"):
+    with pytest.raises(interp.InterpError, match=r"add up.*Hooks of your own"):
         interp.trace(tiny, ROWS[0], analyzer)
+
+
+@pytest.mark.parametrize("analyzer", ["acc", "lens"])
+def test_a_check_follows_the_users_hooks_as_they_come_and_go(analyzer):
+    model = tiny_model("gpt2")
+    clean = interp.trace(model, ROWS[0], analyzer)
+    steering = model.module.transformer.ln_f.register_forward_hook(lambda _, args, output: output + random_vector(32))
+    with steering, pytest.raises(interp.InterpError, match=r"at logits.*Hooks of your own"):
+        interp.trace(model, ROWS[0], analyzer)
+    assert interp.trace(model, ROWS[0], analyzer) == clean
 
 
 def test_a_model_that_fails_a_check_is_refused_by_name():

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import interp
 from interp import Prompt
+from interp.analyzers.pairs import make_pairs
 from tests.models import IOI, ROWS, footprint, random_vector, tiny_model, tiny_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gap between:interp.errors.InterpWarning")
@@ -179,6 +180,9 @@ def test_what_cannot_be_shared_falls_back_and_says_why(tiny):
     for hooked in (tiny.anatomy.blocks[1], tiny.anatomy.blocks[1].mlp):
         with hooked.register_forward_hook(steer_last):
             assert "hooks of your own" in interp.trace(tiny, [PAIRS[0]] * 2, "activation-patching")["why_plain"]
+    attention = tiny.anatomy.part(tiny.anatomy.family.attn, 1)
+    with attention.register_forward_hook(lambda _, args, output: (output[0] + random_vector(32), *output[1:])):
+        assert per_prompt(tiny) == pytest.approx(per_prompt(tiny, plain=True), abs=1e-4)
     with tiny.anatomy.blocks[1].mlp.register_forward_hook(lambda *_: None):
         assert interp.trace(tiny, PAIRS, "activation-patching")["why_plain"] is None
 
@@ -247,6 +251,18 @@ def test_unequal_pairs_are_patched_at_the_last_token_or_a_span(gpt2, at, ours, t
     swept = per_prompt(gpt2, prompts=UNEQUAL, site="resid_pre.4", direction="noising", at=at)
     with gpt2.edit(interp.Replace("resid_pre.4", gpt2.capture(UNEQUAL.corrupt, "resid_pre.4", at=theirs), at=ours)):
         assert swept.item() == pytest.approx(gpt2.predict(UNEQUAL)[0].logit_diff, abs=1e-3)
+
+
+def test_a_span_follows_its_word_when_the_lengths_are_equal_by_chance(gpt2):
+    texts = "Then Tom gave the ball to Annabel and", "Then Annabel gave the ball to Tom and"
+    prompt = Prompt(texts[0], " he", " she", texts[1], {"object": (18, 22), "giver": (5, 8)})
+    (pair,) = make_pairs(gpt2, [prompt], at="object").kept
+    spelt = {
+        name: gpt2.vocabulary.decode([pair.corrupt.ids[i] for i in span]) for name, span in pair.corrupt.spans.items()
+    }
+    assert spelt == {"object": " ball", "giver": " Annabel"}
+    with pytest.raises(interp.InterpError, match="do not line up"):
+        per_prompt(gpt2, prompts=prompt)
 
 
 def test_bad_rows_are_dropped_on_request_and_listed(tiny):

@@ -1,0 +1,31 @@
+"""Hooks on a model that are not interp's: the user's own, and those with which transformers collects outputs."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Hooks = OrderedDict[int, Callable[..., Any]]
+
+
+def user_hooks(module: nn.Module) -> dict[int, nn.Module]:
+    """The id of each forward hook of the user's, with the submodule that it is on."""
+    return {
+        key: part
+        for part in module.modules()
+        for hooks in (part._forward_hooks, part._forward_pre_hooks)
+        for key, hook in hooks.items()
+        if _package(hook) not in ("interp", "transformers")
+    }
+
+
+def let_collectors_run_last(hooks: Hooks) -> None:
+    """So that `output_hidden_states` shows our edits. Where the user has hooks too, their order is left alone."""
+    if all(_package(hook) in ("interp", "transformers") for hook in hooks.values()):
+        for key in [key for key, hook in hooks.items() if _package(hook) == "transformers"]:
+            hooks.move_to_end(key)
+
+
+def _package(hook: Any) -> str:
+    return str(getattr(hook, "__module__", None)).partition(".")[0]
