@@ -10,7 +10,7 @@ from tests.models import REAL, real_model
 
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
-PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "architecture"]
+PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "architecture"]
 
 
 def examples(path):

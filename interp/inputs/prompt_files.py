@@ -1,13 +1,13 @@
 """A file or table of prompts."""
 
 import os
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
+from interp.inputs.fact_files import holds_facts, read_facts
 from interp.inputs.tables import Row, as_row, read_rows
 
 _COLUMNS = {
@@ -21,11 +21,10 @@ _COLUMNS = {
 
 
 def read_prompts(source: Any) -> list[Prompt]:
-    """From a CSV or JSON Lines file, a DataFrame, or a list of dicts."""
+    """From a CSV or JSON Lines file of prompts or of facts, a DataFrame, or a list of dicts."""
     if isinstance(source, str | os.PathLike):
-        rows = read_rows(Path(source).expanduser(), _COLUMNS)
-        _warn_of_look_alikes(rows)
-        return [_prompt(row) for row in rows]
+        path = Path(source).expanduser()
+        return [*read_facts(path)] if holds_facts(path) else [_prompt(row) for row in read_rows(path, _COLUMNS)]
     if hasattr(source, "notna"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if not isinstance(source, Iterable):
@@ -38,18 +37,6 @@ def names_a_file(text: object) -> bool:
     if not isinstance(text, str) or not text.lower().endswith((".csv", ".tsv", ".jsonl")):
         return False
     return len(text.split()) == 1 or os.path.isfile(text)
-
-
-def _warn_of_look_alikes(rows: list[Row]) -> None:
-    """Text is data and is never changed, but these look like ordinary text and tokenise very differently."""
-    texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]
-    suspects = {
-        "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
-        "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
-    }
-    for name, holds in suspects.items():
-        if row := next((row for row, text in texts if holds(text)), None):
-            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
 
 
 def _prompt(row: Row) -> Prompt:

@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError, suggest, warn
 from interp.inputs.decoding import read_text
 
 _DELIMITERS = ",;\t|"
@@ -35,6 +36,7 @@ def read_rows(path: Path, columns: Columns) -> list[Row]:
     rows = list(_json_rows(text, path, columns) if is_json else _csv_rows(text, path, columns))
     if not rows:
         raise InterpError(f"{path} has no rows.")
+    _warn_of_look_alikes(rows)
     return rows
 
 
@@ -43,6 +45,18 @@ def as_row(record: Any, where: str, columns: Columns) -> Row:
     if not isinstance(record, Mapping):
         raise InterpError(f"{where}: expected an object with {next(iter(columns))!r}, not {record!r:.60}.")
     return _row(_match(list(record), where, columns), list(record.values()), where, columns)
+
+
+def _warn_of_look_alikes(rows: list[Row]) -> None:
+    """Text is data and is never changed, but these look like ordinary text and tokenise very differently."""
+    texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]
+    suspects = {
+        "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
+        "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
+    }
+    for name, holds in suspects.items():
+        if row := next((row for row, text in texts if holds(text)), None):
+            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
 
 
 def _row(names: Sequence[str | None], cells: Sequence[Any], where: str, columns: Columns) -> Row:

@@ -59,6 +59,11 @@ def test_text_that_only_looks_ordinary_is_kept_and_mentioned(tmp_path, text, nam
         assert read(tmp_path, f"text,corrupt_answer\n{text},x\n") == [Prompt(text)]
 
 
+def test_a_file_of_facts_gives_prompts_with_their_subjects(tmp_path):
+    (fact,) = read(tmp_path, "template,subject,answer\nThe capital of {} is,France,Paris\n")
+    assert (fact.text, fact.answer, fact.spans) == ("The capital of France is", " Paris", {"subject": (15, 21)})
+
+
 def test_tables_in_memory_read_the_same():
     assert interp.prompts(RECORDS) == interp.prompts(pd.DataFrame(RECORDS)) == EXPECTED
 
