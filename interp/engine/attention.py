@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from interp.engine.feed import Feed
+from interp.engine.feed import PADDING, Feed
 from interp.engine.rerouting import Reroute
 from interp.engine.sites import MAPS
 from interp.errors import InterpError
@@ -105,12 +105,12 @@ class AttentionTap:
 
         scale = options.get("scaling") or query.shape[-1] ** -0.5
         feed = feed.with_keys(keys.positions)
-        if stand_ins := self._at("z"):
-            return self._stand_in(stand_ins, query, key, value, scale, feed, mask, options), None
-        if maps := self._at(*MAPS):
+        if maps := self._at("z", *MAPS):
             _refuse_unmodelled(mask, options)
             eager = self._route.implementation == "eager"
             attended = Attended(query, key, mask, scale, first_key, options.get("sliding_window"), eager)
+            if self._at("z"):
+                return self._stand_in(attended, value, feed), None
             if any(listener.writes for listener in maps):
                 return self._explicit(attended, value, feed, options.get("dropout", 0.0))
             for listener in maps:
@@ -120,26 +120,22 @@ class AttentionTap:
     def _at(self, *kinds: str) -> list["Listener"]:
         return [listener for listener in self._listeners if listener.site.kind in kinds]
 
-    def _stand_in(
-        self,
-        listeners: list["Listener"],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        feed: Feed,
-        mask: Any,
-        options: dict[str, Any],
-    ) -> Tensor:
-        listener, *rivals = (*listeners, *self._at(*MAPS))
+    def _stand_in(self, attended: Attended, value: Tensor, feed: Feed) -> Tensor:
+        listener, *rivals = (*self._at("z"), *self._at(*MAPS))
+        edit = listener.edit
         if rivals:
             raise InterpError(
-                f"{listener.edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it."
+                f"{edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it."
             )
-        _refuse_unmodelled(mask, options)
-        if options.get("sliding_window") is not None:
-            raise InterpError(f"{listener.edit!r} cannot replace attention that has a sliding window.")
-        return self._deliver(listener, listener.edit.attend(query, key, value, scale, listener.site, feed), feed, False)
+        if attended.window is not None:
+            raise InterpError(f"{edit!r} cannot replace attention that has a sliding window.")
+        if feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed):
+            raise InterpError(
+                f"{edit!r} attends causally to every real token, so it would ignore this call's own attention mask "
+                "or its packed sequences."
+            )
+        z = edit.attend(attended.query, attended.key, value, attended.scale, listener.site, feed)
+        return self._deliver(listener, z, feed, False)
 
     def _read(self, listener: "Listener", attended: Attended, feed: Feed) -> None:
         rows, head = listener.columns(feed), listener.site.head
@@ -163,6 +159,13 @@ class AttentionTap:
         pattern = nn.functional.dropout(pattern.transpose(1, 2).to(value.dtype), dropout)
         mixed = pattern.unflatten(1, (value.shape[1], -1)) @ value[:, :, None]
         return mixed.flatten(1, 2).transpose(1, 2).contiguous(), pattern
+
+
+def _is_plainly_causal(attended: Attended, feed: Feed) -> bool:
+    keys = feed.key_positions[:, None]
+    hidden = (keys > feed.positions[..., None]) | (keys == PADDING)
+    bias = attended.bias(None)[:, :, 0].cpu()
+    return bool(torch.where(hidden, bias.isinf(), bias == 0)[feed.real].all())
 
 
 def _masked(scores: Tensor, bias: Tensor) -> Tensor:

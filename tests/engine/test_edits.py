@@ -272,5 +272,12 @@ def test_another_attention_kernel_can_stand_in(tiny):
             return torch.einsum("bqk,bhkd->bqhd", weights, value.repeat_interleave(4 // value.shape[1], dim=1))
 
     assert_near(_run(tiny, ROWS, Uniform("z.1")), _run(tiny, ROWS, interp.Ablate("scores.1")))
+    knockout = torch.ones(1, 1, 7, 7, dtype=torch.bool).tril()
+    with tiny.edit(Uniform("z.1")):
+        assert_near(tiny.module(IDS, attention_mask=knockout).logits.detach(), logits(tiny, IDS))
+        knockout[..., 5, 2] = False
+        for own in ({"attention_mask": knockout}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}):
+            with pytest.raises(interp.InterpError, match="would ignore this call's own attention mask"):
+                tiny.module(IDS, use_cache=False, **own)
     with tiny.edit(Uniform("z.1")), pytest.raises(interp.InterpError, match="replaces this layer's attention"):
         tiny.capture(ROWS, "pattern.1")
