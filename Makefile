@@ -22,6 +22,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.acc
 	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.patching
+	$(BIN)/python -m benchmarks.patching --memory
+	$(BIN)/python -m benchmarks.kernels
 
 install: $(READY)
 
