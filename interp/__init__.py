@@ -14,8 +14,14 @@ from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from interp.analyzers import Analyzer, Result
+    from interp.analyzers.artifact import Artifact
+    from interp.analyzers.conformance import check_analyzer
     from interp.analyzers.edges import AblateEdges, Circuit
-    from interp.api import open, prompts, task, trace
+    from interp.api.capturing import capture
+    from interp.api.fitting import fit
+    from interp.api.loading import load
+    from interp.api.opening import open
+    from interp.api.tracing import prompts, task, trace
     from interp.engine import (
         Ablate,
         Activations,
@@ -27,8 +33,9 @@ if TYPE_CHECKING:
         Model,
         Prompt,
         Replace,
-        load,
     )
+    from interp.interop.saes import attach_sae
+    from interp.store import Store
 
 __all__ = [
     "Ablate",
@@ -37,6 +44,7 @@ __all__ = [
     "Add",
     "Analyzer",
     "Apply",
+    "Artifact",
     "Circuit",
     "Edit",
     "Family",
@@ -47,6 +55,11 @@ __all__ = [
     "Prompt",
     "Replace",
     "Result",
+    "Store",
+    "attach_sae",
+    "capture",
+    "check_analyzer",
+    "fit",
     "load",
     "open",
     "prompts",
@@ -56,10 +69,19 @@ __all__ = [
 
 _HOMES = {
     "AblateEdges": "analyzers.edges",
-    "Circuit": "analyzers.edges",
     "Analyzer": "analyzers",
+    "Artifact": "analyzers.artifact",
+    "Circuit": "analyzers.edges",
     "Result": "analyzers",
-} | dict.fromkeys(("open", "prompts", "task", "trace"), "api")
+    "Store": "store",
+    "attach_sae": "interop.saes",
+    "capture": "api.capturing",
+    "check_analyzer": "analyzers.conformance",
+    "fit": "api.fitting",
+    "load": "api.loading",
+    "open": "api.opening",
+} | dict.fromkeys(("prompts", "task", "trace"), "api.tracing")
+"""Every other name is the engine's."""
 
 
 def __getattr__(name: str) -> Any:

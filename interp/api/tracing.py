@@ -1,4 +1,4 @@
-"""The front door: `prompts`, `task`, `trace` and `open`."""
+"""`interp.prompts`, `interp.task` and `interp.trace`."""
 
 import os
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import Any
 from interp.analyzers import Analyzer, Result
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
-from interp.engine import Model, Prompt, Score, as_prompts, load
+from interp.api.loading import load
+from interp.engine import Model, Prompt, Score, as_prompts
 from interp.errors import InterpError
 from interp.inputs import find_task, names_a_file, read_prompts
-from interp.store import read_results
 
 
 def prompts(source: Any, *, score: Score | None = None, verbatim: bool = False) -> list[Prompt]:
@@ -55,12 +55,6 @@ def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings
             "`return interp.Result.of(self, model, prompts, ...)`."
         )
     return replace(result, analyzer=name) if isinstance(analyzer, str) else result
-
-
-def open(path: str | os.PathLike[str]) -> Result | list[Result]:
-    """`interp.open("circuit.json")` reads a saved result, or a list if the file holds several."""
-    results = [Result.from_dict(saved) for saved in read_results(path)]
-    return results[0] if len(results) == 1 else results
 
 
 def _is_table(source: Any) -> bool:

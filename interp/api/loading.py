@@ -1,0 +1,5 @@
+"""`interp.load`."""
+
+from interp.engine import load
+
+__all__ = ["load"]
