@@ -1,6 +1,7 @@
 """`interp.prompts`, `interp.task` and `interp.trace`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,15 @@ from interp.errors import InterpError
 from interp.inputs import find_task, names_a_file, read_prompts
 
 
-def prompts(source: Any, *, score: Score | None = None, verbatim: bool = False) -> list[Prompt]:
+def prompts(
+    source: Any, *, columns: Mapping[str, str] | None = None, score: Score | None = None, verbatim: bool = False
+) -> list[Prompt]:
     """`interp.prompts("pairs.csv")` reads the columns `text`, `answer`, `contrast` and `corrupt`.
 
-    The source is a CSV or JSON Lines file, a DataFrame or a list of dicts. Spaces in cells are kept.
-    `score` and `verbatim` are set on every prompt.
+    The source is a file, a DataFrame, a `Dataset` or a list of dicts. Spaces in cells are kept.
+    `columns={"text": "sentence"}` says which column is which. `score` and `verbatim` are set on every prompt.
     """
-    return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source)]
+    return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source, columns)]
 
 
 def task(name: str, model: Any, n: int = 32, seed: int = 0, **options: Any) -> list[Prompt]:
@@ -58,4 +61,4 @@ def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings
 
 
 def _is_table(source: Any) -> bool:
-    return isinstance(source, os.PathLike) or hasattr(source, "columns")
+    return isinstance(source, os.PathLike) or hasattr(source, "columns") or hasattr(source, "column_names")

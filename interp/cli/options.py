@@ -27,6 +27,28 @@ Settings = Annotated[
         help="A setting of an analyzer (see `interp list`), task.KEY for --task, or model.KEY for `interp.load`.",
     ),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column", metavar="NAME=THEIRS", help="Which of the file's columns is which, as in --column text=sentence."
+    ),
+]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Spread the work over N copies of the model, with Ray.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Put the workers on this Ray cluster, not on this machine.")
+]
+
+
+def split_columns(columns: list[str] | None) -> dict[str, str]:
+    """`--column text=sentence` as `columns={"text": "sentence"}`."""
+    pairs: dict[str, str] = {}
+    for column in columns or ():
+        name, equals, theirs = (part.strip() for part in column.partition("="))
+        if not (name and equals and theirs):
+            raise InterpError(f"--column takes NAME=THEIRS, such as text=sentence, not {column!r}.")
+        if pairs.setdefault(name, theirs) != theirs:
+            raise InterpError(f"--column names {name!r} twice.")
+    return pairs
 
 
 def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,14 +1,14 @@
 """A file of facts: a template with `{}`, the subject that goes there, and the answer."""
 
-import os
-import re
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
-from interp.inputs.decoding import read_text
-from interp.inputs.tables import Row, read_rows
+from interp.inputs.records import read_records, read_rows
+from interp.inputs.rows import Row
 
 _COLUMNS = {"template": (), "subject": (), "answer": ("target",), "relation": ("relation_id",), "stratum": ()}
 
@@ -23,16 +23,21 @@ class Fact(Prompt):
     """The group of relations that it is reported with."""
 
 
-def read_facts(path: str | os.PathLike[str]) -> list[Fact]:
-    """From CSV or JSON Lines with the columns `template`, `subject`, `answer`, and optionally `relation`, `stratum`."""
-    return [_fact(row) for row in read_rows(Path(path).expanduser(), _COLUMNS)]
+def read_facts(source: Any, rename: Mapping[str, str] | None = None) -> list[Fact]:
+    """From the columns `template`, `subject`, `answer`, and optionally `relation` and `stratum`."""
+    return [_fact(row) for row in read_rows(source, _COLUMNS, rename=rename)]
 
 
-def holds_facts(path: Path) -> bool:
-    """Whether a file names the columns `template` and `subject`, and none for a whole prompt."""
-    names = re.findall(r'(?im)(?:^|[{,;\t|])\s*"?(\w+)"?\s*(?=[:,;\t|]|$)', read_text(path)[:2000])
-    found = {name.lower() for name in names}
-    return found >= {"template", "subject"} and not found & {"text", "prompt", "clean", "messages"}
+def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
+    """Whether the first row has a `template` and a `subject`, and no whole prompt."""
+    if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
+        return "text" not in rename
+    columns = {"template": (), "subject": (), "text": ("prompt", "clean", "messages")}
+    with warnings.catch_warnings(action="ignore"):  # the reading proper will give them
+        try:
+            return next(read_records(source, columns, typos=False)).values.keys() == {"template", "subject"}
+        except InterpError:
+            return False
 
 
 def _fact(row: Row) -> Fact:

@@ -1,14 +1,14 @@
 """A file or table of prompts."""
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
 from interp.inputs.fact_files import holds_facts, read_facts
-from interp.inputs.tables import Row, as_row, read_rows
+from interp.inputs.records import read_rows
+from interp.inputs.rows import Row
 
 _COLUMNS = {
     "text": ("prompt", "clean", "messages"),
@@ -20,23 +20,23 @@ _COLUMNS = {
 }
 
 
-def read_prompts(source: Any) -> list[Prompt]:
-    """From a CSV or JSON Lines file of prompts or of facts, a DataFrame, or a list of dicts."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return [*read_facts(path)] if holds_facts(path) else [_prompt(row) for row in read_rows(path, _COLUMNS)]
-    if hasattr(source, "notna"):
-        source = source.astype(object).where(source.notna(), None).to_dict("records")
-    if not isinstance(source, Iterable):
-        raise InterpError(f"Prompts come from a file, a DataFrame or a list of dicts, not a {type(source).__name__}.")
-    return [_prompt(as_row(record, f"row {i}", _COLUMNS)) for i, record in enumerate(source)]
+def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[Prompt]:
+    """From anything that `read_records` takes, holding prompts or facts."""
+    source = list(source) if isinstance(source, Iterator) else source
+    is_pipe = isinstance(source, str | os.PathLike) and not os.path.isfile(os.path.expanduser(source))
+    if not is_pipe and holds_facts(source, rename):
+        return [*read_facts(source, rename)]
+    return [_prompt(row) for row in read_rows(source, _COLUMNS, rename=rename)]
 
 
 def names_a_file(text: object) -> bool:
     """Whether what was given as a prompt is surely meant as a file of prompts, existing or not."""
-    if not isinstance(text, str) or not text.lower().endswith((".csv", ".tsv", ".jsonl")):
+    if not isinstance(text, str):
         return False
-    return len(text.split()) == 1 or os.path.isfile(text)
+    name = text.lower().removesuffix(".gz")
+    if name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")) and len(text.split()) == 1:
+        return True
+    return name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".json", ".txt")) and os.path.isfile(text)
 
 
 def _prompt(row: Row) -> Prompt:

@@ -1,146 +1,81 @@
-"""CSV and JSON Lines as rows of named values. Text is never trimmed or converted."""
+"""Delimited text, and what it shares with a spreadsheet: a header somewhere near the top, and rows under it."""
 
 import csv
-import io
-import json
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from interp.errors import InterpError, suggest, warn
-from interp.inputs.decoding import read_text
+from interp.errors import InterpError
+from interp.inputs import limits
+from interp.inputs.rows import Converted, Naming, Row, column_key
 
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 20
+TITLE_ROWS = 20
 """How far down a file the header may be."""
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 200
 
-Columns = Mapping[str, Sequence[str]]
-"""Each wanted column with the other names that it goes by. The first is required."""
-
-
-@dataclass(frozen=True)
-class Row:
-    values: dict[str, Any]
-    """The wanted columns that are filled in."""
-    where: str
-    """File and line, for messages."""
+Cells = tuple[str, list[str]]
+"""Where a row is, and its cells."""
 
 
-def read_rows(path: Path, columns: Columns) -> list[Row]:
-    text = read_text(path)
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\[?\s*\{\s*"', text)
-    rows = list(_json_rows(text, path, columns) if is_json else _csv_rows(text, path, columns))
-    if not rows:
-        raise InterpError(f"{path} has no rows.")
-    _warn_of_look_alikes(rows)
-    return rows
+def delimited_rows(lines: Iterator[str], path: Path, naming: Naming) -> Iterator[Row]:
+    top = list(islice(lines, _TITLE_LINES))
+    score, skipped, delimiter = _find_header(top, path, naming)
+    if not score:
+        first = next((line for line in top if line.strip()), "").rstrip("\n")
+        detail = f"Its first row should name the columns ({', '.join(naming.columns)}), but is {first[:80]!r}."
+        raise naming.no_column(str(path), naming.required, detail)
+    return rows_under_header(islice(_cells(chain(top, lines), delimiter, path), skipped, None), naming, delimiter)
 
 
-def as_row(record: Any, where: str, columns: Columns) -> Row:
-    """A row from a mapping of names to values."""
-    if not isinstance(record, Mapping):
-        raise InterpError(f"{where}: expected an object with {next(iter(columns))!r}, not {record!r:.60}.")
-    return _row(_match(list(record), where, columns), list(record.values()), where, columns)
+def starts_a_table(line: str, naming: Naming) -> bool:
+    """Whether a first line is surely a header, as in the tab-separated `.txt` that Excel saves."""
+    return any(
+        naming.score(cells := line.split(delimiter)) >= (1 if delimiter == "\t" else 2) and len(cells) > 1
+        for delimiter in _DELIMITERS
+    )
 
 
-def _warn_of_look_alikes(rows: list[Row]) -> None:
-    """Text is data and is never changed, but these look like ordinary text and tokenise very differently."""
-    texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]
-    suspects = {
-        "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
-        "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
-    }
-    for name, holds in suspects.items():
-        if row := next((row for row, text in texts if holds(text)), None):
-            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
+def best_header(rows: Iterable[Sequence[str]], naming: Naming) -> tuple[int, int]:
+    """The most wanted columns that one of the top rows names, and the first row that does."""
+    scores = [naming.score(cells) for cells in islice(rows, TITLE_ROWS)] or [0]
+    return max(scores), scores.index(max(scores))
 
 
-def _row(names: Sequence[str | None], cells: Sequence[Any], where: str, columns: Columns) -> Row:
-    values = {name: cell for name, cell in zip(names, cells, strict=False) if name and not _is_blank(cell)}
-    if (required := next(iter(columns))) not in values:
-        raise InterpError(f"{where}: {required!r} is missing or empty.")
-    return Row(values, where)
-
-
-def _is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell)
-
-
-def _key(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().strip('"').lower())
-
-
-def _match(header: Sequence[Any], where: str, columns: Columns) -> list[str | None]:
-    """The wanted column that each header cell is. Others are passed over, unless they look like a typo."""
-    keys = [_key(cell) for cell in header]
-    known = {alias: name for name, others in columns.items() for alias in ([name] if name in keys else others)}
-    names = [known.get(key) for key in keys]
-    # A name of two words is close to too many others (`corrupt_spans` to `corrupt_answer`).
-    absent = [name for name in columns if name not in names and "_" not in name]
-    for cell, key, name in zip(header, keys, names, strict=True):
-        if name is not None and names.count(name) > 1:
-            raise InterpError(f"{where}: the column {name!r} appears twice.")
-        if name is None and (hint := suggest(key, absent, cutoff=0.75)):
-            raise InterpError(f"{where}: the column {cell!r} would be ignored.{hint} If not, rename it.")
-    return names
-
-
-def _json_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
-    """Objects one after another, however they are spread over lines, or one array of them."""
-    decoder, gap = json.JSONDecoder(object_pairs_hook=_without_repeats), re.compile(r"[\s,\ufeff]*")
-    index, line = 0, 1
-    while (start := gap.match(text, index).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", index, start)
-        try:
-            value, index = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InterpError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-        except (ValueError, RecursionError) as error:
-            raise InterpError(f"{path}, line {line}: {error}.") from None
-        if isinstance(value, list):
-            yield from (as_row(item, f"{path}, item {i}", columns) for i, item in enumerate(value, 1))
-        else:
-            yield as_row(value, f"{path}, line {line}", columns)
-        line += text.count("\n", start, index)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
-    return record
-
-
-def _csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
-    delimiter, skipped = _find_header(text, path, columns)
-    records = islice(_records(text, delimiter, path), skipped, None)
+def rows_under_header(records: Iterator[Cells], naming: Naming, delimiter: str | None = None) -> Iterator[Row]:
+    """Without a delimiter the cells are a spreadsheet's, which cannot have slipped into another column."""
     where, header = next(records)
-    names = _match(header, where, columns)
+    naming.check_header(header, where)
+    names, keys = tuple(header), list(map(column_key, header))
     width = max(i for i, cell in enumerate(header) if cell.strip()) + 1
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:width])
+    spaced = width > 1 and all(cell.startswith(" ") for cell in header[1:width])
     for where, cells in records:
-        if not "".join(cells).strip() or cells == header:
+        blank = not "".join(cells).strip() and not any(isinstance(cell, Converted) for cell in cells)
+        if blank or cells == header or (width > 1 and _repeats(cells, keys)):
             continue
-        if len(cells) < width or "".join(cells[width:]).strip():
+        if delimiter and (len(cells) < width or "".join(cells[width:]).strip()):
             raise InterpError(
                 f"{where}: {len(cells)} cells, but the header has {width}. Text that contains {delimiter!r} "
                 'must be in "quotes", and an empty cell still needs its separator.'
             )
-        if spaced and all(cell.startswith(" ") for cell in cells[1:width]):
+        if delimiter and spaced and all(cell.startswith(" ") for cell in cells[1:width]):
             raise InterpError(
                 f"{where}: there is a space after every {delimiter!r}, in the header too, so it is unclear which "
                 "spaces belong to the text. Remove those that do not, starting with the header's."
             )
-        yield _row(names, cells, where, columns)
+        yield naming.from_cells(names, cells, where)
 
 
-def _records(text: str, delimiter: str, path: Path, strict: bool = True) -> Iterator[tuple[str, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=strict)
+def _repeats(cells: Sequence[str], keys: Sequence[str]) -> bool:
+    """Whether a row is the header again, as where two files were joined."""
+    return len(cells) == len(keys) and all(
+        len(cell) <= len(key) + 8 and column_key(cell) == key for cell, key in zip(cells, keys, strict=True)
+    )
+
+
+def _cells(lines: Iterable[str], delimiter: str, path: Path, strict: bool = True) -> Iterator[Cells]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+    reader = csv.reader(lines, delimiter=delimiter, strict=strict)
     line = 1
     try:
         for cells in reader:
@@ -152,20 +87,10 @@ def _records(text: str, delimiter: str, path: Path, strict: bool = True) -> Iter
         ) from None
 
 
-def _find_header(text: str, path: Path, columns: Columns) -> tuple[str, int]:
-    """The delimiter, and how many rows come before the one that names the most of our columns."""
-    required, others = next(iter(columns.items()))
-    known = {alias for name, aliases in columns.items() for alias in (name, *aliases)}
-    found = []
-    for delimiter in _DELIMITERS:
-        for index, (_, cells) in enumerate(islice(_records(text, delimiter, path, strict=False), _TITLE_ROWS)):
-            if (keys := set(map(_key, cells))) & {required, *others}:
-                found.append((len(keys & known), -index, delimiter))
-    if not found:
-        first = text.lstrip("\n").partition("\n")[0]
-        raise InterpError(
-            f"{path} has no column {required!r}. Its first row should name the columns ({', '.join(columns)}), "
-            f"but is {first[:80]!r}."
-        )
-    _, index, delimiter = max(found, key=lambda candidate: candidate[:2])
-    return delimiter, -index
+def _find_header(top: list[str], path: Path, naming: Naming) -> tuple[int, int, str]:
+    """The best header's score, how many rows come before it, and the delimiter."""
+    found = [
+        (*best_header((cells[: limits.COLUMNS] for _, cells in _cells(top, delimiter, path, False)), naming), delimiter)
+        for delimiter in _DELIMITERS
+    ]
+    return max(found, key=lambda candidate: (candidate[0], -candidate[1]))

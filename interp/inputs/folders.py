@@ -1,0 +1,71 @@
+"""A folder of images or sounds: a row for each file, with its subfolder as the label, or as a metadata file says."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from interp.errors import InterpError, warn
+from interp.inputs.rows import Naming, Row
+
+SUFFIXES = {
+    "image": (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
+    "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au"),
+}
+_METADATA = tuple(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx"))
+_NO_MEDIA = ("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xml", ".db", ".ini")
+
+
+def folder_rows(folder: Path, naming: Naming, read_table: Callable[[Path], Iterator[Row]]) -> Iterator[Row]:
+    """In the order of the files' names, or of the metadata's rows."""
+    kind = naming.required
+    if kind not in SUFFIXES:
+        raise InterpError(
+            f"{folder} is a folder, and a folder is read as images or audio, but the column {kind!r} is needed here. "
+            "Give a file."
+        )
+    everything = sorted(_files(folder), key=lambda name: unicodedata.normalize("NFC", name).split("/"))
+    files = [name for name in everything if name.lower().endswith(SUFFIXES[kind])]
+    tables = [name for name in everything if name.rpartition("/")[2].lower() in _METADATA]
+    if not files:
+        raise InterpError(f"{folder} holds no {kind} files ({', '.join(SUFFIXES[kind])}).")
+    if odd := [name for name in everything if Path(name).suffix.lower() not in (*SUFFIXES[kind], *_NO_MEDIA)]:
+        warn(f"{folder}: {len(odd)} file(s), such as {odd[0]}, are of no {kind} format that is read, and are left out.")
+    if tables:
+        yield from _listed_rows(folder, files, tables, naming, read_table)
+        return
+    for name in files:
+        record = {kind: str(folder / name), "label": Path(name).parent.name}
+        yield naming.from_record(record, str(folder / name))
+
+
+def _listed_rows(
+    folder: Path, files: list[str], tables: list[str], naming: Naming, read_table: Callable[[Path], Iterator[Row]]
+) -> Iterator[Row]:
+    parents = [Path(table).parent for table in tables]
+    for parent in (parent for parent in parents if parents.count(parent) > 1):
+        raise InterpError(f"{folder / parent} holds several metadata files. Keep one.")
+    unlisted = {os.path.normpath(folder / name) for name in files}
+    for table in tables:
+        for row in read_table(folder / table):
+            path = Path(str(row.values[naming.required]))
+            unlisted.discard(os.path.normpath(path))
+            unlabelled = not naming.names_column("label") and path.parent != (folder / table).parent
+            if unlabelled:
+                (row.values if "label" in naming.columns else row.others)["label"] = path.parent.name
+            yield row
+    if unlisted:
+        warn(f"{len(unlisted)} file(s), such as {min(unlisted)}, are not in {tables[0]}, and are left out.")
+
+
+def _files(folder: Path) -> Iterator[str]:
+    """Without what file managers and notebooks leave behind. Linked folders are followed, but not in a circle."""
+
+    def refuse(error: OSError) -> None:
+        raise InterpError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        inside = Path(parent).relative_to(folder)
+        above = {(folder / part).resolve() for part in (inside, *inside.parents)}
+        folders[:] = [n for n in folders if not n.startswith((".", "__")) and Path(parent, n).resolve() not in above]
+        yield from ((inside / name).as_posix() for name in names if not name.startswith((".", "~$")))

@@ -1,0 +1,112 @@
+"""The one way in for data: any file, folder or table as a stream of rows."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from interp.errors import InterpError, warn
+from interp.inputs.decoding import split_lines, text_pieces
+from interp.inputs.folders import SUFFIXES, folder_rows
+from interp.inputs.frames import memory_rows, parquet_rows
+from interp.inputs.json_files import json_rows
+from interp.inputs.rows import Columns, Naming, Row
+from interp.inputs.tables import delimited_rows, starts_a_table
+from interp.inputs.workbooks import workbook_rows
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_PLAIN = (".txt", ".text", ".md")
+
+
+def read_records(
+    source: Any, columns: Columns, *, rename: Mapping[str, str] | None = None, typos: bool = True
+) -> Iterator[Row]:
+    """`read_records("data.csv", {"text": ("prompt",), "label": ()})` yields each row as it is read.
+
+    The source is a file (CSV, TSV, JSON, JSON Lines or plain text, gzipped or not; Parquet; xlsx), a folder of
+    images or audio, a DataFrame, a Hugging Face `Dataset`, a dict of columns, or an iterable of dicts or texts.
+    `rename={"text": "sentence"}` is the user's word on which column is which. With `typos`, a column that is
+    passed over, though its name is nearly that of a wanted one, is refused.
+    """
+    return _checked(source, Naming(columns, rename, typos))
+
+
+def read_rows(source: Any, columns: Columns, *, rename: Mapping[str, str] | None = None) -> list[Row]:
+    """All the rows of a source of prompts, where a single token can matter."""
+    rows = list(read_records(source, columns, rename=rename))
+    texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]
+    # Text is data and is never changed, but these look like ordinary text and tokenise very differently.
+    suspects = {
+        "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
+        "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
+    }
+    for name, holds in suspects.items():
+        if row := next((row for row, text in texts if holds(text)), None):
+            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
+    return rows
+
+
+def _checked(source: Any, naming: Naming) -> Iterator[Row]:
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path is None:
+        rows = memory_rows(source, naming)
+    elif os.path.isdir(path):
+        rows = folder_rows(path, naming, lambda table: _file_rows(table, naming))
+    else:
+        rows = _file_rows(path, naming)
+    row = None
+    for row in rows:
+        yield row
+    if row is None:
+        raise InterpError(f"{path or 'The data'} has no rows.")
+    if naming.unseen:
+        raise naming.no_column(str(path or "The data"), min(naming.unseen), "No row has it.")
+
+
+def _file_rows(path: Path, naming: Naming) -> Iterator[Row]:
+    signature = b""
+    if os.path.isfile(path) and os.access(path, os.R_OK):  # a pipe can be read only once
+        with path.open("rb") as file:
+            signature = file.read(4)
+    reader = {b"PAR1": parquet_rows, b"PK\x03\x04": workbook_rows}.get(signature, _text_rows)
+    for row in reader(path, naming):
+        for kind in SUFFIXES.keys() & row.values.keys():
+            if isinstance(row.values[kind], str):
+                row.values[kind] = _beside(path, row.values[kind], row.where)
+        yield row
+
+
+def _beside(table: Path, name: str, where: str) -> str:
+    """A file that a table names, which may have been written on Windows or macOS."""
+    tidy = os.path.expanduser(name.strip().replace("\\", "/"))
+    for spelling in (name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
+        if os.path.isfile(table.parent / spelling):
+            return str(table.parent / spelling)
+    raise InterpError(
+        f"{where}: there is no file {str(table.parent / name)!r:.200}. Paths start at the table's folder."
+    )
+
+
+def _text_rows(path: Path, naming: Naming) -> Iterator[Row]:
+    pieces = text_pieces(path)
+    start = next(pieces)
+    pieces = chain([start], pieces)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', start):
+        return json_rows(pieces, path, naming)
+    lines = split_lines(pieces, path)
+    if suffix in _PLAIN and not starts_a_table(start.lstrip().partition("\n")[0], naming):
+        return _line_rows(lines, path, naming)
+    return delimited_rows(lines, path, naming)
+
+
+def _line_rows(lines: Iterator[str], path: Path, naming: Naming) -> Iterator[Row]:
+    """Plain text: each line that is not blank is a row."""
+    for number, line in enumerate(lines, 1):
+        if number == 1 and naming.score([line]):
+            warn(f"{path} is plain text, so its first line, {line.strip()!r}, is a row. If it is a header, delete it.")
+        if text := line.removesuffix("\n").lstrip("\ufeff") if line.strip() else "":
+            yield naming.from_record(text, f"{path}, line {number}")

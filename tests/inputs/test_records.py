@@ -1,0 +1,236 @@
+import datetime
+import gzip
+import json
+import random
+import tracemalloc
+
+import openpyxl
+import pandas as pd
+import pytest
+
+import interp
+from interp.inputs import USUAL_NAMES, decoding, limits, read_label, read_records
+
+COLUMNS = {"text": USUAL_NAMES["text"], "label": ()}
+TEXTS = ['  Zoë said, "hi"; twice\t', "NA", "null", "007", "two\nlines", "=1+1", "a\u2028b 🙂"]
+RECORDS = [{"text": text, "label": i % 2, "note": f"n{i}"} for i, text in enumerate(TEXTS)]
+FRAME = pd.DataFrame(RECORDS)
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def read(source, columns=COLUMNS, **options):
+    return list(read_records(source, columns, **options))
+
+
+def assert_same(rows):
+    assert [
+        {"text": row.values["text"], "label": read_label(row.values["label"], row.where), **row.others} for row in rows
+    ] == RECORDS
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def save_workbook(path):
+    rows = [[record["text"], bool(record["label"]), record["note"]] for record in RECORDS]
+    book = workbook(path, [["Notes"]], [["My data"], [], [" Text", "LABEL", "note"], *rows[:2], [], *rows[2:]])
+    sheet = book.worksheets[1]
+    sheet["A8"].value, sheet["A8"].number_format = 7, "000"
+    sheet["A10"].data_type = "s"
+    book.save(path)
+
+
+WRITERS = {
+    "a.csv": lambda path: FRAME.to_csv(path, index=False),
+    "b.csv": lambda path: FRAME.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
+    "c.csv": lambda path: FRAME.assign(label=FRAME.label.map({0: "no", 1: " TRUE"})).to_csv(path, index=False),
+    "a.csv.gz": lambda path: FRAME.to_csv(path, index=False),
+    "a.tsv": lambda path: FRAME.to_csv(path, sep="\t", index=False),
+    "excel.txt": lambda path: FRAME.to_csv(path, sep="\t", index=False, encoding="utf-16", lineterminator="\r\n"),
+    "a.jsonl": lambda path: path.write_bytes(JSONL.encode()),
+    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(JSONL.encode("utf-16"))),
+    "a.json": lambda path: path.write_text(json.dumps(RECORDS, indent=1)),
+    "a.parquet": lambda path: FRAME.to_parquet(path),
+    "a.xlsx": save_workbook,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_rows_wherever_the_reading_pauses(tmp_path, name, monkeypatch):
+    WRITERS[name](tmp_path / name)
+    assert_same(read(tmp_path / name))
+    for size in range(40, 60):
+        monkeypatch.setattr(decoding, "_PIECE_BYTES", size)
+        assert_same(read(tmp_path / name))
+
+
+def test_tables_in_memory_give_the_same_rows():
+    import datasets
+    import pyarrow
+
+    dataset = datasets.Dataset.from_list(RECORDS)
+    sources = [RECORDS, iter(RECORDS), FRAME, FRAME.to_dict("list"), pyarrow.Table.from_pylist(RECORDS), dataset]
+    for source in sources:
+        assert_same(read(source))
+    assert [row.values for row in read(TEXTS)] == [{"text": text} for text in TEXTS]
+    with pytest.raises(interp.InterpError, match=r"data\['train'\]"):
+        read(datasets.DatasetDict(train=dataset))
+
+
+def test_random_text_survives_csv_and_json(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_PIECE_BYTES", 64)
+    draw = random.Random(0)
+    texts = ["x" + "".join(draw.choices('ab ,;"\\\n\t{}[]é🙂\x0b\x85', k=draw.randrange(90))) for _ in range(200)]
+    frame = pd.DataFrame({"text": texts})
+    frame.to_csv(tmp_path / "a.csv", index=False, lineterminator="\r\n")
+    frame.to_json(tmp_path / "a.json", orient="records")
+    for name in ("a.csv", "a.json"):
+        assert [row.values["text"] for row in read(tmp_path / name)] == texts
+
+
+def test_plain_text_has_a_row_for_each_line_that_is_not_blank(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b' One, "two" \r\n \r\n\r\ntext, or not\r\n')
+    rows = read(tmp_path / "a.txt")
+    assert [(row.values["text"], row.where[-6:]) for row in rows] == [
+        (' One, "two" ', "line 1"),
+        ("text, or not", "line 4"),
+    ]
+
+
+def test_windows_1252_is_noticed_far_down_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_PIECE_BYTES", 64)
+    (tmp_path / "a.txt").write_bytes(b"plain\n" * 100 + "Zoë\n".encode("cp1252"))
+    with pytest.warns(interp.InterpWarning, match="line 101"):
+        assert read(tmp_path / "a.txt")[-1].values == {"text": "Zoë"}
+
+
+def test_a_column_is_mapped_by_name_and_the_one_that_it_displaces_is_kept():
+    (row,) = read([{"text": "old", "My Sentence": "new", "y": 1}], rename={"text": "my sentence", "label": "y"})
+    assert (row.values, row.others) == ({"text": "new", "label": 1}, {"text_2": "old"})
+
+
+@pytest.mark.parametrize(
+    ("record", "rename", "message"),
+    [
+        ({"body": "a"}, None, "no column 'text'. It has: 'body'.*--column text=NAME"),
+        ({"prompt": "a", "question": "b"}, None, "both 'prompt' and 'question'"),
+        ({"text": "a"}, {"label": "y"}, "no column 'y'"),
+        ({"body": "a"}, {"body": "text"}, "other way round, it is text=body"),
+    ],
+)
+def test_unclear_columns_are_refused(record, rename, message):
+    for source in ([record], pd.DataFrame([record])):
+        with pytest.raises(interp.InterpError, match=message):
+            read(source, rename=rename)
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ([[["text"], ["fine"], [datetime.date(2024, 1, 2)]]], "row 3: 'text' was turned into a date"),
+        ([[["text"], ["=A1"]]], "row 2: 'text' is a formula"),
+        ([[["text", "label"], ["a", "#N/A"]]], "row 2: 'label' is the spreadsheet error"),
+        ([[["text"], ["a"]], [["text"], ["b"]]], "both have a column 'text'"),
+        ([[["body"], ["a"]]], "no column 'text'"),
+    ],
+)
+def test_what_a_spreadsheet_has_made_unclear_is_refused(tmp_path, sheets, message):
+    workbook(tmp_path / "a.xlsx", *sheets)
+    with pytest.raises(interp.InterpError, match=f"a.xlsx.*{message}"):
+        read(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet", "a.xlsx", "a.json"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-2])
+    with pytest.raises(interp.InterpError, match=f"{name}.*(cut short|can be read)"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "' + "a" * 900_000, "line 1: one row is longer"),
+        ("a.txt", "ok\n" + "a" * 900_000, "line 2: one row is longer"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", "line 1: lists and objects are nested"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: lists and objects are nested"),
+        ("a.csv", "text" + "," * 30_000 + "\n", "line 1: 30,001 columns"),
+    ],
+    ids=range(5),
+)
+def test_limits_are_named(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 200_000)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(interp.InterpError, match=message):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row", "tail"), [("a.csv", "text\n", "{}\n", ""), ("a.json", "[", '{{"text": "{}"}},', "]")]
+)
+def test_a_file_is_never_held_whole(tmp_path, name, head, row, tail):
+    (tmp_path / name).write_text(head + row.format("a" * 5000) * 4000 + tail)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_records(tmp_path / name, COLUMNS)) == 4000
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_labels_are_read_however_they_are_spelt():
+    for spellings, label in [
+        (["TRUE", "yes ", "1", "1.0", "1,0", 1.0, True, "WAHR", pd.Series([True]).iloc[0]], 1),
+        (["False", "NO", "0", 0, False], 0),
+        (["-1", -1.0], -1),
+    ]:
+        assert {(type(found := read_label(value, "")), found) for value in spellings} == {(int, label)}
+    assert [read_label(value, "") for value in (" cat", "NA", "007")] == ["cat", "NA", "007"]
+    for value in (None, " ", 0.5, "0.5", float("nan"), float("inf"), [1], "#N/A"):
+        with pytest.raises(interp.InterpError, match=r"^here: .*label"):
+            read_label(value, "here")
+
+
+PICTURES = {"image": USUAL_NAMES["image"], "label": ()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("dog/2.PNG", "cat/1.jpg", "cat/._1.jpg", "__MACOSX/1.jpg", "README.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def test_a_folder_is_labelled_by_its_subfolders(folder):
+    assert [row.values for row in read(folder, PICTURES)] == [
+        {"image": str(folder / "cat/1.jpg"), "label": "cat"},
+        {"image": str(folder / "dog/2.PNG"), "label": "dog"},
+    ]
+    with pytest.raises(interp.InterpError, match="no audio files"):
+        read(folder, {"audio": ()})
+    with pytest.raises(interp.InterpError, match="is a folder"):
+        read(folder)
+
+
+def test_a_folders_metadata_says_which_files_and_what_they_are(folder):
+    (folder / "metadata.csv").write_text("file_name,age\ndog\\2.PNG,3\ncat/1.jpg,4\n")
+    assert [(row.values["label"], row.others) for row in read(folder, PICTURES)] == [
+        ("dog", {"age": "3"}),
+        ("cat", {"age": "4"}),
+    ]
+    (folder / "metadata.csv").write_text("file_name,label\ndog/2.PNG,wolf\n")
+    with pytest.warns(interp.InterpWarning, match="1.jpg, are not in metadata.csv"):
+        assert [row.values["label"] for row in read(folder, PICTURES)] == ["wolf"]
+    (folder / "metadata.csv").write_text("file_name\ndog/3.PNG\n")
+    with pytest.raises(interp.InterpError, match="line 2: there is no file"):
+        read(folder, PICTURES)
