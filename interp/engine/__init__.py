@@ -7,9 +7,11 @@ from interp.engine.editing import EditSource
 from interp.engine.edits import Ablate, Add, Apply, Attend, Edit, Replace
 from interp.engine.families import Family
 from interp.engine.feed import Feed
+from interp.engine.fingerprint import Fingerprint
 from interp.engine.generation import Generation
 from interp.engine.loading import load
 from interp.engine.model import Model
+from interp.engine.monitors import Monitor
 from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise, unspaced
 from interp.engine.products import FastProducts, product
@@ -39,9 +41,11 @@ __all__ = [
     "Family",
     "FastProducts",
     "Feed",
+    "Fingerprint",
     "Generation",
     "MLPWeights",
     "Model",
+    "Monitor",
     "Norm",
     "Patch",
     "Prediction",

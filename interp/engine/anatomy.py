@@ -25,6 +25,7 @@ class Anatomy:
         self.model_type: str | None = getattr(self.config, "model_type", None)
         self.known_family = find_family(family, self.model_type)
         self.unembed: nn.Module | None = getattr(module, "get_output_embeddings", lambda: None)()
+        self.causal = self.unembed is not None
         self.blocks = self._find_blocks()
         self.refused = self._missing_kinds()
         """For each kind of site that this model lacks, the reason. A failed self-check adds to it."""

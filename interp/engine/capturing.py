@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Feed, padded
 from interp.engine.positions import At, is_single, locate
-from interp.engine.recording import Recorder, Targets, on_path
+from interp.engine.recording import Recorder, Targets, Wish, on_path
 from interp.engine.running import evaluating, plan_batches
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized
@@ -26,14 +26,13 @@ def capture_tokens(
     model: "Model",
     prompts: Sequence[Tokenized],
     sites: Mapping[Site, str],
-    at: At | None,
-    grad: bool,
-    batch_size: int | None,
+    wish: Wish = Wish(),  # noqa: B008  (it is frozen)
 ) -> Activations:
+    at, grad = wish.at, wish.grad
     lengths = [len(prompt) for prompt in prompts]
     targets = Targets(padded([_positions(prompt, at, grad) for prompt in prompts]))
-    recorders = [Recorder(site, targets, max(lengths), is_single(at), grad) for site in sites]
-    batches = _batches(model, lengths, grad, batch_size)
+    recorders = [Recorder(site, targets, max(lengths), wish) for site in sites]
+    batches = _batches(model, lengths, grad, wish.batch_size)
     forced = torch.tensor([prompt.forced for prompt in prompts])
     narrow_logits = Site("logits") in sites and not _unembedding_is_hooked(sites, model)
     with (
@@ -53,12 +52,12 @@ def capture_tokens(
                 model.wiring.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
             bar.update(int(real.sum()))
 
-    mask = (targets.positions != PADDING).to(model.device)
+    mask = (targets.positions != PADDING).to(wish.to or model.device)
     return Activations(
         {recorder.site: _result(recorder, at, batches, lengths) for recorder in recorders},
         sites,
-        mask=mask[:, 0] if is_single(at) else mask,
-        at=at,
+        mask=mask[:, 0] if wish.single else mask,
+        at=wish.shown_at,
         token_ids=[prompt.ids for prompt in prompts],
         edits=model.edits,
         vocabulary=model.vocabulary,

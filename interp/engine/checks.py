@@ -9,8 +9,8 @@ from einops import einsum
 from torch import Tensor
 
 from interp.engine.activations import Activations
-from interp.engine.capturing import capture_tokens
 from interp.engine.products import FastProducts
+from interp.engine.samples import capture_sample
 from interp.engine.sites import PER_HEAD
 from interp.engine.weights import Projection, Weights
 from interp.errors import first_line
@@ -151,12 +151,9 @@ GUARDED_SITES = {
 
 def run_check(model: "Model", name: str) -> Check:
     plan, allowed = _PLANS[name], tolerance(model.dtype)
-    size, length = model.vocabulary.size or 2, min(6, model.vocabulary.context or 6)
-    ids = [(257 + 997 * step * step) % size for step in range(1, length + 1)]
-    sites = {site: str(site) for site in model.anatomy.all_sites() if site.kind in plan.kinds}
     try:
+        acts = capture_sample(model, (site for site in model.anatomy.all_sites() if site.kind in plan.kinds), 6)
         with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False), FastProducts():
-            acts = capture_tokens(model, model.tokenize(ids), sites, None, False, None)
             where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
     except Exception as failure:  # a wrong record can break in any way, and the model must still load
         return Check(name, plan.claim, False, None, allowed, first_line(failure))

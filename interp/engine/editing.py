@@ -26,7 +26,9 @@ class EditSource(Protocol):
     def edits(self, model: "Model") -> Iterable[Edit]: ...
 
 
-class _Editor(Listener):
+class Editor(Listener):
+    """Applies one edit at one site."""
+
     writes = True
 
     def __init__(self, site: Site, edit: Edit) -> None:
@@ -101,37 +103,43 @@ class EditBlock:
 
     def __init__(self, model: "Model", edits: Iterable[Any]) -> None:
         self._model, self._open = model, ExitStack()
-        self._placed: list[tuple[Site, Edit]] = []
         self._unused = False
-        for edit in _flatten(model, edits):
-            for site in model.anatomy.resolve(edit.site):
-                if edit.heads is not None and site.head is not None:
-                    raise InterpError(f"{edit!r} names heads twice: in the site and in `heads`.")
-                if isinstance(edit, Attend) and (site.kind != "z" or site.head is not None):
-                    raise InterpError(f"{edit!r} needs a whole layer's attention, such as 'z.5' or 'z.*'.")
-                for head in edit.heads or ():
-                    model.anatomy.check_head(site, head)
-                self._placed.append((site, edit))
-        self._editors: list[_Editor] = []
+        self._placed = editors(model, edits)
+        self._editors: list[Editor] = []
         self._unused = True
 
     def __enter__(self) -> None:
         if self._editors:
             raise InterpError("This block is open already. Call `model.edit` again to apply its edits twice.")
         self._unused = False
-        editors = [_Editor(site, edit) for site, edit in self._placed]
-        self._open.enter_context(self._model.wiring.attached(self._model.anatomy, editors))
-        self._editors = editors
+        fresh = [Editor(placed.site, placed.edit) for placed in self._placed]
+        self._open.enter_context(self._model.wiring.attached(self._model.anatomy, fresh))
+        self._editors = fresh
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        editors, self._editors = self._editors, []
+        finished, self._editors = self._editors, []
         self._open.close()
-        for editor in editors if raised is None else ():
+        for editor in finished if raised is None else ():
             editor.finish()
 
     def __del__(self) -> None:
         if self._unused:
             warn("`model.edit(...)` had no effect, because it acts only as `with model.edit(...):`.")
+
+
+def editors(model: "Model", edits: Iterable[Any]) -> list[Editor]:
+    """A listener for each site of each edit, in order, checked against the model."""
+    placed = []
+    for edit in _flatten(model, edits):
+        for site in model.anatomy.resolve(edit.site):
+            if edit.heads is not None and site.head is not None:
+                raise InterpError(f"{edit!r} names heads twice: in the site and in `heads`.")
+            if isinstance(edit, Attend) and (site.kind != "z" or site.head is not None):
+                raise InterpError(f"{edit!r} needs a whole layer's attention, such as 'z.5' or 'z.*'.")
+            for head in edit.heads or ():
+                model.anatomy.check_head(site, head)
+            placed.append(Editor(site, edit))
+    return placed
 
 
 def _flatten(model: "Model", edits: Iterable[Any]) -> Iterator[Edit]:

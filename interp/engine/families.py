@@ -16,6 +16,8 @@ class Family:
     parallel_flag: str | None = None
     """The configuration field that is true when attention and MLP both read the block's input."""
 
+    pooling: Literal["mean", "first", "last"] = "last"
+
     # Below the base model:
     embed: str
     pos_embed: str | None = None

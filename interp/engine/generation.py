@@ -11,11 +11,13 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Batch, Feed, padded
-from interp.engine.recording import Recorder, Targets
+from interp.engine.monitors import Monitoring
+from interp.engine.recording import Recorder, Targets, Wish
 from interp.engine.running import evaluating, plan_batches
 from interp.engine.sampling import Sampler, uniform_draws
 from interp.engine.sites import MAPS, Site
 from interp.engine.tokens import Tokenized
+from interp.engine.wiring import Listener
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -37,6 +39,8 @@ class Generation:
     prompt_ids: list[list[int]]
     seed: int | None
     """The seed that reproduces this sample; None for greedy decoding."""
+    halted: list[bool]
+    """Whether a monitor ended each row. The token at which it did is the row's last."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,9 @@ class Decoder:
     sampler: Sampler
     stop_ids: list[int]
     use_cache: bool
+    monitors: Sequence[Monitoring] = ()
 
-    def run(self, sites: Mapping[Site, str], seed: int | None, batch_size: int | None) -> Generation:
+    def run(self, sites: Mapping[Site, str], seed: int | None, wish: Wish) -> Generation:
         model, prompts = self.model, self.prompts
         self._check()
         if seed is None:  # drawn from torch, so that torch.manual_seed governs it
@@ -58,30 +63,33 @@ class Decoder:
         draws = uniform_draws(prompts, self.steps, seed)
         lengths = [len(prompt) for prompt in prompts]
         targets = Targets(torch.tensor(lengths)[:, None] + torch.arange(self.steps))
-        recorders = [Recorder(site, targets, max(lengths) + self.steps, single=False) for site in sites]
+        recorders = [Recorder(site, targets, max(lengths) + self.steps, wish) for site in sites]
         # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
         pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
+        listeners = [*recorders, *(one for monitor in self.monitors for one in monitor.listeners)]
         new_ids: list[list[int]] = [[] for _ in prompts]
+        halted = torch.zeros(len(prompts), dtype=torch.bool)
         with (
             evaluating(model.module),
-            model.wiring.attached(model.anatomy, recorders),
+            model.wiring.attached(model.anatomy, listeners),
             progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
         ):
-            for rows in plan_batches(lengths, model.device, batch_size, pad, self.steps):
-                for row, ids in zip(rows, self._decode(rows, draws[rows], recorders, bar), strict=True):
+            for rows in plan_batches(lengths, model.device, wish.batch_size, pad, self.steps):
+                for row, ids in zip(rows, self._decode(rows, draws[rows], listeners, halted, bar), strict=True):
                     new_ids[row] = ids
 
-        stopped = [ids[-1] in self.stop_ids for ids in new_ids]
+        stopped = [bool(ids) and ids[-1] in self.stop_ids for ids in new_ids]
         text = [
             model.vocabulary.decode(ids[:-1] if ended else ids, after=prompt.ids)
             for prompt, ids, ended in zip(prompts, new_ids, stopped, strict=True)
         ]
-        activations = self._activations(recorders, sites, new_ids)
+        activations = self._activations(recorders, sites, new_ids, wish.to or model.device)
         prompt_ids = [prompt.ids for prompt in prompts]
-        return Generation(text, new_ids, activations, stopped, prompt_ids, seed if self.sampler.temperature else None)
+        sampled_with = seed if self.sampler.temperature else None
+        return Generation(text, new_ids, activations, stopped, prompt_ids, sampled_with, halted.tolist())
 
     def _decode(
-        self, rows: list[int], draws: Float[Tensor, "batch step"], recorders: list[Recorder], bar: Any
+        self, rows: list[int], draws: Float[Tensor, "batch step"], listeners: list[Listener], halted: Tensor, bar: Any
     ) -> list[list[int]]:
         ids = padded([self.prompts[row].ids for row in rows], left=True)
         lengths, width = (ids != PADDING).sum(1), ids.shape[1]
@@ -90,13 +98,18 @@ class Decoder:
         cache, batch = None, Batch()
         for step in range(self.steps + 1):
             last = step == self.steps or bool(ended.all())
-            if last and not recorders:
+            if last and not listeners:
                 break
             columns = ids.shape[1] if cache is None else 1
             feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, self.steps, batch)
             inputs = self._inputs(ids, feed, cache)
-            output = self.model.wiring.run(feed, (), inputs, until=recorders if last else ())
-            if last:
+            for monitor in self.monitors:
+                monitor.begin(ids[:, -columns:])
+            output = self.model.wiring.run(feed, (), inputs, until=listeners if last else ())
+            for stopping in (monitor.stopping for monitor in self.monitors if monitor.stopping is not None):
+                halted[rows] |= stopping & ~ended
+                ended |= stopping
+            if last or (self.monitors and ended.all()):
                 break
             cache = getattr(output, "past_key_values", None) if self.use_cache else None
             chosen = self.sampler.choose(output.logits[:, -1], draws[:, step]).masked_fill(ended, PADDING)
@@ -120,7 +133,7 @@ class Decoder:
         }
 
     def _activations(
-        self, recorders: list[Recorder], sites: Mapping[Site, str], new_ids: list[list[int]]
+        self, recorders: list[Recorder], sites: Mapping[Site, str], new_ids: list[list[int]], device: torch.device
     ) -> Activations:
         mask = padded(new_ids) != PADDING
         keys = max(len(prompt) + len(ids) for prompt, ids in zip(self.prompts, new_ids, strict=True))
@@ -132,7 +145,7 @@ class Decoder:
         return Activations(
             tensors,
             sites,
-            mask=mask.to(model.device),
+            mask=mask.to(device),
             token_ids=new_ids,
             edits=model.edits,
             vocabulary=model.vocabulary,

@@ -11,6 +11,7 @@ from torch import nn
 
 from interp.engine.families import Family, find_family
 from interp.engine.model import Model
+from interp.engine.running import find_device
 from interp.errors import InterpError, first_line
 
 _DTYPES = {
@@ -80,7 +81,7 @@ def _own_module(source: Any, dtype: torch.dtype | None, device: Any, loader_argu
     if not isinstance(source, nn.Module):
         raise InterpError(f"A model is a name, a folder or a torch.nn.Module, not a {type(source).__name__}.")
     weight = next(source.parameters(), torch.empty(0))
-    moved = device is not None and _device(device) != weight.device
+    moved = device is not None and find_device(device) != weight.device
     if moved or dtype not in (None, weight.dtype):
         raise InterpError(
             f"Your module is {weight.dtype} on {weight.device}, and interp never changes a module that it is "
@@ -117,7 +118,7 @@ def _from_pretrained(
 
     if device is not None and "device_map" in arguments:
         raise InterpError("Give either `device` or `device_map`, not both.")
-    target = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     on_cpu = target.type == "cpu" or arguments.get("device_map") == "cpu"
     source = {"revision": revision or "main", "trust_remote_code": trust}
     located = {key: arguments[key] for key in (*_HUB_ARGUMENTS, "subfolder") if key in arguments}
@@ -210,10 +211,3 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     if dtype not in _DTYPES:
         raise InterpError(f"`dtype` is one of {', '.join(_DTYPES)}, not {dtype!r}.")
     return _DTYPES[str(dtype)]
-
-
-def _device(device: Any) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InterpError(f"The device {device!r} is not available here: {first_line(error)}") from None

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -22,8 +23,12 @@ from interp.engine.edits import Edit
 from interp.engine.families import Family
 from interp.engine.foreign import user_hooks
 from interp.engine.generation import Decoder, Generation
+from interp.engine.monitors import Monitoring, as_monitor
+from interp.engine.pooling import Pool, own_pooling, settle
 from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
+from interp.engine.recording import Wish
+from interp.engine.running import find_device
 from interp.engine.sampling import Sampler
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized, Vocabulary
@@ -71,7 +76,9 @@ class Model:
         sites: SiteNames,
         *,
         at: At | None = None,
+        pool: Pool | None = None,
         grad: bool = False,
+        to: str | torch.device | None = None,
         batch_size: int | None = None,
         chat: Mapping[str, Any] | None = None,
     ) -> Activations:
@@ -80,21 +87,33 @@ class Model:
         The pass stops after the last site. Prompts are batched by length unless `batch_size` is given.
         With `grad=True` the tensors stay in the graph: call `.backward()` on anything computed from them,
         then read each one's `.grad`. The model's weights get no gradient.
+        `pool` makes one vector of each prompt's positions. `to="cpu"` moves each tensor there as it is made.
         """
-        found, at = self.anatomy.resolve(sites), checked_at(at)
+        found = self.anatomy.resolve(sites)
+        at, mean = settle(self, pool, checked_at(at), list(found), grad)
+        if grad and to is not None:
+            raise InterpError("With grad=True the pass goes on from the captured tensors, so `to` cannot move them.")
+        wish = Wish(at, mean, grad, None if to is None else find_device(to), batch_size)
         if Site("logits") in found and (caution := self.precision_caution):
             warn(caution)
         if not self.anatomy.reads_tokens:
             return capture_tensors(self, inputs, found, at, grad)
-        return capture_tokens(self, self.tokenize(inputs, chat=chat), found, at, grad, batch_size)
+        return capture_tokens(self, self.tokenize(inputs, chat=chat), found, wish)
 
     def edit(self, *edits: Edit | EditSource | Sequence[Edit]) -> AbstractContextManager[None]:
         """`with model.edit(interp.Ablate("z.9.6")):` changes every pass in the block, ours and the user's."""
         return EditBlock(self, edits)
 
     @contextmanager
-    def watch(self, sites: SiteNames) -> Iterator[Watch]:
-        """`with model.watch(["resid_post.8"]) as seen:` records the user's own `forward` and `generate`."""
+    def watch(self, sites: Any) -> Iterator[Any]:
+        """`with model.watch(["resid_post.8"]) as seen:` records the user's own `forward` and `generate`.
+
+        Given a `Monitor` such as a probe, it shows that every pass instead, and yields it.
+        """
+        if (monitor := as_monitor(self, sites)) is not None:
+            with self.wiring.attached(self.anatomy, Monitoring(self, monitor, ours=False).listeners):
+                yield monitor
+            return
         watch = Watch(self, self.anatomy.resolve(sites))
         with self.wiring.attached(self.anatomy, watch.listeners):
             yield watch
@@ -105,6 +124,8 @@ class Model:
         *,
         max_new_tokens: int = 20,
         capture: SiteNames = (),
+        monitor: Any = None,
+        to: str | torch.device | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -117,15 +138,20 @@ class Model:
         """`model.generate(["I think"], capture=["resid_post.8"])` continues each prompt.
 
         Decoding is greedy unless a `temperature` is given. A row ends at one of `stop_ids`: by default the
-        model's end-of-sequence tokens, and never if it is `[]`.
+        model's end-of-sequence tokens, and never if it is `[]`. A `monitor`, or a list of them, sees every pass.
         """
         if stop_ids is None:
             stop_ids = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         sampler = Sampler(temperature, top_k, top_p)
-        decoder = Decoder(
-            self, self.tokenize(inputs, chat=chat), max_new_tokens, sampler, as_id_list(stop_ids), use_cache
-        )
-        return decoder.run(self.anatomy.resolve(capture) if capture else {}, seed, batch_size)
+        monitors = []
+        for given in monitor if isinstance(monitor, list | tuple) else [] if monitor is None else [monitor]:
+            if (found := as_monitor(self, given)) is None:
+                raise InterpError(f"A {type(given).__name__} is not a monitor. To record sites, give `capture`.")
+            monitors.append(Monitoring(self, found, ours=True))
+        prompts = self.tokenize(inputs, chat=chat)
+        decoder = Decoder(self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache, monitors)
+        wish = Wish(to=None if to is None else find_device(to), batch_size=batch_size)
+        return decoder.run(self.anatomy.resolve(capture) if capture else {}, seed, wish)
 
     def predict(self, inputs: Any) -> list[Prediction]:
         """The likeliest next tokens of each prompt, and the scores of its answer and contrast."""
@@ -194,6 +220,16 @@ class Model:
     def edits(self) -> list[Edit]:
         """The edits now active, outermost first."""
         return self.wiring.edits
+
+    @property
+    def modality(self) -> str:
+        """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
+        return "text" if self.anatomy.reads_tokens else "tensor"
+
+    @cached_property
+    def pooling(self) -> str:
+        """What `pool="model"` does: `mean`, `first` or `last`."""
+        return own_pooling(self)
 
     @property
     def n_layers(self) -> int:

@@ -7,9 +7,31 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.engine.feed import PADDING, Feed
+from interp.engine.pooling import masked_mean
+from interp.engine.positions import At, is_single
 from interp.engine.sites import MAPS, Site
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What is wanted of a capture, besides its sites."""
+
+    at: At | None = None
+    mean: bool = False
+    grad: bool = False
+    to: torch.device | None = None
+    batch_size: int | None = None
+
+    @property
+    def single(self) -> bool:
+        """Whether the result has no position axis."""
+        return self.mean or is_single(self.at)
+
+    @property
+    def shown_at(self) -> At | None:
+        return "(mean)" if self.mean else self.at
 
 
 @dataclass(frozen=True)
@@ -96,10 +118,10 @@ def as_shown(values: Tensor, site: Site, single: bool = False) -> Tensor:
 class Recorder(Listener):
     """Records one site over the passes of one of our own calls."""
 
-    def __init__(self, site: Site, targets: Targets, keys: int, single: bool, grad: bool = False) -> None:
+    def __init__(self, site: Site, targets: Targets, keys: int, wish: Wish) -> None:
         super().__init__(site)
-        self._targets, self._single, self.writes = targets, single, grad
-        self._sheet = Sheet(site, len(targets.positions), targets.positions.shape[1], keys)
+        self._targets, self._wish, self._single, self.writes = targets, wish, wish.single, wish.grad
+        self._sheet = Sheet(site, len(targets.positions), 1 if wish.mean else targets.positions.shape[1], keys)
         self._shown: Tensor | None = None
         self.untokened: list[Tensor] = []
         """The site's tensor in each pass, if it turns out to have no position axis."""
@@ -108,15 +130,19 @@ class Recorder(Listener):
         return self._targets.columns(feed)
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        to = self._wish.to or value.device
         if feed is None:
-            self.untokened.append(on_path(value) if self.writes else value.detach().clone())
+            self.untokened.append(on_path(value) if self.writes else value.detach().to(to, copy=True))
             return self.untokened[-1].clone() if self.writes else value
         picks = self._targets.picks(feed)
         source = value if self.writes else value.detach()
-        if picks.everything and feed.key_positions.shape == feed.positions.shape:
-            self._sheet.values = source.clone(memory_format=torch.contiguous_format)
-        elif len(picks.row):
-            self._sheet.write(picks.row, picks.slot, take(source, self.site, feed, picks.batch, picks.column))
+        if self._wish.mean:
+            chosen = torch.zeros_like(feed.real).index_put((picks.batch, picks.column), torch.tensor(True))
+            self._sheet.write(feed.rows, torch.zeros_like(feed.rows), masked_mean(source, chosen).to(to))
+        elif picks.everything and feed.key_positions.shape == feed.positions.shape:
+            self._sheet.values = source.to(to, copy=True, memory_format=torch.contiguous_format)
+        elif len(picks.row) or self._sheet.values is None:
+            self._sheet.write(picks.row, picks.slot, take(source, self.site, feed, picks.batch, picks.column).to(to))
         if not self.writes:
             return value
         # The pass goes on from the very tensor that the user gets, so its gradient is the whole gradient.

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import nn
 
-from interp.errors import InterpError
+from interp.errors import InterpError, first_line
 
 # On a CPU, larger batches than this are no faster; an accelerator needs more to be kept busy.
 _TOKEN_BUDGET = {"cpu": 2048}
@@ -36,6 +37,13 @@ def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
             part.training = True
         for weight in trainable:
             weight.requires_grad_(True)
+
+
+def find_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InterpError(f"The device {device!r} is not available here: {first_line(error)}") from None
 
 
 def token_budget(device: torch.device) -> int:

@@ -1,0 +1,86 @@
+"""Shows some sites of every pass to an object as they are computed, such as a probe that follows a generation."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.engine.anatomy import SiteNames
+from interp.engine.calls import Pass
+from interp.engine.feed import Feed
+from interp.engine.sites import Site
+from interp.engine.wiring import Listener
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.engine.model import Model
+
+
+@runtime_checkable
+class Monitor(Protocol):
+    """What `model.watch` and `model.generate(monitor=...)` take. So is anything with a method `monitor(model)`."""
+
+    @property
+    def sites(self) -> SiteNames: ...
+
+    def observe(
+        self, values: Mapping[str, Tensor], feed: Feed, token_ids: Int[Tensor, "batch column"] | None
+    ) -> Bool[Tensor, "batch"] | None:
+        """See each site's `[batch, column, ...]` of one pass, after any edits; they must not be changed or kept.
+
+        Without a KV cache, earlier positions come again. `model.generate` ends the rows for which this returns true.
+        """
+
+
+def as_monitor(model: "Model", given: Any) -> Monitor | None:
+    """None if `given` is no monitor, and so presumably names sites."""
+    if callable(getattr(given, "monitor", None)):
+        return given.monitor(model)
+    return given if isinstance(given, Monitor) else None
+
+
+class Monitoring:
+    """Gathers a pass's sites for one monitor. It follows either our own passes or the user's, never both."""
+
+    def __init__(self, model: "Model", monitor: Monitor, ours: bool) -> None:
+        if not model.anatomy.reads_tokens:
+            raise InterpError(f"A monitor follows tokens, and {model.name} is not a text model.")
+        self._monitor, self._wiring, self._ours = monitor, model.wiring, ours
+        self._names = model.anatomy.resolve(monitor.sites)
+        self._values: dict[str, Tensor] = {}
+        self._token_ids: Tensor | None = None
+        self.listeners = [_Lookout(site, self) for site in self._names]
+        self.stopping: Bool[Tensor, "batch"] | None = None
+        """The rows that the monitor asked to end in the latest pass."""
+
+    def begin(self, token_ids: Tensor | None) -> None:
+        self._values, self._token_ids, self.stopping = {}, token_ids, None
+
+    def receive(self, site: Site, value: Tensor, feed: Feed | None) -> None:
+        if self._wiring.ours != self._ours or not self._wiring.in_pass:
+            return
+        if feed is None:
+            raise InterpError(f"'{site}' gave shape {list(value.shape)}, not [batch, position, ...].")
+        self._values[self._names[site]] = value.detach().clone()  # the model may yet change it in place
+        if len(self._values) == len(self._names):
+            values, self._values = self._values, {}
+            with torch.no_grad():
+                stopping = self._monitor.observe(values, feed, self._token_ids)
+            self.stopping = None if stopping is None else stopping.cpu().bool()
+
+
+class _Lookout(Listener):
+    keeps_state = True
+
+    def __init__(self, site: Site, monitoring: Monitoring) -> None:
+        super().__init__(site)
+        self._monitoring = monitoring
+
+    def start(self, current: Pass) -> None:
+        self._monitoring.begin(current.token_ids)
+
+    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        self._monitoring.receive(self.site, value, feed)
+        return value
