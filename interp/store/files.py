@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from interp.errors import InterpError
@@ -27,7 +28,7 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes) -> Path:
         if _is_stream(target):
             target.write_bytes(data)
         else:
-            _replace(target.resolve(), data)
+            replace_file(target.resolve(), lambda draft: draft.write_bytes(data))
     except OSError as error:
         raise InterpError(f"Cannot write {path}: {error.strerror}. What was there is unchanged.") from error
     return target
@@ -38,13 +39,13 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _replace(target: Path, data: bytes) -> None:
+def replace_file(target: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` fill a draft, which takes the target's name only once it is on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
+        write(draft)
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)

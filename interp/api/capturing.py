@@ -1,0 +1,51 @@
+"""`interp.capture`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from interp.api.loading import load
+from interp.engine import At
+from interp.interop.ray_pool import Pool, check_workers
+from interp.store import Store
+from interp.store.recipe import Recipe, TooLong, storable_sites
+from interp.store.writer import check_store_folder, write_store
+
+
+def capture(
+    model: Any,
+    data: Any,
+    sites: str | Sequence[str],
+    *,
+    out: str | os.PathLike[str],
+    columns: Mapping[str, str] | None = None,
+    at: At | None = None,
+    pool: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    max_tokens: int | None = None,
+    too_long: TooLong = "refuse",
+    batch_size: int | None = None,
+    shard_tokens: int = 32768,
+    workers: int | None = None,
+    ray: str | None = None,
+    announce: Callable[[str], Any] = lambda _: None,
+) -> Store:
+    """`interp.capture(model, "corpus.jsonl", "resid_post.6", out="acts/")` keeps a corpus's activations on disk.
+
+    `data` is a file, a folder of images or audio, or a table; `columns={"text": "sentence"}` says which column is
+    which. `at` and `pool` are those of `Model.capture`, and `dtype` is the one to store. A row past `max_tokens`
+    (by default the context) is refused, unless `too_long` is `"truncate"` or `"windows"`. `workers` spreads the
+    work over a local Ray, or over the cluster at the address `ray`. `announce=print` tells the size beforehand.
+
+    The same call finishes a store that was interrupted, and repairs one that is damaged.
+    """
+    spreading, folder = check_workers(workers, ray), check_store_folder(out)
+    recipe = Recipe([], at, pool, dtype, max_tokens, too_long, batch_size, shard_tokens)  # type: ignore[arg-type]
+    handle = load(model)
+    recipe.sites.extend(storable_sites(handle, sites))
+    with Pool(handle, workers, ray) if spreading else nullcontext(map) as spread:
+        write_store(folder, handle, data, columns, recipe, spread, announce)
+    return Store(folder)

@@ -1,0 +1,209 @@
+"""Making a store, or finishing one. A file counts only once it is whole on disk and its checksum is in the journal."""
+
+import errno
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+
+from interp.engine import Fingerprint, Model, tolerance
+from interp.errors import InterpError, first_line, warn
+from interp.progress import progress_bar
+from interp.store.files import check_writable, replace_file
+from interp.store.manifest import (
+    INDEX,
+    JOURNAL,
+    MANIFEST,
+    Manifest,
+    Receipt,
+    is_store,
+    read_finished,
+    record_finished,
+    shard_name,
+)
+from interp.store.plain import to_plain
+from interp.store.recipe import Recipe
+from interp.store.summary import size_text
+from interp.store.survey import Survey
+
+_LOCK = ".lock"
+_HEADER_BYTES = 8192
+"""More than a shard takes beyond its tensors, for each site."""
+_SAME_ACTIVATIONS = 1e-3
+
+
+def check_store_folder(path: str | os.PathLike[str]) -> Path:
+    """Refuse, before any long work, a place that holds something other than a store."""
+    folder = Path(path).expanduser()
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InterpError(f"{path} is a file. A store is a folder; name one that is new or empty.")
+    check_writable(folder / MANIFEST)
+    held = [name for name in os.listdir(folder) if not name.startswith(".")] if folder.exists() else []
+    if held and not is_store(folder):
+        raise InterpError(
+            f"{path} holds other files, such as {min(held)}, and no store's {MANIFEST}. Name a new or empty folder."
+        )
+    return folder
+
+
+def write_store(
+    folder: Path,
+    model: Model,
+    data: Any,
+    rename: Mapping[str, str] | None,
+    recipe: Recipe,
+    spread: Callable[..., Any],
+    announce: Callable[[str], Any],
+) -> None:
+    with _explained(folder), _locked(folder), tempfile.TemporaryFile(dir=folder, prefix=".") as scratch:
+        old = Manifest.read(folder) if is_store(check_store_folder(folder)) else None
+        if old is not None and (difference := _other_making(old, model, recipe)):
+            raise _refusal(folder, difference)
+        survey = Survey(model, data, rename, recipe, scratch)
+        if old is not None and (difference := _other_contents(old, survey, model)):
+            raise _refusal(folder, difference)
+        manifest = survey.manifest() if old is None else old
+        for draft in folder.glob(".*.part"):  # of a writer that was killed
+            draft.unlink()
+        files = {} if old is None else _intact(folder, old)
+        shards = [shard for shard in range(len(survey.shard_rows)) if shard_name(shard) not in files]
+        announce(_check_room(folder, survey, shards, INDEX in files))
+
+        if old is None:
+            manifest.write(folder)
+        if INDEX not in files:
+            replace_file(folder / INDEX, lambda draft: survey.index.write(draft, survey.shard_rows))
+            files[INDEX] = record_finished(folder, INDEX)
+        scratch.truncate(0)
+        files |= _write_shards(folder, model, recipe, survey, shards, spread) if shards else {}
+        if files != manifest.files:
+            replace(manifest, files={name: files[name] for name in manifest.file_names}).write(folder)
+        (folder / JOURNAL).unlink(missing_ok=True)
+
+
+def _write_shards(
+    folder: Path, model: Model, recipe: Recipe, survey: Survey, shards: list[int], spread: Callable[..., Any]
+) -> dict[str, Receipt]:
+    """Workers only compute. All is written here, so they need not see the folder."""
+    files, unit = {}, " tokens" if model.modality == "text" else " rows"
+    with progress_bar(sum(survey.shard_work[shard] for shard in shards), "capture", unit) as bar:
+        compute = partial(recipe.shard, model, survey.sites, advance=bar.update if spread is map else None)
+        computed = iter(spread(compute, survey.items(folder / INDEX, shards)))
+        for shard in shards:
+            replace_file(folder / shard_name(shard), partial(_save, next(computed)))
+            files[shard_name(shard)] = record_finished(folder, shard_name(shard))
+            bar.update(0 if spread is map else survey.shard_work[shard])
+    return files
+
+
+def _save(tensors: dict[str, Any], path: Path) -> None:
+    path.write_bytes(safetensors.torch.save(tensors))
+
+
+def _intact(folder: Path, manifest: Manifest) -> dict[str, Receipt]:
+    recorded, files = manifest.files | read_finished(folder), {}
+    names = [name for name in manifest.file_names if name in recorded]
+    with progress_bar(len(names), "checking", " files") as bar:
+        for name in names:
+            if damage := recorded[name].damage(folder / name):
+                warn(f"{folder / name} {damage}, and is made again.")
+            else:
+                files[name] = recorded[name]
+            bar.update()
+    return files
+
+
+def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool) -> str:
+    """A sentence on what is about to be written."""
+    size = sum(survey.shard_bytes[shard] for shard in shards)
+    needed = size + _HEADER_BYTES * len(survey.sites) * len(shards) + (0 if has_index else survey.index.bytes)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InterpError(
+            f"{folder} needs about {size_text(needed)} more, but its disk has {size_text(free)} free. Make room, or "
+            "keep less: fewer sites, chosen positions or a pooled vector, or the dtype bfloat16."
+        )
+    total = len(survey.shard_rows)
+    done = f" ({total - len(shards):,} finished already)" if len(shards) < total else ""
+    rows = sum(survey.shard_rows)
+    return f"{rows:,} rows in {total:,} shard(s){done}: {size_text(size)} to write, {size_text(free)} free."
+
+
+def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:
+    if difference := Fingerprint.from_dict(old.fingerprint).difference(model):
+        return f"another model, {old.model.get('name')} ({difference.rstrip('.')})"
+    for key in ("dtype", "bos"):
+        if (then := old.model.get(key)) != (now := model.describe()[key]):
+            return f"the model's {key} set to {then}, not {now}"
+    for key, now in asdict(recipe).items():
+        if (then := old.settings.get(key)) != now:
+            return f"other settings: {key}={then!r:.200}, not {now!r:.200}"
+    if old.edits != to_plain(model.edits, brief=True):
+        return "other edits active: " + (", ".join(f"{e.get('type')} at {e.get('site')}" for e in old.edits) or "none")
+    return None
+
+
+def _other_contents(old: Manifest, survey: Survey, model: Model) -> str | None:
+    if (rows := sum(survey.shard_rows)) != old.data["rows"]:
+        return f"other data: {old.data['rows']:,} rows, not {rows:,}"
+    if survey.index.digest.hexdigest() != old.data["sha256"]:
+        return "other data: as many rows, but not with the same contents in the same order"
+    if survey.shard_rows != old.shard_rows:
+        return f"interp {old.versions.get('interp')}, which divides the rows into other shards"
+    allowed = max(_SAME_ACTIVATIONS, tolerance(model.precision))
+    for name, site in survey.sites.items():
+        then = old.sites[name].witness
+        if math.dist(site.witness, then) > allowed * math.hypot(*then):
+            return f"other weights, hooks or editing functions: the first row's '{name}' is not what it was"
+    return None
+
+
+def _refusal(folder: Path, difference: str) -> InterpError:
+    return InterpError(
+        f"The store {folder} was made with {difference}. It was left as it is; name another folder, or delete it "
+        "to start again."
+    )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when its holder ends, however it ends."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InterpError(
+            f"Another capture is writing to {folder}, and was not disturbed. Wait for it, or name another folder. "
+            "To use more processes, give one capture several workers."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new and os.listdir(folder) == [_LOCK]:  # refused before anything was written
+                (folder / _LOCK).unlink()
+                folder.rmdir()
+        lock.release()
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO):
+            raise
+        raise InterpError(
+            f"Cannot write to {folder}: {error.strerror or first_line(error)}. Every finished shard is kept; once "
+            "that is put right, the same capture goes on from there."
+        ) from error
