@@ -1,10 +1,14 @@
 """The shape of every analyzer, built in or not."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from interp.analyzers.result import Result
 from interp.engine import Model, Prompt
+
+if TYPE_CHECKING:
+    from interp.analyzers.artifact import Artifact
+    from interp.analyzers.data import Data
 
 
 @runtime_checkable
@@ -16,3 +20,14 @@ class Analyzer(Protocol):
     """
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> Result: ...
+
+
+@runtime_checkable
+class Fitter(Protocol):
+    """A frozen dataclass of settings with a `fit` that ends in `return Artifact.of(self, model, ...)`.
+
+    `model` is None when the data are a store and no model was given. The class variable `artifact_type` names the
+    subclass of `Artifact` that its saved artifacts reopen as. One class may have both `run` and `fit`.
+    """
+
+    def fit(self, model: Model | None, data: "Data") -> "Artifact": ...

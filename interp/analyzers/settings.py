@@ -12,13 +12,16 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from interp.errors import InterpError, suggest
 
+RECORDED = {"setting": False}
+"""The `metadata` of a field that is no setting, such as what an artifact was fitted to."""
+
 
 def defaults(analyzer: Any) -> dict[str, Any]:
     """Each setting of an analyzer or its class, with its default or `MISSING`."""
     return {
         field.name: field.default if field.default_factory is MISSING else field.default_factory()
         for field in (fields(analyzer) if is_dataclass(analyzer) else ())
-        if field.init
+        if field.init and field.metadata != RECORDED
     }
 
 

@@ -16,9 +16,10 @@ def list_all() -> None:
     from interp.inputs import TASKS
 
     analyzers = Table(
-        ["analyzer", "what it finds"],
-        [[name, _describe_analyzer(name)] for name in analyzer_names()],
-        caption="Run one with `interp trace --with NAME`, and change a setting with `--set NAME.KEY=VALUE`.",
+        ["analyzer", "verb", "what it finds"],
+        [[name, *_describe_analyzer(name)] for name in analyzer_names()],
+        caption="Run one with `interp trace --with NAME` or `interp fit NAME`, and change a setting with "
+        "`--set NAME.KEY=VALUE`.",
     )
     tasks = Table(
         ["task", "what it asks"],
@@ -28,13 +29,14 @@ def list_all() -> None:
     show([analyzers, tasks])
 
 
-def _describe_analyzer(name: str) -> list[str]:
+def _describe_analyzer(name: str) -> list[list[str]]:
     from interp.analyzers.registry import find_analyzer
 
     try:
-        return _describe(find_analyzer(name))
+        kind = find_analyzer(name)
     except InterpError as error:  # one broken plug-in must not hide the others
-        return [str(error), ""]
+        return [[], [str(error), ""]]
+    return [[verb for verb, method in (("trace", "run"), ("fit", "fit")) if hasattr(kind, method)], _describe(kind)]
 
 
 def _describe(kind: type) -> list[str]:

@@ -10,6 +10,7 @@ from interp.report.heatmap import Heatmap
 from interp.report.page import html_fragment, html_page
 from interp.report.terminal import plain_text, print_blocks
 from interp.report.text import number, percent, printable, quoted, token_at
+from interp.report.tokens import ShadedRow, ShadedTokens
 
 __all__ = [
     "Block",
@@ -22,6 +23,8 @@ __all__ = [
     "Heading",
     "Heatmap",
     "Note",
+    "ShadedRow",
+    "ShadedTokens",
     "Table",
     "Tokens",
     "html_fragment",

@@ -4,9 +4,13 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import ClassVar
 
 from interp.report.text import printable
+
+_MARKED = 40
+"""Points in a curve, above which their markers would hide it."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Curve:
     low: Sequence[float | None] | None = None
     high: Sequence[float | None] | None = None
     control: bool = False
-    """A null or a baseline, drawn dashed and grey."""
+    """A null or a baseline, drawn in grey, each with dashes of its own."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Curves:
     title: str = ""
     caption: str = ""
     log_x: bool = False
+    y_range: tuple[float, float] | None = None
     template: ClassVar[str] = "curves"
 
     def terminal(self) -> None:
@@ -44,10 +49,11 @@ class Curves:
         with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
             figure = Figure(figsize=(6.4, 3.2), layout="constrained")
             axes = figure.add_subplot(xlabel=printable(self.x_label), ylabel=printable(self.y_label))
-            lines = []
+            lines, dashes = [], cycle(("--", ":", "-."))
             for curve in self.curves:
-                style = {"color": "#777777", "linestyle": "--"} if curve.control else {}
-                lines += axes.plot(curve.x, np.array(curve.y, dtype=float), marker=".", **style)  # type: ignore[arg-type]
+                style = {"color": "#777777", "linestyle": next(dashes)} if curve.control else {}
+                marker = "." if len(curve.x) <= _MARKED else ""
+                lines += axes.plot(curve.x, np.array(curve.y, dtype=float), marker=marker, **style)  # type: ignore[arg-type]
                 if curve.low is not None and curve.high is not None:
                     low, high = np.array([curve.low, curve.high], dtype=float)
                     axes.fill_between(curve.x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
@@ -56,6 +62,8 @@ class Curves:
                 axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            if self.y_range is not None:
+                axes.set_ylim(*self.y_range)
             axes.spines[["top", "right"]].set_visible(False)
             axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False)
             image = io.BytesIO()

@@ -16,6 +16,7 @@ from interp.analyzers.dash_attention.edit import DashAttention, DashLayer
 from interp.analyzers.dash_attention.fitting import fit_summary_queries
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.dash_attention.view import DashRoutingResult
+from interp.analyzers.data import Data, needed
 from interp.engine import Attend, FastProducts, Feed, Model, Prompt, Site, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -42,9 +43,13 @@ class DashRouting:
     prior: Literal["centered", "raw"] = "centered"
     sigma: float = 1e6
     check_model: bool = True
+    steps: int = 40
+    """Of L-BFGS, in fitting summary queries. Fitting also reads `layers`, `chunk_size` and `seed`."""
+    seed: int = 0
 
     name: ClassVar[str] = "dash-attention"
     result_type: ClassVar[type] = DashRoutingResult
+    artifact_type: ClassVar[type] = SummaryQueries
 
     def __post_init__(self) -> None:
         if not self._targets():
@@ -53,8 +58,10 @@ class DashRouting:
             check_sparsity(target)
         DashAttention(chunk_size=64 if self.chunk_size is None else self.chunk_size, **self._router())
 
-    def fit(self, model: Model, data: Any) -> SummaryQueries:
-        return fit_summary_queries(model, data, layers=self.layers, chunk_size=self.chunk_size or 64)
+    def fit(self, model: Model | None, data: Any) -> SummaryQueries:
+        options: dict[str, Any] = {"layers": self.layers, "steps": self.steps, "seed": self.seed}
+        handle = needed(model, "to fit summary queries, which learn from its attention")
+        return fit_summary_queries(handle, Data.of(data).inputs(), chunk_size=self.chunk_size or 64, **options)
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> DashRoutingResult:
         tokenized = model.tokenize(prompts)

@@ -42,7 +42,7 @@ class DashAttention:
     def __post_init__(self) -> None:
         if not isinstance(self.summary_queries, SummaryQueries | None):
             raise InterpError(
-                f"`summary_queries` come from `fit_summary_queries` or `SummaryQueries.open`, and are not a "
+                f"`summary_queries` come from `fit_summary_queries` or `interp.open`, and are not a "
                 f"{type(self.summary_queries).__name__}."
             )
         if self.summary_queries is not None and self.summary_queries.chunk_size != self.chunk_size:
@@ -69,7 +69,8 @@ class DashAttention:
             if missing := [layer for layer in layers if layer not in known]:
                 raise InterpError(f"There is no {name} for layer {missing[0]}, only for {list(known)}. Set `layers`.")
         settings = self._kernel_settings()
-        return [DashLayer(f"z.{n}", gammas[n], vectors[n], settings, self.check_model) for n in sorted(layers)]
+        checked = self.check_model and (self.summary_queries is None or self.summary_queries.check_model)
+        return [DashLayer(f"z.{n}", gammas[n], vectors[n], settings, checked) for n in sorted(layers)]
 
     def _kernel_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("chunk_size", "alpha", "prior", "sigma", "backend")}

@@ -5,7 +5,7 @@ The authors learn them by training the whole model further. This objective, whic
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -14,11 +14,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
-from interp.analyzers.dash_attention.summary_queries import SummaryQueries, fingerprint
+from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.engine import Attend, FastProducts, Feed, Model, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.store import to_plain
 
 _QUERIES = 256  # sampled from each prompt
 _DECAY = 1e-4  # on the summary query's squared norm, which is otherwise unbounded once pooling is a hard maximum
@@ -32,6 +31,16 @@ class Example(NamedTuple):
     key: Float[Tensor, "kv_head key d"]
     mass: Float[Tensor, "kv_head group query chunk"]
     scale: float
+
+
+@dataclass(frozen=True)
+class _Settings:
+    layers: Sequence[int] | None
+    chunk_size: int
+    steps: int
+    seed: int
+
+    name: ClassVar[str] = "dash-attention"
 
 
 def fit_summary_queries(
@@ -83,9 +92,18 @@ def fit_summary_queries(
             "held_out_loss_of_mean_keys": mean_keys.tolist(),
         },
     }
-    settings = {"steps": steps, "seed": seed, "prompts": len(usable), "held_out": len(usable) - training}
-    settings |= {"tokens": sum(map(len, usable)), "edits": to_plain(model.edits, brief=True)}
-    return SummaryQueries(vectors, chunk_size, metrics, settings, model.describe(), fingerprint(model, chosen))
+    return SummaryQueries.of(
+        _Settings(layers, chunk_size, steps, seed),
+        model,
+        sites=[f"k.{layer}" for layer in chosen],
+        metrics=metrics,
+        tensors={"vectors": torch.stack(list(vectors.values()))},
+        layers=chosen,
+        chunk_size=chunk_size,
+        prompts=len(usable),
+        held_out=len(usable) - training,
+        tokens=sum(map(len, usable)),
+    )
 
 
 def routing_loss(examples: Sequence[Example], summary_query: Tensor, log_gamma: Tensor, chunk_size: int) -> Tensor:

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from interp_kernels import SummaryCache, dash_routing
@@ -66,32 +64,13 @@ def test_fitted_queries_change_the_routing(fitted):
     assert not torch.allclose(*outputs, atol=1e-2)
 
 
-def test_they_are_saved_as_json_and_safetensors_and_a_second_save_replaces_the_first(fitted, tmp_path):
-    fit_summary_queries(tiny_model("llama"), ROWS, layers=[1], chunk_size=4, steps=1).save(tmp_path)
-    opened = SummaryQueries.open(fitted.save(tmp_path))
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors"]
-    assert json.loads((tmp_path / "summary_queries.json").read_text())["format"] == 1
+def test_they_are_fitted_by_name_and_reopen_whole(fitted, tmp_path):
+    named = interp.fit(tiny_model("llama"), ROWS, "dash-attention", layers=[2, 0], chunk_size=4, steps=10)
+    opened = interp.open(named.save(tmp_path))
+    assert isinstance(opened, SummaryQueries)
     torch.testing.assert_close(opened.vectors, fitted.vectors, rtol=0, atol=0)
-    assert (opened.metrics, opened.settings, opened.describe()) == (fitted.metrics, fitted.settings, fitted.describe())
-
-
-@pytest.mark.parametrize(
-    ("pattern", "damage", "message"),
-    [
-        ("*.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "has format 2"),
-        ("*.json", lambda data: data[:40], "damaged"),
-        ("*.json", lambda data: b"[]", "damaged"),
-        ("*.json", lambda data: data.replace(b'"layers"', b'"other"'), "lacks 'layers'"),
-        ("*.safetensors", lambda data: data[:-1] + b"x", "checksum"),
-    ],
-)
-def test_a_damaged_folder_is_refused(fitted, tmp_path, pattern, damage, message):
-    (path,) = fitted.save(tmp_path).glob(pattern)
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(interp.InterpError, match=message):
-        SummaryQueries.open(tmp_path)
-    with pytest.raises(interp.InterpError, match="Cannot read"):
-        SummaryQueries.open(tmp_path / "elsewhere")
+    assert (opened.metrics, opened.chunk_size, list(opened.vectors)) == (fitted.metrics, 4, [0, 2])
+    assert f"{fitted.metrics['held_out_loss_of_mean_keys']:.3f} for mean keys" in opened.to_html()
 
 
 def test_they_know_their_model_in_bfloat16_and_under_edits_but_not_a_fine_tune(fitted):
@@ -103,7 +82,7 @@ def test_they_know_their_model_in_bfloat16_and_under_edits_but_not_a_fine_tune(f
     with torch.no_grad():
         model.module.model.layers[1].mlp.down_proj.weight.mul_(1.1)
     for other in (model, tiny_model("gpt2")):
-        with pytest.raises(interp.InterpError, match="has other weights"):
+        with pytest.raises(interp.InterpError, match="is another model"):
             dash.edits(other)
     assert DashAttention(layers=[0], chunk_size=4, summary_queries=fitted, check_model=False).edits(model)
 
