@@ -14,7 +14,7 @@ from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
-from interp.store import results_json, to_plain, write_whole
+from interp.store import results_json, safe_csv, to_plain, write_whole
 from interp.version import __version__
 
 if TYPE_CHECKING:
@@ -92,10 +92,12 @@ class Result:
         return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write JSON that `interp.open` reads back or, if the name ends in `.html`, the page."""
+        """Write JSON that `interp.open` reads back or, by the name's ending, the page or `to_frame`'s table."""
         suffix = Path(path).suffix.lower()
-        if suffix not in ("", ".json", ".html", ".htm"):
-            raise InterpError(f"A result is saved as .json or .html, not {suffix}. For a table, use `to_frame()`.")
+        if suffix not in ("", ".json", ".html", ".htm", ".csv"):
+            raise InterpError(f"A result is saved as .json, .html or .csv, not {suffix}.")
+        if suffix == ".csv":
+            return write_whole(path, safe_csv(self.records()))
         return write_whole(path, self.to_html() if suffix.startswith(".htm") else results_json([self._flat()]))
 
     def describe(self) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from interp.api.loading import load
 from interp.engine import At
-from interp.interop.ray_pool import Pool, check_workers
+from interp.interop.ray_pool import check_workers, spreading
 from interp.store import Store
 from interp.store.recipe import Recipe, TooLong, storable_sites
 from interp.store.writer import check_store_folder, write_store
@@ -42,10 +41,11 @@ def capture(
 
     The same call finishes a store that was interrupted, and repairs one that is damaged.
     """
-    spreading, folder = check_workers(workers, ray), check_store_folder(out)
-    recipe = Recipe([], at, pool, dtype, max_tokens, too_long, batch_size, shard_tokens)  # type: ignore[arg-type]
+    check_workers(workers, ray)
+    folder = check_store_folder(out)
     handle = load(model)
-    recipe.sites.extend(storable_sites(handle, sites))
-    with Pool(handle, workers, ray) if spreading else nullcontext(map) as spread:
+    names, kept_as = storable_sites(handle, sites), None if dtype is None else str(dtype).removeprefix("torch.")
+    recipe = Recipe(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
+    with spreading(handle, workers, ray) as spread:
         write_store(folder, handle, data, columns, recipe, spread, announce)
     return Store(folder)

@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from interp.analyzers import Analyzer, Result
+from interp.analyzers.artifact import Artifact
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
+from interp.analyzers.spreading import Spread, can_spread
 from interp.api.loading import load
 from interp.engine import Model, Prompt, Score, as_prompts
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 from interp.inputs import find_task, names_a_file, read_prompts
+from interp.interop.ray_pool import check_workers, spreading
 
 
 def prompts(
@@ -37,27 +40,52 @@ def task(name: str, model: Any, n: int = 32, seed: int = 0, **options: Any) -> l
 def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings: Any) -> Result:
     """`interp.trace(model, prompt, "acc", seeding="prob")` runs an analyzer, given by name or as an object.
 
-    `model` is anything that `load` takes. Further keywords are the analyzer's settings, and `score`, which
-    is set on every prompt.
+    `model` is anything that `load` takes. Further keywords are the analyzer's settings; `score`, which is set on
+    every prompt; and `workers`, which spreads the prompts over a local Ray or the cluster at the address `ray`.
     """
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
     name = analyzer if isinstance(analyzer, str) else getattr(chosen, "name", type(chosen).__name__)
-    if not callable(getattr(chosen, "run", None)):
-        raise InterpError(f"{name} cannot trace: an analyzer has a method `run(model, prompts)`.")
-    score = None if "score" in defaults(chosen) else settings.pop("score", None)
+    check_traces(chosen, name)
+    score, workers, ray = (
+        None if key in defaults(chosen) else settings.pop(key, None) for key in ("score", "workers", "ray")
+    )
+    check_workers(workers, ray)
     configured = configure(chosen, name, settings)
 
     if names_a_file(prompts):
         raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
     handle: Model = load(model)
     given = read_prompts(prompts) if _is_table(prompts) else as_prompts(prompts, handle.vocabulary.pad_id)
-    result = configured.run(handle, given if score is None else [replace(prompt, score=score) for prompt in given])
+    given = given if score is None else [replace(prompt, score=score) for prompt in given]
+    with spreading(handle, workers, ray) as spread:
+        result = run_analyzer(configured, name, handle, given, spread)
+    return replace(result, analyzer=name) if isinstance(analyzer, str) else result
+
+
+def check_traces(analyzer: Any, name: str) -> None:
+    if callable(getattr(analyzer, "run", None)):
+        return
+    if isinstance(analyzer, Artifact):
+        raise InterpError(f"This {analyzer.analyzer} artifact cannot trace, or its plug-in is not installed.")
+    if callable(getattr(analyzer, "fit", None)):
+        raise InterpError(
+            f"{name} must be fitted first: `interp fit {name} --data FILE --out {name}/`, then `--with ./{name}`. "
+            "In Python, give `trace` what `interp.fit` returns."
+        )
+    raise InterpError(f"{name} cannot trace: an analyzer has a method `run(model, prompts)`.")
+
+
+def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], spread: Spread) -> Result:
+    if spread is not map and not can_spread(analyzer):
+        warn(f"{name} cannot be spread over workers (its `run` takes no `spread`), so it runs in this process.")
+        spread = map
+    result = analyzer.run(model, prompts) if spread is map else analyzer.run(model, prompts, spread=spread)
     if not isinstance(result, Result):
         raise InterpError(
             f"{name}.run returned a {type(result).__name__}. End it with "
             "`return interp.Result.of(self, model, prompts, ...)`."
         )
-    return replace(result, analyzer=name) if isinstance(analyzer, str) else result
+    return result
 
 
 def _is_table(source: Any) -> bool:

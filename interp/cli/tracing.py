@@ -31,8 +31,10 @@ def trace(
     contrast: Annotated[list[str] | None, typer.Option(help="The token to compare the answer with.")] = None,
     corrupt: Annotated[str | None, typer.Option(help="A counterpart of the prompt, for analyzers that patch.")] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="A CSV or JSON Lines file with the columns text, answer, contrast, corrupt.")
+        Path | None,
+        typer.Option(help="A file (CSV, JSON Lines, xlsx, ...) with the columns text, answer, contrast, corrupt."),
     ] = None,
+    columns: options.Columns = None,
     task: Annotated[
         str | None, typer.Option(help="A task from `interp list`, such as ioi; --set task.n=64 draws more prompts.")
     ] = None,
@@ -45,13 +47,21 @@ def trace(
     ] = False,
     analyzers: Annotated[
         list[str] | None,
-        typer.Option("--with", help="An analyzer from `interp list`; repeat for several. By default acc."),
+        typer.Option(
+            "--with",
+            help="An analyzer from `interp list`, or a fitted one's ./folder; repeat for several. By default acc.",
+        ),
     ] = None,
     settings: options.Settings = None,
     json: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the results as JSON; - prints only that.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page that works offline.")] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the results' tables for a spreadsheet.")
+    ] = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
     model: options.ModelName = options.DEFAULT_MODEL,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -59,7 +69,9 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
+    from interp.api.tracing import run_analyzer
     from interp.inputs import names_a_file
+    from interp.interop.ray_pool import check_workers, spreading
 
     if [text, prompts, task].count(None) != 2:
         raise InterpError(
@@ -71,10 +83,13 @@ def trace(
         raise InterpError("A task writes its own prompts: it takes no --answer, --contrast, --corrupt or --chat.")
     if prompts is not None and (answer or contrast or corrupt):
         raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
+    if columns and prompts is None:
+        raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
-    _check_outputs([Path(json)] if json not in (None, "-") else [], [html] if html else [], source=prompts)
+    check_workers(workers, ray)
+    _check_outputs(None if json in (None, "-") else Path(json), html, csv, source=prompts)
     given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
-    given += [] if prompts is None else interp.prompts(prompts)
+    given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
     given = [replace(_as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
@@ -84,11 +99,12 @@ def trace(
 
     results: list[Result] = []
     try:
-        for name, analyzer in chosen.items():
-            results.append(replace(interp.trace(handle, given, analyzer), analyzer=name))
+        with spreading(handle, workers, ray) as spread:
+            for name, analyzer in chosen:
+                results.append(replace(run_analyzer(analyzer, name, handle, given, spread), analyzer=name))
     finally:  # what has finished is kept, even if a later analyzer refuses or is interrupted
         if results:
-            _deliver(results, json, html)
+            _deliver(results, json, html, csv)
 
 
 def _one(values: list[str] | None) -> Any:
@@ -103,13 +119,13 @@ def _as_turn(prompt: "Prompt") -> "Prompt":
     return replace(prompt, **turns)
 
 
-def _check_outputs(*outputs: list[Path], source: Path | None) -> None:
+def _check_outputs(*outputs: Path | None, source: Path | None) -> None:
     from interp.store import check_writable
 
-    paths = [check_writable(path).resolve() for group in outputs for path in group]
+    paths = [check_writable(path).resolve() for path in outputs if path is not None]
     paths += [source.expanduser().resolve()] if source else []
     if len(set(paths)) < len(paths):
-        raise InterpError("--prompts, --json and --html must name different files.")
+        raise InterpError("--prompts, --json, --html and --csv must name different files.")
 
 
 def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[str, str]]:
@@ -125,32 +141,45 @@ def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[
     return task, {key: value for key, value in typed.items() if key not in own}
 
 
-def _configured(names: list[str], typed: dict[str, str]) -> dict[str, Any]:
-    """Each analyzer with its settings. A setting without a name goes to every analyzer that has it."""
-    from interp.analyzers.registry import find_analyzer
+def _configured(names: list[str], typed: dict[str, str]) -> list[tuple[str, Any]]:
+    """Each analyzer's name, and it with its settings. A setting without a name goes to every analyzer that has it."""
     from interp.analyzers.settings import configure, defaults
 
-    for name in names:
-        if "/" in name or os.sep in name:
-            interp.open(name)
-            raise InterpError(f"{name} is a saved result, which cannot trace. --with takes a name from `interp list`.")
-    classes = {name: find_analyzer(name) for name in names}
-    settings: dict[str, dict[str, str]] = {name: {} for name in classes}
+    found = [_analyzer(name) for name in dict.fromkeys(names)]
+    settings: dict[str, dict[str, str]] = {name: {} for name, _ in found}
     for key, value in sorted(typed.items(), key=lambda item: "." in item[0]):
         name, _, setting = key.rpartition(".")
         setting = setting.replace("-", "_")
-        if name and name not in classes:
+        if name and name not in settings:
             raise InterpError(
-                f"--set {key} is for {name!r}, which is not being run.{suggest(name, classes)} Add --with {name}."
+                f"--set {key} is for {name!r}, which is not being run.{suggest(name, settings)} Add --with {name}."
             )
-        owners = [name] if name else [name for name, kind in classes.items() if setting in defaults(kind)]
-        for owner in owners or names[:1]:  # with no owner, the first reports the unknown setting
+        owners = [name] if name else [name for name, kind in found if setting in defaults(kind)]
+        for owner in owners or [found[0][0]]:  # with no owner, the first reports the unknown setting
             settings[owner][setting] = value
-    return {name: configure(kind, name, settings[name], typed=True) for name, kind in classes.items()}
+    return [(name, configure(kind, name, settings[name], typed=True)) for name, kind in found]
 
 
-def _deliver(results: list["Result"], json: str | None, html: Path | None) -> None:
-    from interp.store import results_json, write_whole
+def _analyzer(given: str) -> tuple[str, Any]:
+    """What `--with` names: an analyzer's class or, if it is a path, a fitted artifact."""
+    from interp.analyzers.registry import find_analyzer
+    from interp.api.tracing import check_traces
+
+    if "/" not in given and os.sep not in given:
+        name, found = given, find_analyzer(given)
+    elif isinstance(opened := interp.open(given), interp.Artifact):
+        name, found = opened.analyzer, opened  # type: ignore[assignment]
+    else:
+        kind = "a store of activations" if isinstance(opened, interp.Store) else "a saved result"
+        raise InterpError(
+            f"{given} is {kind}, which cannot trace. --with takes a name from `interp list`, or a fitted folder."
+        )
+    check_traces(found, name)
+    return name, found
+
+
+def _deliver(results: list["Result"], json: str | None, html: Path | None, csv: Path | None) -> None:
+    from interp.store import results_json, safe_csv, write_whole
 
     blocks = [] if json == "-" and not html else [block for result in results for block in result.view()]
     document = results_json([result.to_dict() for result in results]) if json else ""
@@ -160,6 +189,9 @@ def _deliver(results: list["Result"], json: str | None, html: Path | None) -> No
         if html:
             title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
             say(f"Wrote {write_whole(html, html_page(title, blocks))}")
+        if csv:
+            rows = [{"analyzer": result.analyzer, **record} for result in results for record in result.records()]
+            say(f"Wrote {write_whole(csv, safe_csv(rows))}")
     finally:
         if json == "-":
             sys.stdout.write(document)

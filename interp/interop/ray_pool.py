@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -29,6 +29,11 @@ def check_workers(workers: int | None, address: str | None) -> bool:
     return (workers, address) != (None, None) and bool(import_ray())
 
 
+def spreading(model: Model, workers: int | None, address: str | None) -> AbstractContextManager[Any]:
+    """A `Pool`, or plain `map` if no workers were asked for."""
+    return Pool(model, workers, address) if check_workers(workers, address) else nullcontext(map)
+
+
 class Pool:
     """`with Pool(model, 2) as spread:` gives `spread(function, items)`, which yields what `map` would.
 
@@ -37,7 +42,6 @@ class Pool:
     """
 
     def __init__(self, model: Model, workers: int | None, address: str | None = None) -> None:
-        check_workers(workers, address)
         if len(devices := {weight.device for weight in model.module.parameters()}) > 1:
             raise InterpError(f"Each worker holds the model on one device, but this one is on {len(devices)}.")
         if model.device.type != "cpu" and model.device != torch.device("cuda", 0):

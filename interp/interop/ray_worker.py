@@ -108,14 +108,16 @@ class Worker:
             self._model: Model = unpack(model, {})
         except InterpError as error:
             return Outcome(refusal=str(error))
-        self._parts = model_parts(self._model)
+        self._parts, self._packed_task = model_parts(self._model), b""
         return Outcome()
 
     def run(self, packed_task: bytes, item: bytes) -> Outcome:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InterpWarning)
             try:
-                value = self._run(unpack(packed_task, self._parts), unpack(item, self._parts))
+                if packed_task != self._packed_task:
+                    self._task, self._packed_task = unpack(packed_task, self._parts), packed_task
+                value = self._run(self._task, unpack(item, self._parts))
                 cautions = tuple(str(one.message) for one in caught if issubclass(one.category, InterpWarning))
                 return Outcome(pack(value, self._parts), cautions)
             except InterpError as error:

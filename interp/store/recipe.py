@@ -31,7 +31,7 @@ class Recipe:
 
     sites: list[str]
     at: At | None
-    pool: str | None
+    pool: Any
     dtype: str | None
     max_tokens: int | None
     too_long: TooLong
@@ -40,7 +40,6 @@ class Recipe:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", checked_at(self.at))
-        object.__setattr__(self, "dtype", self.dtype and str(self.dtype).removeprefix("torch."))
         if self.dtype not in (None, *_DTYPES):
             raise InterpError(f"A store's dtype is one of {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.too_long not in ("refuse", "truncate", "windows"):

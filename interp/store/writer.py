@@ -36,8 +36,8 @@ from interp.store.summary import size_text
 from interp.store.survey import Survey
 
 _LOCK = ".lock"
-_HEADER_BYTES = 8192
-"""More than a shard takes beyond its tensors, for each site."""
+_SHARD_OVERHEAD, _SITE_OVERHEAD = 2560, 4096
+"""About the bytes that a shard adds in headers and records, and a site in the manifest."""
 _SAME_ACTIVATIONS = 1e-3
 
 
@@ -124,8 +124,8 @@ def _intact(folder: Path, manifest: Manifest) -> dict[str, Receipt]:
 
 def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool) -> str:
     """A sentence on what is about to be written."""
-    size = sum(survey.shard_bytes[shard] for shard in shards)
-    needed = size + _HEADER_BYTES * len(survey.sites) * len(shards) + (0 if has_index else survey.index.bytes)
+    needed = sum(survey.shard_bytes[shard] + _SHARD_OVERHEAD for shard in shards)
+    needed += 0 if has_index else survey.index.bytes + _SITE_OVERHEAD * len(survey.sites)
     if needed > (free := shutil.disk_usage(folder).free):
         raise InterpError(
             f"{folder} needs about {size_text(needed)} more, but its disk has {size_text(free)} free. Make room, or "
@@ -134,7 +134,7 @@ def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool
     total = len(survey.shard_rows)
     done = f" ({total - len(shards):,} finished already)" if len(shards) < total else ""
     rows = sum(survey.shard_rows)
-    return f"{rows:,} rows in {total:,} shard(s){done}: {size_text(size)} to write, {size_text(free)} free."
+    return f"{rows:,} rows in {total:,} shard(s){done}: {size_text(needed)} to write, {size_text(free)} free."
 
 
 def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:

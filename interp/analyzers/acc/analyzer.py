@@ -16,6 +16,7 @@ from interp.analyzers.acc.stream import Stream
 from interp.analyzers.acc.tracer import Tracer
 from interp.analyzers.acc.view import ACCResult
 from interp.analyzers.predictions import record_prediction
+from interp.analyzers.spreading import Spread
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -78,7 +79,7 @@ class ACC:
         for rule in (rule for rule, kept in rules.items() if not kept):
             raise InterpError(f"acc.{rule}.")
 
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> ACCResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> ACCResult:
         if model.edits:
             raise InterpError(
                 f"ACC++ takes apart the model's own computation, so it cannot run with {model.edits[0]!r} active. "
@@ -90,8 +91,8 @@ class ACC:
             raise InterpError("acc.top_k and acc.top_p choose the tokens to explain, so give no answer with them.")
         circuits = []
         with progress_bar(len(tokenized), "acc", "prompt") as bar, torch.no_grad():
-            for prompt, given in zip(tokenized, answers, strict=True):
-                circuits.append(self._circuit(model, prompt, given))
+            for circuit in spread(lambda case: self._circuit(model, *case), zip(tokenized, answers, strict=True)):
+                circuits.append(circuit)
                 bar.update()
         return ACCResult.of(self, model, tokenized, circuits=circuits)
 

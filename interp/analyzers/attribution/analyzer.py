@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from interp.analyzers.attribution.view import AttributionResult
 from interp.analyzers.predictions import record_prediction
-from interp.engine import Answers, Component, Model, Prompt, Unembedding, tolerance
+from interp.analyzers.spreading import Spread
+from interp.engine import Answers, Component, Model, Prompt, Tokenized, Unembedding, tolerance
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import mean_interval, percentile_interval
@@ -32,30 +34,23 @@ class Attribution:
     name: ClassVar[str] = "attribution"
     result_type: ClassVar[type] = AttributionResult
 
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> AttributionResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> AttributionResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
         unembedding, random = model.weights.unembedding(), np.random.default_rng(self.seed % 2**64)
-        predictions, values, totals, controls = [], [], [], []
+        drawn = (random.integers(unembedding.vocab_size, size=2 * _CONTROL_DRAWS).tolist() for _ in tokenized)
+        cases = zip(tokenized, answers, drawn, strict=True)
+        chunks = iter(lambda: list(islice(cases, _PROMPTS_AT_ONCE)), [])
+        found = []
         with progress_bar(len(tokenized), "attribution", "prompt") as bar:
-            for start in range(0, len(tokenized), _PROMPTS_AT_ONCE):
-                chunk = slice(start, start + _PROMPTS_AT_ONCE)
-                parts = model.decompose(tokenized[chunk], folded=self.fold_value_biases, capture=["logits"])
-                shares = parts.vectors / unembedding.norm.scale(parts.total)[:, None, None]
-                for prompt, given, share, logits in zip(
-                    tokenized[chunk], answers[chunk], shares, parts.activations["logits"], strict=True
-                ):
-                    target, prediction = record_prediction(model, prompt, given, logits)
-                    value, total = _attribute(model, unembedding, share, logits, target)
-                    predictions.append(prediction)
-                    values.append(value)
-                    totals.append(total)
-                    controls.append(_random_pairs(unembedding, share, random))
-                    bar.update()
+            for chunk in spread(lambda chunk: self._chunk(model, unembedding, chunk), chunks):
+                found += chunk
+                bar.update(len(chunk))
+        components, predictions, values, totals, controls = map(list, zip(*found, strict=True))
 
         by_prompt = torch.stack(values).numpy()
         findings: dict[str, Any] = {
-            "components": [*parts.components, Component("unembed_bias")],
+            "components": [*components[0], Component("unembed_bias")],
             "values": by_prompt,
             "totals": totals,
             "mean": by_prompt.mean(0),
@@ -63,6 +58,19 @@ class Attribution:
             "control": percentile_interval(torch.stack(controls).mean(0).numpy()),
         }
         return AttributionResult.of(self, model, tokenized, predictions=predictions, **findings)
+
+    def _chunk(
+        self, model: Model, unembedding: Unembedding, cases: list[tuple[Tokenized, Answers, list[int]]]
+    ) -> list[tuple[Any, ...]]:
+        """For each prompt: the components, its prediction, their values, the total, and the control."""
+        parts = model.decompose([case[0] for case in cases], folded=self.fold_value_biases, capture=["logits"])
+        shares = parts.vectors / unembedding.norm.scale(parts.total)[:, None, None]
+        found = []
+        for (prompt, given, drawn), share, logits in zip(cases, shares, parts.activations["logits"], strict=True):
+            target, prediction = record_prediction(model, prompt, given, logits)
+            value, total = _attribute(model, unembedding, share, logits, target)
+            found.append((parts.components, prediction, value, total, _random_pairs(unembedding, share, drawn)))
+        return found
 
 
 def _attribute(
@@ -85,10 +93,10 @@ def _attribute(
 
 
 def _random_pairs(
-    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], random: np.random.Generator
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], drawn: list[int]
 ) -> Float[Tensor, "draw component+1"]:
     """The same attribution for pairs of tokens drawn uniformly from the vocabulary."""
-    tokens = unembedding.folded(random.integers(unembedding.vocab_size, size=2 * _CONTROL_DRAWS).tolist())
+    tokens = unembedding.folded(drawn)
     read = einsum(shares.to(tokens.weight), tokens.weight, "component d_model, d_model token -> token component")
     first, second = torch.cat([read, tokens.bias[:, None]], dim=1).cpu().chunk(2)
     return first - second

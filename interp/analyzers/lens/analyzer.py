@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.lens.view import LensResult
 from interp.analyzers.predictions import record_prediction
+from interp.analyzers.spreading import Spread
 from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -29,7 +30,7 @@ class Lens:
         if self.positions < 1:
             raise InterpError(f"lens.positions is at least 1, not {self.positions}.")
 
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> LensResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> LensResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt, sequences=True) for prompt in tokenized]
         unembedding = model.weights.unembedding()
@@ -37,8 +38,9 @@ class Lens:
         sites = ["resid_pre.0", *(f"resid_post.{layer}" for layer in range(model.n_layers - 1)), "logits"]
         lenses = []
         with progress_bar(len(tokenized), "lens", "prompt") as bar:
-            for prompt, answer in zip(tokenized, answers, strict=True):
-                lenses.append(self._lens(model, unembedding, sites, prompt, answer))
+            cases = zip(tokenized, answers, strict=True)
+            for lens in spread(lambda case: self._lens(model, unembedding, sites, *case), cases):
+                lenses.append(lens)
                 bar.update()
         return LensResult.of(self, model, tokenized, layers=["embed", *map(str, range(model.n_layers))], lenses=lenses)
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.spreading import Spread
 from interp.engine import Model, Patch, Prompt, Replay, Site, Variant
 from interp.errors import InterpError
 
@@ -21,11 +22,11 @@ class ActivationPatching(SweepSettings):
     def __post_init__(self) -> None:
         self._settle("denoising")
 
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> PatchingResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
         def variants(_: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
             return (Variant([patch]) for patch in patches)
 
-        return Sweep(self, model, prompts).run(variants, receivers=[], frozen=())
+        return Sweep(self, model, prompts).run(variants, receivers=[], frozen=(), spread=spread)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class PathPatching(SweepSettings):
     def __post_init__(self) -> None:
         self._settle("noising")
 
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> PatchingResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
         receivers = self._receivers(model)
         frozen = ("attention",) if self.through_mlps else ("attention", "mlp")
 
@@ -57,7 +58,7 @@ class PathPatching(SweepSettings):
                 f"The senders of path patching are heads (site='z') or MLPs (site='mlp_out'), not {kind!r}."
             )
         model.anatomy.resolve(["z.*", "mlp_out.*"])
-        return sweep.run(variants, receivers, frozen)
+        return sweep.run(variants, receivers, frozen, spread)
 
     def _receivers(self, model: Model) -> list[Site]:
         """Empty for the logits."""

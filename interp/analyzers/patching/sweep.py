@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from interp.analyzers.metrics import fields_needed
@@ -16,6 +17,7 @@ from interp.analyzers.patching.rows import Rows
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.view import PatchingResult
 from interp.analyzers.settings import defaults
+from interp.analyzers.spreading import Spread, spread_width
 from interp.engine import Activations, FastProducts, Model, Patch, Prompt, Replay, Site, Tokenized, Variant
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -27,6 +29,8 @@ Variants = Callable[[Replay, Iterable[Patch]], Iterable[Variant]]
 _BASELINES = ("clean", "corrupt")
 """The first rows of a sweep's table; the cells follow."""
 _NO_EFFECT_ON_VALUES = ("checkpoint", "memory_gb", "plain", "seed", "aggregate", "drop_bad")
+_PAIRS_FOR_A_WORKER = 16
+"""At most, because a checkpoint hears from a worker only when its chunk is done."""
 
 
 class Sweep:
@@ -52,18 +56,35 @@ class Sweep:
         kept = self._pairs.kept
         if self._mean_over == ["clean"] and len(kept) == 1:
             raise InterpError("The mean over one prompt is that prompt, so nothing would be ablated. Give several.")
+        self._sequences = any(pair.answers.are_sequences for pair in kept)
         self._sides = [side for side in _BASELINES if all(getattr(pair, side) is not None for pair in kept)]
         self._receiving = "corrupt" if settings.direction == "denoising" else "clean"
         self.grid = make_grid(model, settings.site, kept, at, settings.by)
 
-    def run(self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str]) -> PatchingResult:
+    def run(
+        self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str], spread: Spread = map
+    ) -> PatchingResult:
         settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
         saved = Checkpoint(settings.checkpoint, self._identity(), (len(_BASELINES) + len(cells), len(kept)))
         means = mean_activations(self.grid, self._captures_for_mean()) if self._mean_over else {}
-        remaining = int(np.isnan(saved.table[len(_BASELINES) :]).sum())
-        with saved, progress_bar(remaining, getattr(settings, "name", "patching"), " patches") as bar, torch.no_grad():
-            for columns, rows in self._chunks():
-                why_plain = self._run_chunk(rows, means, variants, receivers, saved, columns, bar)
+        here, label = spread is map, getattr(settings, "name", "patching")
+        with saved, progress_bar(_undone(saved.table), label, " patches") as bar, torch.no_grad():
+
+            def advance(count: int) -> None:
+                bar.update(count)
+                saved.tick()
+
+            def fill(columns: slice) -> tuple[slice, NDArray[np.float64], str | None]:
+                table = saved.table[:, columns]
+                why = self._run_chunk(self._rows(columns), means, variants, receivers, saved, table, each_cell)
+                return columns, table, why
+
+            each_cell = advance if here else None
+            most = None if here else min(-(-len(kept) // spread_width(spread)), _PAIRS_FOR_A_WORKER)
+            for columns, table, why in spread(fill, self._chunks(most)):
+                count, why_plain = _undone(saved.table[:, columns]) - _undone(table), why
+                saved.table[:, columns] = table
+                advance(count)
 
         clean, corrupt, patched = saved.table[0], saved.table[1], saved.table[len(_BASELINES) :]
         labels = self.grid.labels
@@ -92,10 +113,10 @@ class Sweep:
         variants: Variants,
         receivers: Sequence[Site],
         saved: Checkpoint,
-        columns: slice,
-        bar: Any,
+        table: NDArray[np.float64],
+        advance: Callable[[int], None] | None,
     ) -> str | None:
-        settings, model, table = self._settings, self._model, saved.table[:, columns]
+        settings, model = self._settings, self._model
         replay = Replay(
             model,
             rows.prompts(self._receiving),
@@ -118,9 +139,10 @@ class Sweep:
         waiting = [(i, cell) for i, cell in enumerate(self.grid.cells, len(_BASELINES)) if np.isnan(table[i]).any()]
         patches = self._patches(rows, [cell for _, cell in waiting], donated, means, skip_prefix=shared)
         for (index, _), output in zip(waiting, replay.outputs(variants(replay, patches)), strict=True):
-            bar.update(int(np.isnan(table[index]).sum()))
+            count = int(np.isnan(table[index]).sum())
             table[index] = rows.score(output, shared).numpy()
-            saved.tick()
+            if advance is not None:
+                advance(count)
         return replay.why_plain
 
     def _run_other(self, prompts: list[Tokenized], shared: bool) -> tuple[Tensor, Activations | None]:
@@ -151,18 +173,19 @@ class Sweep:
                 values = placement.of_donor(cell.own(donated[cell.site]))
             yield Patch(cell.sender, values, placement.where)
 
-    def _chunks(self) -> Iterator[tuple[slice, Rows]]:
+    def _chunks(self, most: int | None = None) -> list[slice]:
         kept, settings = self._pairs.kept, self._settings
-        sequences = any(pair.answers.are_sequences for pair in kept)
-        rows_per_pair = max(len(p.answers.answer) + len(p.answers.contrast) for p in kept) if sequences else 1
+        rows_per_pair = max(len(p.answers.answer) + len(p.answers.contrast) for p in kept) if self._sequences else 1
         longest = max(max(len(pair.clean), len(pair.corrupt or ())) for pair in kept)
         size = max(1, int(settings.memory_gb * 1e9 / (Replay.bytes_per_token(self._model) * longest * rows_per_pair)))
-        for start in range(0, len(kept), size):
-            columns = slice(start, start + size)
-            yield columns, Rows(self._model, kept[columns], settings.metric, sequences)
+        size = min(size, most or size)
+        return [slice(start, start + size) for start in range(0, len(kept), size)]
+
+    def _rows(self, columns: slice) -> Rows:
+        return Rows(self._model, self._pairs.kept[columns], self._settings.metric, self._sequences)
 
     def _captures_for_mean(self) -> Iterator[tuple[list[Tokenized], Activations]]:
-        for _, rows in self._chunks():
+        for rows in map(self._rows, self._chunks()):
             for side in self._mean_over:
                 prompts = rows.prompts(side)
                 yield prompts, self._model.capture(prompts, self.grid.sites)
@@ -179,3 +202,7 @@ class Sweep:
         return to_plain(
             {"settings": settings, "model": model, "prompts": prompts, "edits": self._model.edits}, brief=True
         )
+
+
+def _undone(table: NDArray[np.float64]) -> int:
+    return int(np.isnan(table[len(_BASELINES) :]).sum())
