@@ -58,11 +58,7 @@ def capture(
     from interp.store.writer import check_store_folder
 
     # Whatever can be wrong without the model is found before it is loaded.
-    loading, others = options.split_settings(settings)
-    if others:
-        raise InterpError(
-            f"`interp capture` runs no analyzer, so it takes only --set model.KEY=VALUE, not {min(others)}."
-        )
+    loading = options.model_settings("capture", settings)
     if not data.expanduser().exists():
         raise InterpError(f"Cannot read {data}: No such file or directory.")
     if csv is not None and check_writable(csv).resolve() == data.expanduser().resolve():

@@ -1,6 +1,5 @@
 """`interp trace`."""
 
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import typer
 import interp
 from interp.cli import options
 from interp.cli.output import say, show
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError
 from interp.report import html_page
 
 if TYPE_CHECKING:
@@ -32,7 +31,10 @@ def trace(
     corrupt: Annotated[str | None, typer.Option(help="A counterpart of the prompt, for analyzers that patch.")] = None,
     prompts: Annotated[
         Path | None,
-        typer.Option(help="A file (CSV, JSON Lines, xlsx, ...) with the columns text, answer, contrast, corrupt."),
+        typer.Option(
+            help="A file (CSV, JSON Lines, xlsx, ...) with the columns text, answer, contrast, corrupt; "
+            "or a folder of images or audio."
+        ),
     ] = None,
     columns: options.Columns = None,
     task: Annotated[
@@ -69,7 +71,7 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
-    from interp.api.tracing import run_analyzer
+    from interp.api.tracing import check_traces, run_analyzer
     from interp.inputs import names_a_file
     from interp.interop.ray_pool import check_workers, spreading
 
@@ -93,7 +95,7 @@ def trace(
     given = [replace(_as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
-    chosen = _configured(analyzers or ["acc"], typed)
+    chosen = options.chosen_with(analyzers or ["acc"], typed, check_traces)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)
 
@@ -139,43 +141,6 @@ def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[
     settings = {key.removeprefix("task."): value for key, value in own.items()}
     task = None if name is None else configure(find_task(name), name, settings, typed=True)
     return task, {key: value for key, value in typed.items() if key not in own}
-
-
-def _configured(names: list[str], typed: dict[str, str]) -> list[tuple[str, Any]]:
-    """Each analyzer's name, and it with its settings. A setting without a name goes to every analyzer that has it."""
-    from interp.analyzers.settings import configure, defaults
-
-    found = [_analyzer(name) for name in dict.fromkeys(names)]
-    settings: dict[str, dict[str, str]] = {name: {} for name, _ in found}
-    for key, value in sorted(typed.items(), key=lambda item: "." in item[0]):
-        name, _, setting = key.rpartition(".")
-        setting = setting.replace("-", "_")
-        if name and name not in settings:
-            raise InterpError(
-                f"--set {key} is for {name!r}, which is not being run.{suggest(name, settings)} Add --with {name}."
-            )
-        owners = [name] if name else [name for name, kind in found if setting in defaults(kind)]
-        for owner in owners or [found[0][0]]:  # with no owner, the first reports the unknown setting
-            settings[owner][setting] = value
-    return [(name, configure(kind, name, settings[name], typed=True)) for name, kind in found]
-
-
-def _analyzer(given: str) -> tuple[str, Any]:
-    """What `--with` names: an analyzer's class or, if it is a path, a fitted artifact."""
-    from interp.analyzers.registry import find_analyzer
-    from interp.api.tracing import check_traces
-
-    if "/" not in given and os.sep not in given:
-        name, found = given, find_analyzer(given)
-    elif isinstance(opened := interp.open(given), interp.Artifact):
-        name, found = opened.analyzer, opened  # type: ignore[assignment]
-    else:
-        kind = "a store of activations" if isinstance(opened, interp.Store) else "a saved result"
-        raise InterpError(
-            f"{given} is {kind}, which cannot trace. --with takes a name from `interp list`, or a fitted folder."
-        )
-    check_traces(found, name)
-    return name, found
 
 
 def _deliver(results: list["Result"], json: str | None, html: Path | None, csv: Path | None) -> None:
