@@ -11,9 +11,10 @@ from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.api.loading import load
-from interp.engine import Model, Prompt, Score, as_prompts
+from interp.engine import Model, Prompt, Score
 from interp.errors import InterpError, warn
 from interp.inputs import find_task, names_a_file, read_prompts
+from interp.inputs.folders import SUFFIXES
 from interp.interop.ray_pool import check_workers, spreading
 
 
@@ -22,7 +23,7 @@ def prompts(
 ) -> list[Prompt]:
     """`interp.prompts("pairs.csv")` reads the columns `text`, `answer`, `contrast` and `corrupt`.
 
-    The source is a file, a DataFrame, a `Dataset` or a list of dicts. Spaces in cells are kept.
+    The source is a file, a DataFrame, a `Dataset`, a list of dicts, or a folder of images or audio.
     `columns={"text": "sentence"}` says which column is which. `score` and `verbatim` are set on every prompt.
     """
     return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source, columns)]
@@ -55,7 +56,7 @@ def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings
     if names_a_file(prompts):
         raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
     handle: Model = load(model)
-    given = read_prompts(prompts) if _is_table(prompts) else as_prompts(prompts, handle.vocabulary.pad_id)
+    given = read_prompts(prompts) if _is_table(prompts, handle) else handle.prompts(prompts)
     given = given if score is None else [replace(prompt, score=score) for prompt in given]
     with spreading(handle, workers, ray) as spread:
         result = run_analyzer(configured, name, handle, given, spread)
@@ -88,5 +89,7 @@ def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], 
     return result
 
 
-def _is_table(source: Any) -> bool:
-    return isinstance(source, os.PathLike) or hasattr(source, "columns") or hasattr(source, "column_names")
+def _is_table(source: Any, model: Model) -> bool:
+    if isinstance(source, os.PathLike):
+        return not os.fspath(source).lower().endswith(SUFFIXES.get(model.modality, ()))
+    return hasattr(source, "columns") or hasattr(source, "column_names")

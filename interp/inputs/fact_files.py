@@ -1,13 +1,12 @@
 """A file of facts: a template with `{}`, the subject that goes there, and the answer."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
-from interp.inputs.records import read_records, read_rows
+from interp.inputs.records import first_values, read_rows
 from interp.inputs.rows import Row
 
 _COLUMNS = {"template": (), "subject": (), "answer": ("target",), "relation": ("relation_id",), "stratum": ()}
@@ -33,11 +32,7 @@ def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
     if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
         return "text" not in rename
     columns = {"template": (), "subject": (), "text": ("prompt", "clean", "messages")}
-    with warnings.catch_warnings(action="ignore"):  # the reading proper will give them
-        try:
-            return next(read_records(source, columns, typos=False)).values.keys() == {"template", "subject"}
-        except InterpError:
-            return False
+    return first_values(source, columns).keys() == {"template", "subject"}
 
 
 def _fact(row: Row) -> Fact:

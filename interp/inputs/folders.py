@@ -39,6 +39,12 @@ def folder_rows(folder: Path, naming: Naming, read_table: Callable[[Path], Itera
         yield naming.from_record(record, str(folder / name))
 
 
+def folder_kind(folder: Path) -> str:
+    """Whichever of images and audio it has more of."""
+    names = [name.lower() for name in _files(folder)]
+    return max(SUFFIXES, key=lambda kind: sum(name.endswith(SUFFIXES[kind]) for name in names))
+
+
 def _listed_rows(
     folder: Path, files: list[str], tables: list[str], naming: Naming, read_table: Callable[[Path], Iterator[Row]]
 ) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Tables whose columns have names and types already: Parquet files, and whatever is in memory."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,9 @@ def memory_rows(source: Any, naming: Naming) -> Iterator[Row]:
         raise InterpError(
             f"Data is a file, a folder, a DataFrame, a Dataset or a list of dicts, not a {type(source).__name__}."
         )
+    for name, feature in (getattr(source, "features", None) or {}).items():
+        if type(feature).__name__ == "Audio":  # `datasets` would need FFmpeg to decode it
+            source = source.cast_column(name, replace(feature, decode=False))  # type: ignore[attr-defined]
     return (naming.from_record(record, f"row {i}") for i, record in enumerate(source) if not _is_empty(record))
 
 

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
 from interp.inputs.fact_files import holds_facts, read_facts
-from interp.inputs.records import read_rows
-from interp.inputs.rows import Row
+from interp.inputs.folders import SUFFIXES, folder_kind
+from interp.inputs.records import first_values, read_records, read_rows
+from interp.inputs.rows import USUAL_NAMES, Row
 
 _COLUMNS = {
-    "text": ("prompt", "clean", "messages"),
+    "text": (*USUAL_NAMES["text"], "clean"),
     "answer": ("answers", "correct", "target"),
     "contrast": ("contrasts", "incorrect"),
     "corrupt": ("corrupted",),
@@ -21,12 +23,31 @@ _COLUMNS = {
 
 
 def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[Prompt]:
-    """From anything that `read_records` takes, holding prompts or facts."""
+    """From anything that `read_records` takes, holding prompts, facts, images or sounds."""
     source = list(source) if isinstance(source, Iterator) else source
-    is_pipe = isinstance(source, str | os.PathLike) and not os.path.isfile(os.path.expanduser(source))
-    if not is_pipe and holds_facts(source, rename):
-        return [*read_facts(source, rename)]
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path is not None and path.is_dir():
+        return _media_prompts(source, folder_kind(path), rename)
+    if path is None or path.is_file():  # a pipe cannot be looked into first
+        if holds_facts(source, rename):
+            return [*read_facts(source, rename)]
+        if kind := _media_column(source, rename):
+            return _media_prompts(source, kind, rename)
     return [_prompt(row) for row in read_rows(source, _COLUMNS, rename=rename)]
+
+
+def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
+    """`image` or `audio`, if the user names that column, or the first row has it and no text."""
+    if isinstance(rename, Mapping) and (named := rename.keys() & {"text", *SUFFIXES}):
+        return None if "text" in named else min(named)
+    if first_values(source, {"text": _COLUMNS["text"]}):
+        return None
+    return next((kind for kind in SUFFIXES if first_values(source, {kind: ()})), None)
+
+
+def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> list[Prompt]:
+    given = [row.values[kind] for row in read_records(source, {kind: USUAL_NAMES[kind]}, rename=rename)]
+    return [Prompt(Path(item) if isinstance(item, str) else item) for item in given]
 
 
 def names_a_file(text: object) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from interp.inputs.decoding import split_lines, text_pieces
 from interp.inputs.folders import SUFFIXES, folder_rows
 from interp.inputs.frames import memory_rows, parquet_rows
 from interp.inputs.json_files import json_rows
+from interp.inputs.media_cells import read_cell
 from interp.inputs.rows import Columns, Naming, Row
 from interp.inputs.tables import delimited_rows, starts_a_table
 from interp.inputs.workbooks import workbook_rows
@@ -49,10 +51,19 @@ def read_rows(source: Any, columns: Columns, *, rename: Mapping[str, str] | None
     return rows
 
 
+def first_values(source: Any, columns: Columns) -> dict[str, Any]:
+    """A look at the first row; empty if it cannot be read so. The reading proper gives the errors and warnings."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return next(read_records(source, columns, typos=False)).values
+        except InterpError:
+            return {}
+
+
 def _checked(source: Any, naming: Naming) -> Iterator[Row]:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path is None:
-        rows = memory_rows(source, naming)
+        rows = _with_media(memory_rows(source, naming), None)
     elif os.path.isdir(path):
         rows = folder_rows(path, naming, lambda table: _file_rows(table, naming))
     else:
@@ -72,22 +83,14 @@ def _file_rows(path: Path, naming: Naming) -> Iterator[Row]:
         with path.open("rb") as file:
             signature = file.read(4)
     reader = {b"PAR1": parquet_rows, b"PK\x03\x04": workbook_rows}.get(signature, _text_rows)
-    for row in reader(path, naming):
+    return _with_media(reader(path, naming), path)
+
+
+def _with_media(rows: Iterator[Row], table: Path | None) -> Iterator[Row]:
+    for row in rows:
         for kind in SUFFIXES.keys() & row.values.keys():
-            if isinstance(row.values[kind], str):
-                row.values[kind] = _beside(path, row.values[kind], row.where)
+            row.values[kind] = read_cell(kind, row.values[kind], table, row.where)
         yield row
-
-
-def _beside(table: Path, name: str, where: str) -> str:
-    """A file that a table names, which may have been written on Windows or macOS."""
-    tidy = os.path.expanduser(name.strip().replace("\\", "/"))
-    for spelling in (name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)):
-        if os.path.isfile(table.parent / spelling):
-            return str(table.parent / spelling)
-    raise InterpError(
-        f"{where}: there is no file {str(table.parent / name)!r:.200}. Paths start at the table's folder."
-    )
 
 
 def _text_rows(path: Path, naming: Naming) -> Iterator[Row]:

@@ -92,7 +92,9 @@ class Naming:
 
     def from_record(self, record: Any, where: str) -> Row:
         """From a mapping of names to values, or from the required column's value alone."""
-        if isinstance(record, Mapping):
+        if isinstance(record, Mapping) and not (
+            self.required == "audio" and "sampling_rate" in record and "array" in record
+        ):
             return self.from_cells(tuple(record), record.values(), where)
         if not isinstance(record, str) and self.required not in ("image", "audio"):
             raise InterpError(f"{where}: expected an object with {self.required!r}, not {record!r:.60}.")

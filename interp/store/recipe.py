@@ -12,7 +12,7 @@ from torch import Tensor
 from interp.engine import Activations, At, FastProducts, Model, Tokenized, checked_at
 from interp.engine.positions import is_single
 from interp.engine.running import plan_batches
-from interp.engine.sites import MAPS
+from interp.engine.sites import MAPS, NUMBERED, UNNUMBERED, unalias
 from interp.errors import InterpError
 from interp.store.manifest import StoredSite
 
@@ -52,6 +52,8 @@ class Recipe:
     def describe_sites(self, model: Model, item: Item) -> tuple[dict[str, StoredSite], dict[str, int]]:
         """From one row: what each site is, and the bytes that it takes."""
         ((_, acts),) = self._batches(model, [item])
+        if acts.mask is None and len(self.sites) > 1 and self.pool is None and not is_single(self.at):
+            self._check_no_positions(model, item)
         sites, sizes = {}, {}
         for name in self.sites:
             positions = self._has_positions(acts, name)
@@ -102,6 +104,14 @@ class Recipe:
                 )
             yield batch, acts
 
+    def _check_no_positions(self, model: Model, item: Item) -> None:
+        """Sites that disagree on their positions have no mask, so padding could not be told from the rest."""
+        for name in self.sites:
+            if model.capture([item[1]], name, at=self.at).mask is not None:
+                raise InterpError(
+                    f"'{name}' has other positions than some of the other sites. Give each a store, or `pool` them."
+                )
+
     def _has_positions(self, acts: Activations, name: str) -> bool:
         if self.pool is not None or is_single(self.at) or acts.mask is None:
             return False
@@ -131,14 +141,17 @@ class Recipe:
 
 
 def storable_sites(model: Model, names: Any) -> list[str]:
-    """The usual name of each site."""
+    """The usual name of each site. A module keeps `module:` where its path alone would name another site."""
     sites = list(model.anatomy.resolve(names))
     for site in (site for site in sites if site.kind in MAPS):
         raise InterpError(
             f"'{site}' has a key axis that differs in length from row to row, so it cannot be stored. Store rot_q "
             "and rot_k, from which it follows, or read it with `model.capture`."
         )
-    return list(map(str, sites))
+    shadowed = [
+        site for site in sites if site.path and unalias(site.path).partition(".")[0] in (*NUMBERED, *UNNUMBERED)
+    ]
+    return [f"module:{site}" if site in shadowed else str(site) for site in sites]
 
 
 def work(item: Item) -> int:

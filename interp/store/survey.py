@@ -1,6 +1,8 @@
 """One pass over the data before any is captured: every row checked, the shards laid out, and their size known."""
 
+import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from itertools import accumulate, islice
@@ -13,8 +15,9 @@ from interp.engine import Fingerprint, Model
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES, Row, read_records
 from interp.progress import progress_bar
-from interp.store.index import IndexDraft, read_entries
+from interp.store.index import Entry, IndexDraft, read_entries
 from interp.store.manifest import Manifest, StoredSite
+from interp.store.media import MEDIA_TOKENS, checksum, extent, medium
 from interp.store.plain import to_plain
 from interp.store.recipe import Item, Recipe
 from interp.store.texts import Texts, text_item
@@ -43,6 +46,7 @@ class Survey:
         self.shard_rows: list[int] = []
         self.shard_bytes: list[int] = []
         self.shard_work: list[int] = []
+        self._shard_digests: dict[int, Any] = defaultdict(hashlib.sha256)
         self._filled = self._cut = 0
         with progress_bar(None, "reading", " rows") as bar:
             (self._read_text if self._is_text else self._read_media)(bar)
@@ -76,11 +80,17 @@ class Survey:
             return
         rows, read, starts = enumerate(self._rows()), 0, [0, *accumulate(self.shard_rows)]
         for shard in shards:
-            found = list(islice(rows, starts[shard] - read, starts[shard + 1] - read))
-            yield [(number, self._same_media(number, row)) for number, row in found] or self._changed("its end")
-            if len(found) < self.shard_rows[shard]:
-                self._changed("its end")
+            items, digest = [], hashlib.sha256()
+            for number, row in islice(rows, starts[shard] - read, starts[shard + 1] - read):
+                items.append((number, given := medium(self._model, row)))
+                digest.update(checksum(given, row.where).encode())
+            if digest.digest() != self._shard_digests[shard].digest():
+                raise InterpError(
+                    f"The data have changed during the capture, between rows {starts[shard]:,} and "
+                    f"{starts[shard + 1]:,}. Put them back as they were and run it again, or start a new store."
+                )
             read = starts[shard + 1]
+            yield items
 
     def _rows(self) -> Iterator[Row]:
         modality = self._model.modality
@@ -101,7 +111,25 @@ class Survey:
         self._cut = texts.cut
 
     def _read_media(self, bar: Any) -> None:
-        raise NotImplementedError
+        """The size is the first row's, scaled by a sound's duration where every frame is kept."""
+        model, fixed, growing = self._model, 0, 0.0
+        for number, row in enumerate(self._rows()):
+            given = medium(model, row)
+            content = checksum(given, row.where)
+            try:
+                if not self.sites:
+                    self.sites, sizes = self._recipe.describe_sites(model, (number, given))
+                    whole = [name for name, site in self.sites.items() if site.positions and self._recipe.at is None]
+                    fixed = sum(size for name, size in sizes.items() if name not in whole)
+                    growing = sum(sizes[name] for name in whole) / extent(model, given)
+                size = fixed + math.ceil(growing * extent(model, given))
+            except InterpError as error:
+                raise InterpError(f"{row.where}: {error}") from None
+            shown = {model.modality: str(given) if isinstance(given, Path) else f"sha256:{content}"}
+            self.index.add(Entry(number, row.values | row.others | shown), row.where, (model.modality, content))
+            self._place(size, MEDIA_TOKENS, 1)
+            self._shard_digests[len(self.shard_rows) - 1].update(content.encode())
+            bar.update()
 
     def _place(self, size: int, tokens: int, work: int) -> None:
         """Put the next row in the last shard or a new one."""

@@ -144,7 +144,8 @@ def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:
         if (then := old.model.get(key)) != (now := model.describe()[key]):
             return f"the model's {key} set to {then}, not {now}"
     for key, now in asdict(recipe).items():
-        if (then := old.settings.get(key)) != now:
+        # Batches change only the rounding, and smaller ones are the remedy when memory runs out midway.
+        if (then := old.settings.get(key)) != now and key != "batch_size":
             return f"other settings: {key}={then!r:.200}, not {now!r:.200}"
     if old.edits != to_plain(model.edits, brief=True):
         return "other edits active: " + (", ".join(f"{e.get('type')} at {e.get('site')}" for e in old.edits) or "none")

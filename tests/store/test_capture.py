@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import interp
+from interp.analyzers.data import Data
 from tests.models import assert_near, tiny_model, tiny_module
 from tests.store.corpus import CORPUS, SITES, SMALL, contents
 
@@ -57,6 +58,14 @@ def test_positions_pooling_and_dtype_are_chosen(model, tmp_path, options, keep):
         assert kept["resid_post.-2"].dtype == expected.dtype
         assert store.pooled == (expected.ndim == 1)
         assert_near(kept["resid_post.1"], expected, 1e-2 if "dtype" in options else 1e-4)
+
+
+def test_a_module_that_shares_a_sites_name_is_not_taken_for_that_site(tmp_path):
+    module = tiny_module("gpt2")
+    module.embed = torch.nn.Tanh()
+    module.transformer.h[0].register_forward_pre_hook(lambda _, given: module.embed(given[0]) is None or None)
+    store = interp.capture(module, [{"text": [1, 2]}], "module:embed", out=tmp_path)
+    assert_near(store[0]["module:embed"], by_hand(module, [1, 2], layer=-1).tanh())
 
 
 def test_the_files_can_be_read_and_checked_without_interp(store):
@@ -152,6 +161,7 @@ def test_long_rows_are_cut_on_request_and_each_part_keeps_the_bos(gpt2, tmp_path
         "_row": [0, 1, 1, 1],
         "_start": [0, 0, 3, 6],
     }
+    assert [row["group"] for row in Data(store)] == [0, 1, 1, 1]
     assert_near(store[2]["resid_post.0"], by_hand(gpt2.module, store.token_ids(2), 0))
     store = interp.capture(model, ["Hi", text], "resid_post.0", out=tmp_path / "b", too_long="truncate", **options)
     assert (len(store), store.token_ids(1)) == (2, [50256, *ids[:3]])

@@ -203,6 +203,13 @@ def test_another_capture_is_not_mixed_into_a_store(model, whole, copy, change, m
     assert contents(copy) == contents(whole)
 
 
+def test_a_capture_can_go_on_in_smaller_batches(model, whole, copy):
+    (copy / "shard-00001.safetensors").unlink()
+    with pytest.warns(interp.InterpWarning, match="is made again"):
+        store = capture(model, copy, batch_size=1)
+    torch.testing.assert_close(store.stack("z.0"), interp.open(whole).stack("z.0"))
+
+
 def test_an_editing_function_is_known_by_what_it_does(model, tmp_path):
     with model.edit(interp.Apply("resid_post.0", lambda x: x * 2)):
         assert capture(model, tmp_path).edits[0]["type"] == "Apply"
