@@ -27,12 +27,15 @@ if TYPE_CHECKING:
         Activations,
         Add,
         Apply,
+        Audio,
         Edit,
         Family,
         Generation,
         Model,
         Prompt,
         Replace,
+        family,
+        register_family,
     )
     from interp.interop.saes import attach_sae
     from interp.store import Store
@@ -45,6 +48,7 @@ __all__ = [
     "Analyzer",
     "Apply",
     "Artifact",
+    "Audio",
     "Circuit",
     "Edit",
     "Family",
@@ -59,10 +63,12 @@ __all__ = [
     "attach_sae",
     "capture",
     "check_analyzer",
+    "family",
     "fit",
     "load",
     "open",
     "prompts",
+    "register_family",
     "task",
     "trace",
 ]

@@ -3,9 +3,9 @@
 from functools import cache
 
 import torch
-import transformers
 
 import interp
+from interp.engine import miniature as tiny_module
 
 SHORT = "The capital of France is"
 IOI = "When Mary and John went to the store, John gave a drink to"
@@ -15,31 +15,15 @@ REAL = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 FAMILIES = ("gpt2", "gpt_neox", "llama")
+MORE_FAMILIES = (
+    "gptj", "opt", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "phi3", "olmo2", "mixtral",
+    "qwen3_moe", "gpt_oss",
+)  # fmt: skip
+"""The other causal language models. They are tested where they differ, rather than in every test."""
 VOCAB = 97
 ROWS = [[5, 9, 2, 44, 17, 3, 8], [61, 7, 30], [12, 12, 90, 4, 55]]
 """Token ids of mixed lengths for the tiny models."""
 LONG_ROW = [index * 37 % VOCAB for index in range(1, 14)]
-
-_SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 64}
-_EXTRA = {
-    "gpt2": {},
-    "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
-    "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "attention_bias": True},
-    "mistral": {"intermediate_size": 48, "num_key_value_heads": 2},
-}
-
-
-def tiny_module(family, seed=0, attention="sdpa", **overrides):
-    """Every weight is random, gains and biases too, and large enough for attention to be selective."""
-    settings = _SIZES | _EXTRA[family] | {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None} | overrides
-    config = transformers.AutoConfig.for_model(family, **settings)
-    module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, weight in module.named_parameters():
-            noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(1 + 0.2 * noise if weight.ndim == 1 and name.endswith("weight") else 0.25 * noise)
-    return module.eval()
 
 
 def tiny_model(family, **options):

@@ -44,7 +44,9 @@ class Scorer:
     ) -> None:
         self._model, self._metric, self._answers = model, metric, list(answers)
         self._clean = (
-            clean_logits.detach().double().log_softmax(-1) if metric == "kl" and clean_logits is not None else None
+            clean_logits.detach().cpu().double().log_softmax(-1)
+            if metric == "kl" and clean_logits is not None
+            else None
         )
 
     def of_logits(self, logits: Float[Tensor, "prompt vocab"]) -> Float[Tensor, "prompt"]:
@@ -57,28 +59,35 @@ class Scorer:
             if not isinstance(values, Tensor) or values.shape != (len(logits),):
                 got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
                 raise InterpError(f"A metric returns one number for each prompt, shape [{len(logits)}], not {got}.")
-            return values.double()
-        rows = list(zip(logits.double(), self._answers, strict=True))
+            return values.cpu().double()
+        logits = logits.cpu().double()
+        rows = list(zip(logits, self._answers, strict=True))
         if self._metric == "logit_diff":
             return torch.stack([row[given.answer_ids].mean() - row[given.contrast_ids].mean() for row, given in rows])
         if self._metric == "prob":
             return torch.stack([row.softmax(0)[given.answer_ids].sum() for row, given in rows])
         assert self._clean is not None
-        return torch.nn.functional.kl_div(
-            logits.double().log_softmax(-1), self._clean, reduction="none", log_target=True
-        ).sum(-1)
+        return torch.nn.functional.kl_div(logits.log_softmax(-1), self._clean, reduction="none", log_target=True).sum(
+            -1
+        )
 
     def of_residual(self, residual: Float[Tensor, "prompt d_model"]) -> Float[Tensor, "prompt"]:
         """The same from the last block's output. A logit difference then needs no unembedding."""
         unembedding = self._model.weights.unembedding()
         if self._metric != "logit_diff":
             return self.of_logits(unembedding.logits(residual))
+        if unembedding.cap is not None:  # the logits are then not linear in the residual
+            sides = [
+                [unembedding.logits(row, ids).mean() for ids in (given.answer_ids, given.contrast_ids)]
+                for row, given in zip(residual, self._answers, strict=True)
+            ]
+            return torch.stack([answer - contrast for answer, contrast in sides]).cpu().double()
         directions, biases = self._readouts
-        return (unembedding.norm.normalise(residual).double() * directions).sum(-1) + biases
+        return (unembedding.norm.normalise(residual).cpu().double() * directions).sum(-1) + biases
 
     @cached_property
     def _readouts(self) -> tuple[Float[Tensor, "prompt d_model"], Float[Tensor, "prompt"]]:
         unembedding = self._model.weights.unembedding()
         weights = [given.readout(unembedding.vocab_size) for given in self._answers]
         directions, biases = (torch.stack([*map(read, weights)]) for read in (unembedding.direction, unembedding.bias))
-        return directions.double(), biases.double()
+        return directions.cpu().double(), biases.cpu().double()

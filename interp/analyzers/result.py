@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 
 from interp.analyzers.registry import find_analyzer
@@ -62,7 +63,7 @@ class Result:
             analyzer=getattr(analyzer, "name", type(analyzer).__name__),
             settings={key: to_plain(getattr(analyzer, key), brief=True) for key in defaults(analyzer)},
             model=model.describe(),
-            prompts=[_describe(model, prompt) for prompt in model.tokenize(list(prompts))] if prompts else [],
+            prompts=_described(model, prompts),
             edits=to_plain(model.edits, brief=True),
             cautions=cautions,
             versions={"interp": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
@@ -154,9 +155,23 @@ def _provenance() -> list[str]:
     return [entry.name for entry in fields(Result) if entry.name != "data"]
 
 
-def _describe(model: Model, tokenized: Tokenized) -> dict[str, Any]:
-    given = {key: value for key, value in to_plain(tokenized.prompt).items() if value not in (None, {})}
-    return {**given, "token_ids": list(tokenized.ids), "tokens": model.vocabulary.tokens(tokenized.ids)}
+def _described(model: Model, prompts: Sequence[Any]) -> list[dict[str, Any]]:
+    """Images, sounds and tensors are recorded by path, or by shape and checksum."""
+    if model.modality != "text":
+        given = [{key: _as_array(value) for key, value in vars(prompt).items()} for prompt in prompts]
+        return [_filled(to_plain(prompt, brief=True)) for prompt in given]
+    return [
+        {**_filled(to_plain(one.prompt)), "token_ids": list(one.ids), "tokens": model.vocabulary.tokens(one.ids)}
+        for one in (model.tokenize(list(prompts)) if prompts else [])
+    ]
+
+
+def _as_array(value: Any) -> Any:
+    return np.array(value) if hasattr(value, "getbands") else value
+
+
+def _filled(prompt: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in prompt.items() if value not in (None, {})}
 
 
 def _brief(value: Any) -> str:

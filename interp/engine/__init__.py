@@ -2,27 +2,34 @@
 
 from interp.engine.activations import Activations
 from interp.engine.answers import Answers
+from interp.engine.audio import Audio
 from interp.engine.checks import Check, relative_gap, tolerance
 from interp.engine.editing import EditSource
 from interp.engine.edits import Ablate, Add, Apply, Attend, Edit, Replace
-from interp.engine.families import Family
+from interp.engine.families import family, register_family
+from interp.engine.family_record import Family
 from interp.engine.feed import Feed
 from interp.engine.fingerprint import Fingerprint
 from interp.engine.generation import Generation
 from interp.engine.loading import load
+from interp.engine.miniatures import miniature
 from interp.engine.model import Model
 from interp.engine.monitors import Monitor
+from interp.engine.norms import HeadNorm, Norm
 from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise, unspaced
 from interp.engine.products import FastProducts, product
+from interp.engine.projections import Projection
 from interp.engine.prompts import Prompt, Score, as_prompts
 from interp.engine.replay import Replay
 from interp.engine.residual import Component, Decomposition
+from interp.engine.rotary import Rotary
 from interp.engine.sites import Site
+from interp.engine.softmax import Softmax, capped
 from interp.engine.tokens import Tokenized
 from interp.engine.variants import Patch, Variant
 from interp.engine.watching import Watch
-from interp.engine.weights import AttentionWeights, MLPWeights, Norm, Projection, Rotary, Unembedding, Weights
+from interp.engine.weights import AttentionWeights, MLPWeights, Unembedding, Weights
 
 __all__ = [
     "Ablate",
@@ -33,6 +40,7 @@ __all__ = [
     "At",
     "Attend",
     "AttentionWeights",
+    "Audio",
     "Check",
     "Component",
     "Decomposition",
@@ -43,6 +51,7 @@ __all__ = [
     "Feed",
     "Fingerprint",
     "Generation",
+    "HeadNorm",
     "MLPWeights",
     "Model",
     "Monitor",
@@ -56,16 +65,21 @@ __all__ = [
     "Rotary",
     "Score",
     "Site",
+    "Softmax",
     "Tokenized",
     "Unembedding",
     "Variant",
     "Watch",
     "Weights",
     "as_prompts",
+    "capped",
     "checked_at",
+    "family",
     "load",
     "locate",
+    "miniature",
     "product",
+    "register_family",
     "relative_gap",
     "score_sequences",
     "spacing_doubts",

@@ -31,6 +31,7 @@ class Activations(Mapping[str, Tensor]):
         edits: Sequence[Any] = (),
         vocabulary: Vocabulary | None = None,
         layers: int = 0,
+        seconds: Tensor | None = None,
     ) -> None:
         self._layers = layers
         self._tensors, self._names, self._vocabulary = dict(tensors), dict(names), vocabulary
@@ -40,6 +41,8 @@ class Activations(Mapping[str, Tensor]):
         self.at = at
         self.token_ids = list(token_ids)
         """The ids that were fed, for each prompt."""
+        self.seconds = seconds
+        """For audio, shaped like `mask`: the time at which each frame is centred."""
         self.edits = tuple(edits)
         """The edits that were active."""
 

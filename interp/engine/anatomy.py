@@ -1,31 +1,44 @@
 """A family's record bound to one module: its sizes, its submodules and the sites that it has."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from interp.engine.families import FAMILIES, Family, find_family
-from interp.engine.sites import NUMBERED, PER_HEAD, PER_KV_HEAD, UNNUMBERED, Site, aliases, unalias
-from interp.errors import InterpError, suggest
+from interp.engine.families import find_family
+from interp.engine.family_record import Family
+from interp.engine.naming import SiteNames, resolve
+from interp.engine.sites import NUMBERED, OUTPUT, PER_HEAD, PER_KV_HEAD, UNNUMBERED, Site
+from interp.engine.wrappers import as_bridged, core_of, is_bridged
+from interp.errors import InterpError
 
-SiteNames = str | Site | Iterable[str | Site]
+_MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_features": "audio", "input_values": "audio"}
 
 
 class Anatomy:
-    """What is where in `module`. A model of no known family still has module paths, and often blocks."""
+    """What is where in a model. One of no known family still has module paths, and often blocks."""
 
-    def __init__(self, module: nn.Module, family: str | Family | None = None) -> None:
-        self.module = module
-        self.reads_tokens = getattr(module, "main_input_name", None) == "input_ids"
-        self.config: Any = getattr(module, "config", None) if self.reads_tokens else None
-        self.trunk: nn.Module = getattr(module, "base_model", module) if self.reads_tokens else module
-        self.model_type: str | None = getattr(self.config, "model_type", None)
-        self.known_family = find_family(family, self.model_type)
-        self.unembed: nn.Module | None = getattr(module, "get_output_embeddings", lambda: None)()
-        self.causal = self.unembed is not None
+    def __init__(self, given: nn.Module, family: str | Family | None = None) -> None:
+        self.given = given
+        module = self.module = core_of(given)
+        """What our own passes call: `given` without its wrappers, or the encoder of an encoder-decoder."""
+        self.bridged = is_bridged(module)
+        self.modality = _MODALITIES.get(getattr(module, "main_input_name", ""), "tensor")
+        config = getattr(module, "config", None) if self.modality != "tensor" else None
+        self.model_type: str | None = getattr(config, "model_type", None)
+        found = self.known_family = self._find_family(family)
+        self.reads_codes = found is not None and found.modality == "codes"
+        self.modality = "tensor" if self.reads_codes else self.modality
+        self.reads_tokens = self.modality == "text"
+        self.config: Any = getattr(config, found.config) if found and found.config else config
+        self.trunk: nn.Module = module if config is None else getattr(module, "base_model", module)
+        if found is not None:
+            self.trunk = self.part(found.trunk)
+        unembed = getattr(module, "get_output_embeddings", lambda: None)() if self.reads_tokens else None
+        self.unembed: nn.Module | None = unembed
         self.blocks = self._find_blocks()
         self.refused = self._missing_kinds()
         """For each kind of site that this model lacks, the reason. A failed self-check adds to it."""
@@ -35,6 +48,29 @@ class Anatomy:
         if self.known_family is None:
             raise InterpError(f"This needs the model's inner structure, but {self._unknown()}.")
         return self.known_family
+
+    @property
+    def device(self) -> torch.device:
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+
+    @property
+    def follows_calls(self) -> bool:
+        """Whether the user's own calls have masks and caches, from which positions are read."""
+        return self.reads_tokens or self.reads_codes
+
+    @cached_property
+    def causal(self) -> bool:
+        if self.known_family is not None:
+            attention = self.find(self.known_family.attn, 0)
+            return bool(getattr(getattr(attention, "original_component", attention), "is_causal", True))
+        flags = [part.is_causal for part in self.module.modules() if hasattr(part, "is_causal")]
+        return self.reads_tokens and (any(flags) if flags else getattr(self.module, "can_generate", bool)())
+
+    @cached_property
+    def convolves(self) -> bool:
+        """If so, a module's output of four axes is a map `[item, channel, height, width]`, which has no positions."""
+        return not self.reads_tokens and any(isinstance(part, nn.Conv2d) for part in self.module.modules())
 
     @cached_property
     def n_heads(self) -> int:
@@ -54,19 +90,41 @@ class Anatomy:
 
     @property
     def parallel(self) -> bool:
-        flag = self.family.parallel_flag
-        return flag is not None and bool(getattr(self.config, flag))
+        flag = self.family.parallel
+        return bool(getattr(self.config, flag)) if isinstance(flag, str) else flag
 
-    def part(self, path: str, layer: int | None = None) -> nn.Module:
-        """The submodule at one of the family's paths, below a block or else below the base model."""
-        parent = self.trunk if layer is None else self.blocks[layer]
-        try:
-            return parent.get_submodule(path)
-        except AttributeError:
+    def rescales_positions(self, length: int) -> bool:
+        """Whether a pass of this length rotates all its tokens differently from a short one (dynamic RoPE)."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return length > rope["original_max_position_embeddings"]
+        return rope.get("rope_type") == "dynamic" and length > self.config.max_position_embeddings
+
+    def find(self, path: str | None, layer: int | None = None) -> nn.Module | None:
+        """The submodule at one of the family's paths, below a block or else below the trunk."""
+        return None if path is None else _descend(self.trunk if layer is None else self.blocks[layer], path)
+
+    def part(self, path: str | None, layer: int | None = None) -> nn.Module:
+        if (found := self.find(path, layer)) is None:
+            parent = self.trunk if layer is None else self.blocks[layer]
             raise InterpError(
                 f"The family {self.family.name!r} expects a submodule {path!r} in {type(parent).__name__}, "
-                "which has none. Load the model without `family=` to use module paths."
-            ) from None
+                "which has none. Module paths work whatever the family."
+            )
+        return found
+
+    def paths(self) -> Iterator[list[str]]:
+        """Every module's path from the user's own module, then from the part of it that we run."""
+        inside = set(self.module.modules())
+        for root in dict.fromkeys((self.given, self.module)):
+            yield [path for path, part in root.named_modules(remove_duplicate=False) if path and part in inside]
+
+    def submodule(self, path: str) -> nn.Module | None:
+        for root in dict.fromkeys((self.given, self.module)) if path else ():
+            found = _descend(root, path)
+            if found is not None and (root is self.module or found in set(self.module.modules())):
+                return found
+        return self.module if path == OUTPUT else None
 
     def split_heads(self, kind: str, projected: Tensor) -> Tensor:
         """A view `[..., head, d_head]` of q, k or v within its projection's output (or weight, or bias)."""
@@ -87,18 +145,7 @@ class Anatomy:
 
     def resolve(self, names: SiteNames) -> dict[Site, str]:
         """The sites that these names mean, each with the name to file it under."""
-        if isinstance(names, str | Site) or not isinstance(names, Iterable):
-            names = [names]
-        found: dict[Site, str] = {}
-        for name in names:
-            if not isinstance(name, str | Site):
-                raise InterpError(f"A site is a name such as 'resid_post.5', not {name!r}.")
-            text = f"module:{name}" if isinstance(name, Site) and name.path is not None else str(name)
-            for site in self._parse(text):
-                found.setdefault(site, str(site) if "*" in text else str(name))
-        if not found:
-            raise InterpError("No site was named. `model.sites` lists them; 'resid_post.*' is every layer.")
-        return found
+        return resolve(self, names)
 
     def check_head(self, site: Site, head: int) -> None:
         if site.kind not in PER_HEAD:
@@ -115,31 +162,6 @@ class Anatomy:
             )
         raise InterpError(message)
 
-    def _parse(self, name: str) -> list[Site]:
-        if name.startswith("module:"):
-            return self._module_sites(name.removeprefix("module:"))
-        kind, *numbers = unalias(name).split(".")
-        if kind not in (*UNNUMBERED, *NUMBERED):
-            return self._module_sites(name)
-        if kind in self.refused:
-            if self.known_family is None and self._matching_paths(name):
-                return self._module_sites(name)
-            raise InterpError(f"This model has no site {name!r}: {self.refused[kind]}.")
-        if kind in UNNUMBERED:
-            if numbers:
-                raise InterpError(f"{kind!r} has no layer: write {kind!r}, not {name!r}.")
-            return [Site(kind)]
-        if not re.fullmatch(r"(-?[0-9]+|\*)(\.([0-9]+|\*))?", ".".join(numbers)):
-            raise InterpError(
-                f"{name!r} is not a site. Write kind.layer or kind.layer.head, such as '{kind}.0'; "
-                f"'{kind}.*' means every layer."
-            )
-        layers = range(len(self.blocks)) if numbers[0] == "*" else [self.check_layer(int(numbers[0]))]
-        head = None if numbers[1:] in ([], ["*"]) else int(numbers[1])
-        if head is not None:
-            self.check_head(Site(kind, layers[0]), head)
-        return [Site(kind, layer, head) for layer in layers]
-
     def check_layer(self, layer: int) -> int:
         """The layer counted from the front; negative numbers count from the back."""
         count = len(self.blocks)
@@ -147,50 +169,66 @@ class Anatomy:
             raise InterpError(f"This model has layers 0 to {count - 1}, not {layer}.")
         return layer % count
 
-    def _matching_paths(self, pattern: str) -> list[str]:
-        regex = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
-        paths = (path for path, _ in self.module.named_modules(remove_duplicate=False))
-        return [path for path in paths if path and regex.fullmatch(path)]
-
-    def _module_sites(self, pattern: str) -> list[Site]:
-        if paths := self._matching_paths(pattern):
-            return [Site("module", path=path) for path in paths]
-        known = [path for path, _ in self.module.named_modules() if path]
-        if self.blocks:
-            known += [*map(str, self.all_sites()), *aliases(next(iter(re.findall(r"\d+", pattern)), "0"))]
-        raise InterpError(
-            f"{pattern!r} is neither a site nor a module of this model.{suggest(pattern, known)} "
-            "`model.sites` lists the sites, and `model.module` shows the modules."
-        )
+    def _find_family(self, given: str | Family | None) -> Family | None:
+        found = find_family(given, self.model_type)
+        if found is not None and {"codes": "text"}.get(found.modality, found.modality) != self.modality:
+            if given is None:  # such as Whisper's decoder on its own
+                return None
+            raise InterpError(
+                f"The family {found.name!r} is for Hugging Face {found.modality} models, and "
+                f"{type(self.module).__name__} is not one. Module paths work without a family."
+            )
+        return as_bridged(found) if found is not None and self.bridged else found
 
     def _find_blocks(self) -> list[nn.Module]:
         if self.known_family is not None:
             return list(self.part(self.known_family.blocks).children())
         depth = getattr(self.config, "num_hidden_layers", None)
         stacks = [m for m in self.trunk.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
+        stacks = [m for m in stacks if not any(m in set(outer.modules()) for outer in stacks if outer is not m)]
         return list(stacks[0]) if len(stacks) == 1 else []
 
     def _missing_kinds(self) -> dict[str, str]:
-        missing = {}
         if self.known_family is None:
             kept = ("logits", "resid_pre", "resid_post") if self.blocks else ("logits",)
             missing = {kind: self._unknown() for kind in (*UNNUMBERED, *NUMBERED) if kind not in kept}
         else:
-            if self.family.pos_embed is None:
-                missing["pos_embed"] = "it rotates queries and keys instead (see 'rot_q' and 'rot_k')"
-            if self.parallel:
-                missing["resid_mid"] = "its attention and MLP run in parallel, and both read 'resid_pre'"
+            missing = self._missing_in_family(self.known_family)
         if self.unembed is None:
-            missing["logits"] = f"{type(self.module).__name__} has no language-model head"
+            missing["logits"] = f"{type(self.module).__name__} has no language-model head; {OUTPUT!r} is its output"
+        return missing
+
+    def _missing_in_family(self, family: Family) -> dict[str, str]:
+        missing = {kind: "it has no such part" for kind in UNNUMBERED[:3] if self.find(getattr(family, kind)) is None}
+        if family.embed is None:
+            missing |= dict.fromkeys(UNNUMBERED[:2], "all its embeddings together are 'resid_pre.0'")
+        elif family.rotary is not None and family.pos_embed is None:
+            missing["pos_embed"] = "it rotates queries and keys instead (see 'rot_q' and 'rot_k')"
+        if self.parallel:
+            missing["resid_mid"] = "its attention and MLP run in parallel, and both read 'resid_pre'"
+        if family.mlp_norm is not None and family.mlp_norm == family.attn_norm:
+            missing["mlp_in"] = "its attention and MLP share one norm, so the MLP has no input of its own"
+        if any(self.find(path, 0) is None for path in (family.mlp_in, family.mlp_proj)):
+            why = (
+                "it has several experts in place of one MLP" if family.mlp_in is None else "its MLP is of another kind"
+            )
+            missing |= dict.fromkeys(("mlp_pre", "mlp_post"), why)
         return missing
 
     def _unknown(self) -> str:
         return (
-            f"{self.model_type or type(self.module).__name__!r} is not a family that interp can take apart "
-            f"({', '.join(FAMILIES)}). Module paths work on any model, and `family=` can be given to `load`"
+            f"{self.model_type or type(self.module).__name__!r} is not a family that interp can take apart. "
+            "Module paths work on any model, and `interp.register_family` adds a family"
         )
 
     def _size(self, field: str) -> int:
         if (size := getattr(self.config, field, None)) is None:
             raise InterpError(f"{type(self.module).__name__} has no configuration that gives its {field}.")
         return size
+
+
+def _descend(parent: nn.Module, path: str) -> nn.Module | None:
+    try:
+        return parent.get_submodule(path)
+    except AttributeError:
+        return None

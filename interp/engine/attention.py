@@ -12,9 +12,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.engine.anatomy import Anatomy
 from interp.engine.feed import PADDING, Feed
-from interp.engine.rerouting import Reroute
+from interp.engine.rerouting import reroute
 from interp.engine.sites import MAPS
+from interp.engine.softmax import capped, with_sink
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 Deliver = Callable[["Listener", Tensor, Feed, bool], Tensor]
 """Shows a listener a tensor; the flag says that its head has been picked already."""
+FeedOf = Callable[[int, int], Feed]
+"""The feed of the pass under way, given its rows and columns."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Attended:
     window: int | None
     eager: bool
     """Fused kernels form their scores in float32; the eager one rounds them to the model's precision."""
+    causal: bool = True
+    cap: float | None = None
+    sinks: Float[Tensor, "head"] | None = None
 
     def bias(self, rows: Int[Tensor, "batch row"] | None) -> Float[Tensor, "batch row 1 key"]:
         """What the mask adds to these query rows: 0 where they may look, and -inf where not."""
@@ -48,9 +55,9 @@ class Attended:
                 raise InterpError("Scores and patterns cannot be read under a mask that differs by head.")
             mask = self.mask[:, 0, :, :keys].expand(batch, queries, keys)
             mask = mask[torch.arange(batch, device=device)[:, None], rows]
-        else:  # the kernel is causal by itself, and is told of padding at most
+        else:  # the kernel knows by itself whether it is causal, and is told of padding at most
             behind = rows[..., None] + self.first_key - torch.arange(keys, device=device)
-            mask = (behind >= 0) & (behind < (self.window or keys))
+            mask = ((behind >= 0) & (behind < (self.window or keys))) | (not self.causal)
             if self.mask is not None:
                 mask = mask & self.mask[:, None, -keys:].bool()
         if mask.dtype == torch.bool:
@@ -71,7 +78,10 @@ class Attended:
         dtype = query.dtype if self.eager else exact
         grouped = query.to(dtype).unflatten(1, (key.shape[1], -1))
         scores = grouped @ key.to(dtype)[:, :, None].mT * self.scale
-        return scores.flatten(1, 2).transpose(1, 2).to(exact)
+        return capped(scores, self.cap).flatten(1, 2).transpose(1, 2).to(exact)
+
+    def pattern(self, scores: Float[Tensor, "batch row head key"], head: int | None = None) -> Tensor:
+        return with_sink(scores, self.sinks if self.sinks is None or head is None else self.sinks[head])
 
 
 class AttentionTap:
@@ -79,20 +89,20 @@ class AttentionTap:
 
     def __init__(
         self,
-        module: nn.Module,
+        anatomy: Anatomy,
+        layer: int | None,
         listeners: Sequence["Listener"],
-        feed: Callable[[], Feed | None],
+        feed: FeedOf,
         deliver: Deliver,
     ) -> None:
-        self._listeners, self._feed, self._deliver = listeners, feed, deliver
-        self._route = Reroute(module, self.attend)
+        self._listeners, self._feed, self._deliver, self._causal = listeners, feed, deliver, anatomy.causal
+        self._route = reroute(anatomy, layer, self.attend)
 
     def remove(self) -> None:
         self._route.remove()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-        if (feed := self._feed()) is None:
-            raise InterpError("Sites inside attention need a call to the whole model, not to one of its layers.")
+        feed = self._feed(query.shape[0], query.shape[2])
         keys = feed.over_keys(key.shape[2])
         first_key = min(feed.key_positions.shape[1], key.shape[2]) - query.shape[2]
         for listener in self._at("rot_q"):
@@ -108,9 +118,10 @@ class AttentionTap:
         if maps := self._at("z", *MAPS):
             _refuse_unmodelled(mask, options)
             eager = self._route.implementation == "eager"
-            attended = Attended(query, key, mask, scale, first_key, options.get("sliding_window"), eager)
+            window, cap, sinks = (options.get(name) for name in ("sliding_window", "softcap", "s_aux"))
+            attended = Attended(query, key, mask, scale, first_key, window, eager, self._causal, cap, sinks)
             if self._at("z"):
-                return self._stand_in(attended, value, feed), None
+                return stand_in(self._at("z") + self._at(*MAPS), attended, value, feed, self._deliver), None
             if any(listener.writes for listener in maps):
                 return self._explicit(attended, value, feed, options.get("dropout", 0.0))
             for listener in maps:
@@ -120,28 +131,11 @@ class AttentionTap:
     def _at(self, *kinds: str) -> list["Listener"]:
         return [listener for listener in self._listeners if listener.site.kind in kinds]
 
-    def _stand_in(self, attended: Attended, value: Tensor, feed: Feed) -> Tensor:
-        listener, *rivals = (*self._at("z"), *self._at(*MAPS))
-        edit = listener.edit
-        if rivals:
-            raise InterpError(
-                f"{edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it."
-            )
-        if attended.window is not None:
-            raise InterpError(f"{edit!r} cannot replace attention that has a sliding window.")
-        if feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed):
-            raise InterpError(
-                f"{edit!r} attends causally to every real token, so it would ignore this call's own attention mask "
-                "or its packed sequences."
-            )
-        z = edit.attend(attended.query, attended.key, value, attended.scale, listener.site, feed)
-        return self._deliver(listener, z, feed, False)
-
     def _read(self, listener: "Listener", attended: Attended, feed: Feed) -> None:
         rows, head = listener.columns(feed), listener.site.head
         values = _masked(attended.scores(rows, head), attended.bias(rows))
         if listener.site.kind == "pattern":
-            values = values.softmax(-1)
+            values = attended.pattern(values, head)
         values = values if head is None else values[:, :, 0]
         self._deliver(listener, values, feed if rows is None else feed.narrow(rows), True)
 
@@ -153,12 +147,35 @@ class AttentionTap:
         for listener in self._at("scores"):
             scores = self._deliver(listener, scores, feed, False)
             scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
-        pattern = scores.softmax(-1)
+        pattern = attended.pattern(scores)
         for listener in self._at("pattern"):
             pattern = self._deliver(listener, pattern, feed, False).masked_fill(hidden, 0.0)
         pattern = nn.functional.dropout(pattern.transpose(1, 2).to(value.dtype), dropout)
         mixed = pattern.unflatten(1, (value.shape[1], -1)) @ value[:, :, None]
         return mixed.flatten(1, 2).transpose(1, 2).contiguous(), pattern
+
+
+def stand_in(
+    listeners: Sequence["Listener"], attended: Attended, value: Tensor, feed: Feed, deliver: Deliver
+) -> Tensor:
+    """The `z` of the first listener's `Attend` edit. The others are whatever else wants this layer's attention."""
+    listener, *rivals = listeners
+    edit = listener.edit
+    if rivals:
+        raise InterpError(f"{edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it.")
+    for name, part in (("a sliding window", attended.window), ("a soft-cap", attended.cap), ("sinks", attended.sinks)):
+        if part is not None:
+            raise InterpError(f"{edit!r} cannot replace attention that has {name}.")
+    if not attended.causal:
+        raise InterpError(f"{edit!r} is causal, and this model's attention is not.")
+    if feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed):
+        raise InterpError(
+            f"{edit!r} attends causally to every real token, so it would ignore this call's own attention mask "
+            "or its packed sequences."
+        )
+    return deliver(
+        listener, edit.attend(attended.query, attended.key, value, attended.scale, listener.site, feed), feed, False
+    )
 
 
 def _is_plainly_causal(attended: Attended, feed: Feed) -> bool:
@@ -176,6 +193,5 @@ def _masked(scores: Tensor, bias: Tensor) -> Tensor:
 def _refuse_unmodelled(mask: Any, options: dict[str, Any]) -> None:
     if mask is not None and not isinstance(mask, Tensor):
         raise InterpError("Scores and patterns cannot be read under flex attention: use 'sdpa' or 'eager'.")
-    for option, name in (("softcap", "a soft-cap"), ("s_aux", "sinks"), ("position_bias", "a position bias")):
-        if options.get(option) is not None:
-            raise InterpError(f"This model's attention uses {name}, which interp's scores do not include.")
+    if options.get("position_bias") is not None:
+        raise InterpError("This model's attention uses a position bias, which interp's scores do not include.")

@@ -15,6 +15,8 @@ from interp.engine.anatomy import Anatomy
 from interp.engine.feed import Batch, Feed
 from interp.errors import InterpError, warn
 
+_COUNT_FROM_THE_MASK = ("opt", "roberta")
+
 
 @dataclass(eq=False)
 class Call(Batch):
@@ -99,7 +101,8 @@ class CallFollower:
             self._on_generate(setting("num_beams") or 1)
             prompts = [given.get(name) for name in ("inputs_embeds", "inputs", "input_ids")]
             columns = next((prompt.shape[1] for prompt in prompts if prompt is not None), None)
-            self._generating = _Generating(columns, as_id_list(setting("eos_token_id")))
+            if self._anatomy.reads_tokens:  # what MusicGen is given is the text that it is conditioned on
+                self._generating = _Generating(columns, as_id_list(setting("eos_token_id")))
             try:
                 return generate(*args, **kwargs)
             finally:
@@ -115,6 +118,9 @@ class CallFollower:
             return
         given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
         ids = given.get("input_ids")
+        if self._anatomy.reads_codes and ids is not None:  # each sequence is one row for each codebook
+            given["inputs_embeds"] = ids.reshape(-1, self._anatomy.config.num_codebooks, ids.shape[-1])[:, 0]
+            ids = None
         if (tokens := given.get("inputs_embeds") if ids is None else ids) is None:
             return  # the model will say what is missing
         if tokens.ndim < 2:
@@ -159,7 +165,9 @@ class CallFollower:
 
     def _warn_of_shifted_positions(self, real: Bool[Tensor, "batch key"], position_ids: Any) -> None:
         family = self._anatomy.known_family
-        if position_ids is None and family is not None and family.pos_embed and not real[:, 0].all():
+        if family is None or not family.pos_embed or family.name in _COUNT_FROM_THE_MASK:
+            return
+        if position_ids is None and not real[:, 0].all():
             warn(
                 "This call is padded on the left without `position_ids`, so the model gives the shorter prompts "
                 "the wrong position embeddings. Pass position_ids=(mask.cumsum(1) - 1).clamp(min=0), or pad right."

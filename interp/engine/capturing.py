@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,11 +10,10 @@ from torch import Tensor
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Feed, padded
 from interp.engine.positions import At, is_single, locate
-from interp.engine.recording import Recorder, Targets, Wish, on_path
+from interp.engine.recording import Recorder, Targets, Wish
 from interp.engine.running import evaluating, plan_batches
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized
-from interp.engine.wiring import Listener
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -26,7 +25,7 @@ def capture_tokens(
     model: "Model",
     prompts: Sequence[Tokenized],
     sites: Mapping[Site, str],
-    wish: Wish = Wish(),  # noqa: B008  (it is frozen)
+    wish: Wish,
 ) -> Activations:
     at, grad = wish.at, wish.grad
     lengths = [len(prompt) for prompt in prompts]
@@ -36,7 +35,7 @@ def capture_tokens(
     forced = torch.tensor([prompt.forced for prompt in prompts])
     narrow_logits = Site("logits") in sites and not _unembedding_is_hooked(sites, model)
     with (
-        evaluating(model.module, grad),
+        evaluating(model.anatomy.module, grad),
         model.wiring.attached(model.anatomy, recorders),
         progress_bar(sum(lengths), "capture", "token") as bar,
     ):
@@ -52,7 +51,7 @@ def capture_tokens(
                 model.wiring.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
             bar.update(int(real.sum()))
 
-    mask = (targets.positions != PADDING).to(wish.to or model.device)
+    mask = (targets.positions != PADDING).to(wish.to)
     return Activations(
         {recorder.site: _result(recorder, at, batches, lengths) for recorder in recorders},
         sites,
@@ -69,8 +68,8 @@ def _unembedding_is_hooked(sites: Mapping[Site, str], model: "Model") -> bool:
     """Narrowing the unembedding would mislead a listener on its module path, or a function of the logits."""
     if Site("logits") in model.wiring.edited_sites and not all(edit.allows_padding for edit in model.edits):
         return True
-    paths = [site.path for site in (*sites, *model.wiring.edited_sites) if site.path is not None]
-    return any(part is model.anatomy.unembed for path in paths for part in model.module.get_submodule(path).modules())
+    named = (model.anatomy.submodule(site.path) for site in (*sites, *model.wiring.edited_sites) if site.path)
+    return any(part is model.anatomy.unembed for module in named if module is not None for part in module.modules())
 
 
 def _positions(prompt: Tokenized, at: At | None, grad: bool) -> Sequence[int]:
@@ -88,7 +87,7 @@ def _positions(prompt: Tokenized, at: At | None, grad: bool) -> Sequence[int]:
 
 
 def _batches(model: "Model", lengths: list[int], grad: bool, batch_size: int | None) -> list[list[int]]:
-    pad = all(edit.allows_padding for edit in model.edits)
+    pad = all(edit.allows_padding for edit in model.edits) and not model.anatomy.rescales_positions(max(lengths))
     if not grad:
         return plan_batches(lengths, model.device, batch_size, pad)
     if (batch_size or len(lengths)) < len(lengths) or not (pad or len(set(lengths)) == 1):
@@ -111,45 +110,3 @@ def _result(recorder: Recorder, at: At | None, batches: list[list[int]], lengths
         )
     order = torch.tensor([row for rows in batches for row in rows]).argsort()
     return parts[0] if len(parts) == 1 else torch.cat(parts)[order]
-
-
-class TensorRecorder(Listener):
-    """Records a site of a model that takes tensors rather than tokens. Positions are the second axis."""
-
-    def __init__(self, site: Site, at: At | None = None, grad: bool = False) -> None:
-        super().__init__(site)
-        self._at, self.writes = at, grad
-        self.seen: list[Tensor] = []
-
-    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
-        index: Any = slice(None)
-        if self._at is not None:
-            if feed is None:
-                raise InterpError(f"'{self.site}' has shape {list(value.shape)}, with no position axis for `at`.")
-            positions = feed.locate(self._at)[0]
-            index = (index, positions[0] if is_single(self._at) else positions)
-        if not self.writes:
-            self.seen.append(value.detach()[index].clone())
-            return value
-        self.seen.append(on_path(value[index]))
-        value = value.clone()
-        value[index] = self.seen[-1]
-        return value
-
-
-def capture_tensors(model: "Model", inputs: Any, sites: Mapping[Site, str], at: At | None, grad: bool) -> Activations:
-    """One call with what the module takes: a tensor, a tuple of arguments, keywords, or a list to stack."""
-    if isinstance(inputs, list) and inputs and all(isinstance(item, Tensor) for item in inputs):
-        if len({item.shape for item in inputs}) > 1:
-            raise InterpError("A list of tensors is stacked into one batch, so they must all have one shape.")
-        inputs = torch.stack(inputs)
-    if not isinstance(inputs, Tensor | tuple | Mapping):
-        raise InterpError(
-            f"{type(model.module).__name__} is not a Hugging Face text model, so give it the tensors that its "
-            f"forward takes (a tensor, a tuple or a dict), not a {type(inputs).__name__}."
-        )
-    args = () if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
-    recorders = [TensorRecorder(site, at, grad) for site in sites]
-    with evaluating(model.module, grad), model.wiring.attached(model.anatomy, recorders):
-        model.wiring.run(None, args, dict(inputs) if isinstance(inputs, Mapping) else {}, until=recorders)
-    return Activations({r.site: r.seen[0] for r in recorders}, sites, at=at, edits=model.edits)

@@ -9,10 +9,13 @@ from einops import einsum
 from torch import Tensor
 
 from interp.engine.activations import Activations
+from interp.engine.norms import read_head_norm
 from interp.engine.products import FastProducts
+from interp.engine.projections import Projection
+from interp.engine.rotary import read_rotary
 from interp.engine.samples import capture_sample
-from interp.engine.sites import PER_HEAD
-from interp.engine.weights import Projection, Weights
+from interp.engine.sites import PER_HEAD, Site
+from interp.engine.weights import Weights
 from interp.errors import first_line
 
 if TYPE_CHECKING:
@@ -54,33 +57,44 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def relative_gap(ours: Tensor, theirs: Tensor, *parts: Tensor) -> float:
     """The largest difference, each vector judged against the largest entry that went into it."""
-    ours, theirs = ours.double(), theirs.to(ours.device).double()
-    size = torch.stack([part.to(ours).abs().amax(-1) for part in (theirs, *parts)]).amax(0)
+    ours, theirs = ours.cpu().double(), theirs.cpu().double()
+    size = torch.stack([part.abs().amax(-1).cpu().double() for part in (theirs, *parts)]).amax(0)
     return float(((ours - theirs).abs().amax(-1) / size.clamp_min(1e-12)).nan_to_num(torch.inf).max())
 
 
 def _residual(model: "Model", acts: Activations) -> Gaps:
-    embeddings = [acts[kind] for kind in ("embed", "pos_embed") if kind in acts]
-    yield "resid_pre.0", relative_gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
-    for layer in range(model.n_layers):
+    anatomy, family, crossed = model.anatomy, model.anatomy.family, _cross_attention(model)
+
+    def settled(path: str | None, layer: int, stream: Tensor) -> Tensor:
+        return anatomy.part(path, layer).forward(stream).to(stream) if family.norms_stream else stream
+
+    if (embeddings := [acts[kind] for kind in ("embed", "pos_embed") if kind in acts]) and not family.norms_stream:
+        yield "resid_pre.0", relative_gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
+    for layer in _layers(model):
         pre, attn, mlp = (acts[f"{kind}.{layer}"] for kind in ("resid_pre", "attn_out", "mlp_out"))
-        sums = {f"resid_mid.{layer}": pre + attn, f"resid_post.{layer}": pre + attn + mlp}
+        middle = settled(family.attn_norm, layer, pre + attn + acts.get(crossed.get(layer, ""), 0))
+        sums = {f"resid_mid.{layer}": middle, f"resid_post.{layer}": settled(family.mlp_norm, layer, middle + mlp)}
+        sums[f"mlp_in.{layer}"] = pre if anatomy.parallel else middle
         sums[f"resid_pre.{layer + 1}"] = acts[f"resid_post.{layer}"]
         yield from ((name, relative_gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
 
 
 def _attention(model: "Model", acts: Activations) -> Gaps:
-    rotary = Weights(model.anatomy).rotary(len(acts.token_ids[0]))
-    for layer in range(model.n_layers):
+    anatomy = model.anatomy
+    for layer in _layers(model):
+        pattern, scores = acts[f"pattern.{layer}"], acts[f"scores.{layer}"]
+        rotary = read_rotary(anatomy, layer, pattern.shape[-1], acts[f"q.{layer}"])
         for kind in "qk":
-            plain, attended = (acts[f"{name}.{layer}"].transpose(1, 2).double() for name in (kind, f"rot_{kind}"))
+            plain = read_head_norm(anatomy, kind, layer).apply(acts[f"{kind}.{layer}"]).transpose(1, 2)
+            attended = acts[f"rot_{kind}.{layer}"].transpose(1, 2)
             yield f"rot_{kind}.{layer}", relative_gap(rotary.rotate(plain) if rotary else plain, attended)
-        pattern, scores = acts[f"pattern.{layer}"], acts[f"scores.{layer}"].tril()
         values = acts[f"v.{layer}"].to(pattern).repeat_interleave(model.n_heads // model.n_kv_heads, dim=2)
-        mixed = einsum(pattern.tril(), values, "b head query key, b key head d -> b query head d")
+        pattern = pattern.tril() if anatomy.causal else pattern
+        mixed = einsum(pattern, values, "b head query key, b key head d -> b query head d")
         # Pythia's scores reach 1e5, where float32 rounding alone moves the pattern by a percent.
-        noise = 4 * torch.finfo(scores.dtype).eps * float(scores.abs().max())
-        largest = values.abs().cummax(1).values
+        noise = 4 * torch.finfo(scores.dtype).eps * float(scores.masked_fill(pattern == 0, 0).abs().max())
+        largest = values.abs().cpu().cummax(1).values
+        largest = largest if anatomy.causal else largest[:, -1:].expand_as(largest)
         yield f"z.{layer}", max(relative_gap(mixed, acts[f"z.{layer}"], largest) - noise, 0.0)
 
 
@@ -94,34 +108,48 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
 
     weights = Weights(model.anatomy)
     for layer in range(model.n_layers):
-        attention = weights.attention(layer)
-        entering = attention.norm.normalise(acts[f"resid_pre.{layer}"])
+        attention, z = weights.attention(layer), acts[f"z.{layer}"]
+        entering, value = attention.norm.normalise(acts[f"resid_pre.{layer}"]), attention.value()
         yield read(entering, attention.query(), f"q.{layer}")
         yield read(entering, attention.key(), f"k.{layer}")
-        yield read(entering, Projection(attention.value().weight, attention.value_bias), f"v.{layer}")
-        written = attention.write(acts[f"z.{layer}"])
-        total = written.sum(-2) + attention.output_bias(folded=False)
-        yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], written.abs().amax(-2))
-    for layer in (0, model.n_layers - 1):  # one record serves all layers, and folding an MLP is slow
+        yield read(entering, Projection(value.weight, value.bias + attention.value_bias), f"v.{layer}")
+        written, scale = attention.write(z), attention.output_scale(z)
+        total, size = written.sum(-2) + attention.output_bias(folded=False), written.abs().amax(-2)
+        total, size = (total, size) if scale is None else (total / scale[..., None], size / scale[..., None])
+        yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], size)
+    last = model.n_layers - 1
+    for layer in (0, last) if "mlp_pre.0" in acts else ():  # one record serves all layers, and folding an MLP is slow
         mlp = weights.mlp(layer)
         stream = acts.get(f"resid_mid.{layer}", acts[f"resid_pre.{layer}"])
         yield read(mlp.norm.normalise(stream), mlp.pre, f"mlp_pre.{layer}")
         total = acts[f"mlp_post.{layer}"].to(mlp.output.weight) @ mlp.output.weight + mlp.output.bias
+        total = total if mlp.post_norm is None else mlp.post_norm.normalise(total) * mlp.post_norm.gain
         yield f"mlp_out.{layer}", relative_gap(total, mlp.norm.centre(acts[f"mlp_out.{layer}"].to(total)))
     if "logits" in acts:
-        yield (
-            "logits",
-            relative_gap(weights.unembedding().logits(acts[f"resid_post.{layer}"]), acts["logits"]),
-        )
+        yield "logits", relative_gap(weights.unembedding().logits(acts[f"resid_post.{last}"]), acts["logits"])
+
+
+def _cross_attention(model: "Model") -> dict[int, str]:
+    """Its path in each layer, if the model has an encoder of its own to attend to."""
+    anatomy, family = model.anatomy, model.anatomy.family
+    if family.cross_attn is None or not anatomy.module.config.is_encoder_decoder:
+        return {}
+    paths = {part: path for path, part in anatomy.module.named_modules()}
+    return {layer: paths[anatomy.part(family.cross_attn, layer)] for layer in _layers(model)}
+
+
+def _layers(model: "Model") -> range:
+    """An image or a sound has too many positions for every layer's pattern to be held."""
+    return range(model.n_layers if model.anatomy.follows_calls else 1)
 
 
 _PLANS = {
     "residual": _Plan(
         "embeddings, attention and MLP outputs add up to the residual stream",
-        ("embed", "pos_embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"),
+        ("embed", "pos_embed", "resid_pre", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post"),
         _residual,
     ),
-    "attention": _Plan("q, k and v reproduce each head's causal pattern and output", PER_HEAD, _attention),
+    "attention": _Plan("q, k and v reproduce each head's pattern and output", PER_HEAD, _attention),
     "weights": _Plan(
         "the folded weights reproduce the activations and logits",
         (
@@ -141,7 +169,6 @@ _PLANS = {
         _weights,
     ),
 }
-CHECKS = tuple(_PLANS)
 GUARDED_SITES = {
     "residual": ("embed", "pos_embed", "attn_out", "resid_mid", "mlp_in", "mlp_out"),
     "attention": PER_HEAD,
@@ -149,11 +176,27 @@ GUARDED_SITES = {
 """The kinds of site whose documented meaning rests on each check."""
 
 
+def check_names(model: "Model") -> list[str]:
+    """Weights are folded only for causal language models."""
+    anatomy = model.anatomy
+    if anatomy.known_family is None:
+        return []
+    foldable = anatomy.reads_tokens and anatomy.causal and not anatomy.family.norms_stream
+    return [name for name in _PLANS if foldable or name != "weights"]
+
+
 def run_check(model: "Model", name: str) -> Check:
     plan, allowed = _PLANS[name], tolerance(model.dtype)
     try:
-        acts = capture_sample(model, (site for site in model.anatomy.all_sites() if site.kind in plan.kinds), 6)
-        with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False), FastProducts():
+        sites = [site for site in model.anatomy.all_sites() if site.kind in plan.kinds]
+        sites += [Site("module", path=path) for path in _cross_attention(model).values()]
+        acts = capture_sample(model, (site for site in sites if (site.layer or 0) in _layers(model)), 6)
+        with (
+            model.wiring.suspended(),
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=False),
+            FastProducts(),
+        ):
             where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
     except Exception as failure:  # a wrong record can break in any way, and the model must still load
         return Check(name, plan.claim, False, None, allowed, first_line(failure))

@@ -44,7 +44,7 @@ class Editor(Listener):
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
         self.visited = True
         if feed is None:
-            return self._edit_whole(value)
+            return self.visit_whole(value, Feed.unpadded(len(value), 1))
         chosen = self._chosen(feed)
         if not chosen.any() and not self.keeps_state:
             return value
@@ -54,17 +54,17 @@ class Editor(Listener):
             keep = keep & torch.isin(torch.arange(value.shape[2]), torch.tensor(self.edit.heads))[:, None]
         return changed.contiguous() if keep.all() else torch.where(keep.to(value.device), changed, value)
 
-    def _edit_whole(self, value: Tensor) -> Tensor:
+    def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:
+        self.visited = True
         if self.edit.at is not None or self.edit.tokens != "all" or self.edit.heads is not None:
             raise InterpError(
                 f"{self.edit!r} names tokens or heads, but '{self.site}' gave a tensor of shape "
                 f"{list(value.shape)} whose positions are unknown: it has no position axis, or it ran outside "
                 "the model's forward pass (as under gradient checkpointing)."
             )
-        feed = Feed.unpadded(len(value), 1)
         if not self.edit.allows_padding:  # a function expects the module's own shape
-            return self.edit.change(value, self.site, feed, feed.real)
-        return self.edit.change(value[:, None], self.site, feed, feed.real)[:, 0].contiguous()
+            return self.edit.change(value, self.site, rows, rows.real)
+        return self.edit.change(value[:, None], self.site, rows, rows.real)[:, 0].contiguous()
 
     def _chosen(self, feed: Feed) -> Bool[Tensor, "batch column"]:
         chosen = feed.real

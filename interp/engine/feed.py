@@ -33,6 +33,8 @@ class Feed:
     room: int | None = None
     """How many tokens may be generated after the prompt; `None` when that is not known."""
     batch: Batch = field(default_factory=Batch)
+    lengths: Sequence[int] | None = None
+    """The positions of every input of the call, where those are not prompts."""
 
     @classmethod
     def from_mask(
@@ -67,7 +69,7 @@ class Feed:
     def all_lengths(self) -> list[int]:
         """The length of every prompt of the call, in the call's order."""
         if self.prompts is None:
-            return self.prompt_lengths.tolist()
+            return self.prompt_lengths.tolist() if self.lengths is None else list(self.lengths)
         return [len(prompt) - prompt.forced for prompt in self.prompts]
 
     def narrow(self, columns: Int[Tensor, "batch chosen"]) -> "Feed":
@@ -89,7 +91,8 @@ class Feed:
         found = []
         for row, length in enumerate(self.all_lengths) if whole_call else here:
             if self.prompts is None:
-                found.append(locate(at, length, {}, f"row {row} of your own call", self.room))
+                label = f"row {row} of your own call" if self.lengths is None else f"input {row}"
+                found.append(locate(at, length, {}, label, self.room))
             else:
                 prompt = self.prompts[row]
                 found.append(locate(at, length, prompt.spans, f"the prompt {prompt}", self.room))

@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from interp.engine.anatomy import SiteNames
-from interp.engine.samples import capture_sample
+from interp.engine.naming import SiteNames
+from interp.engine.samples import capture_sample, has_sample
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
@@ -43,7 +44,7 @@ class Fingerprint:
     def of(cls, model: "Model", sites: SiteNames = ()) -> "Fingerprint":
         """Active edits play no part. Without `sites`, the last block's output stands for the model."""
         sites = sites or (["resid_post.-1"] if model.n_layers else [])
-        found = [] if not sites or model.modality == "tensor" else list(model.anatomy.resolve(sites))
+        found = list(model.anatomy.resolve(sites)) if sites and has_sample(model) else []
         acts = capture_sample(model, found, _POSITIONS) if found else None
         sketches = {_name(site): _sketch(acts[site], site) for site in found if acts is not None}
         return cls(_tokenizer_hash(model.tokenizer), torch.finfo(model.precision).eps, sketches, _sampled(model))
@@ -58,9 +59,10 @@ class Fingerprint:
         except TypeError:
             raise InterpError("The record of which model this was made with is damaged.") from None
 
-    def difference(self, model: "Model") -> str | None:
+    def difference(self, model: "Model | Fingerprint") -> str | None:
+        """Two fingerprints are compared at the sites that both have, or else by their weights."""
         try:
-            other = Fingerprint.of(model, list(self.activations))
+            other = model if isinstance(model, Fingerprint) else Fingerprint.of(model, list(self.activations))
         except InterpError as error:
             return f"its sites cannot be read here ({str(error).rstrip('.')})"
         if None not in (self.tokenizer, other.tokenizer) and self.tokenizer != other.tokenizer:
@@ -69,9 +71,9 @@ class Fingerprint:
         same_weights = len(self.weights) == len(other.weights) and torch.allclose(
             torch.tensor(self.weights), torch.tensor(other.weights), rtol=2 * coarsest, atol=1e-7
         )
-        if not self.activations:
+        shared = [site for site in self.activations if site in other.activations]
+        if not (gaps := {site: _gap(self.activations[site], other.activations[site]) for site in shared}):
             return None if same_weights else "its weights differ"
-        gaps = {site: _gap(sketch, other.activations.get(site)) for site, sketch in self.activations.items()}
         site = max(gaps, key=gaps.__getitem__)
         if gaps[site] <= (_ROUNDED if same_weights and coarsest > 1e-6 else _SAME):
             return None
@@ -94,16 +96,17 @@ def _sketch(value: Tensor, site: Site) -> list[list[float]]:
     return _rounded((rows @ directions).nan_to_num(0.0, 0.0, 0.0))
 
 
-def _gap(ours: list[list[float]], theirs: list[list[float]] | None) -> float:
+def _gap(ours: list[list[float]], theirs: list[list[float]]) -> float:
     """The relative difference at the median position."""
-    first, second = torch.tensor(ours), torch.tensor(theirs or [])
+    first, second = torch.tensor(ours), torch.tensor(theirs)
     if first.shape != second.shape:
         return torch.inf
     return float(((first - second).norm(dim=1) / first.norm(dim=1).clamp_min(1e-20)).quantile(0.5))
 
 
 def _sampled(model: "Model") -> list[float]:
-    weights = [w for w in model.anatomy.module.parameters() if w.is_floating_point() and w.numel() and not w.is_meta]
+    plain = (w for w in model.anatomy.module.parameters() if type(w.data) is Tensor and not w.is_meta)
+    weights = [weight for weight in plain if weight.is_floating_point() and weight.numel()]
     if not weights:
         return []
     samples = []
@@ -121,6 +124,10 @@ def _tokenizer_hash(tokenizer: Any) -> str | None:
     """Of the vocabulary without added tokens, so that adding a padding token makes no other model."""
     if not hasattr(tokenizer, "get_vocab"):
         return None
-    size = getattr(tokenizer, "vocab_size", torch.inf)
+    return _vocabulary_hash(tokenizer, getattr(tokenizer, "vocab_size", torch.inf))
+
+
+@lru_cache(maxsize=8)
+def _vocabulary_hash(tokenizer: Any, size: float) -> str:
     entries = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 Hooks = OrderedDict[int, Callable[..., Any]]
+_BRIDGE = "transformer_lens.model_bridge.generalized_components"
+"""The hooks that a bridge keeps for itself, as opposed to those added through its hook points."""
 
 
 def user_hooks(module: nn.Module) -> dict[int, nn.Module]:
@@ -16,7 +18,7 @@ def user_hooks(module: nn.Module) -> dict[int, nn.Module]:
         for part in module.modules()
         for hooks in (part._forward_hooks, part._forward_pre_hooks)
         for key, hook in hooks.items()
-        if _package(hook) not in ("interp", "transformers")
+        if _package(hook) not in ("interp", "transformers") and not _home(hook).startswith(_BRIDGE)
     }
 
 
@@ -28,4 +30,8 @@ def let_collectors_run_last(hooks: Hooks) -> None:
 
 
 def _package(hook: Any) -> str:
-    return str(getattr(hook, "__module__", None)).partition(".")[0]
+    return _home(hook).partition(".")[0]
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(hook, "__module__", None))

@@ -24,6 +24,9 @@ from interp.progress import progress_bar
 if TYPE_CHECKING:
     from interp.engine.model import Model
 
+_WORTH_DROPPING = 1 / 8
+"""The share of a batch that must have ended before the cache is copied without those rows."""
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -66,11 +69,12 @@ class Decoder:
         recorders = [Recorder(site, targets, max(lengths) + self.steps, wish) for site in sites]
         # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
         pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
+        pad = pad and not model.anatomy.rescales_positions(max(lengths) + self.steps)
         listeners = [*recorders, *(one for monitor in self.monitors for one in monitor.listeners)]
         new_ids: list[list[int]] = [[] for _ in prompts]
         halted = torch.zeros(len(prompts), dtype=torch.bool)
         with (
-            evaluating(model.module),
+            evaluating(model.anatomy.module),
             model.wiring.attached(model.anatomy, listeners),
             progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
         ):
@@ -83,7 +87,7 @@ class Decoder:
             model.vocabulary.decode(ids[:-1] if ended else ids, after=prompt.ids)
             for prompt, ids, ended in zip(prompts, new_ids, stopped, strict=True)
         ]
-        activations = self._activations(recorders, sites, new_ids, wish.to or model.device)
+        activations = self._activations(recorders, sites, new_ids, wish.to)
         prompt_ids = [prompt.ids for prompt in prompts]
         sampled_with = seed if self.sampler.temperature else None
         return Generation(text, new_ids, activations, stopped, prompt_ids, sampled_with, halted.tolist())
@@ -92,7 +96,8 @@ class Decoder:
         self, rows: list[int], draws: Float[Tensor, "batch step"], listeners: list[Listener], halted: Tensor, bar: Any
     ) -> list[list[int]]:
         ids = padded([self.prompts[row].ids for row in rows], left=True)
-        lengths, width = (ids != PADDING).sum(1), ids.shape[1]
+        lengths = (ids != PADDING).sum(1)
+        new_ids: dict[int, list[int]] = {row: [] for row in rows}
         stop_ids = torch.tensor(self.stop_ids, dtype=torch.long)
         ended = torch.zeros(len(rows), dtype=torch.bool)
         cache, batch = None, Batch()
@@ -115,9 +120,25 @@ class Decoder:
             chosen = self.sampler.choose(output.logits[:, -1], draws[:, step]).masked_fill(ended, PADDING)
             ids = torch.cat([ids, chosen[:, None]], dim=1)
             ended |= torch.isin(chosen, stop_ids)
-            bar.update(len(rows))
-        bar.update(len(rows) * (self.steps + width - ids.shape[1]))
-        return [[token for token in row if token != PADDING] for row in ids[:, width:].tolist()]
+            for row, token in zip(rows, chosen.tolist(), strict=True):
+                if token != PADDING:
+                    new_ids[row].append(token)
+            bar.update(len(new_ids))
+            idle = chosen == PADDING if listeners else ended  # a listener is shown the stop token too
+            if idle.sum() >= _WORTH_DROPPING * len(rows) and not ended.all() and self._may_drop_rows(cache):
+                kept = (~idle).nonzero()[:, 0]
+                if cache is not None:
+                    cache.batch_select_indices(kept)
+                rows = [rows[index] for index in kept]
+                ids, lengths, ended, draws = ids[kept], lengths[kept], ended[kept], draws[kept]
+        bar.update(len(new_ids) * (self.steps - step))
+        return list(new_ids.values())
+
+    def _may_drop_rows(self, cache: Any) -> bool:
+        """Not if anything relies on a row keeping its place, nor from a cache that may hold more than keys."""
+        follows_rows = self.monitors or any(edit.keeps_state or not edit.allows_padding for edit in self.model.edits)
+        plain_cache = self.model.anatomy.known_family is not None and hasattr(cache, "batch_select_indices")
+        return not follows_rows and (cache is None or plain_cache)
 
     def _inputs(self, ids: Tensor, feed: Feed, cache: Any) -> dict[str, Any]:
         device = self.model.device
@@ -153,8 +174,8 @@ class Decoder:
         )
 
     def _check(self) -> None:
-        module: Any = self.model.module
-        if not self.model.anatomy.reads_tokens or not module.can_generate() or module.config.is_encoder_decoder:
+        module: Any = self.model.anatomy.module
+        if not self.model.anatomy.causal or not module.can_generate():
             raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
         if not isinstance(self.steps, Integral) or self.steps < 1:
             raise InterpError(f"`max_new_tokens` is a positive whole number, not {self.steps!r}.")

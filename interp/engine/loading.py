@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from interp.engine.families import Family, find_family
+from interp.engine.families import find_family
+from interp.engine.family_record import Family
 from interp.engine.model import Model
 from interp.engine.running import find_device
+from interp.engine.wrappers import core_of, users_module
 from interp.errors import InterpError, first_line
 
 _DTYPES = {
@@ -38,6 +40,8 @@ def load(
 ) -> Model:
     """`interp.load("gpt2")` wraps a model from the Hugging Face Hub, a folder, or an `nn.Module` of your own.
 
+    TransformerLens bridges, nnsight models and PEFT models are taken as they are, and keep working.
+
     By name it goes on CUDA if there is one (in the checkpoint's dtype), and else on the CPU in float32.
     A module is taken as it is. `bos=None` does what the tokenizer does, `True` puts exactly one BOS in front
     of text, and `False` adds none. Further arguments, such as `device_map`, go to `from_pretrained`.
@@ -48,7 +52,7 @@ def load(
         raise InterpError(f"`tokenizer` is a Hugging Face tokenizer, its name or its folder, not {tokenizer!r}.")
     find_family(family, None)  # a misspelt name should not cost a download
     hub = {name: loader_arguments[name] for name in _HUB_ARGUMENTS if name in loader_arguments}
-    name = None
+    name = wrapper = None
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         with _explained(name):
@@ -60,26 +64,24 @@ def load(
             raise InterpError("This model is loaded already. To change its options, pass `model.module`.")
         return source
     else:
-        module = _own_module(source, _dtype(dtype), device, loader_arguments)
+        wrapper, module = source, _own_module(source, _dtype(dtype), device, loader_arguments)
 
     hub["trust_remote_code"] = trust_remote_code
     if isinstance(tokenizer, str | os.PathLike):
         with _explained(str(tokenizer)):
             tokenizer = _tokenizer(str(tokenizer), {k: v for k, v in hub.items() if k != "revision"})
     elif tokenizer is None:
-        tokenizer = getattr(processor, "tokenizer", None) or _matching_tokenizer(module, hub)
+        tokenizer = getattr(processor, "tokenizer", None) or _matching_tokenizer(core_of(module), wrapper, hub)
+    if isinstance(processor, str | os.PathLike):
+        with _explained(str(processor)):
+            processor = _processor(str(processor), core_of(module), {k: v for k, v in hub.items() if k != "revision"})
+    elif processor is None:
+        processor = _matching_processor(core_of(module), hub)
     return Model(module, tokenizer=tokenizer, processor=processor, family=family, bos=bos, name=name, revision=revision)
 
 
 def _own_module(source: Any, dtype: torch.dtype | None, device: Any, loader_arguments: dict[str, Any]) -> nn.Module:
-    maker = type(source).__module__
-    if maker.startswith(("transformer_lens", "nnsight", "torch._dynamo")):
-        raise InterpError(
-            f"A {type(source).__name__} wraps its model in a way that can bypass interp's hooks. "
-            "Pass the model's name, or a Hugging Face model that has not been wrapped."
-        )
-    if not isinstance(source, nn.Module):
-        raise InterpError(f"A model is a name, a folder or a torch.nn.Module, not a {type(source).__name__}.")
+    source = users_module(source)
     weight = next(source.parameters(), torch.empty(0))
     moved = device is not None and find_device(device) != weight.device
     if moved or dtype not in (None, weight.dtype):
@@ -145,15 +147,37 @@ def _from_pretrained(
     return module
 
 
-def _matching_tokenizer(module: nn.Module, hub: dict[str, Any]) -> Any:
-    """The tokenizer saved with the model. Without one, token ids still work, and text gets an error."""
+def _matching_tokenizer(module: nn.Module, wrapper: Any, hub: dict[str, Any]) -> Any:
+    """The tokenizer saved with the model. Without one, token ids still work, and text gets an error.
+
+    A wrapper's own is used only if it knows other tokens: TransformerLens changes its copy to add a BOS.
+    """
+    if getattr(module, "main_input_name", None) != "input_ids":
+        return None
+    theirs = getattr(wrapper, "tokenizer", None)
+    try:
+        saved = _tokenizer(name, hub) if (name := getattr(module, "name_or_path", "")) else None
+    except (OSError, ValueError, InterpError):
+        saved = None
+    return saved if theirs is None or (saved is not None and saved.get_vocab() == theirs.get_vocab()) else theirs
+
+
+def _matching_processor(module: nn.Module, hub: dict[str, Any]) -> Any:
     name = getattr(module, "name_or_path", "")
-    if not name or getattr(module, "main_input_name", None) != "input_ids":
+    if not name or getattr(module, "main_input_name", "input_ids") == "input_ids":
         return None
     try:
-        return _tokenizer(name, hub)
-    except (OSError, ValueError, InterpError):
+        return _processor(name, module, hub)
+    except (OSError, ValueError, ImportError):  # the model's own tensors still work
         return None
+
+
+def _processor(name: str, module: nn.Module, hub: dict[str, Any]) -> Any:
+    from transformers.models.auto.feature_extraction_auto import AutoFeatureExtractor
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    sees = getattr(module, "main_input_name", None) == "pixel_values"
+    return (AutoImageProcessor if sees else AutoFeatureExtractor).from_pretrained(name, **hub)
 
 
 def _tokenizer(name: str, hub: dict[str, Any]) -> Any:

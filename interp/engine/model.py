@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,20 +12,24 @@ from torch import Tensor, nn
 
 from interp.engine import residual
 from interp.engine.activations import Activations
-from interp.engine.anatomy import Anatomy, SiteNames
+from interp.engine.anatomy import Anatomy
 from interp.engine.answers import Answers, resolve_answers
 from interp.engine.calls import as_id_list
-from interp.engine.capturing import capture_tensors, capture_tokens
-from interp.engine.checks import CHECKS, GUARDED_SITES, Check, run_check
+from interp.engine.capturing import capture_tokens
+from interp.engine.capturing_tensors import capture_tensors
+from interp.engine.checks import GUARDED_SITES, Check, check_names, run_check
 from interp.engine.editing import EditBlock, EditSource
 from interp.engine.edits import Edit
-from interp.engine.families import Family
+from interp.engine.family_record import Family
 from interp.engine.foreign import user_hooks
 from interp.engine.generation import Decoder, Generation
+from interp.engine.media import as_media_prompts
 from interp.engine.monitors import Monitoring, as_monitor
+from interp.engine.naming import SiteNames
 from interp.engine.pooling import Pool, own_pooling, settle
 from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
+from interp.engine.prompts import Prompt, as_prompts
 from interp.engine.recording import Wish
 from interp.engine.running import find_device
 from interp.engine.sampling import Sampler
@@ -56,18 +59,20 @@ class Model:
         revision: str | None = None,
     ) -> None:
         self.module, self.tokenizer, self.processor = module, tokenizer, processor
-        self.name = name or getattr(module, "name_or_path", "") or type(module).__name__
+        self.anatomy = Anatomy(module, family)
+        self.name = name or getattr(self.anatomy.module, "name_or_path", "") or type(module).__name__
         self.revision = revision
         """The commit that the weights came from, if interp fetched them."""
-        self.anatomy = Anatomy(module, family)
         self.wiring = Wiring.of(self.anatomy)
         size, context = (getattr(self.anatomy.config, f, None) for f in ("vocab_size", "max_position_embeddings"))
+        if context and self.anatomy.model_type in ("roberta", "xlm-roberta"):
+            context -= 2  # their positions start after the padding index
         self.vocabulary = Vocabulary(tokenizer, bos, size, context)
-        self._parameters = inspect.signature(module.forward).parameters
+        self._parameters = inspect.signature(self.anatomy.module.forward).parameters
         self._checks: dict[tuple[str, frozenset[int]], Check] = {}
         if self.anatomy.known_family is not None:
             for name, kinds in GUARDED_SITES.items():
-                if not (check := self._verify(name, frozenset(user_hooks(module)))).passed:
+                if not (check := self._verify(name, frozenset(user_hooks(self.anatomy.module)))).passed:
                     self.anatomy.refused = dict.fromkeys(kinds, str(check)) | self.anatomy.refused
 
     def capture(
@@ -91,13 +96,11 @@ class Model:
         """
         found = self.anatomy.resolve(sites)
         at, mean = settle(self, pool, checked_at(at), list(found), grad)
-        if grad and to is not None:
-            raise InterpError("With grad=True the pass goes on from the captured tensors, so `to` cannot move them.")
-        wish = Wish(at, mean, grad, None if to is None else find_device(to), batch_size)
+        wish = Wish(self.device if to is None else find_device(to), at, mean, grad, batch_size)
         if Site("logits") in found and (caution := self.precision_caution):
             warn(caution)
         if not self.anatomy.reads_tokens:
-            return capture_tensors(self, inputs, found, at, grad)
+            return capture_tensors(self, inputs, found, wish)
         return capture_tokens(self, self.tokenize(inputs, chat=chat), found, wish)
 
     def edit(self, *edits: Edit | EditSource | Sequence[Edit]) -> AbstractContextManager[None]:
@@ -140,8 +143,7 @@ class Model:
         Decoding is greedy unless a `temperature` is given. A row ends at one of `stop_ids`: by default the
         model's end-of-sequence tokens, and never if it is `[]`. A `monitor`, or a list of them, sees every pass.
         """
-        if stop_ids is None:
-            stop_ids = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        stop_ids = self.stop_ids if stop_ids is None else stop_ids
         sampler = Sampler(temperature, top_k, top_p)
         monitors = []
         for given in monitor if isinstance(monitor, list | tuple) else [] if monitor is None else [monitor]:
@@ -150,7 +152,7 @@ class Model:
             monitors.append(Monitoring(self, found, ours=True))
         prompts = self.tokenize(inputs, chat=chat)
         decoder = Decoder(self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache, monitors)
-        wish = Wish(to=None if to is None else find_device(to), batch_size=batch_size)
+        wish = Wish(self.device if to is None else find_device(to), batch_size=batch_size)
         return decoder.run(self.anatomy.resolve(capture) if capture else {}, seed, wish)
 
     def predict(self, inputs: Any) -> list[Prediction]:
@@ -186,6 +188,12 @@ class Model:
             self, inputs, site, at, folded, [capture] if isinstance(capture, str) else list(capture)
         )
 
+    def prompts(self, inputs: Any) -> list[Prompt]:
+        """One `Prompt` for each input, of whatever kind this model reads."""
+        if self.anatomy.reads_tokens:
+            return as_prompts(inputs, self.vocabulary.pad_id)
+        return list(as_media_prompts(self.modality, inputs))
+
     def tokenize(self, inputs: Any, *, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
         """Each prompt as the ids that the model is fed."""
         if not self.anatomy.reads_tokens:
@@ -194,20 +202,25 @@ class Model:
 
     def answers(self, prompt: Tokenized, *, sequences: bool = False) -> Answers:
         """A prompt's answer and contrast as ids: one token each, unless `sequences` are allowed and asked for."""
+        if not self.anatomy.causal:
+            raise InterpError(f"{self.name} is not a causal language model, so it predicts no next token.")
         return resolve_answers(self.vocabulary, prompt, sequences)
 
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
-        hooks = frozenset(user_hooks(self.module))
-        return [] if self.anatomy.known_family is None else [self._verify(name, hooks) for name in CHECKS]
+        hooks = frozenset(user_hooks(self.anatomy.module))
+        return [self._verify(name, hooks) for name in check_names(self)]
 
     @property
     def weights(self) -> Weights:
         """Folded views of the weights. Refused unless the model passes every self-check."""
         family = self.anatomy.family
+        if "weights" not in check_names(self):
+            raise InterpError(f"This needs folded weights, which only causal language models have, not {self.name}.")
         for check in self.check():
             if not check.passed:
-                hint = " Hooks of your own are on it; use `model.edit` instead." if user_hooks(self.module) else ""
+                hooked = user_hooks(self.anatomy.module)
+                hint = " Hooks of your own are on it; use `model.edit` instead." if hooked else ""
                 raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.{hint}")
         return Weights(self.anatomy)
 
@@ -224,7 +237,21 @@ class Model:
     @property
     def modality(self) -> str:
         """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
-        return "text" if self.anatomy.reads_tokens else "tensor"
+        return self.anatomy.modality
+
+    @property
+    def processed(self) -> bool:
+        """Whether TransformerLens's compatibility mode has folded and centred its weights."""
+        if not self.anatomy.bridged:
+            return False
+        return bool(
+            getattr(self.module, "_weights_processed", getattr(self.anatomy.blocks[0], "compatibility_mode", 0))
+        )
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The model's end-of-sequence tokens."""
+        return as_id_list(getattr(getattr(self.anatomy.module, "generation_config", None), "eos_token_id", None))
 
     @cached_property
     def pooling(self) -> str:
@@ -253,13 +280,13 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        """Where inputs go."""
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+        """Where inputs go, and where captures and weight views are gathered if the model is spread over several."""
+        return self.anatomy.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return next((p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32)
+        weights = self.anatomy.module.parameters()
+        return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
 
     @property
     def precision(self) -> torch.dtype:
@@ -289,6 +316,8 @@ class Model:
             "device": str(self.device),
             "attention": getattr(self.anatomy.config, "_attn_implementation", None),
             "bos": self.vocabulary.bos,
+            **({} if self.module is self.anatomy.module else {"wrapper": type(self.module).__name__}),
+            **({"processed": True} if self.processed else {}),
         }
 
     def accepted(self, **arguments: Any) -> dict[str, Any]:

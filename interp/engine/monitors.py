@@ -1,21 +1,25 @@
 """Shows some sites of every pass to an object as they are computed, such as a probe that follows a generation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.engine.anatomy import SiteNames
-from interp.engine.calls import Pass
-from interp.engine.feed import Feed
+from interp.engine.calls import Call, Pass
+from interp.engine.feed import PADDING, Feed
+from interp.engine.naming import SiteNames
 from interp.engine.sites import Site
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
     from interp.engine.model import Model
+
+_NEVER = 2**62
 
 
 @runtime_checkable
@@ -48,9 +52,11 @@ class Monitoring:
         if not model.anatomy.reads_tokens:
             raise InterpError(f"A monitor follows tokens, and {model.name} is not a text model.")
         self._monitor, self._wiring, self._ours = monitor, model.wiring, ours
-        self._names = model.anatomy.resolve(monitor.sites)
+        self._names, self._device = model.anatomy.resolve(monitor.sites), model.device
         self._values: dict[str, Tensor] = {}
         self._token_ids: Tensor | None = None
+        self._pass: Pass | None = None
+        self._last: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
         self.listeners = [_Lookout(site, self) for site in self._names]
         self.stopping: Bool[Tensor, "batch"] | None = None
         """The rows that the monitor asked to end in the latest pass."""
@@ -58,14 +64,28 @@ class Monitoring:
     def begin(self, token_ids: Tensor | None) -> None:
         self._values, self._token_ids, self.stopping = {}, token_ids, None
 
+    def follow(self, current: Pass) -> None:
+        """In the user's `generate`, a row that has ended is fed filler, which the monitor is shown as padding."""
+        if current is self._pass:
+            return
+        self._pass, call, feed = current, current.call, current.feed
+        self.begin(current.token_ids)
+        last = self._last.setdefault(call, torch.full_like(feed.prompt_lengths, _NEVER))
+        if current.token_ids is not None and call.stop_ids:
+            stops = torch.isin(current.token_ids.cpu(), torch.tensor(call.stop_ids)) & feed.generated
+            self._last[call] = last.minimum(feed.positions.masked_fill(~stops, _NEVER).amin(1))
+
     def receive(self, site: Site, value: Tensor, feed: Feed | None) -> None:
         if self._wiring.ours != self._ours or not self._wiring.in_pass:
             return
         if feed is None:
             raise InterpError(f"'{site}' gave shape {list(value.shape)}, not [batch, position, ...].")
-        self._values[self._names[site]] = value.detach().clone()  # the model may yet change it in place
+        self._values[self._names[site]] = value.detach().to(self._device, copy=True)  # it may yet change in place
         if len(self._values) == len(self._names):
             values, self._values = self._values, {}
+            if not self._ours and self._pass is not None:
+                filler = feed.positions > self._last[self._pass.call][:, None]
+                feed = replace(feed, positions=feed.positions.masked_fill(filler, PADDING))
             with torch.no_grad():
                 stopping = self._monitor.observe(values, feed, self._token_ids)
             self.stopping = None if stopping is None else stopping.cpu().bool()
@@ -79,7 +99,7 @@ class _Lookout(Listener):
         self._monitoring = monitoring
 
     def start(self, current: Pass) -> None:
-        self._monitoring.begin(current.token_ids)
+        self._monitoring.follow(current)
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
         self._monitoring.receive(self.site, value, feed)

@@ -32,7 +32,8 @@ def lay_over(
     if site.kind in MAPS and operand.ndim:
         token[-1] = max(lengths) if not feed.room else operand.shape[-1]
     tail = list(operand.shape[max(leading, 0) :])
-    if leading > 2 or tail != token[len(token) - len(tail) :]:
+    per_channel = site.path is not None and len(token) == 3 and tail == [token[0], 1, 1]
+    if leading > 2 or (tail != token[len(token) - len(tail) :] and not per_channel):
         raise InterpError(
             f"A tensor of shape {given} does not fit '{site}'. Give {token} for all tokens alike, "
             f"{['prompt', *token]} for one per prompt, or what `capture` returns for this site."
@@ -64,8 +65,8 @@ def _slots(count: int, site: Site, feed: Feed, chosen: Tensor, at: At | None) ->
         )
     if count < reached:
         raise InterpError(
-            f"The tensor for '{site}' has {count} positions, and none for the tokens being generated. "
-            "Add tokens='prompt' to the edit."
+            f"The tensor for '{site}' has {count} positions, and none for generated tokens or for the silence "
+            "after a clip. Add tokens='prompt' to the edit."
         )
     return feed.positions.clamp(0, count - 1)
 
@@ -94,6 +95,9 @@ def refuse_misaligned(donor: Activations, site: Site, feed: Feed, at: At | None)
                     )
         return
     theirs = [len(ids) for ids in donor.token_ids]
+    held = [] if theirs or donor.mask is None or feed.lengths is None else donor.mask.sum(1).tolist()
+    if len(held) in (1, len(feed.all_lengths)) and held not in (feed.all_lengths, list(set(feed.all_lengths))):
+        raise InterpError(f"'{site}' cannot be patched position by position: the inputs differ in length. {_ALIGN}")
     for row, length in enumerate(feed.all_lengths if len(theirs) in (1, len(feed.all_lengths)) else ()):
         source = row % len(theirs)
         if theirs[source] != length:

@@ -16,7 +16,9 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.anatomy import Anatomy
-from interp.engine.rerouting import Reroute
+from interp.engine.norms import stream_like
+from interp.engine.rerouting import Route, reroute
+from interp.engine.rotary import position_arguments
 from interp.engine.sites import Site
 from interp.engine.taps import tap
 from interp.engine.variants import Patch, Variant, stage
@@ -86,8 +88,7 @@ class PackedPass:
 
     def _attention_half(self, stream: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """What the MLP reads, and the stream with attention added."""
-        device = self._base[f"resid_pre.{layer}"].device
-        stream = self._visit("resid_pre", layer, stream.to(device))
+        stream = self._visit("resid_pre", layer, stream)
         self._entering_changed = self._changed
         if (self._changed and "attention" not in self._frozen) or self._patched(layer, "q", "k", "v"):
             added = self._attend(stream, layer)
@@ -95,7 +96,7 @@ class PackedPass:
             self._project(stream, layer)
             if self._patched(layer, "z"):
                 z = self._visit("z", layer, self._cached("z", layer))
-                added = self._anatomy.part(self._family.attn_proj, layer)(z.flatten(1))
+                added = self._call(layer, z.flatten(1), self._family.attn_proj, self._family.attn_post_norm)
             else:
                 added = self._cached("attn_out", layer)
         middle = self._visit("resid_mid", layer, stream + self._visit("attn_out", layer, added))
@@ -105,9 +106,9 @@ class PackedPass:
         changed = self._entering_changed if self._anatomy.parallel else self._changed
         entering = self._visit("mlp_in", layer, entering)
         if (changed and "mlp" not in self._frozen) or self._patched(layer, "mlp_in", "mlp_pre", "mlp_post"):
-            norm, mlp = (self._anatomy.part(path, layer) for path in (self._family.mlp_norm, self._family.mlp))
+            family = self._family
             with self._tapped(layer, "mlp_pre", "mlp_post"):
-                added = mlp(norm(entering[None]))[0]
+                added = self._call(layer, entering, family.mlp_norm, *family.mlp_chain, family.mlp_post_norm)
         else:
             added = self._cached("mlp_out", layer)
         return self._visit("resid_post", layer, stream + self._visit("mlp_out", layer, added))
@@ -115,45 +116,52 @@ class PackedPass:
     def _project(self, stream: Tensor, layer: int) -> None:
         """Queries, keys and values that are to be read although attention itself is skipped."""
         if paths := {self._family.qkv[i] for i, kind in enumerate("qkv") if (kind, layer) in self._wanted}:
-            normalised = self._anatomy.part(self._family.attn_norm, layer)(stream[None])
+            normalised = self._call(layer, stream, self._family.attn_norm)
             with self._tapped(layer, "q", "k", "v"):
                 for path in paths:
-                    self._anatomy.part(path, layer)(normalised)
+                    self._call(layer, normalised, path)
+
+    def _call(self, layer: int, tokens: Tensor, *paths: str | None) -> Tensor:
+        """Put the tokens, as one row, through each of these parts that the family has."""
+        row = tokens[None]
+        for path in filter(None, paths):
+            row = self._anatomy.part(path, layer)(row)
+            row = row[0] if isinstance(row, tuple) else row  # experts come with their routing
+        return row[0].to(tokens.device)
 
     def _attend(self, stream: Tensor, layer: int) -> Tensor:
         anatomy, family = self._anatomy, self._family
-        extra = {}
-        if family.rotary is not None:
-            positions = self.tokens.position[None].to(stream.device)
-            extra["position_embeddings"] = anatomy.part(family.rotary)(stream[None], positions)
+        like = stream_like(anatomy, layer).to(stream.dtype)
+        positions = position_arguments(anatomy, layer, like, self.tokens.position[None])
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
             return self._attend_over_cache(route, layer, query, key, value, options), None
 
-        attention = anatomy.part(family.attn, layer)
-        route = Reroute(attention, attend)
+        route = reroute(anatomy, layer, attend)
         try:
             with self._tapped(layer, "q", "k", "v", "z"):
-                normalised = anatomy.part(family.attn_norm, layer)(stream[None])
-                return attention(hidden_states=normalised, attention_mask=None, **extra)[0][0]
+                normalised = self._call(layer, stream, family.attn_norm)[None].to(like.device)
+                output = anatomy.part(family.attn, layer)(hidden_states=normalised, attention_mask=None, **positions)
+                return self._call(layer, output[0][0], family.attn_post_norm).to(stream.device)
         finally:
             route.remove()
 
     def _attend_over_cache(
-        self, route: Reroute, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+        self, route: Route, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Float[Tensor, "1 token head d_head"]:
         """Each row's live keys and values go in among the unpatched ones of its earlier positions."""
         prompt, row, slot = self.tokens.rows
         position = self.tokens.position
         width = int(position.max()) + 1
-        keys, values = (self._base[f"{kind}.{layer}"][prompt, :width] for kind in ("rot_k", "v"))
+        keys, values = (self._base[f"{kind}.{layer}"][prompt, :width].to(key.device) for kind in ("rot_k", "v"))
         keys[row, position], values[row, position] = key[0].transpose(0, 1), value[0].transpose(0, 1)
         queries = query.new_zeros(len(prompt), int(slot.max()) + 1, query.shape[1], query.shape[3])
         queries[row, slot] = query[0].transpose(0, 1)
         query_positions = torch.zeros(queries.shape[:2], dtype=torch.long).index_put((row, slot), position)
         behind = query_positions[:, None, :, None] - torch.arange(width)
         mask = ((behind >= 0) & (behind < (options.get("sliding_window") or width))).to(query.device)
-        kernel = "eager" if route.implementation == "eager" else "sdpa"
+        beyond_sdpa = any(options.get(name) is not None for name in ("softcap", "s_aux"))
+        kernel = "eager" if route.implementation == "eager" or beyond_sdpa else "sdpa"
         if kernel == "eager":
             mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
         z, _ = route.kernel(kernel, *(x.transpose(1, 2) for x in (queries, keys, values)), mask, **options)
@@ -176,7 +184,7 @@ class PackedPass:
                 target = value[own] if patch.site.head is None else value[own, patch.site.head]
                 target[chosen] = patch.values[prompt[chosen], position[chosen]].to(value)
         if (kind, layer) in self._wanted:
-            self._seen[kind, layer] = value
+            self._seen[kind, layer] = value.to(self._anatomy.device)
         return value
 
     @contextmanager

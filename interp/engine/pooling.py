@@ -86,6 +86,8 @@ def _pooling_file(source: str, revision: str | None) -> Path | None:
     except RemoteEntryNotFoundError:
         return None
     except (LocalEntryNotFoundError, HfHubHTTPError, ValueError) as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:  # as a mirror says it
+            return None
         raise InterpError(
             f"The Hub cannot be asked how {source} pools ({first_line(error)[:80]}). "
             "Give pool='mean', 'first' or 'last'."

@@ -21,10 +21,27 @@ def product(
     """`x @ weight + bias`."""
     if not _suited(x, weight, bias):
         return torch.nn.functional.linear(x, weight.T, bias)
+    multiply = _FrozenProduct.apply if x.requires_grad and torch.is_grad_enabled() else _multiply
+    return multiply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     assert _ONEDNN is not None
     bias = None if bias is None else bias.contiguous()  # the operator ignores the strides of a bias
-    flat = _ONEDNN(x.reshape(-1, x.shape[-1]), weight.T, bias, "none", [], "")
-    return flat.view(*x.shape[:-1], -1)
+    return _ONEDNN(x, weight.T, bias, "none", [], "")
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """The operator has no derivative of its own. This gives it one for its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight.detach())
+        return _multiply(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return product(grad.contiguous(), ctx.saved_tensors[0].T), None, None
 
 
 class FastProducts(TorchFunctionMode):
@@ -51,10 +68,10 @@ def _suited(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if torch.is_autocast_enabled("cpu") or (bias is not None and bias.shape != weight.shape[1:]):
         return False
+    parameters = [weight] if bias is None else [weight, bias]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parameters):
+        return False
     return all(
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        for tensor in (x, weight, *([] if bias is None else [bias]))
+        type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+        for tensor in (x, *parameters)
     )

@@ -1,14 +1,16 @@
 """`Prompt`, and the many ways of writing one or several."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
+from interp.engine.audio import Audio
 from interp.errors import InterpError, suggest, warn
 
 Message = Mapping[str, Any]
-Content = str | Sequence[int] | Sequence[Message]
+Content = str | Sequence[int] | Sequence[Message] | Any
 Answer = str | int | Sequence[str | int]
 Score = Literal["first", "sequence"]
 
@@ -18,7 +20,7 @@ class Prompt:
     """`Prompt("The capital of France is", answer=" Paris", contrast=" Rome")`: an input, and what to score."""
 
     text: Content
-    """A string, token ids (fed unchanged) or chat messages."""
+    """A string, token ids (fed unchanged) or chat messages; or the image, sound or tensor that a model reads."""
     answer: Answer | None = None
     """The expected continuation, with its leading space, or a token id. A list means alternatives."""
     contrast: Answer | None = None
@@ -145,7 +147,18 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in value)
 
 
+def is_opaque(value: Any) -> bool:
+    """Whether it is for a model that does not read text: a path, a picture, a sound, or tensors other than ids."""
+    if isinstance(value, tuple | Mapping):
+        return any(hasattr(part, "shape") for part in (value.values() if isinstance(value, Mapping) else value))
+    if hasattr(value, "ndim"):
+        return value.ndim > 1 or "float" in str(value.dtype) or "int16" in str(value.dtype)
+    return isinstance(value, os.PathLike | Audio) or hasattr(value, "getbands")
+
+
 def _content(value: Any) -> Content:
+    if is_opaque(value):
+        return value
     value = _plain(value)
     if isinstance(value, str | list | tuple) and len(value) == 0:
         raise InterpError("A prompt is empty. Give it text; to run on a BOS token alone, pass that token's id.")

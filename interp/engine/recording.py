@@ -18,10 +18,10 @@ from interp.errors import InterpError
 class Wish:
     """What is wanted of a capture, besides its sites."""
 
+    to: torch.device
     at: At | None = None
     mean: bool = False
     grad: bool = False
-    to: torch.device | None = None
     batch_size: int | None = None
 
     @property
@@ -130,10 +130,10 @@ class Recorder(Listener):
         return self._targets.columns(feed)
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
-        to = self._wish.to or value.device
+        to = self._wish.to
         if feed is None:
-            self.untokened.append(on_path(value) if self.writes else value.detach().to(to, copy=True))
-            return self.untokened[-1].clone() if self.writes else value
+            self.untokened.append(on_path(value.to(to)) if self.writes else value.detach().to(to, copy=True))
+            return self.untokened[-1].to(value.device, copy=True) if self.writes else value
         picks = self._targets.picks(feed)
         source = value if self.writes else value.detach()
         if self._wish.mean:
@@ -148,7 +148,7 @@ class Recorder(Listener):
         # The pass goes on from the very tensor that the user gets, so its gradient is the whole gradient.
         shown = self._shown = on_path(self.result())
         by_slot = shown[:, None] if self._single else as_shown(shown, self.site)
-        return value.index_put((picks.batch, picks.column), by_slot[picks.row, picks.slot])
+        return value.index_put((picks.batch, picks.column), by_slot[picks.row, picks.slot].to(value.device))
 
     def result(self) -> Tensor:
         if self._shown is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp.engine.activations import Activations
 from interp.engine.checks import relative_gap, tolerance
 from interp.engine.edits import Edit
+from interp.engine.families import BUILT_IN
 from interp.engine.feed import Feed
 from interp.engine.foreign import user_hooks
 from interp.engine.packed import CACHED, PackedPass
@@ -110,6 +111,16 @@ class Replay:
                         patches.append(Patch(site, values, live[index]))
                 yield patches
 
+    def unpatched(self, site: Site) -> Float[Tensor, "prompt position *d"]:
+        """A site without any patch, for patches that are a function of it. Not to be changed."""
+        if not self.why_plain:
+            if site.kind == "resid_post" and site.layer is not None and site.layer + 1 < self._model.n_layers:
+                return self._base[Site("resid_pre", site.layer + 1)]
+            if site.kind in (*CACHED, "resid_post"):
+                return self._base[site]
+        with FastProducts():
+            return self._model.capture(self._prompts, site)[site]
+
     @cached_property
     def _base(self) -> Activations:
         with FastProducts():
@@ -117,7 +128,7 @@ class Replay:
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
-        with self._model.wiring.suspended(), evaluating(self._model.module), FastProducts():
+        with self._model.wiring.suspended(), evaluating(self._model.anatomy.module), FastProducts():
             yield
 
     def _checked(self, variants: Iterable[Variant]) -> Iterator[Variant]:
@@ -170,14 +181,24 @@ class Replay:
         model = self._model
         if model.anatomy.known_family is None:
             return "the model's family is not known"
-        hooked = set(user_hooks(model.module).values())
+        if model.anatomy.bridged:
+            return "a TransformerLens bridge computes attention in its own way"
+        if model.anatomy.family.norms_stream or not model.anatomy.causal:
+            return "the model is not a causal decoder"
+        if model.anatomy.rescales_positions(self._real.shape[1]):
+            return "at this length the model's rotation depends on the longest prompt"
+        hooked = set(user_hooks(model.anatomy.module).values())
         if failed := [check for check in model.check() if not check.passed]:
             return _HOOKED if hooked else str(failed[0])
         if model.edits:
             return "edits are active"
         if other := [site for site in self._sites if site.kind not in STEPS]:
             return f"'{other[0]}' is not one of a block's named sites"
-        return _HOOKED if hooked and not self._survives(hooked) else None
+        if hooked:
+            return None if self._survives(hooked) else _HOOKED
+        # The self-checks see a few tokens, and a family from outside may treat longer prompts in ways of its own.
+        trusted = model.anatomy.family == BUILT_IN.get(model.anatomy.model_type or "")
+        return None if trusted or self._survives(set()) else "a packed pass does not reproduce this model's output"
 
     def _survives(self, hooked: set[torch.nn.Module]) -> bool:
         """A packed pass may go around a block and its attention module, but calls whatever else is in a block.
@@ -191,7 +212,7 @@ class Replay:
         try:
             with self._bare():
                 final = PackedPass(self._model.anatomy, self._base, [Variant([same])], live[None]).final(self._readouts)
-        except (RuntimeError, IndexError):  # a hook that expects the usual shapes
+        except (RuntimeError, IndexError, TypeError):  # a hook or a module that expects the usual shapes
             return False
         unpatched = self._base[f"resid_post.{self._model.n_layers - 1}"][self._readouts]
         return relative_gap(final, unpatched) <= tolerance(self._model.precision)

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from interp.engine.anatomy import Anatomy
+
 _NAME = "interp"
 
 
@@ -43,6 +45,35 @@ class Reroute:
 
     def remove(self) -> None:
         self._module.config = self._config
+
+
+class MethodReroute:
+    """The same for an older module, which calls a method of its own and wants heads before positions."""
+
+    implementation = "eager"
+
+    def __init__(self, module: Any, name: str, attend: Callable[..., Any]) -> None:
+        def method(*args: Any) -> tuple[Tensor, Tensor | None]:
+            z, pattern = attend(*args)
+            return z.transpose(1, 2), pattern
+
+        self._module, self._name, self._own = module, name, getattr(module, name)
+        vars(module)[name] = method
+
+    def kernel(self, name: str, *args: Any, **options: Any) -> Any:
+        z, pattern = self._own(*args)
+        return z.transpose(1, 2), pattern
+
+    def remove(self) -> None:
+        del vars(self._module)[self._name]
+
+
+Route = Reroute | MethodReroute
+
+
+def reroute(anatomy: Anatomy, layer: int | None, attend: Callable[..., Any]) -> Route:
+    module, method = anatomy.part(anatomy.family.attn, layer), anatomy.family.attn_method
+    return Reroute(module, attend) if method is None else MethodReroute(module, method, attend)
 
 
 class _Rerouted:

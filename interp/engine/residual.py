@@ -56,11 +56,14 @@ def decompose(model: "Model", inputs: Any, site: str, at: At | None, folded: boo
     parts = {Component(kind): acts[kind] for kind in embeddings}
     for layer in attention_layers:
         attention, z = weights.attention(layer), acts[f"z.{layer}"]
+        scale = attention.output_scale(z)
         if folded:
-            z = z - attention.value_bias.repeat_interleave(attention.group, dim=0)
-        for head, written in enumerate(attention.write(z).unbind(-2)):
-            parts[Component("head", layer, head)] = written
-        parts[Component("attn_bias", layer)] = attention.output_bias(folded).expand_as(total)
+            z = z - attention.value_bias.repeat_interleave(attention.group, dim=0).to(z.device)
+        heads, bias = attention.write(z), attention.output_bias(folded).expand_as(total)
+        if scale is not None:
+            heads, bias = heads / scale[..., None, None], bias / scale[..., None]
+        parts |= {Component("head", layer, head): written for head, written in enumerate(heads.unbind(-2))}
+        parts[Component("attn_bias", layer)] = bias
         if layer in mlp_layers:
             parts[Component("mlp", layer)] = acts[f"mlp_out.{layer}"]
     vectors = torch.stack([part.to(total) for part in parts.values()], dim=-2)

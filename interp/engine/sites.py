@@ -12,6 +12,9 @@ INSIDE_ATTENTION = ("rot_q", "rot_k", *MAPS)
 NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_in", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
 """In the order a block computes them."""
 
+OUTPUT = "output"
+"""The path of the model itself: the first tensor that it returns."""
+
 _TOP_ALIASES = {
     "hook_embed": "embed",
     "embed.hook_out": "embed",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from interp.engine.anatomy import Anatomy
-from interp.engine.sites import Site
+from interp.engine.sites import OUTPUT, Site
 from interp.errors import InterpError
 
 Visit = Callable[[Tensor], Tensor]
@@ -18,7 +18,9 @@ Visit = Callable[[Tensor], Tensor]
 def tap(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
     """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass."""
     if site.path is not None:
-        return _on_output(anatomy.module.get_submodule(site.path), site, visit)
+        module = anatomy.submodule(site.path)
+        assert module is not None
+        return _on_output(module, site, visit)
     if site.kind == "logits":  # after any scaling or capping that follows the unembedding
         return _on_output(anatomy.module, site, visit)
     if site.layer is None:
@@ -27,24 +29,43 @@ def tap(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
         return _on_input(anatomy.blocks[site.layer], visit)
     if site.kind == "resid_post":
         return _on_output(anatomy.blocks[site.layer], site, visit)
+    return _within_block(anatomy, site, visit)
 
+
+def _within_block(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle:
     family = anatomy.family
+
+    def part(path: str | None) -> nn.Module:
+        return anatomy.part(path, site.layer)
+
+    def projection(path: str | None, point: str) -> nn.Module:
+        """In compatibility mode a bridge does some products itself, and calls only the projection's hook points."""
+        return getattr(part(path), point, part(path)) if anatomy.bridged else part(path)
+
+    mlp_entry = family.mlp_chain[0] if family.norms_stream else family.mlp_norm or family.mlp_chain[0]
     match site.kind:
         case "q" | "k" | "v":
-            projection = anatomy.part(family.qkv["qkv".index(site.kind)], site.layer)
-            return _on_output(projection, site, through(lambda x: anatomy.split_heads(site.kind, x), visit))
+            by_head = through(lambda x: anatomy.split_heads(site.kind, x), visit)
+            return _on_output(projection(family.qkv["qkv".index(site.kind)], "hook_out"), site, by_head)
         case "z":
             by_head = through(lambda x: x.unflatten(-1, (anatomy.n_heads, -1)), visit)
-            return _on_input(anatomy.part(family.attn_proj, site.layer), by_head)
+            return _on_input(projection(family.attn_proj, "hook_in"), by_head)
+        case "attn_out":
+            last = family.attn_proj if family.norms_stream else family.attn_post_norm or family.attn
+            return _on_output(part(last), site, visit)
+        case "resid_mid" if family.norms_stream:
+            return _on_output(part(family.attn_norm), site, visit)
         case "resid_mid":
-            return _on_input(anatomy.part(family.mlp_norm, site.layer), _in_place(visit))
+            return _on_input(part(mlp_entry), _in_place(visit))
         case "mlp_in":
-            return _on_input(anatomy.part(family.mlp_norm, site.layer), visit)
+            return _on_input(part(mlp_entry), visit)
+        case "mlp_pre":
+            gate = through(lambda x: x[..., : x.shape[-1] // 2], visit) if family.fuses_gate else visit
+            return _on_output(projection(family.mlp_in, "hook_out"), site, gate)
         case "mlp_post":
-            return _on_input(anatomy.part(family.mlp_proj, site.layer), visit)
+            return _on_input(projection(family.mlp_proj, "hook_in"), visit)
         case _:
-            path = {"attn_out": family.attn, "mlp_pre": family.mlp_in, "mlp_out": family.mlp}[site.kind]
-            return _on_output(anatomy.part(path, site.layer), site, visit)
+            return _on_output(part(family.mlp_post_norm or family.mlp_chain[-1]), site, visit)
 
 
 def through(view: Callable[[Tensor], Tensor], visit: Visit) -> Visit:
@@ -93,8 +114,8 @@ def _on_output(module: nn.Module, site: Site, visit: Visit) -> RemovableHandle:
             raise InterpError(f"'{site}' returned a {type(output).__name__} that holds no tensor.")
         if (changed := visit(tensors[key])) is tensors[key]:
             return output
-        if site.kind == "logits" and key != next(iter(tensors)):
-            raise InterpError("The model's loss would not see an edit of 'logits': compute it from the logits.")
+        if str(site) in ("logits", OUTPUT) and key != next(iter(tensors)):
+            raise InterpError(f"The model's loss would not see an edit of '{site}': compute it from the logits.")
         return _with_item(output, key, changed)
 
     return module.register_forward_hook(hook)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from interp.engine.prompts import Prompt, as_prompts, checked_chat
+from interp.engine.prompts import Prompt, as_prompts, checked_chat, is_opaque
 from interp.errors import InterpError, first_line
 
 
@@ -106,6 +106,8 @@ class Vocabulary:
 
     def _tokenize(self, prompt: Prompt, chat: Mapping[str, Any]) -> Tokenized:
         content: Any = prompt.text
+        if is_opaque(content):
+            raise InterpError(f"This model reads a string, token ids or chat messages, not {content!r:.80}.")
         if isinstance(content, str):
             tokenized = self._from_text(prompt, content, content, templated=False)
         elif _is_chat(prompt):
@@ -179,7 +181,7 @@ class Vocabulary:
 
 
 def _is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt.text[0], Mapping)
+    return isinstance(prompt.text, list) and isinstance(prompt.text[0], Mapping)
 
 
 def _check_spans(prompt: Prompt, length: int, unit: str) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.calls import Call, Pass
-from interp.engine.capturing import TensorRecorder
+from interp.engine.capturing_tensors import TensorRecorder
 from interp.engine.feed import PADDING, Feed
-from interp.engine.recording import Sheet, as_shown, take
+from interp.engine.recording import Sheet, Wish, as_shown, take
 from interp.engine.sites import MAPS, Site
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
@@ -36,9 +36,9 @@ class _Rows:
 class _Watcher(Listener):
     keeps_state = True
 
-    def __init__(self, site: Site, watch: "Watch") -> None:
+    def __init__(self, site: Site, watch: "Watch", device: torch.device) -> None:
         super().__init__(site)
-        self._watch = watch
+        self._watch, self._device = watch, device
         self.chunks: list[tuple[Tensor, Tensor, Tensor]] = []
         """Rows, positions and values."""
 
@@ -56,7 +56,7 @@ class _Watcher(Listener):
                 raise InterpError(f"'{self.site}' gave shape {list(value.shape)}, not [batch, position, ...].")
             return value  # a submodule called on its own
         batch, column = (feed.positions >= rows.known[:, None]).nonzero(as_tuple=True)
-        taken = take(value.detach(), self.site, feed, batch, column)
+        taken = take(value.detach(), self.site, feed, batch, column).to(self._device)
         self.chunks.append((batch + rows.first_row, feed.positions[batch, column], taken))
         self._watch.invalidate()
         return value
@@ -76,12 +76,15 @@ class Watch(Mapping[str, Tensor]):
         self._built: Activations | None = None
         self.latest: _Rows | None = None
         self.listeners: list[Any] = [
-            _Watcher(site, self) if model.anatomy.reads_tokens else TensorRecorder(site) for site in sites
+            _Watcher(site, self, model.device)
+            if model.anatomy.follows_calls
+            else TensorRecorder(site, Wish(model.device))
+            for site in sites
         ]
 
     @property
     def activations(self) -> Activations:
-        if not self._model.anatomy.reads_tokens:
+        if not self._model.anatomy.follows_calls:
             return self._gather_tensors()
         if self._built is None:
             self._built = self._gather_tokens()

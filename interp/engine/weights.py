@@ -14,65 +14,16 @@ from typing import Any
 import torch
 from einops import einsum
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from interp.engine.anatomy import Anatomy
+from interp.engine.norms import HeadNorm, Norm, read_head_norm, read_norm, stream_like
 from interp.engine.products import product
+from interp.engine.projections import Projection, exact, read_linear, read_parameter
+from interp.engine.rotary import Rotary, read_rotary
 from interp.engine.sites import Site
+from interp.engine.softmax import Softmax, capped
 from interp.errors import InterpError
-
-
-@dataclass(frozen=True)
-class Projection:
-    """`x @ weight + bias`."""
-
-    weight: Float[Tensor, "*head d_in d_out"]
-    bias: Float[Tensor, "*head d_out"]
-
-
-@dataclass(frozen=True)
-class Norm:
-    gain: Float[Tensor, "d_model"]
-    shift: Float[Tensor, "d_model"]
-    eps: float
-    centres: bool
-
-    def centre(self, x: Tensor, dim: int = -1) -> Tensor:
-        """Remove the mean, which LayerNorm never sees. RMSNorm does see it, so there this does nothing."""
-        return x - x.mean(dim, keepdim=True) if self.centres else x
-
-    def scale(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "..."]:
-        """The number that the norm divides this residual by."""
-        return (self.centre(x.to(self.gain)).square().mean(-1) + self.eps).sqrt()
-
-    def normalise(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
-        return self.centre(x.to(self.gain)) / self.scale(x)[..., None]
-
-    def fold(self, reader: Projection) -> Projection:
-        weight = self.centre(self.gain[:, None] * reader.weight, dim=-2)
-        return Projection(weight, reader.bias + self.shift @ reader.weight)
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """The rotation of queries and keys at each position. Dimension i pairs with i + r/2 of the first r."""
-
-    cos: Float[Tensor, "position r"]
-    sin: Float[Tensor, "position r"]
-
-    def quarter_turn(self, x: Float[Tensor, "... d_head"]) -> Float[Tensor, "... r"]:
-        """What the sines multiply."""
-        first, second = x[..., : self.cos.shape[-1]].chunk(2, dim=-1)
-        return torch.cat([-second, first], dim=-1)
-
-    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, rest: Tensor | float = 1.0) -> Tensor:
-        """Rotate by any tables, such as a weighted sum of positions; `rest` scales the other dimensions."""
-        r = self.cos.shape[-1]
-        return torch.cat([x[..., :r] * cos + self.quarter_turn(x) * sin, x[..., r:] * rest], dim=-1)
-
-    def rotate(self, x: Float[Tensor, "... d_head"], at: int | slice = slice(None)) -> Tensor:
-        """Rotate `x` as at one position, or `[..., position, d_head]` as at each."""
-        return self.mix(x, self.cos[at].to(x), self.sin[at].to(x))
 
 
 class AttentionWeights:
@@ -81,10 +32,16 @@ class AttentionWeights:
     def __init__(self, anatomy: Anatomy, layer: int) -> None:
         self._anatomy, self._layer = anatomy, layer
         self._by_head: dict[str, tuple[Tensor, Tensor]] = {}
-        self.norm = _norm(anatomy, anatomy.family.attn_norm, layer)
+        self.norm = read_norm(anatomy, anatomy.family.attn_norm, layer)
         attention: Any = anatomy.part(anatomy.family.attn, layer)
-        self.scale: float = getattr(attention, "scaling", anatomy.d_head**-0.5)
-        """What `q @ k` is multiplied by."""
+        attention = getattr(attention, "original_component", attention)
+        self.scale: float = (
+            1.0 if anatomy.family.scales_queries else getattr(attention, "scaling", anatomy.d_head**-0.5)
+        )
+        """What `rot_q @ rot_k` is multiplied by."""
+        self._cap = getattr(attention, "attn_logit_softcapping", None)
+        self._window = getattr(attention, "sliding_window", getattr(anatomy.config, "sliding_window", None))
+        self._sinks = read_parameter(attention, "sinks")
         self.group = anatomy.n_heads // anatomy.n_kv_heads
         """Query head h reads key/value head `h // group`."""
 
@@ -96,18 +53,32 @@ class AttentionWeights:
         return self.norm.fold(self._reader("k", kv_head))
 
     def value(self, kv_head: int | None = None) -> Projection:
-        """Its bias is zero: see `value_bias`."""
+        """Its bias is zero, unless there are sinks: see `value_bias`."""
         folded = self.norm.fold(self._reader("v", kv_head))
-        return Projection(folded.weight, torch.zeros_like(folded.bias))
+        return Projection(folded.weight, torch.zeros_like(folded.bias)) if self._sinks is None else folded
+
+    def head_norm(self, kind: str) -> HeadNorm:
+        """What turns the site `q` or `k` into `rot_q` or `rot_k`, but for the rotation."""
+        return read_head_norm(self._anatomy, kind, self._layer)
+
+    def softmax(self, head: int) -> Softmax:
+        return Softmax(
+            self._cap, self._window, None if self._sinks is None else exact(self._sinks[head]).to(self.norm.gain)
+        )
 
     def output(self) -> Projection:
-        """`W_O` as `[head, d_head, d_model]`, and the layer's one bias."""
+        """`W_O` as `[head, d_head, d_model]`, and the layer's one bias. Both include the gain of any post-norm."""
         return Projection(self.norm.centre(self._output.weight), self.output_bias())
 
     @cached_property
     def value_bias(self) -> Float[Tensor, "kv_head d_head"]:
-        """The constant part of the site `v`, which has been moved into the output bias."""
+        """The constant part of the site `v`, which has been moved into the output bias.
+
+        That rests on weights that sum to one, so with sinks nothing is moved.
+        """
         reader = self._reader("v", None)
+        if self._sinks is not None:
+            return torch.zeros_like(reader.bias)
         if not self.norm.centres:
             return reader.bias
         shifted = self.norm.shift @ reader.weight.transpose(0, 1).flatten(1)
@@ -120,9 +91,27 @@ class AttentionWeights:
         return self.norm.centre(self._output.bias + constant @ self._output.weight.flatten(0, 1))
 
     def write(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... head d_model"]:
-        """What each head adds to the residual, by the model's own `W_O`: no bias, and not centred."""
+        """Each head's output through `W_O`, before `output_scale` divides it: no bias, and not centred."""
         weight = self._output.weight
         return einsum(z.to(weight), weight, "... head d_head, head d_head d_model -> ... head d_model")
+
+    def output_scale(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "..."] | None:
+        """What a norm after attention divides the layer's output by; None where there is no such norm."""
+        if self.post_norm is None:
+            return None
+        raw = self._raw_output
+        return self.post_norm.scale(product(z.flatten(-2).to(raw.weight), raw.weight, raw.bias))
+
+    def change(self, z: Float[Tensor, "... head d_head"], by: Tensor) -> Float[Tensor, "... head d_model"]:
+        """How each head's part of `attn_out` changes when `z` moves `by` so much. The parts add up to the whole."""
+        if self.post_norm is None:
+            return self.write(by)
+        share = self._output.bias / self._anatomy.n_heads  # a post-norm scales the bias too
+        after, before = (
+            (self.write(x) + share) / self.output_scale(x)[..., None, None]  # type: ignore[index]
+            for x in (z + by, z)
+        )
+        return after - before
 
     def compose(self, reader: Float[Tensor, "d_model d_out"]) -> Float[Tensor, "head d_head d_out"]:
         """`W_O @ reader`: how a later, folded reader sees each head's `z`."""
@@ -130,14 +119,27 @@ class AttentionWeights:
         return product(weight.flatten(0, 1), reader.to(weight)).unflatten(0, weight.shape[:2])
 
     @cached_property
+    def post_norm(self) -> Norm | None:
+        """What the layer's output goes through before it is added."""
+        path = self._anatomy.family.attn_post_norm
+        return None if path is None else read_norm(self._anatomy, path, self._layer)
+
+    @cached_property
+    def _raw_output(self) -> Projection:
+        raw = _linear(self._anatomy, self._anatomy.family.attn_proj, self._layer)
+        return Projection(exact(raw.weight), exact(raw.bias))
+
+    @cached_property
     def _output(self) -> Projection:
-        raw = _linear(self._anatomy.part(self._anatomy.family.attn_proj, self._layer))
-        return Projection(_exact(raw.weight).unflatten(0, (self._anatomy.n_heads, -1)), _exact(raw.bias))
+        weight, bias = self._raw_output.weight, self._raw_output.bias
+        if self.post_norm is not None:
+            weight, bias = weight * self.post_norm.gain, bias * self.post_norm.gain
+        return Projection(weight.unflatten(0, (self._anatomy.n_heads, -1)), bias)
 
     def _reader(self, kind: str, head: int | None) -> Projection:
         anatomy = self._anatomy
         if kind not in self._by_head:
-            raw = _linear(anatomy.part(anatomy.family.qkv["qkv".index(kind)], self._layer))
+            raw = _linear(anatomy, anatomy.family.qkv["qkv".index(kind)], self._layer)
             self._by_head[kind] = (
                 anatomy.split_heads(kind, raw.weight).transpose(0, 1),
                 anatomy.split_heads(kind, raw.bias),
@@ -146,7 +148,7 @@ class AttentionWeights:
         if head is not None:
             anatomy.check_head(Site(kind, self._layer), head)
             weight, bias = weight[head], bias[head]
-        return Projection(_exact(weight), _exact(bias))
+        return Projection(exact(weight), exact(bias))
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,10 @@ class MLPWeights:
     linear: Projection | None
     """In a gated MLP, the branch that the activation multiplies."""
     output: Projection
+    raw_output: Projection
+    """The same, not centred."""
+    post_norm: Norm | None
+    """What the output goes through before it is added."""
 
 
 class Unembedding:
@@ -165,18 +171,26 @@ class Unembedding:
     def __init__(self, anatomy: Anatomy) -> None:
         if anatomy.unembed is None:
             raise InterpError(f"This needs logits, but {anatomy.refused['logits']}.")
-        self.norm = _norm(anatomy, anatomy.family.final_norm, None)
-        self._raw = _linear(anatomy.unembed)
+        self.norm = read_norm(anatomy, anatomy.family.final_norm, None)
+        self._raw = read_linear(anatomy.unembed, stream_like(anatomy, -1))
         self.vocab_size = self._raw.weight.shape[1]
+        # Gemma 3's multimodal head ignores the cap in its text configuration.
+        self.cap: float | None = getattr(anatomy.module.config, "final_logit_softcapping", None)
+        """A soft cap on the logits. `logits` applies it; the other methods are linear, and do not."""
 
     def folded(self, tokens: Sequence[int] | Tensor | None = None) -> Projection:
         """`[d_model, token]` for these tokens, or for all. It is not centred over the vocabulary."""
-        index: Any = slice(None) if tokens is None else torch.as_tensor(tokens)
-        return self.norm.fold(Projection(_exact(self._raw.weight[:, index]), _exact(self._raw.bias[index])))
+        return self.norm.fold(self._columns(slice(None) if tokens is None else torch.as_tensor(tokens)))
 
-    def logits(self, residual: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
-        """What the model would output if this were its last residual."""
-        return self.read(self.norm.normalise(residual))
+    def logits(
+        self, residual: Float[Tensor, "... d_model"], tokens: Sequence[int] | None = None
+    ) -> Float[Tensor, "... vocab"]:
+        """What the model would output, for these tokens or for all, if this were its last residual."""
+        normalised = self.norm.normalise(residual)
+        if tokens is None:
+            return capped(self.read(normalised), self.cap)
+        reader = self.folded(tokens)
+        return capped(normalised @ reader.weight + reader.bias, self.cap)
 
     def read(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """`x̂ @ W_U + b_U`, for an input that has been divided by the norm's scale already."""
@@ -197,12 +211,17 @@ class Unembedding:
         used = weights.nonzero()[:, 0]
         if len(used) > len(weights) // 8:
             return Projection(weights @ self._whole.weight.T, weights @ self._whole.bias)
-        weights, rows = weights[used], _exact(self._raw.weight.T[used])
-        return Projection(weights @ rows, weights @ _exact(self._raw.bias[used]))
+        weights, columns = weights[used], self._columns(used)
+        return Projection(weights @ columns.weight.T, weights @ columns.bias)
+
+    def _columns(self, tokens: Tensor | slice) -> Projection:
+        raw = self._raw
+        index = tokens.to(raw.weight.device) if isinstance(tokens, Tensor) else tokens
+        return Projection(raw.weight.T[index].T.to(self.norm.gain), raw.bias[index].to(self.norm.gain))
 
     @cached_property
     def _whole(self) -> Projection:
-        return Projection(_exact(self._raw.weight), _exact(self._raw.bias))
+        return self._columns(slice(None))
 
 
 class Weights:
@@ -216,52 +235,34 @@ class Weights:
 
     def mlp(self, layer: int) -> MLPWeights:
         anatomy, family, layer = self._anatomy, self._anatomy.family, self._anatomy.check_layer(layer)
-        norm = _norm(anatomy, family.mlp_norm, layer)
+        if family.mlp_in is None:
+            raise InterpError(f"This model has no MLP weights to view: {anatomy.refused['mlp_pre']}.")
+        norm = read_norm(anatomy, family.mlp_norm, layer)
 
-        def exact(path: str) -> Projection:
-            raw = _linear(anatomy.part(path, layer))
-            return Projection(_exact(raw.weight), _exact(raw.bias))
+        def read(path: str | None, half: int | None = None) -> Projection:
+            raw = _linear(anatomy, path, layer)
+            weight, bias = (exact(x if half is None else x.chunk(2, dim=-1)[half]) for x in (raw.weight, raw.bias))
+            return Projection(weight, bias)
 
-        linear = None if family.mlp_linear is None else norm.fold(exact(family.mlp_linear))
-        output = exact(family.mlp_proj)
-        output = Projection(norm.centre(output.weight), norm.centre(output.bias))
-        return MLPWeights(norm, norm.fold(exact(family.mlp_in)), linear, output)
+        gate, other = (0, 1) if family.fuses_gate else (None, None)
+        linear = None if family.mlp_linear is None else norm.fold(read(family.mlp_linear, other))
+        raw = read(family.mlp_proj)
+        output = Projection(norm.centre(raw.weight), norm.centre(raw.bias))
+        post_norm = None if family.mlp_post_norm is None else read_norm(anatomy, family.mlp_post_norm, layer)
+        return MLPWeights(norm, norm.fold(read(family.mlp_in, gate)), linear, output, raw, post_norm)
 
     def unembedding(self) -> Unembedding:
         return Unembedding(self._anatomy)
 
     def final_norm(self) -> Norm:
-        return _norm(self._anatomy, self._anatomy.family.final_norm, None)
+        return read_norm(self._anatomy, self._anatomy.family.final_norm, None)
 
-    def rotary(self, length: int) -> Rotary | None:
-        """The model's own rotation of the first `length` positions; None if it has none."""
-        if (path := self._anatomy.family.rotary) is None:
-            return None
-        like = next(self._anatomy.blocks[0].parameters()).detach()
-        cos, sin = self._anatomy.part(path).forward(like, torch.arange(length, device=like.device)[None])
-        return Rotary(_exact(cos[0]), _exact(sin[0]))
+    def rotary(self, length: int, layer: int) -> Rotary | None:
+        """The model's own rotation of the first `length` positions in a layer; None if it has none."""
+        layer = self._anatomy.check_layer(layer)
+        return read_rotary(self._anatomy, layer, length, stream_like(self._anatomy, layer).to(self._anatomy.device))
 
 
-def _exact(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _linear(module: Any) -> Projection:
-    """The module's own parameters as `[d_in, d_out]`, not copied."""
-    from transformers.pytorch_utils import Conv1D
-
-    weight = module.weight if isinstance(module, nn.Linear | Conv1D) else None
-    if weight is None or weight.is_meta or not weight.is_floating_point() or weight.element_size() < 2:
-        raise InterpError(
-            f"Weight views need plain weights in memory, but this {type(module).__name__} is wrapped, "
-            "quantised or offloaded. Captures and edits still work."
-        )
-    weight = weight.detach() if isinstance(module, Conv1D) else weight.detach().T
-    return Projection(weight, weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias.detach())
-
-
-def _norm(anatomy: Anatomy, path: str, layer: int | None) -> Norm:
-    module: Any = anatomy.part(path, layer)
-    gain, shift = _exact(module.weight), getattr(module, "bias", None)
-    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-    return Norm(gain, torch.zeros_like(gain) if shift is None else _exact(shift), eps, anatomy.family.norm == "layer")
+def _linear(anatomy: Anatomy, path: str | None, layer: int) -> Projection:
+    raw = read_linear(anatomy.part(path, layer), stream_like(anatomy, layer))
+    return Projection(raw.weight.to(anatomy.device), raw.bias.to(anatomy.device))

@@ -5,8 +5,9 @@ and then the readers, so a reader always sees the edited value.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from interp.engine.anatomy import Anatomy
 from interp.engine.attention import AttentionTap
+from interp.engine.bridged_attention import BridgedAttentionTap
 from interp.engine.calls import CallFollower, Pass
 from interp.engine.feed import Feed
 from interp.engine.foreign import let_collectors_run_last
@@ -44,12 +46,20 @@ class Listener:
         """See `[batch, column, ...]`; without a feed, a tensor whose axes are not known to be tokens."""
         return value
 
+    def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:
+        """See a tensor whose axes are not tokens. `rows` tells only which prompts its first axis may stand for."""
+        return self.visit(value, None)
+
     def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
         """The only columns that it needs to see, for sites where the others cost something; None for all."""
         return None
 
     def start(self, current: Pass) -> None:
         """A pass of the user's own begins."""
+
+
+Layout = Callable[[int, int], Feed | None]
+"""For a batch that is not tokens: the feed of a tensor of so many rows and columns, if those are its positions."""
 
 
 class _Finished(BaseException):
@@ -68,6 +78,7 @@ class Wiring:
         self._follower: CallFollower | None = None
         self._feed: Feed | None = None
         self._logit_feed: Feed | None = None
+        self._layout: Layout | None = None
         self._visits: Counter[Listener] = Counter()
         self._awaited: set[Listener] = set()
         self._proven: set[tuple[Site, bool]] = set()
@@ -113,7 +124,7 @@ class Wiring:
             self._rewire(active)
 
     def run(
-        self, feed: Feed | None, args: Sequence[Any], kwargs: dict[str, Any], until: Sequence[Listener] = ()
+        self, feed: Feed | Layout | None, args: Sequence[Any], kwargs: dict[str, Any], until: Sequence[Listener] = ()
     ) -> Any:
         """One pass of our own. With `until`, it ends as soon as those listeners have all been visited."""
         if self.ours:
@@ -121,7 +132,8 @@ class Wiring:
         # A module named by its path may run several times in a pass, or never, which only a whole pass can show.
         editors = (listener for _, listener in self._listeners if listener.edit is not None)
         by_path = {(one.site, one.edit is None) for one in (*until, *editors) if one.site.path is not None}
-        self.ours, self._feed, self._logit_feed = True, feed, None
+        self.ours, self._logit_feed = True, None
+        self._feed, self._layout = (feed, None) if isinstance(feed, Feed) else (None, feed)
         self._visits.clear()
         self._awaited = set(until) if by_path <= self._proven else set()
         try:
@@ -132,7 +144,7 @@ class Wiring:
         except _Finished:
             return None
         finally:
-            self.ours, self._feed, self._awaited = False, None, set()
+            self.ours, self._feed, self._layout, self._awaited = False, None, None, set()
 
     @contextmanager
     def unembedding_only(self, columns: Int[Tensor, "batch chosen"]) -> Iterator[None]:
@@ -155,7 +167,7 @@ class Wiring:
         if not listeners and self._follower is not None:
             self._follower.remove()
             self._follower, self._feed = None, None
-        if listeners and self._follower is None and self._anatomy.reads_tokens:
+        if listeners and self._follower is None and self._anatomy.follows_calls:
             self._follower = CallFollower(self._anatomy, lambda: self.ours, self._refuse_beams, self._start, self._end)
 
         inside = defaultdict(list)
@@ -163,15 +175,17 @@ class Wiring:
         ordered = sorted(listeners, key=lambda entry: (entry[1].site.kind == "mlp_in", entry[1].edit is None))
         for anatomy, listener in ordered:
             if listener.attends or listener.site.kind in INSIDE_ATTENTION:
-                inside[anatomy.part(anatomy.family.attn, listener.site.layer)].append(listener)
+                inside[listener.site.layer].append((anatomy, listener))
             else:
                 self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener)))
                 let_collectors_run_last(self._handles[-1].hooks_dict_ref())
-        if listeners and not self._anatomy.reads_tokens:
+        if listeners and not self._anatomy.follows_calls:
             self._handles.append(self._anatomy.module.register_forward_pre_hook(self._enter_module))
             self._handles.append(self._anatomy.module.register_forward_hook(self._leave_module, always_call=True))
-        for module, waiting in inside.items():
-            self._handles.append(AttentionTap(module, waiting, lambda: self._feed, self._deliver))
+        for layer, entries in inside.items():
+            anatomy, waiting = entries[0][0], [listener for _, listener in entries]
+            kind = BridgedAttentionTap if anatomy.bridged else AttentionTap
+            self._handles.append(kind(anatomy, layer, waiting, self._feed_of_attention, self._deliver))
 
     def _arrive(self, listener: Listener, value: Tensor) -> Tensor:
         """Work out what a hooked tensor's axes are, and show it to the listener."""
@@ -180,14 +194,30 @@ class Wiring:
             batch, columns = feed.positions.shape
             if value.ndim >= 3 and value.shape[1] == columns and value.shape[0] in (1, batch):
                 tokens = value.expand(batch, *value.shape[1:])  # position embeddings are shared by the rows
-            elif value.ndim == 2 and len(value) == batch * columns and columns > 1:
+            elif value.ndim == 2 and len(value) == batch * columns and (columns > 1 or listener.site.path is None):
                 tokens = value.unflatten(0, (batch, columns))
             else:
                 return self._deliver(listener, value, None)
             changed = self._deliver(listener, tokens, feed)
             return value if changed is tokens else changed.flatten(0, 1) if value.ndim == 2 else changed
-        sequence = not self._anatomy.reads_tokens and value.ndim >= 3
-        return self._deliver(listener, value, Feed.unpadded(*value.shape[:2]) if sequence else None)
+        is_map = value.ndim == 4 and listener.site.path is not None and self._anatomy.convolves
+        sequence = not self._anatomy.reads_tokens and value.ndim >= 3 and not is_map
+        return self._deliver(listener, value, (self._layout or Feed.unpadded)(*value.shape[:2]) if sequence else None)
+
+    def _feed_of_attention(self, batch: int, columns: int) -> Feed:
+        feed = self._feed
+        if feed is None and not self._anatomy.reads_tokens:
+            feed = (self._layout or Feed.unpadded)(batch, columns)
+        if feed is None:
+            raise InterpError("Sites inside attention need a call to the whole model, not to one of its layers.")
+        return feed
+
+    def _rows(self, count: int) -> Feed:
+        """One column for each prompt of the pass."""
+        feed = self._feed or (self._layout and self._layout(count, 0))
+        if feed is None or len(feed.rows) != count:
+            return Feed.unpadded(count, 1)
+        return replace(Feed.unpadded(count, 1), rows=feed.rows, lengths=[1] * len(feed.all_lengths))
 
     def _deliver(self, listener: Listener, value: Tensor, feed: Feed | None, one_head: bool = False) -> Tensor:
         self._visits[listener] += 1
@@ -197,7 +227,9 @@ class Wiring:
                 "Name a module around it that runs once."
             )
         head = listener.site.head
-        if head is None or one_head:
+        if feed is None and head is None:
+            value = listener.visit_whole(value, self._rows(len(value) if value.ndim else 1))
+        elif head is None or one_head:
             value = listener.visit(value, feed)
         else:
             value = through(lambda heads: heads[:, :, head], lambda part: listener.visit(part, feed))(value)

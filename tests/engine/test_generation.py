@@ -84,6 +84,24 @@ def test_rows_stop_on_their_own(tiny):
     assert_near(out.activations["resid_post.1"], free.activations["resid_post.1"][:, : mask.shape[1]] * mask[..., None])
 
 
+@pytest.mark.parametrize(("family", "use_cache"), [("gpt2", True), ("gemma2", True), ("llama", False)])
+def test_rows_that_have_ended_leave_the_batch_and_the_others_go_on_unchanged(family, use_cache):
+    model, sizes = tiny_model(family), []
+    options = {"max_new_tokens": 9, "capture": ["z.2", "pattern.1"], "temperature": 5.0, "seed": 0}
+    with model.edit(interp.Add("resid_post.0", random_vector(3, 32))):
+        free = model.generate(ROWS, **options)
+        stops = [free.token_ids[0][1], free.token_ids[1][4]]
+        with model.anatomy.blocks[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+            out = model.generate(ROWS, stop_ids=stops, use_cache=use_cache, **options)
+    assert sizes[0] == 3 > sizes[-1]
+    for row, ids in enumerate(free.token_ids):
+        count = min([ids.index(stop) + 1 for stop in stops if stop in ids], default=9)
+        assert out.token_ids[row] == ids[:count]
+        assert_near(out.activations["z.2"][row, :count], free.activations["z.2"][row, :count])
+        keys = len(ROWS[row]) + count
+        assert_near(*(one.activations["pattern.1"][row, :, :count, :keys] for one in (out, free)))
+
+
 def test_a_seeded_sample_does_not_depend_on_its_batch(tiny):
     state = torch.get_rng_state()
     batch = tiny.generate([*ROWS, ROWS[0]], temperature=2.0, seed=3).token_ids

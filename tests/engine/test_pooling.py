@@ -26,7 +26,6 @@ def test_pooling_leaves_out_the_padding(tiny, site):
         ("z.0", {"pool": "last", "at": 0}, "takes no `at`"),
         ("pattern.0", {"pool": "mean"}, "key axis"),
         ("z.0", {"pool": "mean", "grad": True}, "no gradient"),
-        ("z.0", {"to": "cpu", "grad": True}, "cannot move"),
         ("z.0", {"to": "gpu"}, "not available"),
     ],
 )

@@ -129,15 +129,13 @@ def test_module_paths_are_sites():
 
 
 def test_an_unknown_family_keeps_blocks_and_says_what_is_missing():
-    config = transformers.OPTConfig(
-        vocab_size=97, hidden_size=16, word_embed_proj_dim=16, ffn_dim=24, num_hidden_layers=2, num_attention_heads=2
-    )
-    module = transformers.OPTForCausalLM(config).eval()
+    config = transformers.XGLMConfig(vocab_size=97, d_model=16, ffn_dim=24, num_layers=2, attention_heads=2)
+    module = transformers.XGLMForCausalLM(config).eval()
     model = interp.load(module)
-    acts = model.capture(ROWS, ["resid_post.0", "model.decoder.layers.0.fc1"])
-    assert acts["model.decoder.layers.0.fc1"].shape == (3, 7, 24)
+    acts = model.capture(ROWS, ["resid_post.0", "model.layers.0.fc1"])
+    assert acts["model.layers.0.fc1"].shape == (3, 7, 24)
     expected = module(torch.tensor(ROWS[1:2]), output_hidden_states=True).hidden_states[1].detach()
     assert_near(acts["resid_post.0"][1:2, :3], expected)
     for refused in (lambda: model.capture(ROWS, "z.0"), lambda: interp.trace(model, ROWS[0], "acc")):
-        with pytest.raises(interp.InterpError, match="'opt' is not a family"):
+        with pytest.raises(interp.InterpError, match="'xglm' is not a family"):
             refused()

@@ -17,7 +17,7 @@ from interp.analyzers.acc.tracer import Tracer
 from interp.analyzers.acc.view import ACCResult
 from interp.analyzers.predictions import record_prediction
 from interp.analyzers.spreading import Spread
-from interp.engine import Answers, Model, Prompt, Tokenized
+from interp.engine import Answers, Model, Prompt, Tokenized, capped
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import mean_interval
@@ -97,8 +97,10 @@ class ACC:
         return ACCResult.of(self, model, tokenized, circuits=circuits)
 
     def _circuit(self, model: Model, prompt: Tokenized, answers: Answers) -> dict[str, Any]:
-        stream, rule = Stream(model, prompt), Quadrature.trapezoid(self.ig_steps, model.device)
-        logits = stream.logits
+        stream = Stream(model, prompt)
+        rule, unembedding = Quadrature.trapezoid(self.ig_steps, stream.device), stream.unembedding
+        uncapped = unembedding.read(unembedding.norm.normalise(stream.residual(model.n_layers)[-1]))
+        logits = capped(uncapped, unembedding.cap)
         if self.top_k or self.top_p:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
         answers, prediction = record_prediction(model, prompt, answers, logits)
@@ -108,11 +110,11 @@ class ACC:
         def node(component: int) -> Node:
             return stream.node(component, layers, stream.length, stream.length - 1)
 
-        seeds = self._seeds(stream, layers, seeding, answers, rule, node)
+        seeds = self._seeds(stream, uncapped, layers, seeding, answers, rule, node)
         random = np.random.default_rng(self.seed)
         shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))
         frame = self.signal_frame if self.signals else None
-        tracer = Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(model.device), frame)
+        tracer = Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(stream.device), frame)
         tracer.grow((node(component), weight) for component, weight in seeds.weights.items())
         return {
             "token_ids": prompt.ids,
@@ -125,9 +127,16 @@ class ACC:
         }
 
     def _seeds(
-        self, stream: Stream, layers: int, seeding: str, answers: Answers, rule: Quadrature, node: Callable[[int], Node]
+        self,
+        stream: Stream,
+        uncapped: Tensor,
+        layers: int,
+        seeding: str,
+        answers: Answers,
+        rule: Quadrature,
+        node: Callable[[int], Node],
     ) -> Seeds:
-        unembedding, last = stream.model.weights.unembedding(), stream.residual(layers)[-1]
+        unembedding, last = stream.unembedding, stream.residual(layers)[-1]
         if self.direction is not None:
             if self.direction.shape != last.shape:
                 raise InterpError(f"acc.direction has shape {list(self.direction.shape)}, not {list(last.shape)}.")
@@ -138,11 +147,14 @@ class ACC:
             return stream.read_last(layers, direction.to(last) / scale)
 
         if seeding == "linear":
-            return linear_seeds(contributions(unembedding.direction(answers.readout(unembedding.vocab_size))))
+            readout = answers.readout(unembedding.vocab_size)
+            if unembedding.cap is not None and not answers.contrast:  # under a cap, a common shift does matter
+                readout += 1 / len(readout)
+            return linear_seeds(contributions(unembedding.direction(readout)))
         return probability_seeds(
             unembedding,
             last / scale,
-            stream.logits,
+            uncapped,
             answers.answer_ids,
             self.tau,
             rule,
@@ -150,9 +162,9 @@ class ACC:
             lambda component: stream.vector(node(component)) / scale,
         )
 
-    def _threshold(self, dest: int) -> float:
+    def _threshold(self, dest: int, visible: int) -> float:
         if self.threshold is None:
-            return min(1.0, self.threshold_scale / (dest + 1))
+            return min(1.0, self.threshold_scale / visible)
         return self.threshold(dest) if callable(self.threshold) else self.threshold
 
     def _control(self, tracer: Tracer) -> dict[str, Any] | None:

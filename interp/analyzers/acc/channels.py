@@ -31,7 +31,7 @@ def decompose(w_q: Float[Tensor, "d_model d_head"], w_k: Float[Tensor, "d_model 
 def _triangular_factor(weight: Float[Tensor, "d_model d_head"]) -> Float[Tensor, "d_head d_head"]:
     """Cholesky of the Gram matrix: several times faster than QR, and in float64 as good for float32 weights."""
     factor, failed = torch.linalg.cholesky_ex(weight.T @ weight, upper=True)
-    if failed or factor.diagonal().min() < 1e-6 * factor.diagonal().max():
+    if failed or not (factor.diagonal() > 1e-6 * weight.norm(dim=0)).all():
         raise InterpError("its query or key weights do not have full rank, so its channels are not defined")
     return factor
 

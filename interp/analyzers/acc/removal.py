@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.engine import Softmax
+
 _FIRST_TRY = 48
 """Nearly every side is settled within this many removals."""
 
@@ -33,16 +35,18 @@ class Removal:
     """The attention weight after each removal."""
 
 
-def path_gradient(scores: Float[Tensor, "key"], source: int, rule: Quadrature) -> Float[Tensor, "key"]:
+def path_gradient(
+    scores: Float[Tensor, "key"], source: int, rule: Quadrature, softmax: Softmax
+) -> Float[Tensor, "key"]:
     """The gradient of `softmax(z)[source]`, averaged along the line from zero to `scores`.
 
     A candidate that adds `m` to the scores has the integrated gradient `m @ path_gradient`.
     """
-    patterns = (rule.points * scores).softmax(-1)
-    weighted = rule.weights * patterns[:, source]
-    gradient = -(weighted @ patterns)
-    gradient[source] += weighted.sum()
-    return gradient
+    path = rule.points * scores
+    patterns = softmax(path)
+    slopes = -patterns
+    slopes[:, source] += 1
+    return (rule.weights * patterns[:, source]) @ (slopes * softmax.slope(path))
 
 
 def remove_until_below(
@@ -52,13 +56,14 @@ def remove_until_below(
     ranking: Float[Tensor, "component channel"],
     effects: Callable[[Int[Tensor, "chosen"]], Float[Tensor, "chosen key"]],
     limit: int,
+    softmax: Softmax,
 ) -> Removal | None:
     """Remove the highest-ranked candidates, fewer than `limit`; None if that is not enough."""
     most = min(limit - 1, ranking.numel())
     for count in sorted({min(_FIRST_TRY, most), most}):
         order = _highest(ranking, count)
         removed = effects(order)
-        weights = (scores - removed.cumsum(0)).softmax(-1)[:, source].tolist()
+        weights = softmax(scores - removed.cumsum(0))[:, source].tolist()
         for index, weight in enumerate(weights):
             if weight < threshold:
                 return Removal(order[: index + 1], removed[: index + 1], weights[: index + 1])

@@ -23,29 +23,31 @@ class Reader:
     """One downstream head, and all that lies below it as its query and key weights see it."""
 
     def __init__(self, stream: Stream, layer: int, head: int) -> None:
-        self.stream, self.layer, self.rotary = stream, layer, stream.rotary
+        self.stream, self.layer, self.rotary = stream, layer, stream.rotary(layer)
         weights, device = stream.layers[layer], stream.device
-        query, key = weights.query(head), weights.key(head // weights.group)
-        self.w_q, self.w_k = query.weight.to(device), key.weight.to(device)
-        self.b_q, self.b_k = query.bias.to(device), key.bias.to(device)
+        kv_head, self.softmax = head // weights.group, weights.softmax(head)
+        # A norm of the queries or keys is treated like the stream's: its gain folded in, and its scale frozen.
+        query, key = weights.query(head), weights.key(kv_head)
+        q_gain, k_gain = weights.head_norm("q").gain[head], weights.head_norm("k").gain[kv_head]
+        self.w_q, self.w_k = (query.weight * q_gain).to(device), (key.weight * k_gain).to(device)
+        self.b_q, self.b_k = (query.bias * q_gain).to(device), (key.bias * k_gain).to(device)
         try:
             self.channels = channels_of(self.w_q, self.w_k, weights.scale)
         except InterpError as error:
             raise InterpError(f"Head {layer}.{head} cannot be traced: {error}.") from None
-        self.norm_scale = stream.norm_scale(layer)
+        own = torch.stack([stream.head_scale("q", layer, head), stream.head_scale("k", layer, kv_head)])
+        self.query_scale, self.key_scale = scales = stream.norm_scale(layer) * own
+        own, scales = (x.T.repeat_interleave(len(self.b_q), dim=1) for x in (own, scales))
 
         projected = stream.project(layer, torch.cat([self.w_q, self.w_k], dim=1))
-        self.patterns = stream.patterns[: len(projected.heads)]
+        self.patterns = stream.mixing[: len(projected.heads)]
         self.head_queries, self.head_keys = projected.heads.chunk(2, dim=-1)
-        # The head's own biases are one more component, which the norm does not scale.
-        biases = torch.cat([self.b_q, self.b_k]).expand(1, stream.length, -1)
-        others = torch.cat([projected.others / self.norm_scale[:, None], biases])
+        # The head's own biases are one more component, which the stream's norm does not scale.
+        others = torch.cat([projected.others / scales, torch.cat([self.b_q, self.b_k]) / own[None]])
         self.other_queries, self.other_keys = others.chunk(2, dim=-1)
 
-        attended = torch.stack(
-            [stream.site("rot_q", layer)[:, head], stream.site("rot_k", layer)[:, head // weights.group]]
-        )
-        summed = stream.attend(projected.heads) / self.norm_scale[:, None] + others.sum(0)
+        attended = torch.stack([stream.site("rot_q", layer)[:, head], stream.site("rot_k", layer)[:, kv_head]])
+        summed = stream.attend(projected.heads) / scales + others.sum(0)
         summed, size = (torch.stack(x.chunk(2, dim=-1)) for x in (summed, others.abs().amax(0)))
         stream.require_sum(self.rotate(summed), attended, size, f"the queries and keys of head {layer}.{head}")
         # Scores can be 1e5 while their differences are near 1, so from here on small things are float64.
@@ -68,7 +70,7 @@ class DestSide:
     def __init__(self, reader: Reader, dest: int) -> None:
         self._reader, self.position = reader, dest
         self._keys = reader.keys[: dest + 1]
-        weights = reader.patterns[:, dest, : dest + 1, None] / reader.norm_scale[dest]
+        weights = reader.patterns[:, dest, : dest + 1, None] / reader.query_scale[dest]
         heads = (weights * reader.head_queries[:, : dest + 1]).flatten(0, 1)
         self._parts: Float[Tensor, "component d_head"] = torch.cat([heads, reader.other_queries[:, dest]])
         to_channels = reader.channels.query_map
@@ -100,7 +102,7 @@ class SourceSide:
     def __init__(self, reader: Reader, dest: int, source: int) -> None:
         self._reader, self.position, self._seen = reader, source, dest + 1
         self._query = reader.queries[dest]
-        self._scale = reader.norm_scale[: dest + 1].double()
+        self._scale = reader.key_scale[: dest + 1].double()
         self._patterns = reader.patterns[:, : dest + 1, : dest + 1]
         self._messages = reader.head_keys[:, : dest + 1]
         self._others = reader.other_key_channels[:, : dest + 1]

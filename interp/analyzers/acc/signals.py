@@ -20,7 +20,7 @@ def signal_vectors(
     if frame == "rotated" or upstream.kind == "qk_offset":
         part = reader.rotate(part, side.position)
     elif frame == "raw":
-        part = part * reader.norm_scale[side.position]
+        part = part * (reader.query_scale if side.name == "dest" else reader.key_scale)[side.position]
     strengths = reader.channels.strengths[channels]
     query_map, key_map = reader.channels.query_map[:, channels] / strengths, reader.channels.key_map[:, channels]
     left, right = reader.w_q.double() @ query_map, reader.w_k.double() @ key_map  # columns of U and of V

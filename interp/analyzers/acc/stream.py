@@ -1,6 +1,6 @@
 """One prompt's residual stream as a sum of components, with attention patterns and norm scales frozen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from einops import einsum
@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node
-from interp.engine import FastProducts, Model, Tokenized, product, relative_gap, tolerance
+from interp.engine import FastProducts, Model, Rotary, Tokenized, product, relative_gap, tolerance
 from interp.errors import InterpError
 
 
@@ -29,29 +29,40 @@ class Stream:
 
     def __init__(self, model: Model, prompt: Tokenized) -> None:
         self.model, self.length = model, len(prompt)
-        self.device, self.precision = model.device, model.precision
-        weights = model.weights
+        # The solver works in float64, which Apple's MPS lacks.
+        self.device, self.precision = (
+            torch.device("cpu") if model.device.type == "mps" else model.device,
+            model.precision,
+        )
+        weights = self._weights = model.weights
+        self.layers = [weights.attention(layer) for layer in range(model.n_layers)]
         embeddings = [site for site in ("embed", "pos_embed") if site in model.sites]
-        kinds = ("resid_pre", "rot_q", "rot_k", "v", "pattern", "mlp_out")
+        kinds = ["resid_pre", "rot_q", "rot_k", "v", "pattern", "mlp_out"]
+        kinds += ["q", "k"] * (self.layers[0].head_norm("q").eps is not None)
+        kinds += ["z"] * (self.layers[0].post_norm is not None)
         with FastProducts():
             self._acts = model.capture(prompt, [*embeddings, *(f"{kind}.*" for kind in kinds), "resid_post.-1"])
-        self.logits = weights.unembedding().logits(self._acts["resid_post.-1"][0, -1])
+        self.unembedding = weights.unembedding()
         self._exact = torch.promote_types(model.dtype, torch.float32)
-        self.layers = [weights.attention(layer) for layer in range(model.n_layers)]
-        self.rotary = weights.rotary(self.length)
 
         self.patterns: Float[Tensor, "head dest source"] = torch.cat(
             [self.site("pattern", i) for i in range(model.n_layers)]
         )
-        self._by_dest = self.patterns.transpose(0, 1).flatten(1)
+        self.mixing, divisors = self.patterns, torch.ones(model.n_layers, self.length).to(self.patterns)
+        """How much of each message reaches the stream: the patterns, over the scale of any norm after attention."""
+        if "z" in kinds:
+            scales = (layer.output_scale(self.site("z", i)) for i, layer in enumerate(self.layers))
+            divisors = torch.stack([scale.to(divisors) for scale in scales if scale is not None])
+            self.mixing = self.patterns / divisors.repeat_interleave(model.n_heads, dim=0)[..., None]
+        self._by_dest = self.mixing.transpose(0, 1).flatten(1)
         self._scales: dict[int, Tensor] = {}
         self._values = [
             (self.site("v", i) - layer.value_bias.to(self.device)).repeat_interleave(layer.group, dim=1)
             for i, layer in enumerate(self.layers)
         ]
-        others = [torch.cat([self._acts[site] for site in embeddings]).to(self._exact).sum(0)]
+        others = [torch.cat([self._acts[site].to(self.device, self._exact) for site in embeddings]).sum(0)]
         for i, layer in enumerate(self.layers):
-            others += [layer.output_bias().to(self.device).expand(self.length, -1), self.site("mlp_out", i)]
+            others += [layer.output_bias().to(self.device) / divisors[i, :, None], self.site("mlp_out", i)]
         self._others: Float[Tensor, "other position d_model"] = torch.stack(others)
         # Messages cost `length` products with each reader; composing `W_O` with it first costs `d_head`.
         self._messages = None
@@ -86,10 +97,20 @@ class Stream:
             self._scales[layer] = self.layers[layer].norm.scale(self.residual(layer)).to(self.device)
         return self._scales[layer]
 
+    def head_scale(self, kind: str, layer: int, head: int) -> Float[Tensor, "position"]:
+        """What a norm of the queries or keys divides one head's by."""
+        if (norm := self.layers[layer].head_norm(kind)).eps is None:
+            return torch.ones_like(self.norm_scale(layer))
+        return norm.scale(self.site(kind, layer))[:, head].to(self.device)
+
+    def rotary(self, layer: int) -> Rotary | None:
+        rotary = self._weights.rotary(self.length, layer)
+        return rotary and replace(rotary, cos=rotary.cos.to(self.device), sin=rotary.sin.to(self.device))
+
     def read_last(self, layers: int, direction: Float[Tensor, "d_model"]) -> Float[Tensor, "component"]:
         """Each component at the last position along one direction, in the order that `node` counts."""
         projected = self.project(layers, direction[:, None])
-        heads = self.patterns[: len(projected.heads), -1] * projected.heads[..., 0]
+        heads = self.mixing[: len(projected.heads), -1] * projected.heads[..., 0]
         parts = torch.cat([heads.flatten(), projected.others[:, -1, 0]])
         whole = self.residual(layers)[-1] * direction
         self.require_sum(parts.sum()[None], whole.sum()[None], whole.abs().sum()[None], "the residual stream")
@@ -100,7 +121,7 @@ class Stream:
         if node.head is None:
             return self._others[0 if node.kind == "embed" else 2 * node.layer + 1 + (node.kind == "mlp"), node.dest]
         message = self.layers[node.layer].write(self._values[node.layer][node.src])[node.head]
-        return message.to(self.device) * self.patterns[node.layer * self.model.n_heads + node.head, node.dest, node.src]
+        return message.to(self.device) * self.mixing[node.layer * self.model.n_heads + node.head, node.dest, node.src]
 
     def node(self, component: int, layers: int, sources: int, position: int) -> Node:
         """Components count each head's first `sources` messages, then the others, then the reader's own bias."""

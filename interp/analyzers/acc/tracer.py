@@ -22,7 +22,8 @@ from interp.progress import progress_bar
 @dataclass
 class Tracer:
     stream: Stream
-    threshold: Callable[[int], float]
+    threshold: Callable[[int, int], float]
+    """Of the destination, and of how many keys it sees."""
     rule: Quadrature
     max_removals: int
     shuffles: Int[Tensor, "draw channel"]
@@ -55,23 +56,26 @@ class Tracer:
         if (node := edge.upstream) in self.attention:
             return
         weight = self.attention[node] = self.stream.attention(node)
-        if node.head is not None and node.layer > 0 and node.dest > 0 and (weight or 0.0) >= self.threshold(node.dest):
+        if node.head is not None and node.layer > 0 and node.dest > 0 and (weight or 0.0) >= self._threshold(node):
             self._waiting[node.layer, node.head].append(node)
+
+    def _threshold(self, node: Node) -> float:
+        return self.threshold(node.dest, self.stream.layers[node.layer].softmax(0).visible(node.dest + 1))
 
     def _explain(self, reader: Reader, node: Node) -> None:
         scores = reader.keys[: node.dest + 1] @ reader.queries[node.dest]
-        self._check_scores(scores, node)
-        threshold, gradient = self.threshold(node.dest), path_gradient(scores, node.src, self.rule)
+        self._check_scores(reader, scores, node)
+        threshold, gradient = self._threshold(node), path_gradient(scores, node.src, self.rule, reader.softmax)
         outcomes = []
         for side in (DestSide(reader, node.dest), SourceSide(reader, node.dest, node.src)):
             removal = remove_until_below(
-                scores, node.src, threshold, side.ranking(gradient), side.effects, self.max_removals
+                scores, node.src, threshold, side.ranking(gradient), side.effects, self.max_removals, reader.softmax
             )
             if removal is None:
                 outcomes.append(Outcome(self.max_removals, None, None))
                 continue
             rivals_only = self._add_edges(reader, node, side, removal)
-            control = self._control(scores, node, side, removal)
+            control = self._control(reader, scores, node, side, removal)
             outcomes.append(Outcome(len(removal.weights), removal.weights[-1], control, rivals_only))
         self.firings.append(Firing(node, threshold, *outcomes))
 
@@ -95,18 +99,18 @@ class Tracer:
         return rivals_only
 
     def _control(
-        self, scores: Float[Tensor, "key"], node: Node, side: DestSide | SourceSide, removal: Removal
+        self, reader: Reader, scores: Float[Tensor, "key"], node: Node, side: DestSide | SourceSide, removal: Removal
     ) -> float:
         channels = removal.candidates % self.shuffles.shape[1]
         random = removal.candidates - channels + self.shuffles[:, channels]
         removed = side.effects(random.flatten()).view(*random.shape, -1).sum(1)
-        return float((scores - removed).softmax(-1)[:, node.src].mean())
+        return float(reader.softmax(scores - removed)[:, node.src].mean())
 
-    def _check_scores(self, scores: Float[Tensor, "key"], node: Node) -> None:
-        ours, theirs = float(scores.softmax(0)[node.src]), self.attention[node] or 0.0
+    def _check_scores(self, reader: Reader, scores: Float[Tensor, "key"], node: Node) -> None:
+        ours, theirs = float(reader.softmax(scores)[node.src]), self.attention[node] or 0.0
         rounding = torch.finfo(self.stream.precision).eps * float(scores.abs().max())
         if abs(ours - theirs) > 1e-2 + rounding:
             raise InterpError(
                 f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "
-                f"{ours:.3f}. ACC++ cannot trace attention that has a window, a cap or a bias."
+                f"{ours:.3f}. Its attention has a mask or a bias that its family does not declare."
             )

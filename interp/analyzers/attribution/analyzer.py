@@ -14,7 +14,7 @@ from torch import Tensor
 from interp.analyzers.attribution.view import AttributionResult
 from interp.analyzers.predictions import record_prediction
 from interp.analyzers.spreading import Spread
-from interp.engine import Answers, Component, Model, Prompt, Tokenized, Unembedding, tolerance
+from interp.engine import Answers, Component, Model, Prompt, Tokenized, Unembedding, capped, tolerance
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import mean_interval, percentile_interval
@@ -50,7 +50,11 @@ class Attribution:
 
         by_prompt = torch.stack(values).numpy()
         findings: dict[str, Any] = {
-            "components": [*components[0], Component("unembed_bias")],
+            "components": [
+                *components[0],
+                *[Component("soft_cap")] * (unembedding.cap is not None),
+                Component("unembed_bias"),
+            ],
             "values": by_prompt,
             "totals": totals,
             "mean": by_prompt.mean(0),
@@ -80,10 +84,13 @@ def _attribute(
     weights = target.readout(len(logits))
     direction = unembedding.direction(weights)
     values = torch.cat([shares.to(direction) @ direction, unembedding.bias(weights)[None]]).cpu().double()
+    if unembedding.cap is not None:  # the cap is no sum, so what it takes away is shown by itself
+        uncapped = unembedding.read(shares.sum(0)).cpu().double()
+        values = torch.cat([values[:-1], ((capped(uncapped, unembedding.cap) - uncapped) @ weights)[None], values[-1:]])
     total = float(logits.cpu().double() @ weights)
     missing = total - float(values.sum())
     if model.edits:  # those after the last block act on the logits directly
-        values[-2] += missing
+        values[len(shares) - 1] += missing
     elif abs(missing) > tolerance(model.precision) * max(float(logits.abs().max()), float(values.abs().sum())):
         raise InterpError(
             f"The components sum to {values.sum():.4f}, but the model's logit difference is {total:.4f}. Something "
@@ -98,5 +105,7 @@ def _random_pairs(
     """The same attribution for pairs of tokens drawn uniformly from the vocabulary."""
     tokens = unembedding.folded(drawn)
     read = einsum(shares.to(tokens.weight), tokens.weight, "component d_model, d_model token -> token component")
-    first, second = torch.cat([read, tokens.bias[:, None]], dim=1).cpu().chunk(2)
+    uncapped = read.sum(1) + tokens.bias
+    cap = [] if unembedding.cap is None else [(capped(uncapped, unembedding.cap) - uncapped)[:, None]]
+    first, second = torch.cat([read, *cap, tokens.bias[:, None]], dim=1).cpu().chunk(2)
     return first - second

@@ -35,7 +35,7 @@ def input_gradients(
     read = torch.bmm(unit.flatten(0, -2).expand(len(reader), -1, -1), reader).transpose(0, 1).reshape(scaled.shape)
     along = (read * scaled).sum(-1) / unit.shape[-1]
     pulled = einsum(scaled.sum(0), reader, "... head d_head, head d_model d_head -> head ... d_model")
-    for share, direction in zip(along, unit, strict=True):
+    for share, direction in zip(along, unit, strict=True) if norm.eps is not None else ():
         pulled.addcmul_(share.movedim(-1, 0)[..., None], direction, value=-1)
     return pulled
 
@@ -81,7 +81,8 @@ def _differences(trials: Trials, chunk: Chunk, positions: slice) -> Float[Tensor
     differences = embedding.new_empty(len(embedding), len(trials.graph.senders), *embedding.shape[1:])
     differences[:, 0] = embedding
     for index, layer in enumerate(trials.layers):
-        differences[:, trials.graph.sent("z", index)] = layer.written(moved(f"z.{index}")).transpose(0, 1)
+        z = chunk.clean[f"z.{index}"][:, positions]
+        differences[:, trials.graph.sent("z", index)] = layer.moved(z, moved(f"z.{index}")).transpose(0, 1)
         differences[:, trials.graph.sent("mlp_out", index)] = moved(f"mlp_out.{index}")[:, None]
     return differences
 

@@ -37,8 +37,9 @@ class Layer:
         """Queries, keys and values, in the order of the first layer's receivers."""
         return torch.cat([read().weight for read in (self.attention.query, self.attention.key, self.attention.value)])
 
-    def written(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "head ... d_model"]:
-        return self.attention.write(z).movedim(-2, 0)
+    def moved(self, z: Float[Tensor, "... head d_head"], by: Tensor) -> Float[Tensor, "head ... d_model"]:
+        """How much each head's output changes when `z` is replaced by `z + by`."""
+        return self.attention.change(z.to(by), by).movedim(-2, 0)
 
 
 def layers_of(model: Model) -> list[Layer]:
@@ -85,6 +86,7 @@ class Router:
     ) -> None:
         self._model, self._graph, self._layers, self._mask, self._donors = model, graph, layers, mask, donors
         self._tokens: Tokens = "all"
+        self.device = model.device
 
     def edits(self, at: At | None = None, tokens: Tokens = "all") -> list[Edit]:
         self._tokens = tokens
@@ -156,7 +158,7 @@ class Router:
             return
         output = value[self._live].to(self._exact)
         difference = self._donors.at(str(site), self._rows, self._positions, output) - output
-        block = self._layers[site.layer].written(difference) if site.kind == "z" else difference[None]
+        block = self._layers[site.layer].moved(output, difference) if site.kind == "z" else difference[None]
         self._differences.append((block if sending.all() else block[sending]).transpose(0, 1))
 
     def _to_stream(self, value: Float[Tensor, "batch column d_model"], receiver: slice) -> Tensor:
@@ -195,7 +197,7 @@ class EdgeAblation(Edit):
     router: Router
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
-        return self.router.visit(value, site, feed)
+        return self.router.visit(value.to(self.router.device), site, feed).to(value.device)
 
     def __repr__(self) -> str:
         return f"EdgeAblation({self.site!r})"
@@ -203,5 +205,7 @@ class EdgeAblation(Edit):
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:
     """`norm.normalise` as one kernel: it runs on a copy of the stream for every head."""
+    if norm.eps is None:
+        return x
     fused = functional.layer_norm if norm.centres else functional.rms_norm
     return fused(x, x.shape[-1:], eps=norm.eps)

@@ -39,7 +39,7 @@ def _patch(trials: Trials, chunk: Chunk, edge: str) -> Patch:
     assert receiver.layer is not None
     moved = chunk.difference(f"{sender.kind}.{sender.layer}")
     if sender.head is not None:
-        moved = trials.layers[sender.layer].written(moved)[sender.head]
+        moved = trials.layers[sender.layer].moved(chunk.clean[f"z.{sender.layer}"], moved)[sender.head]
     if receiver.head is not None:
         layer, stream = trials.layers[receiver.layer], chunk.clean[f"resid_pre.{receiver.layer}"]
         reader = layer.readers[trials.graph.received(receiver.kind, 0)][receiver.head]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from interp.analyzers.patching.outputs import patch_outputs
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
@@ -26,6 +27,8 @@ class ActivationPatching(SweepSettings):
         def variants(_: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
             return (Variant([patch]) for patch in patches)
 
+        if model.modality != "text" or not model.anatomy.causal:
+            return patch_outputs(self, model, prompts)
         return Sweep(self, model, prompts).run(variants, receivers=[], frozen=(), spread=spread)
 
 
@@ -45,6 +48,10 @@ class PathPatching(SweepSettings):
         self._settle("noising")
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
+        if model.modality != "text" or not model.anatomy.causal:
+            raise InterpError(
+                f"Path patching needs a causal language model. Activation patching works on {model.name}."
+            )
         receivers = self._receivers(model)
         frozen = ("attention",) if self.through_mlps else ("attention", "mlp")
 

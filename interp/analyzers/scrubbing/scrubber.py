@@ -75,8 +75,8 @@ class Scrubber:
             for part, output in outputs.items():
                 change = (output - self._plain[part][rest])[:, positions]
                 if part.kind == "z" and part.layer is not None:
-                    change[:, :, [head for head in range(change.shape[2]) if head not in parent.parts[part]]] = 0
-                    change = self._model.weights.attention(part.layer).write(change).sum(-2)
+                    attention, z = self._model.weights.attention(part.layer), self._plain[part][rest][:, positions]
+                    change = attention.change(z, change)[:, :, sorted(parent.parts[part])].sum(-2)
                 stream[:, positions] += change.to(stream)
         return stream
 

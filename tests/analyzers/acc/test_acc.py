@@ -6,7 +6,17 @@ from interp.analyzers.acc import ACC
 from interp.analyzers.acc.channels import decompose
 from interp.analyzers.acc.seeds import linear_seeds
 from tests.analyzers.acc.dense import DenseACC
-from tests.models import FAMILIES, IOI, LONG_ROW, ROWS, assert_near, random_vector, tiny_model, tiny_module
+from tests.models import (
+    FAMILIES,
+    IOI,
+    LONG_ROW,
+    MORE_FAMILIES,
+    ROWS,
+    assert_near,
+    random_vector,
+    tiny_model,
+    tiny_module,
+)
 from tests.plain_hooks import plain_sites
 
 MARY = interp.Prompt(IOI, " Mary", " John")
@@ -37,6 +47,23 @@ def seeds_of(circuit):
 
 @pytest.mark.parametrize("ids", [LONG_ROW[:8], LONG_ROW[::-1]], ids=["shorter than a head is wide", "longer"])
 def test_seeds_edges_and_signals_equal_the_dense_formulas(tiny, ids):
+    assert_equals_dense(tiny, ids)
+
+
+@pytest.mark.parametrize("family", [family for family in MORE_FAMILIES if family != "gemma3"])
+def test_other_norms_caps_windows_and_sinks_equal_the_dense_formulas(family):
+    experts = {"experts_implementation": "eager"} if family in ("mixtral", "qwen3_moe", "gpt_oss") else {}
+    module = tiny_module(family, attention="eager", **experts)
+    with torch.no_grad():  # selective heads and quiet MLPs, so that there are firings to explain
+        for name, weight in module.named_parameters():
+            weight *= 2.0 if "q_proj" in name or "q_norm" in name else 1.0
+            weight *= 0.1 if "down_proj" in name or "fc2" in name else 1.0
+            if "post_feedforward" in name and "gemma" in family:
+                weight.fill_(-0.9)
+    assert_equals_dense(interp.load(module), LONG_ROW[::-1])
+
+
+def assert_equals_dense(tiny, ids):
     tiny.module.double()
     circuit, dense = circuit_of(tiny, ids, signals=True, top_k=3, tau=1.0), DenseACC(tiny, ids)
     tokens = dense.sites["logits"][-1].topk(3).indices.tolist()
@@ -143,11 +170,17 @@ def test_training_the_model_between_traces_leaves_nothing_stale():
     assert circuit_of(model, LONG_ROW, tau=1.0) == circuit_of(fresh, LONG_ROW, tau=1.0)
 
 
-def test_active_edits_and_sliding_windows_are_refused(tiny):
+def test_active_edits_are_refused(tiny):
     with tiny.edit(interp.Ablate("z.0.0")), pytest.raises(interp.InterpError, match=r"Ablate\('z.0.0'\) active"):
         circuit_of(tiny, ROWS[0])
-    windowed = interp.load(tiny_module("mistral", sliding_window=7), family="llama")
-    with pytest.raises(interp.InterpError, match="window"):
+
+
+def test_a_window_that_the_attention_module_hides_is_refused():
+    module = tiny_module("mistral", sliding_window=7)
+    for block in module.model.layers:
+        block.self_attn.sliding_window = None
+    windowed = interp.load(module)
+    with pytest.raises(interp.InterpError, match="a mask or a bias that its family does not declare"):
         circuit_of(windowed, LONG_ROW * 2, tau=1.0)
 
 

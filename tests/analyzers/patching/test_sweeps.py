@@ -188,7 +188,7 @@ def test_what_cannot_be_shared_falls_back_and_says_why(tiny):
 
 
 def test_an_unknown_family_is_swept_by_block_or_by_module_path():
-    unknown, known = (interp.load(tiny_module("mistral"), family=family) for family in (None, "llama"))
+    unknown, known = (interp.load(tiny_module("granite"), family=family) for family in (None, "llama"))
     assert per_prompt(unknown, site="resid_post", at=-1) == pytest.approx(
         per_prompt(known, site="resid_post", at=-1), abs=1e-4
     )

@@ -1,0 +1,173 @@
+"""Activation patching of a model that predicts no next token: a classifier, an encoder, or a module of one's own."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.analyzers.metrics import Metric, Scorer, fields_needed
+from interp.analyzers.patching.effects import summarise_effects
+from interp.analyzers.patching.grid import Cell, Grid, find_senders
+from interp.analyzers.patching.settings import SweepSettings
+from interp.analyzers.patching.view import PatchingResult
+from interp.engine import Ablate, Activations, Answers, Edit, Model, Prompt, Replace, Site
+from interp.errors import InterpError, suggest
+from interp.progress import progress_bar
+
+_AT_ONCE = 16
+
+
+def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> PatchingResult:
+    """One ordinary pass for each patch, scored on the first tensor that the model returns."""
+    sides = _sides(settings, model, prompts)
+    grid = _grid(settings, model, sides["clean"])
+    receiving, donating = ("corrupt", "clean") if settings.direction == "denoising" else ("clean", "corrupt")
+    over = settings.mean_over or list(sides)[-1]
+    mean_over = [side for side in sides if over in (side, "both")] if settings.replacement == "mean" else []
+    means = _means(model, grid.sites, [given for side in mean_over for given in sides[side]])
+    scores = {side: np.empty(len(prompts)) for side in sides}
+    patched = np.empty((len(prompts), len(grid.cells)))
+    with progress_bar(patched.size, "activation-patching", " patches") as bar, torch.no_grad():
+        for rows in _batches(model, grid, sides["clean"]):
+            score = _Score(model, settings.metric, prompts[rows], sides["clean"][rows])
+            for side, inputs in sides.items():
+                scores[side][rows] = score(inputs[rows])
+            paired = settings.replacement == "corrupt"
+            donor = model.capture(sides[donating][rows], grid.sites) if paired else None
+            for index, cell in enumerate(grid.cells):
+                with model.edit(_patch(model, grid, cell, donor, means)):
+                    patched[rows, index] = score(sides[receiving][rows])
+                bar.update(len(prompts[rows]))
+
+    by_axis = patched.reshape(len(prompts), *map(len, grid.labels.values()))
+    findings, cautions = summarise_effects(settings, scores["clean"], scores.get("corrupt"), by_axis)
+    return PatchingResult.of(
+        settings,
+        model,
+        prompts,
+        cautions=cautions,
+        axes=list(grid.labels),
+        labels=grid.labels,
+        **findings,
+        kind=grid.sites[0].kind,
+        frozen=[],
+        mean_over=mean_over,
+        dropped=[],
+        why_plain="only causal language models can share work between patches",
+    )
+
+
+def _batches(model: Model, grid: Grid, inputs: list[Prompt]) -> Iterator[slice]:
+    """A module of one's own is never padded, so inputs of several lengths are patched one at a time."""
+    for start in range(0, len(inputs), _AT_ONCE):
+        rows = slice(start, min(start + _AT_ONCE, len(inputs)))
+        mask = model.capture(inputs[rows], grid.sites[0]).mask if model.modality == "tensor" else None
+        yield from [rows] if mask is None or mask.all() else (slice(i, i + 1) for i in range(rows.start, rows.stop))
+
+
+def _sides(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> dict[str, list[Prompt]]:
+    for name in ("checkpoint", "drop_bad"):
+        if getattr(settings, name):
+            raise InterpError(f"`{name}` works only with causal language models, and {model.name} is not one.")
+    uses_corrupt = settings.replacement == "corrupt" or settings.mean_over in ("corrupt", "both")
+    for field in (*fields_needed(settings.metric), *["corrupt"] * uses_corrupt):
+        for index in (i for i, prompt in enumerate(prompts) if getattr(prompt, field) is None):
+            raise InterpError(
+                f"Input {index} has no {field}. Give each as interp.Prompt(clean, answer, contrast, corrupt), "
+                "where the answer and the contrast are classes."
+            )
+    sides = {"clean": list(prompts)}
+    if all(prompt.corrupt is not None for prompt in prompts):
+        sides["corrupt"] = [Prompt(prompt.corrupt, spans=prompt.corrupt_spans) for prompt in prompts]
+    return sides
+
+
+def _grid(settings: SweepSettings, model: Model, inputs: list[Prompt]) -> Grid:
+    sites, heads = find_senders(model, settings.site)
+    if settings.by is None:
+        return Grid(sites, heads, [settings.at], None, [""])
+    if settings.at is not None:
+        places: list[Any] = [settings.at] if isinstance(settings.at, int | str) else list(settings.at)
+    elif settings.by == "span":
+        raise InterpError("With this model, by='span' needs the spans named in `at`.")
+    elif (mask := model.capture(inputs, sites[0]).mask) is None or not mask.all():
+        raise InterpError(f"by='position' needs '{sites[0]}' to have the same positions for every input.")
+    else:
+        places = list(range(mask.shape[1]))
+    return Grid(sites, heads, places, settings.by, list(map(str, places)))
+
+
+def _means(model: Model, sites: list[Site], inputs: list[Prompt]) -> dict[Site, Tensor]:
+    if len(inputs) == 1:
+        raise InterpError("The mean over one input is that input, so nothing would be ablated. Give several.")
+    sums: dict[Site, Tensor] = {}
+    for start in range(0, len(inputs), _AT_ONCE):
+        acts = model.capture(inputs[start : start + _AT_ONCE], sites, to="cpu")
+        for site in sites:
+            total = acts[site].double().sum(0, keepdim=True)
+            if (acts.mask is not None and not acts.mask.all()) or sums.get(site, total).shape != total.shape:
+                raise InterpError("With this model, a mean replacement needs inputs of one length.")
+            sums[site] = sums.get(site, 0) + total
+    return {site: (total / len(inputs)).float() for site, total in sums.items()}
+
+
+def _patch(model: Model, grid: Grid, cell: Cell, donor: Activations | None, means: dict[Site, Tensor]) -> Edit:
+    at = grid.places[cell.place]
+    if donor is None and not means:
+        return Ablate(cell.sender, at=at)
+    value = cell.own(means[cell.site]) if donor is None else donor
+    # A capture of a sound leaves out the silence after it.
+    return Replace(cell.sender, value, at=at, tokens="prompt" if model.modality == "audio" else "all")
+
+
+class _Score:
+    """Scores some prompts' outputs. A function of the user's is given the whole output, positions and all."""
+
+    def __init__(self, model: Model, metric: Metric, prompts: Sequence[Prompt], clean: list[Prompt]) -> None:
+        self._model, self._whole = model, callable(metric)
+        if not self._whole and model.modality != "tensor" and model.anatomy.trunk is model.anatomy.module:
+            raise InterpError(f"{model.name} has no head, and so no logits. Give `metric` a function of its output.")
+        logits = self._logits(clean)
+        answers = [Answers(*(self._classes(given, logits) for given in (p.answer, p.contrast))) for p in prompts]
+        self._scorer = Scorer(model, metric, answers, logits)
+
+    def __call__(self, inputs: list[Prompt]) -> Any:
+        return self._scorer.of_logits(self._logits(inputs)).numpy()
+
+    def _logits(self, inputs: list[Prompt]) -> Tensor:
+        acts = self._model.capture(inputs, "output")
+        if self._whole or (output := acts["output"]).ndim == 2:
+            return acts["output"]
+        if output.ndim != 3 or acts.mask is None or len(acts.mask) != len(output):
+            raise InterpError(
+                f"The output has shape {list(output.shape)}, not [input, class]. Give `metric` a function."
+            )
+        if not self._model.anatomy.reads_tokens:
+            return output[range(len(output)), acts.mask.sum(1) - 1]
+        blank = getattr(self._model.tokenizer, "mask_token_id", None)
+        if any(ids.count(blank) != 1 for ids in acts.token_ids):  # type: ignore[arg-type]
+            raise InterpError("A masked language model is scored at its mask token, so each prompt needs exactly one.")
+        return output[range(len(output)), [ids.index(blank) for ids in acts.token_ids]]  # type: ignore[arg-type]
+
+    def _classes(self, given: Any, logits: Tensor) -> list[list[int]]:
+        options = [] if given is None else given if isinstance(given, list) else [given]
+        classes = [option if isinstance(option, int) else self._named(option) for option in options]
+        for wrong in (index for index in classes if not self._whole and not 0 <= index < logits.shape[-1]):
+            raise InterpError(f"There is no class {wrong}: the model has {logits.shape[-1]}, counted from 0.")
+        return [[index] for index in classes]
+
+    def _named(self, name: str) -> int:
+        model = self._model
+        if model.anatomy.unembed is not None:
+            if len(ids := model.vocabulary.encode(name)) != 1:
+                raise InterpError(f"The answer {name!r} is {len(ids)} tokens, and a mask is filled by one.")
+            return ids[0]
+        labels = getattr(model.anatomy.config, "id2label", None) or {}
+        found = [index for index, label in labels.items() if name in (label, *label.split(", "))]
+        if len(found) == 1 or (not found and name.isdecimal()):
+            return found[0] if found else int(name)
+        if found:
+            raise InterpError(f"The classes {found} are all called {name!r}; give one's number.")
+        raise InterpError(f"The model has no class {name!r}.{suggest(name, labels.values())} A number works too.")

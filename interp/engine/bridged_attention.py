@@ -1,0 +1,105 @@
+"""The sites inside attention on a TransformerLens bridge, which computes attention itself and has hook points."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from interp.engine.anatomy import Anatomy
+from interp.engine.attention import Attended, Deliver, FeedOf, stand_in
+from interp.engine.sites import MAPS
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.engine.wiring import Listener
+
+
+class BridgedAttentionTap:
+    """Shows one bridged attention module to its listeners until `remove` is called, as `AttentionTap` would."""
+
+    def __init__(
+        self, anatomy: Anatomy, layer: int | None, listeners: Sequence["Listener"], feed: FeedOf, deliver: Deliver
+    ) -> None:
+        self._anatomy, self._listeners, self._feed, self._deliver = anatomy, listeners, feed, deliver
+        bridge: Any = anatomy.part(anatomy.family.attn, layer)
+        self._bridge, self._rotates = bridge, anatomy.family.rotary is not None
+        self._seen: dict[str, Any] = {}
+        points = {
+            "rot_q": bridge.hook_rot_q if self._rotates else bridge.q,
+            "rot_k": bridge.hook_rot_k if self._rotates else bridge.k,
+        }
+        visits: dict[Any, Callable[[Tensor], Tensor]] = {p: partial(self._vectors, kind) for kind, p in points.items()}
+        visits |= {bridge.hook_attn_scores: self._scores, bridge.hook_pattern: self._pattern}
+        self._handles = [
+            point.register_forward_hook(lambda _, args, output, visit=visit: visit(output))
+            for point, visit in visits.items()
+        ]
+        if self._at("z"):
+            vars(bridge)["_update_kv_cache"] = self._note_keys
+            self._handles.append(bridge.o.register_forward_pre_hook(self._stand_in))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        vars(self._bridge).pop("_update_kv_cache", None)
+
+    def _at(self, *kinds: str) -> list["Listener"]:
+        return [listener for listener in self._listeners if listener.site.kind in kinds]
+
+    def _vectors(self, kind: str, value: Tensor) -> Tensor:
+        """Keys pass here before the cache, so each is edited once."""
+        tokens = value.transpose(1, 2) if self._rotates else self._anatomy.split_heads(kind[-1], value)
+        for listener in self._at(kind):
+            tokens = self._deliver(listener, tokens, self._feed(*tokens.shape[:2]), False)
+        if self._at("z"):
+            self._seen[kind] = tokens.transpose(1, 2)
+        return tokens.transpose(1, 2) if self._rotates else tokens.flatten(2)
+
+    def _scores(self, scores: Tensor) -> Tensor:
+        lowest = torch.finfo(scores.dtype).min
+        self._seen["hidden"] = (scores <= lowest / 2).transpose(1, 2)
+        return self._map("scores", scores, lowest)
+
+    def _pattern(self, pattern: Tensor) -> Tensor:
+        pattern = self._map("pattern", pattern, 0.0)
+        if not self._at("z"):
+            self._seen.clear()
+        return pattern
+
+    def _map(self, kind: str, value: Tensor, unseen: float) -> Tensor:
+        if not (listeners := self._at(kind)) or self._at("z") or "hidden" not in self._seen:
+            return value
+        feed = self._feed(value.shape[0], value.shape[2])
+        feed, hidden = feed.with_keys(feed.over_keys(value.shape[3]).positions), self._seen["hidden"]
+        tokens = value.transpose(1, 2).masked_fill(hidden, unseen)
+        for listener in listeners:
+            tokens = self._deliver(listener, tokens, feed, False).masked_fill(hidden, unseen)
+        return tokens.transpose(1, 2) if any(listener.writes for listener in listeners) else value
+
+    def _note_keys(self, *args: Any, **kwargs: Any) -> Any:
+        self._seen["keys"] = type(self._bridge)._update_kv_cache(self._bridge, *args, **kwargs)
+        return self._seen["keys"]
+
+    def _stand_in(self, _: Any, args: tuple[Any, ...]) -> Any:
+        """The bridge has computed dense attention by now, which is thrown away."""
+        seen, self._seen, own = self._seen, {}, self._bridge.original_component
+        if not seen.keys() >= {"rot_q", "keys", "hidden"}:
+            raise InterpError("This bridge does not show its queries and keys, so its attention cannot be replaced.")
+        query, (key, value), mask = seen["rot_q"], seen["keys"], ~seen["hidden"][:, None, :, 0]
+        feed = self._feed(query.shape[0], query.shape[2])
+        feed = feed.with_keys(feed.over_keys(key.shape[2]).positions)
+        attended = Attended(
+            query,
+            key,
+            mask,
+            getattr(own, "scaling", query.shape[-1] ** -0.5),
+            key.shape[2] - query.shape[2],
+            getattr(own, "sliding_window", getattr(self._anatomy.config, "sliding_window", None)),
+            eager=True,
+            causal=self._anatomy.causal,
+            cap=getattr(own, "attn_logit_softcapping", None),
+            sinks=getattr(own, "sinks", None),
+        )
+        return (stand_in(self._at("z") + self._at(*MAPS), attended, value, feed, self._deliver).flatten(2), *args[1:])

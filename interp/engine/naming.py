@@ -1,0 +1,76 @@
+"""From what a user types to sites of one model."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from interp.engine.sites import NUMBERED, UNNUMBERED, Site, aliases, unalias
+from interp.errors import InterpError, suggest
+
+if TYPE_CHECKING:
+    from interp.engine.anatomy import Anatomy
+
+SiteNames = str | Site | Iterable[str | Site]
+
+
+def resolve(anatomy: "Anatomy", names: SiteNames) -> dict[Site, str]:
+    if isinstance(names, str | Site) or not isinstance(names, Iterable):
+        names = [names]
+    found: dict[Site, str] = {}
+    for name in names:
+        if not isinstance(name, str | Site):
+            raise InterpError(f"A site is a name such as 'resid_post.5', not {name!r}.")
+        text = f"module:{name}" if isinstance(name, Site) and name.path is not None else str(name)
+        for site in _parse(anatomy, text):
+            found.setdefault(site, str(site) if "*" in text else str(name))
+    if not found:
+        raise InterpError("No site was named. `model.sites` lists them; 'resid_post.*' is every layer.")
+    return found
+
+
+def _parse(anatomy: "Anatomy", name: str) -> list[Site]:
+    if name.startswith("module:"):
+        return _module_sites(anatomy, name.removeprefix("module:"))
+    kind, *numbers = unalias(name).split(".")
+    if kind not in (*UNNUMBERED, *NUMBERED):
+        return _module_sites(anatomy, name)
+    if kind in anatomy.refused:
+        if anatomy.known_family is None and _matching_paths(anatomy, name):
+            return _module_sites(anatomy, name)
+        raise InterpError(f"This model has no site {name!r}: {anatomy.refused[kind]}.")
+    if kind in UNNUMBERED:
+        if numbers:
+            raise InterpError(f"{kind!r} has no layer: write {kind!r}, not {name!r}.")
+        return [Site(kind)]
+    if not re.fullmatch(r"(-?[0-9]+|\*)(\.([0-9]+|\*))?", ".".join(numbers)):
+        raise InterpError(
+            f"{name!r} is not a site. Write kind.layer or kind.layer.head, such as '{kind}.0'; "
+            f"'{kind}.*' means every layer."
+        )
+    layers = range(len(anatomy.blocks)) if numbers[0] == "*" else [anatomy.check_layer(int(numbers[0]))]
+    head = None if numbers[1:] in ([], ["*"]) else int(numbers[1])
+    if head is not None:
+        anatomy.check_head(Site(kind, layers[0]), head)
+    return [Site(kind, layer, head) for layer in layers]
+
+
+def _matching_paths(anatomy: "Anatomy", pattern: str) -> list[str]:
+    regex = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
+    for paths in anatomy.paths():
+        if found := [path for path in paths if regex.fullmatch(path)]:
+            return found
+    return [pattern] if anatomy.submodule(pattern) is not None else []
+
+
+def _module_sites(anatomy: "Anatomy", pattern: str) -> list[Site]:
+    if paths := _matching_paths(anatomy, pattern):
+        return [Site("module", path=path) for path in paths]
+    if pattern in dict(anatomy.given.named_modules()) and pattern:
+        raise InterpError(f"{pattern!r} lies outside {type(anatomy.module).__name__}, the part that interp runs.")
+    known = [path for paths in anatomy.paths() for path in paths]
+    if anatomy.blocks:
+        known += [*map(str, anatomy.all_sites()), *aliases(next(iter(re.findall(r"\d+", pattern)), "0"))]
+    raise InterpError(
+        f"{pattern!r} is neither a site nor a module of this model.{suggest(pattern, known)} "
+        "`model.sites` lists the sites, and `model.module` shows the modules."
+    )

@@ -1,0 +1,42 @@
+"""From a head's products of queries and keys to its pattern."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * (x / cap).tanh()
+
+
+def with_sink(scores: Float[Tensor, "... key"], sink: Float[Tensor, "..."] | None) -> Float[Tensor, "... key"]:
+    """Softmax. A sink is one more score, whose share goes to no key."""
+    if sink is None:
+        return scores.softmax(-1)
+    column = sink.to(scores).expand(scores.shape[:-1])[..., None]
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """One head's way of weighing the keys up to and including its query's own position."""
+
+    cap: float | None = None
+    window: int | None = None
+    """How many of the latest keys it sees."""
+    sink: Float[Tensor, ""] | None = None
+
+    def __call__(self, products: Float[Tensor, "... key"]) -> Float[Tensor, "... key"]:
+        scores, keys = capped(products, self.cap), products.shape[-1]
+        if hidden := keys - self.visible(keys):
+            scores = scores.masked_fill(torch.arange(keys, device=scores.device) < hidden, -torch.inf)
+        return with_sink(scores, self.sink)
+
+    def slope(self, products: Float[Tensor, "... key"]) -> Tensor | float:
+        """The derivative of the cap."""
+        return 1.0 if self.cap is None else 1 - (products / self.cap).tanh().square()
+
+    def visible(self, keys: int) -> int:
+        return min(keys, self.window or keys)

@@ -1,0 +1,143 @@
+import pytest
+import torch
+
+import interp
+from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
+from interp.analyzers.conformance.trial import findings
+from interp.analyzers.registry import _BUILT_IN, find_analyzer
+from tests.analyzers.edges.cases import PAIRS
+from tests.analyzers.needs import needs
+from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model, tiny_module
+from tests.pretend_devices import PretendDevices, spread
+
+pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
+TWO = ("xpu:0", "xpu:1")
+MPS = ("mps:0", "mps:0")
+
+
+def numbers(value):
+    if isinstance(value, dict | list):
+        return [x for item in (value.values() if isinstance(value, dict) else value) for x in numbers(item)]
+    return [float(value)] if isinstance(value, int | float) else []
+
+
+def assert_same_findings(ours, theirs, tolerance=1e-3):
+    assert numbers(findings(ours)) == pytest.approx(numbers(findings(theirs)), abs=tolerance, rel=tolerance)
+
+
+def test_pretended_devices_refuse_what_real_ones_do():
+    with PretendDevices():
+        there, here = torch.ones(2).to(TWO[0]), torch.ones(2)
+        assert (2 * there[torch.tensor([1])]).device == torch.device(TWO[0])
+        for wrong in (lambda: there + here, there.numpy, lambda: here[there > 0], here.to(MPS[0]).double):
+            with pytest.raises((RuntimeError, TypeError)):
+                wrong()
+
+
+@pytest.mark.parametrize("devices", [TWO, MPS])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3"])
+def test_the_engine_works_wherever_the_layers_are(family, devices):
+    def use(model):
+        donor = model.capture(ROWS, ["z.1", "pattern.2"], to="cpu")
+        edits = [
+            interp.Add("resid_post.1", random_vector(3, 32), at=-1),
+            interp.Ablate("mlp_out.0", random_vector(32)),
+            *(interp.Replace(site, donor, heads=[1], tokens="prompt") for site in donor),
+        ]
+        with model.edit(edits):
+            acts = model.capture(ROWS, [site for site in model.sites if "scores" not in site], to="cpu")
+            out = model.generate(ROWS, max_new_tokens=3, capture="z.2", temperature=1.0, seed=0, to="cpu")
+        with model.edit(edits[1]), model.watch("resid_post.2") as seen:
+            model.module(torch.tensor(ROWS[:1], device=model.device))
+        assert {tensor.device.type for tensor in (*acts.values(), acts.mask, out.activations["z.2"])} == {"cpu"}
+        edges = ["z.0.1->q.2.1", "z.1.0->mlp_in.2", "mlp_out.1->logits"]
+        with model.edit(interp.AblateEdges(edges, [row[::-1] for row in ROWS])):
+            pooled = model.capture(ROWS, "resid_post.2", pool="mean")["resid_post.2"]
+        traced = model.capture(ROWS, ["z.0", "logits"], grad=True)
+        traced["logits"].square().sum().backward()
+        return [*acts.values(), out.activations["z.2"], seen["resid_post.2"], pooled, traced["z.0"].grad]
+
+    with PretendDevices():
+        model = interp.load(spread(tiny_module(family), *devices))
+        assert [str(check) for check in model.check() if not check.passed] == []
+        found = use(model)
+        assert found[-2].device == model.device == torch.device(devices[0])
+        results = [interp.trace(model, PAIRS, name) for name in ("acc", "attribution", "path-patching")]
+    here = tiny_model(family)
+    for ours, theirs in zip(found, use(here), strict=True):
+        assert_near(ours, theirs)
+    for result in results:
+        assert_same_findings(result, interp.trace(here, PAIRS, result.analyzer))
+
+
+@pytest.mark.parametrize("devices", [TWO, MPS])
+@pytest.mark.parametrize("name", _BUILT_IN)
+def test_every_analyzer_works_wherever_the_layers_are(name, devices):
+    def run(model):
+        settings = dict(needs(name))
+        prompts = settings.pop("prompts", sample_prompts())
+        settings.pop("model", None)
+        if not hasattr(find_analyzer(name), "fit"):
+            return interp.trace(model, prompts, name, **settings)
+        fitted = interp.fit(model, settings.pop("data", sample_data()), name, **settings)
+        if hasattr(fitted, "edits"):
+            with model.edit(fitted):
+                return interp.trace(model, prompts, "lens")
+        return interp.trace(model, prompts, fitted) if hasattr(fitted, "run") else fitted
+
+    here = needs(name).get("model") or sample_model()
+    expected = run(here)
+    with PretendDevices():
+        found = run(interp.load(spread(here.module, *devices), tokenizer=here.tokenizer))
+    assert_same_findings(found, expected)
+
+
+def test_layers_offloaded_to_disk_give_the_same_results(tmp_path):
+    here = tiny_model("llama")
+    here.module.save_pretrained(tmp_path / "model")
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers.0": "cpu"}
+    places |= dict.fromkeys(("model.layers.1", "model.layers.2", "model.norm", "lm_head"), "disk")
+    model = interp.load(tmp_path / "model", device_map=places, offload_folder=tmp_path / "offloaded")
+    for name in ("acc", "attribution", "lens", "path-patching", "eap"):
+        assert_same_findings(*(interp.trace(one, PAIRS, name) for one in (model, here)))
+    assert model.generate(ROWS, max_new_tokens=3).token_ids == here.generate(ROWS, max_new_tokens=3).token_ids
+    assert model.module.lm_head.weight.is_meta
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2"])
+def test_half_precision_agrees_roughly_and_says_so(family, dtype):
+    half = interp.load(tiny_module(family).to(dtype))
+    full = interp.load(tiny_module(family).to(dtype).float())
+    assert all(check.passed for check in half.check())
+    for name in ("attribution", "activation-patching"):
+        ours, theirs = (interp.trace(one, PAIRS, name) for one in (half, full))
+        assert_near(torch.tensor(ours["values"]), torch.tensor(theirs["values"]), 16 * torch.finfo(dtype).eps)
+        assert "float16" in " ".join(ours.cautions)
+    assert interp.trace(half, LONG_ROW, "acc")["circuits"][0]["nodes"]
+
+
+def quantised(tmp_path, **settings):
+    import transformers
+
+    pytest.importorskip("bitsandbytes")
+    tiny_module("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    return interp.load(tmp_path, quantization_config=transformers.BitsAndBytesConfig(**settings), device_map="cpu")
+
+
+def test_weights_in_four_bits_are_seen_dequantised(tmp_path):
+    model, plain = quantised(tmp_path, load_in_4bit=True), quantised(tmp_path, load_in_4bit=True).module.dequantize()
+    assert model.module.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
+    for name in ("acc", "path-patching"):
+        assert_same_findings(*(interp.trace(one, PAIRS, name) for one in (model, plain.float())))
+
+
+def test_a_model_that_rounds_its_activations_is_edited_but_not_taken_apart(tmp_path):
+    model = quantised(tmp_path, load_in_8bit=True)
+    vector, layer = random_vector(64), model.module.model.layers[1]
+    with model.edit(interp.Add("resid_post.1", vector)):
+        ours = model.capture(LONG_ROW, "logits")["logits"]
+    with layer.register_forward_hook(lambda _, args, output: output + vector):
+        assert_near(ours, model.module(torch.tensor([LONG_ROW])).logits.detach())
+    with pytest.raises(interp.InterpError, match="cannot be taken apart"):
+        interp.trace(model, LONG_ROW, "acc")
