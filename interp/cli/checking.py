@@ -7,7 +7,6 @@ import typer
 
 from interp.cli import options
 from interp.cli.output import show
-from interp.errors import InterpError
 from interp.report import Block, Heading, Note, Table, number
 
 if TYPE_CHECKING:
@@ -24,11 +23,7 @@ def check(
     settings: options.Settings = None,
 ) -> None:
     """List a model's sites, and whether each decomposition adds up. Exits with 1 if one does not."""
-    loading, others = options.split_settings(settings)
-    if others:
-        raise InterpError(
-            f"`interp check` runs no analyzer, so it takes only --set model.KEY=VALUE, not {min(others)}."
-        )
+    loading = options.model_settings("check", settings)
     handle = options.load_model(name or model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     checks, record = handle.check(), handle.describe()
     detail = ", ".join(str(record[key]) for key in ("family", "revision", "dtype", "device") if record[key])

@@ -1,0 +1,93 @@
+"""A small TopK SAE trained on GPT-2's centred stream, then used as a pretrained one would be.
+
+python benchmarks/saes.py train wikitext2_valid.txt sae/
+python benchmarks/saes.py measure wikitext2_test.txt sae/
+python benchmarks/saes.py stream wikitext2_test.txt
+"""
+
+import argparse
+import itertools
+import resource
+from pathlib import Path
+
+import torch
+from sae_lens import SAE, TopKSAE, TopKSAEConfig
+from sae_lens.analysis.sae_transformer_bridge import SAETransformerBridge
+from sae_lens.saes.sae import SAEMetadata
+
+import interp
+from interp.analyzers.conformance import sample_model
+
+MODEL, HOOK, CONTEXT = "openai-community/gpt2", "blocks.6.hook_resid_pre", 128
+PROCESSING = {"center_writing_weights": True}
+PROMPTS = ["The Golden Gate Bridge opened in 1937", "She scored two goals in the final"]
+
+
+def train(model: interp.Model, text: Path, folder: Path, tokens: int = 64_000, steps: int = 600) -> None:
+    ids = model.vocabulary.encode(text.read_text(encoding="utf-8"))[:tokens]
+    windows = [[model.tokenizer.bos_token_id, *row] for row in torch.tensor(ids).unfold(0, 127, 127).tolist()]
+    x = model.capture(windows, HOOK)[HOOK][:, 1:].flatten(0, 1)
+    x = x - x.mean(-1, keepdim=True)
+    torch.manual_seed(0)
+    metadata = SAEMetadata(
+        model_name="gpt2-small",
+        hook_name=HOOK,
+        context_size=CONTEXT,
+        prepend_bos=True,
+        exclude_special_tokens=True,
+        model_from_pretrained_kwargs=PROCESSING,
+    )
+    sae = TopKSAE(TopKSAEConfig(d_in=768, d_sae=2048, k=32, metadata=metadata))
+    with torch.no_grad():
+        sae.W_dec.copy_(torch.nn.functional.normalize(x[torch.randperm(len(x))[:2048]] - x.mean(0), dim=1))
+        sae.W_enc.copy_(0.2 * sae.W_dec.T)
+        sae.b_dec.copy_(x.mean(0))
+    optimiser = torch.optim.Adam(sae.parameters(), 1e-3)
+    for _ in range(steps):
+        batch = x[torch.randint(len(x), (512,))]
+        optimiser.zero_grad()
+        (sae(batch) - batch).square().mean().backward()
+        optimiser.step()
+        sae.W_dec.data = torch.nn.functional.normalize(sae.W_dec.data, dim=1)
+    sae.save_model(folder)
+
+
+def measure(model: interp.Model, text: Path, folder: Path) -> None:
+    for tokens, centre in ((5_000, None), (5_000, False), (30_000, None)):
+        result = interp.trace(
+            model, PROMPTS, "sae-features", sae=folder, corpus=text, max_tokens=tokens, centre=centre, top=3
+        )
+        print(f"centre={centre}: {result['corpus']['fit']}", flush=True)
+    result.save(folder / "features.html")
+
+    bridge, sae = SAETransformerBridge.boot_transformers(MODEL, **PROCESSING), SAE.load_from_disk(folder)
+    with torch.no_grad():
+        _, cache = bridge.run_with_cache_with_saes(PROMPTS[0], saes=[sae])
+    theirs = cache[bridge.get_sae_hook_name(sae)][:, 1:]
+    for centre in (None, False):
+        ours = interp.attach_sae(model, folder, centre=centre).capture(PROMPTS[0]).values[:, 1:]
+        gap = (ours - theirs).abs().max()
+        print(f"centre={centre}: features differ from SAELens's by {gap:.1e} of {theirs.max():.0f}")
+
+
+def stream(text: Path) -> None:
+    """Peak memory as the corpus grows, on a model small enough to read a million tokens."""
+    model = sample_model()
+    sae = TopKSAE(TopKSAEConfig(d_in=32, d_sae=64, k=8, metadata=SAEMetadata(hook_name="blocks.1.hook_resid_pre")))
+    for tokens in (100_000, 1_000_000):
+        corpus = itertools.cycle(text.read_text(encoding="utf-8").splitlines())
+        interp.trace(model, PROMPTS, "sae-features", sae=sae, corpus=corpus, max_tokens=tokens, check_model=False)
+        print(f"{tokens:,} tokens: peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=["train", "measure", "stream"])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("sae"))
+    arguments = parser.parse_args()
+    if arguments.step == "stream":
+        stream(arguments.text)
+    else:
+        step = train if arguments.step == "train" else measure
+        step(interp.load(MODEL, device="cpu", bos=True), arguments.text, arguments.folder)

@@ -1,0 +1,83 @@
+"""Runs every check, and reports all the faults at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from interp.analyzers.conformance import conduct, products
+from interp.analyzers.conformance.samples import sample_data, sample_model, sample_prompts
+from interp.analyzers.conformance.trial import Fault, Trial
+from interp.analyzers.registry import find_analyzer
+from interp.analyzers.settings import configure
+from interp.engine import as_prompts, load
+from interp.errors import InterpError, first_line
+
+_CHECKS: list[Callable[[Trial], None]] = [
+    conduct.model_untouched,  # first, since a change that is made once would not show on a later call
+    conduct.settings,
+    conduct.determinism,
+    products.provenance,
+    products.round_trip,
+    products.text_stays_text,
+    conduct.clear_errors,
+    conduct.edits,
+]
+
+
+def check_analyzer(
+    analyzer: Any, /, *, model: Any = None, prompts: Any = None, data: Any = None, **settings: Any
+) -> list[str]:
+    """`interp.check_analyzer(MyAnalyzer(layer=1))`, in a test, raises an `InterpError` that lists every fault.
+
+    It takes an analyzer, its class or its name, with settings as keywords, and returns the checks that it passed.
+    By default it runs on `sample_model()`, `sample_prompts()` and `sample_data()` of `interp.analyzers.conformance`.
+    """
+    chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
+    name = getattr(chosen, "name", None) or (chosen if isinstance(chosen, type) else type(chosen)).__name__
+    if settings or isinstance(chosen, type):
+        chosen = configure(chosen, name, settings)
+    handle = sample_model() if model is None else load(model)
+    given = sample_prompts() if prompts is None else as_prompts(prompts) if handle.modality == "text" else prompts
+    trials = {}
+    if callable(getattr(chosen, "run", None)):
+        trials["run"] = Trial(chosen, "run", handle, given)
+    if callable(getattr(chosen, "fit", None)):
+        trials["fit"] = Trial(chosen, "fit", handle, sample_data() if data is None else data)
+    if not trials:
+        raise InterpError(f"{name} is not an analyzer: it has neither `run(model, prompts)` nor `fit(model, data)`.")
+
+    verdicts: dict[str, Exception | None] = {}
+    for verb, trial in trials.items():
+        verdicts |= _verdicts(verb, trial)
+    if "fit" in trials and not any(verdicts.values()):
+        artifact = products.reopen(trials["fit"])
+        if callable(getattr(artifact, "run", None)):
+            verdicts |= _verdicts("artifact.run", Trial(artifact, "run", handle, given))
+    if faults := {check: fault for check, fault in verdicts.items() if fault is not None}:
+        lines = "".join(f"\n  {check}: {_explained(fault)}" for check, fault in faults.items())
+        first = next(iter(faults.values()))
+        raise InterpError(f"{name} fails {len(faults)} of its checks:{lines}") from first.__cause__ or first
+    return list(verdicts)
+
+
+def _verdicts(verb: str, trial: Trial) -> dict[str, Exception | None]:
+    verdicts: dict[str, Exception | None] = {}
+    for check in [*_CHECKS, *([products.artifact_knows_its_model] if trial.verb == "fit" else [])]:
+        try:
+            check(trial)
+        except Exception as error:  # the analyzer is anybody's code
+            try:
+                _ = trial.outcome
+            except Exception as failure:
+                return {f"{verb} works": failure}
+            verdicts[f"{verb} {check.__name__}"] = error
+        else:
+            verdicts[f"{verb} {check.__name__}"] = None
+    return verdicts
+
+
+def _explained(fault: Exception) -> str:
+    if isinstance(fault, Fault):
+        return str(fault)
+    if isinstance(fault, InterpError):
+        return f"It refused: {first_line(fault)} If it needs other inputs, pass `model`, `prompts` or `data`."
+    return f"It raised {type(fault).__name__}: {first_line(fault)}"

@@ -1,0 +1,64 @@
+"""A corpus as batches of windows that an SAE was trained to read, made as they are needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from interp.engine import Model, Prompt
+from interp.errors import InterpError
+from interp.inputs import USUAL_NAMES, read_records
+
+_BATCH_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: list[int]
+    row: int
+    """The corpus's row, from 0."""
+    offset: int
+    """Add this to a position in the window to get the token's index in the row's text."""
+
+
+class Corpus:
+    def __init__(self, model: Model, source: Any, width: int, max_tokens: int | None) -> None:
+        self._model, self._source, self._width, self._max_tokens = model, source, width, max_tokens
+        self.rows = self.tokens = 0
+        self.complete = True
+        """False once `max_tokens` has cut the reading short."""
+
+    def batches(self) -> Iterator[list[Window]]:
+        batch: list[Window] = []
+        for window in self._windows():
+            batch.append(window)
+            if len(batch) * self._width >= _BATCH_TOKENS:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _windows(self) -> Iterator[Window]:
+        model = self._model
+        first = model.tokenize("a")[0].ids[:1] if model.tokenizer is not None else []
+        bos = first if first and first[0] == model.tokenizer.bos_token_id else []
+        step = max(self._width - len(bos), 1)
+        for index, row in enumerate(read_records(self._source, {"text": USUAL_NAMES["text"]})):
+            ids = self._ids(row.values.get("text"), row.where)
+            ids = ids[len(bos) :] if ids[: len(bos)] == bos else ids
+            for start in range(0, len(ids), step):
+                room = step if self._max_tokens is None else min(step, self._max_tokens - self.tokens)
+                piece = ids[start : start + room]
+                if piece:
+                    self.rows, self.tokens = index + 1, self.tokens + len(piece)
+                    yield Window([*bos, *piece], index, start - len(bos))
+                if len(piece) < min(step, len(ids) - start):
+                    self.complete = False
+                    return
+
+    def _ids(self, text: Any, where: str) -> list[int]:
+        if text is None or isinstance(text, str):
+            return self._model.vocabulary.encode(text or "")
+        try:
+            return self._model.tokenize(Prompt(text))[0].ids
+        except InterpError as error:
+            raise InterpError(f"{where}: {error}") from error

@@ -1,0 +1,191 @@
+"""The handle that `attach_sae` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from interp.engine import At, Edit, Model, checked_at, locate
+from interp.engine.feed import PADDING, padded
+from interp.engine.positions import is_single
+from interp.errors import InterpError, warn
+from interp.interop.saes.coder import Coder
+from interp.interop.saes.edits import SetFeatures, Splice, SteerFeatures, placed
+from interp.interop.saes.features import Features, encode, explained_variance
+from interp.interop.saes.ports import Port
+from interp.store import to_plain
+
+Tokens = Literal["all", "prompt", "generated"]
+Indexes = int | Sequence[int] | Tensor
+Amounts = float | Sequence[float] | Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttachedSAE:
+    """An SAE and its place in a model. It puts no hook on the model; its edits act inside `model.edit`."""
+
+    model: Model
+    coder: Coder
+    input: Port
+    output: Port
+    """The same as `input`, but for a transcoder."""
+    source: str | None
+    overrides: list[str]
+    """Each mismatch that the user accepted."""
+    cautions: list[str]
+
+    @property
+    def sae(self) -> Any:
+        """The SAELens object."""
+        return self.coder.sae
+
+    @property
+    def site(self) -> str:
+        return str(self.input.site)
+
+    @property
+    def d_sae(self) -> int:
+        return self.coder.d_sae
+
+    def capture(
+        self,
+        inputs: Any,
+        *,
+        at: At | None = None,
+        features: Indexes | None = None,
+        batch_size: int | None = None,
+        chat: Mapping[str, Any] | None = None,
+    ) -> Features:
+        """`sae.capture(["Hello", "The cat"], at=-1).values` is `[prompt, feature]`; `features` keeps only those."""
+        at, kept = checked_at(at), range(self.d_sae) if features is None else self.checked_features(features)
+        text = self.model.anatomy.reads_tokens
+        inputs = self.model.tokenize(inputs, chat=chat) if text else inputs
+        whole = self.coder.reads_context and at is not None
+        if whole and not text:
+            raise InterpError("A temporal SAE reads every position, so capture this model's without `at`.")
+        sites = [self.input.site, self.output.site]
+        acts = self.model.capture(inputs, sites, at=None if whole else at, batch_size=batch_size)
+        x, target = self.input.read(acts[self.input.site]), self.output.read(acts[self.output.site])
+        single = x.ndim == 2 or is_single(at)
+        x, target = (tensor.reshape(len(tensor), -1, tensor.shape[-1]) for tensor in (x, target.to(x)))
+        mask = torch.ones(x.shape[:2], dtype=torch.bool) if acts.mask is None else acts.mask.view(x.shape[:2])
+        mask = counted = mask.to(x.device)
+        with torch.no_grad():
+            parts = [*encode(self.coder, x, mask, kept), target * mask[..., None], x * mask[..., None]]
+        if text:
+            self._warn_of_length(max(map(len, inputs)))
+            positions = _positions(inputs, at).to(x.device)
+            mask, counted = positions != PADDING, positions > 0
+            if whole:
+                parts = [_gathered(part, positions) for part in parts]
+        explained = explained_variance(parts[3][counted], parts[2][counted])
+        values, active, reconstruction, target, x, mask = (part[:, 0] if single else part for part in (*parts, mask))
+        return Features(values, kept, mask, active, x, reconstruction, target, explained, acts)
+
+    def reconstruct(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        """The SAE's output for `[prompt, position, d_in]` vectors of your own, such as a control."""
+        with torch.no_grad():
+            return encode(self.coder, inputs, mask, [])[2]
+
+    def splice(
+        self, *, error: bool = True, start: int | None = None, at: At | None = None, tokens: Tokens = "all"
+    ) -> Edit | list[Edit]:
+        """`with model.edit(sae.splice(error=False)):` runs the model on the reconstruction.
+
+        With the `error` kept, the output is unchanged and gradients flow through the features alone. Positions
+        before `start` are left alone: by default, and without `at`, those that the SAE's training left out.
+        """
+        if start is None:
+            start = self.untrained_positions if at is None else 0
+        return placed(Splice, self, {"at": at, "tokens": tokens}, error=error, start=start)
+
+    def steer(
+        self, features: Indexes, amount: Amounts, *, at: At | None = None, tokens: Tokens = "all"
+    ) -> Edit | list[Edit]:
+        """`sae.steer(123, 20.0)` adds to a feature's activation, whether or not it is active."""
+        return placed(SteerFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, amount))
+
+    def set(
+        self, features: Indexes, value: Amounts, *, at: At | None = None, tokens: Tokens = "all"
+    ) -> Edit | list[Edit]:
+        """`sae.set(123, 20.0)` clamps a feature. The other features and the error stay as they were."""
+        return placed(SetFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, value))
+
+    def ablate(self, features: Indexes, *, at: At | None = None, tokens: Tokens = "all") -> Edit | list[Edit]:
+        """`sae.ablate([123, 456])` sets features to zero."""
+        return self.set(features, 0.0, at=at, tokens=tokens)
+
+    @property
+    def untrained_positions(self) -> int:
+        """How many leading positions the SAE never saw: a `seqpos_slice`'s start, or an excluded BOS."""
+        metadata = self.sae.cfg.metadata
+        sliced = list(metadata.seqpos_slice or ())
+        start = sliced[0] if len(sliced) > 1 and sliced[0] else 0
+        return max(start, int(bool(metadata.exclude_special_tokens and metadata.prepend_bos)))
+
+    def checked_features(self, features: Indexes) -> list[int]:
+        given = features.tolist() if hasattr(features, "tolist") else features
+        listed = list(given) if isinstance(given, list | tuple | range) else [given]
+        for feature in listed or [listed]:
+            if not isinstance(feature, Integral) or isinstance(feature, bool) or not 0 <= int(feature) < self.d_sae:
+                raise InterpError(f"This SAE has the features 0 to {self.d_sae - 1}, not {feature!r}.")
+        if len(set(listed)) < len(listed):
+            raise InterpError(f"{listed!r:.80} names a feature twice.")
+        return [int(feature) for feature in listed]
+
+    def describe(self) -> dict[str, Any]:
+        """What results record about this SAE."""
+        config = self.sae.cfg
+        return {
+            "source": self.source,
+            "architecture": config.architecture(),
+            "d_sae": self.d_sae,
+            "trained_on": config.metadata.model_name,
+            "hook_name": config.metadata.hook_name,
+            "neuronpedia_id": config.metadata.neuronpedia_id,
+            "site": self.site,
+            "output_site": str(self.output.site),
+            "conversion": self.input.conversion,
+            "normalize_activations": config.normalize_activations,
+            # Enough to tell SAEs apart, without hashing gigabytes.
+            "decoder_sample": to_plain(self.sae.W_dec[:: max(self.d_sae // 64, 1)], brief=True),
+            "overrides": self.overrides,
+            "cautions": self.cautions,
+        }
+
+    def __repr__(self) -> str:
+        route = self.site if self.input is self.output else f"{self.site} to {self.output.site}"
+        converted = f", {self.input.conversion}" if self.input.conversion else ""
+        return f"AttachedSAE({self.sae.cfg.architecture()}, {self.d_sae} features, {route}{converted})"
+
+    def _paired(self, features: Indexes, amounts: Amounts) -> dict[str, Any]:
+        listed = self.checked_features(features)
+        try:
+            values = torch.as_tensor(amounts).float().expand(len(listed))
+        except (TypeError, ValueError, RuntimeError):
+            values = torch.tensor(torch.nan)
+        if not values.isfinite().all():
+            raise InterpError(
+                f"Give one finite number, or one for each of {len(listed)} features, not {amounts!r:.80}."
+            )
+        return {"features": listed, "values": values}
+
+    def _warn_of_length(self, longest: int) -> None:
+        if (context := self.sae.cfg.metadata.context_size) and longest > context:
+            warn(f"This SAE was trained on {context} positions, and may reconstruct a prompt of {longest} badly.")
+
+
+def _positions(prompts: Sequence[Any], at: At | None) -> Tensor:
+    rows = [range(len(one)) if at is None else locate(at, len(one), one.spans, f"the prompt {one}") for one in prompts]
+    if is_single(at) and max(map(len, rows)) > 1:
+        raise InterpError(f"The span {at!r} is several tokens. Ask for at=[{at!r}], or at='{at}[-1]' for the last.")
+    return padded(rows)
+
+
+def _gathered(tensor: Tensor, positions: Tensor) -> Tensor:
+    taken = tensor[torch.arange(len(tensor))[:, None], positions]
+    taken[positions == PADDING] = 0
+    return taken

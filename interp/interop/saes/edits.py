@@ -1,0 +1,126 @@
+"""An SAE's edits. Each adds to the site a difference computed in the SAE's terms, so the rest is untouched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from interp.engine import Edit, Feed, Site
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.interop.saes.attached import AttachedSAE
+
+
+class Handover:
+    """A transcoder's input, on its way from the site where it is read to the site that is edited."""
+
+    def __init__(self) -> None:
+        self.value: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TranscoderInput(Edit):
+    """Changes nothing."""
+
+    handover: Handover
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        self.handover.value = value.clone()
+        return value
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _SAEEdit(Edit):
+    sae: "AttachedSAE"
+    handover: Handover | None = None
+
+    def difference(self, x: Tensor, target: Tensor) -> Tensor:
+        """What to add to the site, from the SAE's input and from the site as the SAE would write it."""
+        raise NotImplementedError
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        x, target = self.sae.input.read(self._source(value)), self.sae.output.read(value)
+        x = x.to(target)
+        difference = torch.zeros_like(target)
+        if not self.sae.coder.reads_context:
+            difference[chosen] = self.difference(x[chosen][None], target[chosen][None])[0]
+        elif feed.key_positions.shape != feed.positions.shape:
+            raise InterpError(
+                "A temporal SAE reads every earlier token, which a cached pass does not hold. Generate with "
+                "use_cache=False."
+            )
+        else:
+            for row, real in enumerate(feed.real):
+                difference[row, real] = self.difference(x[row, real][None], target[row, real][None])[0]
+        return (value + difference.view_as(value)).to(value.dtype)
+
+    def _source(self, value: Tensor) -> Tensor:
+        if self.handover is None:
+            return value
+        source, self.handover.value = self.handover.value, None
+        if source is None or source.shape[:2] != value.shape[:2]:
+            raise InterpError(f"The pass reached '{self.site}' without the transcoder's input, '{self.sae.site}'.")
+        return source
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Splice(_SAEEdit):
+    error: bool
+    start: int = 0
+
+    def difference(self, x: Tensor, target: Tensor) -> Tensor:
+        reconstruction = self.sae.coder.run(x)[1]
+        difference = reconstruction - target
+        # With the error held constant the value is the same to the last bit, and gradients go through the features.
+        return difference - difference.detach() if self.error else difference
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        if not self.start:
+            return super().change(value, site, feed, chosen)
+        late = (feed.positions >= self.start).view(*chosen.shape, *[1] * (value.ndim - 2))
+        return torch.where(late.to(value.device), super().change(value, site, feed, chosen), value)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SetFeatures(_SAEEdit):
+    features: Sequence[int]
+    values: Tensor
+
+    def difference(self, x: Tensor, target: Tensor) -> Tensor:
+        def changed(features: Tensor) -> Tensor:
+            features = features.clone()
+            features[..., self.features] = self.new(features[..., self.features], self.values.to(features))
+            return features
+
+        return self.sae.coder.run(x, changed)[1] - self.sae.coder.run(x)[1]
+
+    def new(self, old: Tensor, values: Tensor) -> Tensor:
+        return values
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SteerFeatures(SetFeatures):
+    def new(self, old: Tensor, values: Tensor) -> Tensor:
+        return old + values
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        if self.sae.coder.scales_each_token:
+            return super().change(value, site, feed, chosen)
+        rows = torch.stack([self.sae.coder.direction(feature) for feature in self.features])
+        return value + (self.values.to(rows) @ rows).view(value.shape[2:]).to(value)
+
+
+def placed(kind: type[_SAEEdit], sae: "AttachedSAE", where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
+    """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
+    if not sae.output.writable:
+        raise InterpError(f"This SAE works on '{sae.site}' {sae.output.conversion}, which can be read but not edited.")
+    if sae.input is sae.output or (kind is SteerFeatures and not sae.coder.scales_each_token):
+        return kind(sae.output.site, sae=sae, **where, **fields)
+    handover = Handover()
+    return [
+        TranscoderInput(sae.input.site, handover, **where),
+        kind(sae.output.site, sae=sae, handover=handover, **where, **fields),
+    ]

@@ -1,0 +1,59 @@
+"""What an SAE makes of a capture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.engine import Activations
+from interp.interop.saes.coder import Coder
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Features:
+    """`sae.capture(prompts).values` is `[prompt, position, feature]`, laid out and padded like any capture."""
+
+    values: Tensor
+    features: Sequence[int]
+    """Which features the last axis holds."""
+    mask: Tensor
+    """`[prompt, position]` (or `[prompt]`): which entries are real tokens."""
+    active: Tensor
+    """Like `mask`: how many of all the SAE's features are non-zero."""
+    inputs: Tensor
+    """What the SAE read: the activation, converted as in its training."""
+    reconstruction: Tensor
+    target: Tensor
+    """What the reconstruction should equal: `inputs`, but for a transcoder."""
+    explained_variance: float | None
+    """Over these tokens, without each prompt's first; None for fewer than two."""
+    activations: Activations
+    """The capture underneath, with the tokens and the active edits."""
+
+    def __repr__(self) -> str:
+        explained = "unknown" if self.explained_variance is None else f"{self.explained_variance:.3f}"
+        active = float(self.active[self.mask].float().mean())
+        return f"Features({list(self.values.shape)}, {active:.1f} active per token, explained variance {explained})"
+
+
+def encode(
+    coder: Coder, x: Float[Tensor, "prompt position d_in"], real: Bool[Tensor, "prompt position"], kept: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `kept` features, the count of active ones and the reconstruction. Padding is never encoded."""
+    columns = slice(None) if kept == range(coder.d_sae) else list(kept)
+    values, output = x.new_zeros(*real.shape, len(kept)), x.new_zeros(*real.shape, coder.d_out)
+    active = torch.zeros_like(real, dtype=torch.long)
+    rows, positions = real.nonzero(as_tuple=True)
+    sizes = real.sum(1).tolist() if coder.reads_context else coder.tokens_at_once
+    for tokens in zip(rows.split(sizes), positions.split(sizes), strict=True):
+        features, reconstruction = coder.run(x[tokens][None])
+        values[tokens], output[tokens] = features[0][:, columns], reconstruction[0]
+        active[tokens] = features[0].count_nonzero(-1)
+    return values, active, output
+
+
+def explained_variance(target: Float[Tensor, "token d"], reconstruction: Float[Tensor, "token d"]) -> float | None:
+    spread = float((target - target.mean(0)).square().sum()) if len(target) > 1 else 0.0
+    return 1 - float((target - reconstruction).square().sum()) / spread if spread else None

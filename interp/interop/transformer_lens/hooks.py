@@ -1,0 +1,75 @@
+"""Edits as the `(name, function)` pairs that a bridge's `run_with_hooks` and `hooks` take."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from interp.engine import Ablate, Add, Model, Replace, Site, load
+from interp.engine.editing import editors
+from interp.engine.wiring import Listener
+from interp.errors import InterpError
+from interp.interop.saes.ports import STREAM
+from interp.interop.transformer_lens.edit_hook import EditHook
+from interp.interop.transformer_lens.names import hook_name
+from interp.interop.transformer_lens.passes import Passes
+
+Hook = tuple[str, Callable[..., Tensor | None]]
+
+_INSTEAD = "`with interp.load(bridge).edit(...)` has no such limit."
+
+
+def to_hooks(
+    bridge: Any, *edits: Any, prompts: Any = None, prepend_bos: bool | None = None, processed: bool = False
+) -> list[Hook]:
+    """`bridge.run_with_hooks(text, fwd_hooks=to_hooks(bridge, interp.Add("resid_post.6", vector)))`.
+
+    Takes whatever `model.edit` takes. An edit that tells tokens or prompts apart needs the `prompts` that the bridge
+    will be fed, with the call's `prepend_bos`; its positions count that BOS. On a bridge with processed weights, an
+    edit whose meaning they change is refused, unless `processed=True` says that it was made for them.
+    """
+    if not hasattr(bridge, "run_with_hooks") or not hasattr(bridge, "original_model"):
+        raise InterpError(f"`to_hooks` takes a TransformerBridge and then edits, not a {type(bridge).__name__}.")
+    model = load(bridge)
+    listeners = editors(model, edits)
+    if not listeners:
+        raise InterpError("`to_hooks` was given no edit.")
+    hooks: list[Hook] = []
+    passes = None
+    if prompts is not None:
+        bos = bridge.cfg.default_prepend_bos if prepend_bos is None else prepend_bos
+        vocabulary = replace(model.vocabulary, bos=bos and getattr(model.tokenizer, "bos_token_id", None) is not None)
+        window = getattr(model.anatomy.config, "sliding_window", None)
+        passes = Passes(vocabulary.tokenize(prompts), vocabulary.pad_id, window)
+        hooks += [("embed.hook_in", passes.see_tokens), ("blocks.0.attn.hook_pattern", passes.see_pattern)]
+    for listener in listeners:
+        if model.processed and not processed:
+            _refuse_changed_meaning(listener)
+        hooks.append((_hook_point(bridge, model, listener), EditHook(listener, passes)))
+    return hooks
+
+
+def _hook_point(bridge: Any, model: Model, listener: Listener) -> str:
+    """The hook point's own name: in compatibility mode, a hook under an alias runs twice."""
+    site: Site = listener.site
+    if listener.attends or site.path is not None:
+        raise InterpError(f"{listener.edit!r} has no hook point in TransformerLens. {_INSTEAD}")
+    point = bridge.hook_dict.get(hook_name(site))
+    if point is None:
+        raise InterpError(f"This bridge has no hook point {hook_name(site)!r} for '{site}'. {_INSTEAD}")
+    return point.name
+
+
+def _refuse_changed_meaning(listener: Listener) -> None:
+    edit, kind = listener.edit, listener.site.kind
+    if kind in ("scores", "mlp_pre", "mlp_post"):
+        return
+    # Centring shifts the stream by a constant, which the model never sees and these edits do not depend on.
+    shifts = isinstance(edit, Add | Replace) or (isinstance(edit, Ablate) and edit.direction is None)
+    if not (shifts and kind in STREAM):
+        raise InterpError(
+            f"TransformerLens has processed this bridge's weights, which changes '{listener.site}', so {edit!r} "
+            "might not do what it does on the model itself. Use a bridge without compatibility mode, or pass "
+            "processed=True if the edit was made for this one."
+        )
