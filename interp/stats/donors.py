@@ -10,8 +10,8 @@ class Donors:
     """`Donors(classes, identities).draw(rows, random)`: a donor has its row's class, and another identity."""
 
     def __init__(self, classes: Sequence[Hashable], identities: Sequence[Hashable]) -> None:
-        codes = _codes(classes)
-        own = codes * len(codes) + _codes(identities)
+        codes = class_codes(classes)
+        own = codes * len(codes) + class_codes(identities)
         # In this order a class is one run, and the rows that may not donate are one run inside it.
         self._order = np.argsort(own, kind="stable")
         self._start, size = _runs(codes[self._order], codes)
@@ -26,7 +26,7 @@ class Donors:
         return self._order[places + self._own_size[rows] * (places >= self._own_start[rows])]
 
 
-def _codes(labels: Sequence[Hashable]) -> NDArray[np.int64]:
+def class_codes(labels: Sequence[Hashable]) -> NDArray[np.int64]:
     seen: dict[Hashable, int] = {}
     return np.array([seen.setdefault(label, len(seen)) for label in labels], dtype=np.int64)
 

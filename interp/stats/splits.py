@@ -1,0 +1,38 @@
+"""Dividing examples so that no group is on two sides."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from interp.stats.donors import class_codes
+
+
+def split_groups(
+    groups: Sequence[Hashable], shares: Sequence[float], seed: int = 0, labels: ArrayLike | None = None
+) -> NDArray[np.int64]:
+    """Each example's part, from 0 to `len(shares) - 1`. Equal shares make folds.
+
+    Groups are dealt in random order, each to the part that is furthest short of its share of the group's classes.
+    """
+    codes, wanted = class_codes(groups), np.asarray(shares, dtype=np.float64) / sum(shares)
+    classes = np.zeros_like(codes) if labels is None else np.unique(np.asarray(labels), return_inverse=True)[1]
+    sizes = np.zeros((codes.max() + 1, classes.max() + 1))
+    np.add.at(sizes, (codes, classes), 1)
+    sizes /= sizes.sum(0)
+    held, parts = np.zeros((len(wanted), sizes.shape[1])), np.zeros(len(sizes), dtype=np.int64)
+    for group in np.random.default_rng(seed).permutation(len(sizes)):
+        parts[group] = np.argmin((held + sizes[group] / 4) @ sizes[group] / wanted)
+        held[parts[group]] += sizes[group]
+    return parts[codes]
+
+
+def linked_groups(*keys: Sequence[Hashable]) -> NDArray[np.int64]:
+    """A group for each example, such that examples which share any one of these keys share a group."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(keys[0])
+    firsts = [np.unique(codes, return_index=True)[1][codes] for codes in map(class_codes, keys)]
+    links = (np.tile(np.arange(count), len(keys)), np.concatenate(firsts))
+    return connected_components(coo_array((np.ones(len(links[0])), links), (count, count)), directed=False)[1]
