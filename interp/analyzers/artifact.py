@@ -85,6 +85,7 @@ class Artifact:
         """Like `interp.open`, but refuses an artifact of another class. Where the analyzer is not installed, a plain
         `Artifact` holds the data."""
         record, tensors = read_artifact(path)
+        kind: Any
         try:
             kind = getattr(find_analyzer(record["analyzer"]), "artifact_type", Artifact)
         except InterpError:
