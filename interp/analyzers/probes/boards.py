@@ -1,0 +1,91 @@
+"""The blocks that every report here shares: a predictor beside its controls, and curves with bands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from interp.report import Block, Curve, Curves, Note, Table
+from interp.report.estimates import with_interval
+
+_CONTROLS = {
+    "static": "the static probe (its last value)",
+    "length": "length alone",
+    "prompt": "the prompt's features alone",
+    "tfidf": "TF-IDF of the text",
+    "first_token": "TF-IDF of the first token",
+    "logprob": "mean token log-probability",
+    "shuffled_time": "shuffled time",
+    "permuted": "permuted labels",
+    "random_probe": "an untrained probe",
+    "columns": "the baseline columns",
+    "counts": "length and role counts",
+    "source": "the source probe, on its own model",
+    "ceiling": "a probe trained on the target",
+    "shuffled_pairs": "a map fitted on shuffled pairs",
+    "left_out": "the bank without this probe",
+    "random_basis": "a random basis",
+}
+_REFERENCES = ("source", "ceiling")
+"""Comparisons that a predictor is not expected to beat."""
+
+
+def scoreboard(metrics: Mapping[str, Any], subject: str, title: str = "On held-out groups") -> list[Block]:
+    rows = [[subject, with_interval(metrics["auroc"], ".3f"), ""]]
+    for name, control in metrics["controls"].items():
+        rows.append(
+            [control_name(name), with_interval(control["auroc"], ".3f"), with_interval(control["gain"], "+.3f")]
+        )
+    others = [
+        f"{name} {with_interval(metrics[key])}"
+        for key, name in (
+            ("average_precision", "Average precision"),
+            ("f1", "F1"),
+            ("balanced_accuracy", "balanced accuracy"),
+        )
+        if key in metrics
+    ]
+    caption = f"{'; '.join(others)}{'. ' if others else ''}95% intervals resample whole groups, and gains are paired."
+    blocks: list[Block] = [Table(["predictor", "AUROC", "gain over it"], rows, title, caption)]
+    unbeaten = [
+        control_name(name)
+        for name, control in metrics["controls"].items()
+        if name not in _REFERENCES and (control["gain"]["low"] or 0) <= 0
+    ]
+    if unbeaten:
+        blocks.append(Note(f"On these data, {subject} is not shown to beat: {'; '.join(unbeaten)}.", caution=True))
+    return blocks
+
+
+def control_name(key: str) -> str:
+    return _CONTROLS.get(key, key)
+
+
+def sizes_note(metrics: Mapping[str, Any]) -> Note:
+    parts = [
+        f"{name} {size['examples']:,} ({size['positive']:,} positive, {size['groups']:,} groups)"
+        for name, size in metrics["sizes"].items()
+    ]
+    dropped = {"left_out": "by the label function", "no_reasoning": "for having no reasoning"}
+    left_out = [f" {metrics[key]:,} left out {why}." for key, why in dropped.items() if metrics.get(key)]
+    return Note(f"Examples: {'; '.join(parts)}.{''.join(left_out)}")
+
+
+def band_curves(bands: Mapping[str, Mapping[str, Sequence[float]]], over: str) -> Curves:
+    curves = [
+        Curve(
+            name,
+            [100 * i / (len(band["mean"]) - 1) for i in range(len(band["mean"]))],
+            band["mean"],
+            band["low"],
+            band["high"],
+        )
+        for name, band in bands.items()
+    ]
+    caption = "The mean over held-out examples, with a 95% band from resampling groups."
+    return Curves(curves, f"% of {over}", "probability", "Trajectories by outcome", caption)
+
+
+def estimates_curve(
+    name: str, x: Sequence[float], estimates: Sequence[Mapping[str, Any]], control: bool = False
+) -> Curve:
+    value, low, high = ([estimate[key] for estimate in estimates] for key in ("value", "low", "high"))
+    return Curve(name, x, value, None if control else low, None if control else high, control)

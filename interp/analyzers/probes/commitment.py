@@ -1,0 +1,221 @@
+"""`commitment`: how early in its reasoning a model's outcome is settled (Ri, Panigrahi and Arora, arXiv 2606.25013)."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from interp.analyzers import Result
+from interp.analyzers.probes.boards import estimates_curve
+from interp.analyzers.probes.examples import Example, Reply
+from interp.analyzers.probes.functions import Function, find_function, verdict
+from interp.analyzers.probes.spans import THINK_TAGS
+from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply
+from interp.engine import FastProducts, Model, Prompt
+from interp.errors import InterpError
+from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, percent
+from interp.report.estimates import with_interval
+from interp.stats.estimates import estimate_mean
+
+Several = Annotated[int, Field(ge=2)]
+_MAPPED = 30
+
+
+def undecided(positive: NDArray[np.int64], judged: NDArray[np.int64], unbiased: bool) -> NDArray[np.float64]:
+    """`4 f (1 - f)`. Of N tosses of a fair coin its mean is (N - 1) / N, or 1 in the `unbiased` form."""
+    return 4 * positive * (judged - positive) / (judged * (judged - 1 if unbiased else judged))
+
+
+class CommitmentResult(Result):
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "prompt": prompt,
+                "percent": cut,
+                "positive": self["positive"][prompt][i],
+                "judged": self["judged"][prompt][i],
+            }
+            for prompt in range(len(self.prompts))
+            for i, cut in enumerate(self["cuts"])
+        ]
+
+    def findings(self) -> list[Block]:
+        points = [point for point in self["points"] if point["prompts"]]
+        x = [point["percent"] for point in points]
+        curves = [
+            estimates_curve("the model", x, [point["undecided"] for point in points]),
+            Curve("outcomes shuffled among prompts", x, [point["shuffled"] for point in points], control=True),
+            Curve("a fair coin", x, [point["coin"] for point in points], control=True),
+        ]
+        rows = [
+            [
+                f"{point['percent']}%",
+                str(point["prompts"]),
+                with_interval(point["undecided"]),
+                *(number(point[key]) for key in ("shuffled", "coin")),
+                f"{point['locked']:.0%}",
+                percent(point["left_out"]) if point["left_out"] else "0%",
+            ]
+            for point in points
+        ]
+        caption = (
+            "4f(1 - f), where f is the share of continuations with the outcome: 0 is decided. A prefix is locked if "
+            "f is at most 0.05 or at least 0.95, which few samples overstate. Intervals resample prompts."
+        )
+        shares = [
+            [None if judged == 0 else positive / judged for positive, judged in zip(*counts, strict=True)]
+            for counts in zip(self["positive"][:_MAPPED], self["judged"], strict=False)
+        ]
+        columns = [f"{cut}%" for cut in self["cuts"]]
+        blocks: list[Block] = [
+            Curves(curves, "% of the reasoning kept", "4f(1 - f)", "Commitment"),
+            Table(["kept", "prompts", "undecided", "shuffled", "coin", "locked", "left out"], rows, caption=caption),
+            Heatmap(
+                shares, [str(i) for i in range(len(shares))], columns, "prompt \\ kept", "f for each prompt", limit=1
+            ),
+        ]
+        if whole := self["without_reasoning"]:
+            blocks.append(
+                Note(f"{whole} of the replies had no reasoning apart from their answer, so the whole reply was cut.")
+            )
+        return blocks
+
+
+@dataclass(frozen=True)
+class Commitment:
+    """How settled the outcome is after each share of the reasoning, from resampled continuations."""
+
+    outcome: Function | None = None
+    """From a `Reply` to True, False, or None to leave it out. By default, whether it states the prompt's `answer`."""
+    cuts: tuple[Annotated[int, Field(ge=0, le=100)], ...] = (0, 20, 40, 60, 80, 100)
+    samples: Several = 8
+    first_samples: Several = 32
+    """At a cut of 0."""
+    unbiased: bool = False
+    max_new_tokens: PositiveInt = 256
+    """For a whole reply, the kept prefix included."""
+    temperature: PositiveFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    think_tags: tuple[str, str] = THINK_TAGS
+    answer_marker: str | None = None
+    answer_from: Function | None = None
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "commitment"
+    result_type: ClassVar[type] = CommitmentResult
+
+    def __post_init__(self) -> None:
+        answer_pattern(self.answer_marker, self.answer_from)
+        if not self.cuts:
+            raise InterpError("`cuts` is empty. Give percentages, such as 0,50,100.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> CommitmentResult:
+        tokenized = model.tokenize(prompts)
+        if self.outcome is None and not all(_answers(prompt.prompt.answer) for prompt in tokenized):
+            raise InterpError(
+                "commitment needs an outcome: give each prompt an `answer` as text, or set `outcome` to a function."
+            )
+        outcome = _states_answer if self.outcome is None else find_function(self.outcome, "outcome")
+        reader = Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
+        rows = [{"text": p.prompt.text, "answer": p.prompt.answer, "contrast": p.prompt.contrast} for p in tokenized]
+        traces = [reader.given(prompt, index, row=rows[index]) for index, prompt in enumerate(tokenized)]
+        bare = [(trace, len(trace.ids)) for trace in traces if not has_reply(trace.spans)]
+        for trace in self._continued(model, reader, bare, self.seed):
+            traces[trace.index] = trace
+        own = [verdict(outcome, "outcome", trace) for trace in traces]
+
+        cuts = sorted(set(self.cuts))
+        positive, judged = np.zeros((2, len(traces), len(cuts)), dtype=np.int64)
+        for column, cut in enumerate(cuts):
+            prefixes = [(trace, _kept(trace, cut)) for trace in traces for _ in range(self._samples(cut))]
+            for continuation in self._continued(model, reader, prefixes, self.seed + 1 + column):
+                found = verdict(outcome, "outcome", continuation)
+                positive[continuation.index, column] += found is True
+                judged[continuation.index, column] += found is not None
+        if judged.max() < 2:
+            raise InterpError(
+                "`outcome` left out nearly every continuation. If they were cut off, raise `max_new_tokens` from "
+                f"{self.max_new_tokens}."
+            )
+        return CommitmentResult.of(
+            self,
+            model,
+            tokenized,
+            cuts=cuts,
+            points=[self._point(cut, positive[:, column], judged[:, column]) for column, cut in enumerate(cuts)],
+            positive=positive,
+            judged=judged,
+            replies=[
+                {"text": trace.reply.text, "token_ids": trace.ids, "spans": trace.spans.to_dict(), "outcome": found}
+                for trace, found in zip(traces, own, strict=True)
+            ],
+            without_reasoning=sum(not trace.spans.reasoning for trace in traces),
+        )
+
+    def _samples(self, cut: int) -> int:
+        return self.samples if cut else self.first_samples
+
+    def _continued(
+        self, model: Model, reader: Transcriber, prefixes: Sequence[tuple[Example, int]], seed: int
+    ) -> list[Example]:
+        """Each example's first tokens, continued within what is left of the reply's budget."""
+        if not prefixes:
+            return []
+        budgets = [self.max_new_tokens - (end - len(trace.spans.prompt)) for trace, end in prefixes]
+        with FastProducts():
+            out = model.generate(
+                [trace.tokenized(end) for trace, end in prefixes],
+                max_new_tokens=max(*budgets, 1),
+                temperature=self.temperature,
+                top_p=self.top_p,
+                seed=seed,
+            )
+        return [
+            reader.example(
+                [*trace.ids[:end], *ids[: max(budget, 1)]],
+                len(trace.spans.prompt),
+                trace.reply.prompt,
+                trace.index,
+                row=trace.reply.row,
+                finished=stopped and len(ids) <= max(budget, 1),
+            )
+            for (trace, end), budget, ids, stopped in zip(prefixes, budgets, out.token_ids, out.stopped, strict=True)
+        ]
+
+    def _point(self, cut: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> dict[str, Any]:
+        point = {"percent": cut, "left_out": 1 - judged.mean() / self._samples(cut), "prompts": int((judged > 1).sum())}
+        positive, judged = positive[judged > 1], judged[judged > 1]
+        if not len(judged):
+            return point
+        coin = 1.0 if self.unbiased else float(np.mean((judged - 1) / judged))
+        return point | {
+            "undecided": estimate_mean(undecided(positive, judged, self.unbiased), seed=self.seed),
+            # The exact mean over all ways of dealing these outcomes among the prompts.
+            "shuffled": coin * undecided(positive.sum(), judged.sum(), unbiased=True),
+            "coin": coin,
+            "locked": np.mean(20 * np.minimum(positive, judged - positive) <= judged),
+        }
+
+
+def _kept(trace: Example, cut: int) -> int:
+    span = trace.spans.reasoning or trace.spans.answer
+    return span.start + len(span) * cut // 100 if cut else len(trace.spans.prompt)
+
+
+def _answers(given: Any) -> list[str]:
+    """Empty unless they are all text: a whole number is a token id, and would be looked for as digits."""
+    options = list(given) if isinstance(given, list | tuple) else [given]
+    return [option.strip() for option in options] if all(isinstance(option, str) for option in options) else []
+
+
+def _states_answer(reply: Reply) -> bool | None:
+    """As a whole word or number, in any case. A reply that was cut off before stating it is left out."""
+    options = map(re.escape, _answers(reply.row["answer"]))
+    stated = (
+        re.search(rf"(?<!\w)(?<!\d[.,])(?:{'|'.join(options)})(?!\w|[.,]\d)", reply.answer, re.IGNORECASE) is not None
+    )
+    return stated if stated or reply.finished else None

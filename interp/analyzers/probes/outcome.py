@@ -1,0 +1,180 @@
+"""`interp fit outcome`: does the shape of a probe's trajectory predict how the reasoning will end?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+
+from interp.analyzers.data import Data
+from interp.analyzers.probes.classifiers import Kind, as_arrays, fit_classifier, importances
+from interp.analyzers.probes.controls import Floats, Labels, Trial, bands
+from interp.analyzers.probes.examples import Example, column, digest, visible
+from interp.analyzers.probes.features import TrajectoryFeatures
+from interp.analyzers.probes.fitted import FittedProbe, as_probe, has_seen
+from interp.analyzers.probes.following import Follower, series
+from interp.analyzers.probes.labelling import Labelling
+from interp.analyzers.probes.logprobs import mean_logprobs
+from interp.analyzers.probes.outcome_view import FittedOutcome
+from interp.analyzers.probes.partition import Partition
+from interp.analyzers.probes.readouts import untrained
+from interp.analyzers.probes.states import States, choose_sites, source_of
+from interp.analyzers.probes.study import Pairs, Study
+from interp.analyzers.probes.view import ProbeResult
+from interp.engine import Model
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Labelling):
+    """Predicts a reply's `label` from a probe's trajectory over its reasoning, beside the static probe."""
+
+    probe: FittedProbe | Path
+    """Fitted on other questions than these."""
+    classifier: Kind = "forest"
+    trees: PositiveInt = 1000
+    features: tuple[str, ...] | None = None
+    """Groups of features; by default all six."""
+    resample: Annotated[int, Field(ge=2)] | None = None
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """By default half of the groups train the classifier, and half test it."""
+    cuts: tuple[PositiveInt, ...] = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
+    """Early warning after this many tokens of reasoning. Those that nine traces in ten do not reach are left out."""
+    percentages: tuple[Annotated[int, Field(gt=0, lt=100)], ...] = (25, 50, 75)
+    ablate: bool = False
+    """Whether to try every set of the groups of features."""
+    baseline: tuple[str, ...] | str = ()
+    """Columns to predict from as one more control, such as who wrote each solution."""
+    permutations: PositiveInt = 3
+    check_model: bool = True
+
+    name: ClassVar[str] = "outcome"
+    artifact_type: ClassVar[type] = FittedOutcome
+    result_type: ClassVar[type] = ProbeResult
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._transformer.get_feature_names_out()  # checks the groups
+
+    def fit(self, model: Model | None, data: Any) -> FittedOutcome:
+        data, probe = Data.of(data), as_probe(self.probe, self.check_model)
+        source = source_of(model, data)
+        probe.check_use(source)
+        labelled, left_out = self.examples(model, data)
+        examples = [example for example in labelled if example.spans.reasoning]
+        if not examples:
+            raise InterpError(
+                f"No example has any reasoning to follow. Reasoning is what a reply holds between {self.think_tags[0]} "
+                f"and {self.think_tags[1]}, or before `answer_marker` or `answer_from`. Replies come from a column "
+                "'response', or are generated for a `label` function."
+            )
+        partition, cautions = Partition.of(examples), _apart_from(probe, examples)
+        trial = Trial(partition, partition.folds(self.folds, self.seed), self.seed)
+        columns = self._columns(examples)
+        pairs, random_pairs = self._followed(source, probe.follower, examples)
+        logprobs = mean_logprobs(model, examples)
+        if logprobs is None:
+            cautions.append("There is no control on log-probabilities: it needs the model, or a column 'logprobs'.")
+
+        features, lengths = self._transformer.transform(pairs), np.array([[len(q), len(c)] for q, c in pairs], float)
+        random = np.random.default_rng(self.seed)
+        with progress_bar(None, "classify", "model") as bar:
+
+            def classified(features: Floats, labels: Labels) -> Any:
+                bar.update()
+                return fit_classifier(self.classifier, features, labels, self.trees, self.seed)
+
+            study = Study(trial, self._transformer, classified)
+            scores = study.of(features)
+            controls = {
+                "static": study.oriented([c[-1] for _, c in pairs]),
+                "length": study.of(np.c_[lengths, lengths[:, 1] / np.maximum(lengths[:, 0], 1)]),
+                "prompt": study.of_pairs([(q, c[:0]) for q, c in pairs]),
+                "tfidf": trial.of_text(visible(model, examples, [example.before_answer for example in examples])),
+                **({} if logprobs is None else {"logprob": study.oriented(logprobs)}),
+                "shuffled_time": study.of_pairs([(q, random.permutation(c)) for q, c in pairs]),
+                "permuted": trial.permuted(study.predictor(features), self.permutations),
+                "random_probe": study.of_pairs(random_pairs),
+                **({} if columns is None else {"columns": study.of(columns)}),
+            }
+            metrics = trial.board(scores, scores > 0.5, controls)
+            metrics |= study.early_warning(model, pairs, self.cuts, self.percentages)
+            metrics |= {"ablations": study.ablations(pairs)} if self.ablate else {}
+            classifier = classified(features[trial.fitted], partition.labels[trial.fitted])
+
+        names = self._transformer.get_feature_names_out()
+        metrics |= {"importances": dict(zip(names, importances(self.classifier, classifier), strict=True))}
+        metrics |= {
+            "sizes": trial.sizes,
+            "left_out": left_out,
+            "no_reasoning": len(labelled) - len(examples),
+        }
+        held, seen = trial.held, partition.remembered(trial.fitted)
+        return FittedOutcome.of(
+            self,
+            source,
+            sites=probe.follower.sites,
+            metrics=metrics,
+            tensors={
+                **FittedProbe.named(probe.follower.readout),
+                **{f"classifier.{name}": array for name, array in as_arrays(self.classifier, classifier).items()},
+                **{key: torch.cat([probe.tensors[key], own]) for key, own in seen.items()},
+                **trial.record(scores),
+                "test.static": controls["static"],
+            },
+            cautions=[*partition.cautions, *cautions],
+            reads=probe.data["reads"],
+            kind=probe.data["kind"],
+            bands=bands([pairs[index][1] for index in held], partition.labels[held], partition.groups[held], self.seed),
+        )
+
+    @property
+    def _transformer(self) -> TrajectoryFeatures:
+        return TrajectoryFeatures(self.features, self.resample)
+
+    def _followed(self, source: Model | Store, follower: Follower, examples: list[Example]) -> tuple[Pairs, Pairs]:
+        """Each example's `q` and `c`, under the probe and under an untrained one of its shape."""
+        if isinstance(source, Store) and source.pooled:
+            raise InterpError("A trajectory needs every position, and this store holds one vector for each text.")
+        sites = choose_sites(source, follower.sites, range)
+        followers = (follower, replace(follower, readout=untrained(follower.readout, self.seed)))
+        found = {}
+        for index, block in States(source, sites, examples, [range(example.before_answer) for example in examples]):
+            example = examples[index]
+            first = follower.first_read(len(example.spans.prompt))
+            found[index] = [series(one.trajectory(example, block), example.spans, first) for one in followers]
+        return [found[index][0] for index in sorted(found)], [found[index][1] for index in sorted(found)]
+
+    def _columns(self, examples: list[Example]) -> Floats | None:
+        """A column of numbers as it is, and any other one-hot."""
+        parts = []
+        for name in [self.baseline] if isinstance(self.baseline, str) else self.baseline:
+            values = column(examples, name, "baseline")
+            try:
+                parts.append(np.array(values, dtype=np.float64).reshape(len(values), -1))
+            except (TypeError, ValueError):
+                codes = np.unique(list(map(str, values)), return_inverse=True)[1]
+                parts.append((codes[:, None] == np.arange(codes.max() + 1)).astype(np.float64))
+        return np.hstack(parts) if parts else None
+
+
+def _apart_from(probe: FittedProbe, examples: Sequence[Example]) -> list[str]:
+    """Refuses a text that the probe was fitted on. A shared name of a group may be chance, so it is a caution."""
+    if (seen := has_seen(probe, "texts", [digest(example.identity) for example in examples])).any():
+        raise InterpError(
+            f"The probe was fitted on {int(seen.sum()):,} of these {len(examples):,} texts, such as that of "
+            f"{examples[int(seen.int().argmax())].where}. The same text on both sides would flatter every figure: fit "
+            "the probe on other questions, or remove these."
+        )
+    groups = sorted({example.group for example in examples if example.group is not None})
+    if (seen := has_seen(probe, "groups", list(map(digest, groups)))).any():
+        return [
+            f"The probe was fitted on groups with the names of {int(seen.sum()):,} of these, such as "
+            f"{groups[int(seen.int().argmax())]!r}. If they are the same groups, these figures are not held out."
+        ]
+    return []

@@ -1,0 +1,145 @@
+"""The activations of examples, from a model or a store, of which only a few are in memory at once."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.data import Data, needed
+from interp.analyzers.probes.examples import Example
+from interp.engine import FastProducts, Fingerprint, Model, Site
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.store import Store
+
+_VALUES_AT_ONCE = 2**25
+_TOKENS_AT_ONCE = 8192
+Block = Float[Tensor, "token site d"]
+
+
+@dataclass(frozen=True)
+class States:
+    """`States(source, sites, examples, spans)` reads these positions of each example, in float32 or wider."""
+
+    source: Model | Store
+    sites: Sequence[str]
+    examples: Sequence[Example]
+    spans: Sequence[range]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, Store) and self.source.at is not None and not self.source.pooled:
+            raise InterpError("This store holds only some positions of each text. Capture it again without `at`.")
+
+    def __iter__(self) -> Iterator[tuple[int, Block]]:
+        """Each example's index and states, in no particular order."""
+        with progress_bar(sum(span.stop for span in self.spans), "read", "token") as bar:
+            for index, block in self._from_store() if isinstance(self.source, Store) else self._from_model(self.source):
+                if not block.isfinite().all():
+                    raise InterpError(
+                        f"{self.examples[index].where}: the activations are not finite. Did half precision overflow?"
+                    )
+                yield index, block
+                bar.update(self.spans[index].stop)
+
+    def reduced(self, reduce: Callable[[Block], Tensor]) -> Tensor:
+        """`[example, ...]`: one function of each example's states."""
+        found = None
+        for index, block in self:
+            value = reduce(block)
+            found = value.new_empty(len(self.examples), *value.shape) if found is None else found
+            found[index] = value
+        assert found is not None
+        return found
+
+    @contextmanager
+    def by_index(self) -> Iterator[Callable[[int], Block]]:
+        """For many passes. A model's activations are kept in a temporary file meanwhile."""
+        if isinstance(self.source, Store):
+            yield self._stored
+            return
+        places: dict[int, tuple[int, torch.Size]] = {}
+        with tempfile.TemporaryFile() as file:
+            for index, block in self:
+                places[index] = file.tell(), block.shape
+                try:
+                    file.write(block.float().contiguous().numpy().data)
+                except OSError as error:
+                    raise InterpError(
+                        f"Cannot keep the activations in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a "
+                        "larger disk, or fit from a store made by `interp capture`."
+                    ) from None
+
+            def read(index: int) -> Block:
+                block = torch.empty(places[index][1], dtype=torch.float32)
+                file.seek(places[index][0])
+                file.readinto(block.numpy().data)
+                return block
+
+            yield read
+
+    def _from_store(self) -> Iterator[tuple[int, Block]]:
+        return ((index, self._stored(index)) for index in range(len(self.examples)))
+
+    def _stored(self, index: int) -> Block:
+        assert isinstance(self.source, Store)
+        row, span = self.source[self.examples[index].index], self.spans[index]
+        tokens = [row[site][None] if self.source.pooled else row[site][span.start : span.stop] for site in self.sites]
+        return stacked(tokens, self.sites, lead=1)
+
+    def _from_model(self, model: Model) -> Iterator[tuple[int, Block]]:
+        budget = min(_TOKENS_AT_ONCE, _VALUES_AT_ONCE // (len(self.sites) * model.d_model))
+        waiting = sorted(range(len(self.examples)), key=lambda index: -self.spans[index].stop)
+        while waiting:
+            count = max(budget // self.spans[waiting[0]].stop, 1)
+            chunk, waiting = waiting[:count], waiting[count:]
+            with FastProducts():
+                acts = model.capture([self.examples[i].tokenized(self.spans[i].stop) for i in chunk], list(self.sites))
+            blocks = stacked([acts[site].cpu() for site in self.sites], self.sites, lead=2)
+            for block, index in zip(blocks, chunk, strict=True):
+                yield index, block[self.spans[index].start : self.spans[index].stop]
+
+
+def stacked(tensors: Sequence[Tensor], sites: Sequence[str], lead: int) -> Tensor:
+    """The sites along a new axis, after the `lead` axes of rows and tokens. Heads are joined."""
+    flat = [tensor.flatten(lead).to(tensors[0].device) for tensor in tensors]
+    if len(widths := {tensor.shape[-1] for tensor in flat}) > 1:
+        raise InterpError(f"One probe's sites must have one width, and {', '.join(sites)} have {sorted(widths)}.")
+    joined = torch.stack(flat, lead)
+    return joined.to(torch.promote_types(joined.dtype, torch.float32))
+
+
+def choose_sites(
+    source: Model | Store, given: Sequence[str] | None, default: Callable[[int], Sequence[int]]
+) -> list[str]:
+    """By default all that a store holds, or the residual after the `default` blocks of a model of that depth."""
+    if isinstance(source, Store):
+        found = [source.site_name(name) for name in given or source.sites]
+    else:
+        if not source.anatomy.reads_tokens or (given is None and not source.n_layers):
+            raise InterpError(f"Probes read the blocks of a Hugging Face text model, and {source.name} is not one.")
+        names = [f"resid_post.{layer}" for layer in default(source.n_layers)] if given is None else list(given)
+        found = [_name(site) for site in source.anatomy.resolve(names)]
+    for name in found:
+        if name.partition(".")[0] in ("pattern", "scores", "logits"):
+            raise InterpError(f"A probe reads a vector of the model's own at each token, which {name!r} is not.")
+    return list(dict.fromkeys(found))
+
+
+def _name(site: Site) -> str:
+    return str(site) if site.path is None else f"module:{site.path}"
+
+
+def source_of(model: Model | None, data: Data) -> Model | Store:
+    """Where the activations come from. A model given beside a store must be the one that made it."""
+    if data.store is None:
+        return needed(model, "to read texts that are not in a store")
+    if model is not None and (difference := Fingerprint.from_dict(data.store.fingerprint).difference(model)):
+        raise InterpError(
+            f"This store was made by {data.store.model.get('name')}, and {model.name} is another model: "
+            f"{difference.rstrip('.')}. Give that model, or none."
+        )
+    return data.store

@@ -1,0 +1,79 @@
+"""Scores trajectories, whole or cut short, with one classifier on one set of folds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from interp.analyzers.probes.controls import Floats, Labels, Predict, Trial
+from interp.analyzers.probes.examples import visible
+from interp.analyzers.probes.features import GROUPS, TrajectoryFeatures
+from interp.analyzers.probes.following import Series
+from interp.analyzers.probes.partition import Indexes
+from interp.engine import Model
+from interp.stats.ranking import Ranking
+
+Pairs = Sequence[tuple[Series, Series]]
+
+
+@dataclass(frozen=True)
+class Study:
+    trial: Trial
+    features: TrajectoryFeatures
+    fit: Callable[[Floats, Labels], Any]
+    """Returns a scikit-learn classifier."""
+
+    def predictor(self, features: Floats) -> Predict:
+        return lambda fitted, labels, held: self.fit(features[fitted], labels).predict_proba(features[held])[:, 1]
+
+    def of(self, features: Floats) -> Floats:
+        return self.trial.scores(self.predictor(features))
+
+    def of_pairs(self, pairs: Pairs) -> Floats:
+        return self.of(self.features.transform(pairs))
+
+    def oriented(self, given: Sequence[float] | Floats) -> Floats:
+        """One number for each example, turned round if it ranks the training examples backwards. Otherwise a probe
+        for the opposite class would make any classifier look like a gain."""
+        values, fitted = np.asarray(given), self.trial.fitted
+        forwards = Ranking(self.trial.partition.labels[fitted], draws=0).auroc(values[fitted]).value >= 0.5
+        return (values if forwards else 1 - values)[self.trial.held]
+
+    def early_warning(
+        self, model: Model | None, pairs: Pairs, cuts: Sequence[int], percentages: Sequence[int]
+    ) -> dict[str, Any]:
+        lengths = np.array([len(c) for _, c in pairs])
+        by_tokens = [
+            {"tokens": cut, "still_reasoning": going, **self._cut(model, pairs, np.minimum(lengths, cut))}
+            for cut in sorted(set(cuts))
+            if (going := (lengths > cut).mean()) >= 0.1
+        ]
+        by_share = [
+            {"percent": share, **self._cut(model, pairs, np.maximum(lengths * share // 100, 1))}
+            for share in sorted(set(percentages))
+        ]
+        return {"early_warning": by_tokens, "by_percentage": by_share}
+
+    def ablations(self, pairs: Pairs) -> list[dict[str, Any]]:
+        groups = self.features.groups or list(GROUPS)
+        by_group = {group: TrajectoryFeatures([group], self.features.resample).transform(pairs) for group in groups}
+        return [
+            {"groups": chosen, "auroc": self.trial.ranking.auroc(self.of(np.hstack([by_group[g] for g in chosen])))}
+            for size in range(1, len(groups) + 1)
+            for chosen in combinations(groups, size)
+        ]
+
+    def _cut(self, model: Model | None, pairs: Pairs, kept: Indexes) -> dict[str, Any]:
+        examples, ranking = self.trial.partition.examples, self.trial.ranking
+        cut = [(q, c[:count]) for (q, c), count in zip(pairs, kept, strict=True)]
+        scores, static = self.of_pairs(cut), self.oriented([c[-1] for _, c in cut])
+        ends = [example.spans.reasoning.start + count for example, count in zip(examples, kept, strict=True)]
+        return {
+            "trajectory": ranking.auroc(scores),
+            "static": ranking.auroc(static),
+            "gain": ranking.gain(scores, static),
+            "length": ranking.auroc(self.trial.of_length([[len(q), len(c)] for q, c in cut])),
+            "tfidf": ranking.auroc(self.trial.of_text(visible(model, examples, ends))),
+        }

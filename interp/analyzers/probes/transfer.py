@@ -1,0 +1,227 @@
+"""`interp fit probe-transfer`: moves a linear probe to another model, using paired texts and no labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from interp.analyzers.data import Data, needed
+from interp.analyzers.probes.classes import Label
+from interp.analyzers.probes.controls import Trial
+from interp.analyzers.probes.examples import Example, digest, visible
+from interp.analyzers.probes.fitted import FittedProbe, as_probe, has_seen
+from interp.analyzers.probes.labelling import COLUMNS, Labelling
+from interp.analyzers.probes.partition import Indexes, Partition
+from interp.analyzers.probes.quotient import Affine, Ridge, r_squared, through, visible_basis
+from interp.analyzers.probes.readouts import Readout
+from interp.analyzers.probes.states import States, choose_sites
+from interp.analyzers.probes.sweep import Family
+from interp.analyzers.probes.transfer_view import TransferredProbe
+from interp.analyzers.probes.view import ProbeResult
+from interp.engine import Model, load
+from interp.errors import InterpError
+from interp.stats.splits import split_groups
+
+_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+_FEWEST_GROUPS, _PERMUTATIONS = 12, 3
+_LOW_COVERAGE, _LOW_R2 = 0.8, 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeTransfer:
+    """Moves a linear probe to this model through the part of the state that a bank of probes can see."""
+
+    probe: FittedProbe | Path
+    source: Model | str | None = None
+    """The model that the probe was fitted on; by default loaded by the name that the probe records."""
+    bank: tuple[FittedProbe | Path, ...] = ()
+    """Linear probes on the same site, which span the quotient. By default the probe alone."""
+    site: str | None = None
+    """Of this model; by default the residual at the same relative depth."""
+    penalty: PositiveFloat | None = None
+    """Of the ridge map, relative; by default the best on the validation set from 1e-4 to 10."""
+    positive: tuple[Label, ...] | Label | None = None
+    """A column `label` is optional, and serves only to score the moved probe."""
+    chat: bool = False
+    seed: NonNegativeInt = 0
+    check_model: bool = True
+
+    name: ClassVar[str] = "probe-transfer"
+    artifact_type: ClassVar[type] = TransferredProbe
+    result_type: ClassVar[type] = ProbeResult
+
+    def fit(self, model: Model | None, data: Any) -> TransferredProbe:
+        target, data = needed(model, "as the target of the transfer"), Data.of(data)
+        probe, bank = self._probes()
+        origin = load(self.source or probe.model["name"], **({} if self.source else _as_fitted(probe)))
+        for one in (probe, *bank):
+            one.check_use(origin)
+        rows = [{**row.others, **row.values} for row in data.rows(COLUMNS)]
+        if not all(isinstance(row["text"], str) for row in rows) and origin.tokenizer is not target.tokenizer:
+            raise InterpError("Two models are paired on plain texts. Token ids mean nothing to another tokenizer.")
+        labelled = any("label" in row for row in rows)
+        ours, theirs = (self._examples(one, data, labelled) for one in (target, origin))
+        partition = Partition.of(ours)
+        training, validation, test = self._parts(partition, labelled)
+        site = self._site(target, origin, probe)
+        states, wanted = _pooled(target, site, ours, probe), _pooled(origin, probe.follower.sites[0], theirs, probe)
+
+        fitted = np.concatenate([training, validation])
+        weight, bias = probe.direction, float(probe.tensors["readout.bias"][0])
+        basis, truth = visible_basis(torch.stack([one.direction for one in bank])), wanted @ weight + bias
+        penalty = self.penalty or _best_penalty(states, wanted @ basis.T, training, validation)
+        mover = _Mover(states, wanted, weight, bias, penalty)
+
+        def figures(moved: Affine, coverage: float) -> dict[str, Any]:
+            return {"coverage": coverage, "r2": r_squared(truth[test], moved(states[test])[:, 0])}
+
+        random = np.random.default_rng(self.seed)
+        moved, coverage = mover.move(basis, fitted)
+        floors = {
+            "shuffled_pairs": mover.move(basis, fitted, random.permutation(fitted)),
+            "random_basis": mover.move(visible_basis(torch.from_numpy(random.normal(size=basis.shape))), fitted),
+        }
+        others = [one.direction for one in bank if not torch.equal(one.direction, weight)]
+        if 0 < len(others) < len(bank):
+            floors["left_out"] = mover.move(visible_basis(torch.stack(others)), fitted)
+        order, counts = random.permutation(fitted), [n for n in (16 * 4**i for i in range(8)) if n < len(fitted)]
+        metrics = figures(moved, coverage) | {
+            "rank": len(basis),
+            "penalty": mover.penalty,
+            "floors": {name: figures(*floor) for name, floor in floors.items()},
+            "by_pairs": [
+                {"pairs": n, "r2": figures(*mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
+            ],
+            "pairs": len(fitted),
+            "held_out": len(test),
+        }
+        cautions = [*partition.cautions, *_doubts(metrics)]
+        if labelled:
+            unseen = test[~has_seen(probe, "texts", [digest(ours[index].identity) for index in test]).numpy()]
+            if len(set(partition.labels[unseen])) < 2:
+                cautions.append("The probe was fitted on these test texts, so there is no AUROC. Give it other texts.")
+            else:
+                trial = Trial(partition, [(fitted, unseen)], self.seed)
+                controls = {"source": truth[unseen], **_trained(trial, states, training, validation)}
+                controls |= {name: floors[name][0](states[unseen])[:, 0] for name in ("shuffled_pairs", "random_basis")}
+                controls["length"] = trial.of_length([len(example.ids) for example in ours])
+                controls["tfidf"] = trial.of_text(visible(target, ours))
+                scores = moved(states[unseen])[:, 0].numpy()
+                metrics |= trial.board(scores, scores > 0, controls) | {"sizes": partition.sizes(test=unseen)}
+
+        ones = weight.new_ones(1)
+        readout = {"weight": moved.matrix.T, "bias": moved.shift, "mix": ones, "offset": ones.new_zeros(())}
+        return TransferredProbe.of(
+            self,
+            target,
+            sites=site,
+            metrics=metrics,
+            tensors=FittedProbe.named(Readout(readout, "last"))
+            | {k: t for k, t in probe.tensors.items() if k.startswith("seen.")},
+            cautions=cautions,
+            reads=probe.data["reads"] | {"sites": [site]},
+            kind="linear",
+            origin={"model": origin.describe(), "site": probe.follower.sites[0]},
+        )
+
+    def _probes(self) -> tuple[FittedProbe, list[FittedProbe]]:
+        probe, *bank = (as_probe(one, self.check_model) for one in (self.probe, *self.bank))
+        for one in (probe, *bank):
+            one.direction  # noqa: B018  (refuses all but a linear probe)
+            reads = [(p.follower.sites[0], p.follower.readout.pool) for p in (probe, one)]
+            if reads[0] != reads[1]:
+                raise InterpError(
+                    "A bank's probes must read one site with one pool, and these read "
+                    f"{' and '.join(f'{site} ({pool})' for site, pool in reads)}. Fit them with the same `layers`."
+                )
+        if probe.follower.readout.pool == "max":
+            raise InterpError("Two models are paired on last or mean states, and this probe takes the maximum.")
+        return probe, bank or [probe]
+
+    def _examples(self, model: Model, data: Data, labelled: bool) -> list[Example]:
+        if data.store is not None:
+            raise InterpError("A transfer runs both models on the same texts, so give it those rather than a store.")
+        labelling = Labelling(positive=self.positive, chat=self.chat)
+        if labelled:
+            return labelling.examples(model, data)[0]
+        return labelling.unlabelled(model, data, list(data.rows(COLUMNS)), generate=False)
+
+    def _parts(self, partition: Partition, labelled: bool) -> tuple[Indexes, Indexes, Indexes]:
+        if (count := len(set(partition.groups))) < _FEWEST_GROUPS:
+            raise InterpError(f"Too few texts: there are {count} groups to pair, and a map needs hundreds.")
+        if labelled:
+            return partition.three_ways(self.seed)
+        parts = split_groups(partition.groups.tolist(), (0.6, 0.15, 0.25), self.seed)
+        return np.flatnonzero(parts == 0), np.flatnonzero(parts == 1), np.flatnonzero(parts == 2)
+
+    def _site(self, target: Model, origin: Model, probe: FittedProbe) -> str:
+        site = next(iter(origin.anatomy.resolve(probe.follower.sites[0])))
+        depth = 1.0 if site.layer is None else (site.layer + 1) / origin.n_layers
+        found = choose_sites(target, [self.site] if self.site else None, lambda n: [max(round(depth * n) - 1, 0)])
+        if len(found) > 1:
+            raise InterpError(f"`site` is one site of the target, and {self.site!r} is {len(found)}.")
+        return found[0]
+
+
+@dataclass(frozen=True)
+class _Mover:
+    states: Tensor
+    """The target's."""
+    wanted: Tensor
+    """The source's."""
+    weight: Tensor
+    bias: float
+    penalty: float
+
+    def move(self, basis: Tensor, rows: Indexes, partners: Indexes | None = None) -> tuple[Affine, float]:
+        """The probe as a function of the target's state, and its coverage."""
+        wanted = self.wanted[rows if partners is None else partners]
+        probe, coverage = through(basis, self.weight, self.bias, wanted)
+        return Ridge(self.states[rows]).fit(wanted @ basis.T, self.penalty).then(probe), coverage
+
+
+def _best_penalty(states: Tensor, z: Tensor, training: Indexes, validation: Indexes) -> float:
+    ridge = Ridge(states[training])
+    return min(_PENALTIES, key=lambda p: float((ridge.fit(z[training], p)(states[validation]) - z[validation]).norm()))
+
+
+def _as_fitted(probe: FittedProbe) -> dict[str, Any]:
+    return {key: probe.model[key] for key in ("revision", "bos") if probe.model.get(key) is not None}
+
+
+def _pooled(model: Model, site: str, examples: Sequence[Example], probe: FittedProbe) -> Tensor:
+    spans = [range(probe.follower.first_read(len(example.spans.prompt)), len(example.ids)) for example in examples]
+    if empty := next((example for example, span in zip(examples, spans, strict=True) if not span), None):
+        raise InterpError(f"{empty.where} leaves the probe no token to read in {model.name}. Remove it.")
+    last = probe.follower.readout.pool == "last"
+    return (
+        States(model, [site], examples, spans)
+        .reduced(lambda block: block[-1, 0] if last else block.mean(0)[0])
+        .double()
+    )
+
+
+def _trained(trial: Trial, states: Tensor, training: Indexes, validation: Indexes) -> dict[str, Any]:
+    """A linear probe given the target's labels, and the same with the labels permuted."""
+    labels, scores = trial.partition.labels, []
+    for given in (labels, *trial.shuffled_labels(_PERMUTATIONS, training, validation)):
+        found = Family().best(states, torch.from_numpy(given), training, validation)
+        scores.append(np.zeros(len(trial.held)) if found is None else found(states[trial.held]).numpy())
+    return {"ceiling": scores[0], "permuted": np.stack(scores[1:])}
+
+
+def _doubts(metrics: dict[str, Any]) -> list[str]:
+    doubts = []
+    if metrics["coverage"] < _LOW_COVERAGE:
+        doubts.append(f"The bank covers only {metrics['coverage']:.0%} of this probe. Add the probe itself to `bank`.")
+    if not metrics["r2"] >= _LOW_R2:
+        doubts.append(
+            f"The moved probe's held-out R² against the source's scores is only {metrics['r2']:.2f}: this model may "
+            "not hold the concept at that site, or there are too few paired texts."
+        )
+    return doubts

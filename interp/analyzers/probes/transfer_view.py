@@ -1,0 +1,35 @@
+"""The report of a probe that was moved from another model."""
+
+from dataclasses import dataclass
+
+from interp.analyzers.probes.boards import control_name, scoreboard, sizes_note
+from interp.analyzers.probes.fitted import FittedProbe
+from interp.report import Block, Curve, Curves, Note, Table, number
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class TransferredProbe(FittedProbe):
+    """A linear probe on the target, which traces and monitors like any other."""
+
+    def findings(self) -> list[Block]:
+        metrics, origin, reads = self.metrics, self.data["origin"], self.data["reads"]
+        maps = {"the moved probe": metrics} | {control_name(name): floor for name, floor in metrics["floors"].items()}
+        rows = [[name, number(figures["coverage"]), number(figures["r2"])] for name, figures in maps.items()]
+        caption = (
+            "Coverage is the share of the probe that the bank can see, in whitened coordinates. R² is between the "
+            f"source's scores and the moved ones, on {metrics['held_out']:,} held-out texts."
+        )
+        pairs = [point["pairs"] for point in metrics["by_pairs"]]
+        curves = [
+            Curve("the moved probe", pairs, [point["r2"] for point in metrics["by_pairs"]]),
+            Curve("shuffled pairs", pairs, [metrics["floors"]["shuffled_pairs"]["r2"]] * len(pairs), control=True),
+        ]
+        return [
+            Note(
+                f"From {origin['site']} of {origin['model']['name']} to {reads['sites'][0]}, through a quotient of "
+                f"rank {metrics['rank']}, on {metrics['pairs']:,} paired {reads['pool']} states and no labels."
+            ),
+            Table(["map", "coverage", "R²"], rows, caption=caption),
+            *([sizes_note(metrics), *scoreboard(metrics, "the moved probe")] if "auroc" in metrics else []),
+            Curves(curves, "paired texts", "held-out R²", "How many pairs it needs", log_x=True),
+        ]
