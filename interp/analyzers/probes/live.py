@@ -103,7 +103,7 @@ class ProbeMonitor:
         read = new & (feed.positions >= self._follower.skip)
         states = stacked([values[site] for site in self.sites], self.sites, lead=2)
         columns = slice(int(new.any(0).int().argmax()), None)  # without a cache, the earlier ones are fed again
-        if self._follower.readout.tensors["weight"].device != states.device:
+        if batch.pooled is None:
             self._follower = replace(self._follower, readout=self._follower.readout.to(states.device))
         read = read & feed.generated if self._follower.skip_prompt else read
         probabilities, batch.pooled = self._follower.step(states[:, columns], read[:, columns], batch.pooled)

@@ -75,7 +75,7 @@ class Readout:
 
     def encode(self, states: Float[Tensor, "*token site d"]) -> Float[Tensor, "*token site width"]:
         weights = self.tensors
-        states = states.to(weights["weight"])
+        states = states.to(weights["weight"].device).to(weights["weight"].dtype)
         if "mean" not in weights:
             return states
         x = ((states - weights["mean"]) / weights["scale"]).flatten(0, -3).transpose(0, 1)
@@ -85,7 +85,6 @@ class Readout:
 
     def logit(self, pooled: Float[Tensor, "*row site width"]) -> Float[Tensor, "*row"]:
         weights = self.tensors
-        pooled = pooled.to(weights["weight"])
         by_site = (pooled * weights["weight"]).sum(-1) + weights["bias"]
         if "left" in weights:
             left, right = (
@@ -105,10 +104,13 @@ class Readout:
         """The probability at each token, which is `prior` until one is read, and the pool to go on from."""
         encoded = self.encode(states)
         values, counts = pool_running(encoded, read.to(encoded.device), self.pool, before)
-        probabilities = self.logit(values).double().sigmoid().masked_fill(counts == 0, prior)
+        probabilities = self.logit(values).cpu().double().sigmoid().masked_fill(counts.cpu() == 0, prior)
         return probabilities, Pooled(values[:, -1], counts[:, -1])
 
     def to(self, device: torch.device) -> "Readout":
+        """A polynomial probe stays on the CPU: it is cheap, and in float64, which not every device has."""
+        if not self.depth:
+            return self
         return Readout({name: tensor.to(device) for name, tensor in self.tensors.items()}, self.pool)
 
 

@@ -4,7 +4,7 @@ import interp
 from interp.analyzers.conformance import sample_data, sample_model
 
 
-def arguments(name):
+def probes(name):
     def probe():
         return interp.fit(sample_model(), sample_data(), "probe", kind="linear", layers=1, penalty=1, permutations=1)
 
