@@ -45,6 +45,7 @@ def capture(
     folder = check_store_folder(out)
     handle = load(model)
     names, kept_as = storable_sites(handle, sites), None if dtype is None else str(dtype).removeprefix("torch.")
+    pool = handle.pooling if pool == "model" and at is None else pool  # whoever reads the store may have no model
     recipe = Recipe(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
     with spreading(handle, workers, ray) as spread:
         write_store(folder, handle, data, columns, recipe, spread, announce)

@@ -2,7 +2,7 @@
 
 from interp.inputs.labels import read_label
 from interp.inputs.prompt_files import names_a_file, read_prompts
-from interp.inputs.records import read_records, read_rows
+from interp.inputs.records import read_records
 from interp.inputs.rows import USUAL_NAMES, Columns, Row
 from interp.inputs.tasks import TASKS, Task, find_task
 
@@ -17,5 +17,4 @@ __all__ = [
     "read_label",
     "read_prompts",
     "read_records",
-    "read_rows",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
-from interp.inputs.records import first_values, read_rows
+from interp.inputs.records import first_values, read_records
 from interp.inputs.rows import Row
 
 _COLUMNS = {"template": (), "subject": (), "answer": ("target",), "relation": ("relation_id",), "stratum": ()}
@@ -24,7 +24,7 @@ class Fact(Prompt):
 
 def read_facts(source: Any, rename: Mapping[str, str] | None = None) -> list[Fact]:
     """From the columns `template`, `subject`, `answer`, and optionally `relation` and `stratum`."""
-    return [_fact(row) for row in read_rows(source, _COLUMNS, rename=rename)]
+    return [_fact(row) for row in read_records(source, _COLUMNS, rename=rename)]
 
 
 def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:

@@ -18,6 +18,7 @@ _LONGEST_WORD = 16
 def json_rows(pieces: Iterator[str], path: Path, naming: Naming) -> Iterator[Row]:
     reader = _Reader(pieces, path)
     item: int | None = None  # counts inside an array
+    is_first = True
     while character := reader.peek():
         if character == ("[" if item is None else "]"):
             reader.advance(reader.index + 1)
@@ -27,9 +28,34 @@ def json_rows(pieces: Iterator[str], path: Path, naming: Naming) -> Iterator[Row
         if item is not None:
             item += 1
             where += f", item {item}"
-        yield naming.from_record(reader.value(where), where)
+        value = reader.value(where)
+        if is_first and item is None and not reader.peek() and (records := _records_inside(value, naming)):
+            yield from (naming.from_record(record, f"{path}, item {i}") for i, record in enumerate(records, 1))
+        else:
+            yield naming.from_record(value, where)
+        is_first = False
     if item is not None:
         raise InterpError(f"{path}, line {reader.line}: not valid JSON (the array is never closed). Is it cut short?")
+
+
+def _records_inside(value: Any, naming: Naming) -> list[Any]:
+    """Where a file's only object is a whole table: by columns, as pandas saves it, or as `{"data": [...]}`."""
+    if not isinstance(value, dict):
+        return []
+    if not naming.score(value):
+        lists = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
+        return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else []
+    main = next(column for name, column in value.items() if naming.score([name]))
+    # A row's own text can be a list too, but of ids or messages.
+    if not isinstance(main, dict) and not (isinstance(main, list) and all(isinstance(cell, str) for cell in main)):
+        return []
+    columns = {name: column for name, column in value.items() if type(column) is type(main)}
+    if isinstance(main, dict):
+        places = dict.fromkeys(place for column in columns.values() for place in column)
+        return [{name: column.get(place) for name, column in columns.items()} for place in places]
+    if any(len(column) != len(main) for column in columns.values()):
+        return []
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 class _Reader:

@@ -9,7 +9,7 @@ from interp.engine import Prompt
 from interp.errors import InterpError
 from interp.inputs.fact_files import holds_facts, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
-from interp.inputs.records import first_values, read_records, read_rows
+from interp.inputs.records import first_values, read_records
 from interp.inputs.rows import USUAL_NAMES, Row
 
 _COLUMNS = {
@@ -33,7 +33,7 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
             return [*read_facts(source, rename)]
         if kind := _media_column(source, rename):
             return _media_prompts(source, kind, rename)
-    return [_prompt(row) for row in read_rows(source, _COLUMNS, rename=rename)]
+    return [_prompt(row) for row in read_records(source, _COLUMNS, rename=rename)]
 
 
 def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:

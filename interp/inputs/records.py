@@ -21,6 +21,11 @@ from interp.inputs.workbooks import workbook_rows
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _PLAIN = (".txt", ".text", ".md")
+# Text is data and is never changed, but these look like ordinary text and tokenise very differently.
+_SUSPECTS = {
+    "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
+    "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
+}
 
 
 def read_records(
@@ -34,21 +39,6 @@ def read_records(
     passed over, though its name is nearly that of a wanted one, is refused.
     """
     return _checked(source, Naming(columns, rename, typos))
-
-
-def read_rows(source: Any, columns: Columns, *, rename: Mapping[str, str] | None = None) -> list[Row]:
-    """All the rows of a source of prompts, where a single token can matter."""
-    rows = list(read_records(source, columns, rename=rename))
-    texts = [(row, value) for row in rows for value in row.values.values() if isinstance(value, str)]
-    # Text is data and is never changed, but these look like ordinary text and tokenise very differently.
-    suspects = {
-        "a no-break space": lambda text: "\N{NO-BREAK SPACE}" in text,
-        "an accent stored apart from its letter (not NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
-    }
-    for name, holds in suspects.items():
-        if row := next((row for row, text in texts if holds(text)), None):
-            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
-    return rows
 
 
 def first_values(source: Any, columns: Columns) -> dict[str, Any]:
@@ -68,8 +58,12 @@ def _checked(source: Any, naming: Naming) -> Iterator[Row]:
         rows = folder_rows(path, naming, lambda table: _file_rows(table, naming))
     else:
         rows = _file_rows(path, naming)
-    row = None
+    row, suspects = None, dict(_SUSPECTS)
     for row in rows:
+        texts = [v for key, v in row.values.items() if isinstance(v, str) and not v.isascii() and key not in SUFFIXES]
+        for name in [name for name, holds in suspects.items() if any(map(holds, texts))]:
+            warn(f"{row.where} has {name}. It is kept, and gives other tokens than the usual form would.")
+            del suspects[name]
         yield row
     if row is None:
         raise InterpError(f"{path or 'The data'} has no rows.")

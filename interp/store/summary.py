@@ -47,12 +47,13 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
     how = "split into windows" if settings["too_long"] == "windows" else "truncated"
     amount += f"; {data['cut']:,} of the data's were {how}" if data["cut"] else ""
     kept = "every position" if settings["at"] is None else f"at {settings['at']!r}"
+    kept = {None: kept, "mean": f"the mean, {kept}"}.get(settings["pool"], f"the {settings['pool']} position")
     size = size_text(sum(receipt.bytes for receipt in manifest.files.values()))
     facts = [
         ("model", ", ".join(filter(None, source))),
         *(("edit", f"{edit.get('type')} at {edit.get('site')}") for edit in manifest.edits),
         ("rows", amount),
-        ("kept", f"pooled ({settings['pool']}), {kept}" if settings["pool"] else kept),
+        ("kept", kept),
         *(
             ("site", f"{name} [{', '.join(['position'] * site.positions + list(map(str, site.shape)))}] {site.dtype}")
             for name, site in manifest.sites.items()

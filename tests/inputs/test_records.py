@@ -58,6 +58,9 @@ WRITERS = {
     "a.jsonl": lambda path: path.write_bytes(JSONL.encode()),
     "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(JSONL.encode("utf-16"))),
     "a.json": lambda path: path.write_text(json.dumps(RECORDS, indent=1)),
+    "pandas.json": lambda path: FRAME.to_json(path),
+    "columns.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("list"))),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"version": 1, "data": RECORDS})),
     "a.parquet": lambda path: FRAME.to_parquet(path),
     "a.xlsx": save_workbook,
 }
@@ -70,6 +73,16 @@ def test_every_format_gives_the_same_rows_wherever_the_reading_pauses(tmp_path, 
     for size in range(40, 60):
         monkeypatch.setattr(decoding, "_PIECE_BYTES", size)
         assert_same(read(tmp_path / name))
+
+
+def test_a_single_row_that_holds_lists_is_not_taken_for_a_table(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    for text in ([4, 5], turns):
+        (tmp_path / "a.json").write_text(json.dumps({"text": text}))
+        assert [row.values for row in read(tmp_path / "a.json")] == [{"text": text}]
+    (tmp_path / "a.json").write_text(json.dumps({"dialogue": turns}))
+    with pytest.raises(interp.InterpError, match="no column 'text'"):
+        read(tmp_path / "a.json")
 
 
 def test_tables_in_memory_give_the_same_rows():

@@ -46,6 +46,7 @@ def test_each_row_holds_what_the_model_gives_for_it_alone(tiny, tmp_path):
         ({"at": [0, -1]}, lambda acts: acts[[0, -1]]),
         ({"at": ["start"]}, lambda acts: acts[:2]),
         ({"pool": "mean"}, lambda acts: acts.mean(0)),
+        ({"pool": "model"}, lambda acts: acts[-1]),
         ({"pool": "mean", "at": "start"}, lambda acts: acts[:2].mean(0)),
         ({"dtype": torch.bfloat16}, lambda acts: acts.bfloat16()),
     ],
@@ -57,6 +58,7 @@ def test_positions_pooling_and_dtype_are_chosen(model, tmp_path, options, keep):
         expected = keep(by_hand(model.module, row["text"]))
         assert kept["resid_post.-2"].dtype == expected.dtype
         assert store.pooled == (expected.ndim == 1)
+        assert store.pool != "model"
         assert_near(kept["resid_post.1"], expected, 1e-2 if "dtype" in options else 1e-4)
 
 

@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+
+import pytest
+
+import interp
+from interp.api.tracing import check_traces
+from interp.cli.options import chosen_with
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knobs(interp.Artifact):
+    gain: int = 0
+    shift: int = 0
+
+    def run(self, model, prompts):
+        return interp.Result.of(self, model, prompts, gain=self.gain)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    name = "knobs"
+    artifact_type = Knobs
+
+
+@pytest.fixture(autouse=True)
+def saved(monkeypatch, tmp_path):
+    monkeypatch.setattr("interp.analyzers.artifact.find_analyzer", lambda _: Fitter)
+    monkeypatch.chdir(tmp_path)
+    for folder in ("a", "b", "c"):
+        Knobs.of(Fitter(), None).save(folder)
+    interp.Result("lens", {}, {}).save("result.json")
+
+
+def test_the_most_exact_setting_wins_among_artifacts_of_one_analyzer():
+    typed = {"a.gain": "3", "./b.shift": "5", "knobs.gain": "2", "gain": "1", "shift": "4"}
+    chosen = chosen_with(["./a", "./b", "c/", "lens"], typed, check_traces)
+    assert [name for name, _ in chosen] == ["knobs", "knobs", "knobs", "lens"]
+    assert [(found.gain, found.shift) for _, found in chosen[:3]] == [(3, 4), (2, 5), (2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("given", "typed", "message"),
+    [
+        (["a"], {}, "write --with ./a"),
+        (["./result.json"], {}, "is a saved result"),
+        (["./a"], {"b.gain": "1"}, "for 'b', which is not being run"),
+        (["./a"], {"gian": "1"}, "Did you mean 'gain'"),
+        (["./a"], {"settings": "1"}, "no setting 'settings'"),
+        ([], {"gain": "1"}, "Add --with NAME"),
+    ],
+)
+def test_a_wrong_choice_or_setting_is_named(given, typed, message):
+    with pytest.raises(interp.InterpError, match=message):
+        chosen_with(given, typed, check_traces)
