@@ -68,7 +68,7 @@ def city_states(data: Path, work: Path) -> interp.Store:
     for seed in SEEDS:
         parts = split_groups([row["group"] for row in rows], (0.6, 0.15, 0.25), seed)
         for row, part in zip(rows, parts, strict=True):
-            row[f"split{seed}"] = ("train", "validation", "test")[part]
+            row[f"part_by_seed_{seed}"] = ("train", "validation", "test")[part]
     return stored(rows, work / "cities", ["resid_post.*"], shard_tokens=4096)
 
 
@@ -90,7 +90,8 @@ def negation(data: Path, work: Path) -> None:
         return reply.row["label"] if (reply.row["set"] == "neg_cities") == (reply.row["split"] == "test") else None
 
     store, settings = city_states(data, work), {"layers": LAYERS, "label": label, "permutations": 1}
-    probes = [interp.fit(None, store, "probe", columns={"split": f"split{n}"}, seed=n, **settings) for n in SEEDS]
+    splits = {seed: {"split": f"part_by_seed_{seed}"} for seed in SEEDS}
+    probes = [interp.fit(None, store, "probe", columns=splits[seed], seed=seed, **settings) for seed in SEEDS]
     report("negation", probes, work)
 
 
@@ -116,10 +117,11 @@ def stable(data: Path, work: Path) -> None:
 def transfer(data: Path, work: Path) -> None:
     """A bank of four topics, fitted on 500 queries and moved to GPT-2 on 500 others."""
     rows = queries(data)
-    store = stored(rows[:500], work / "topics", SITES[1:2])
-    topics = [intents(rows, *words) for words in (("top_up", "topping_up"), ("card",), ("transfer",), ("exchange",))]
-    bank = [interp.fit(None, store, "probe", kind="linear", pool="mean", positive=topic) for topic in topics]
-    moved = interp.fit(OTHER, rows[500:1000], "probe-transfer", probe=bank[0], bank=bank, positive=topics[0])
+    first, second = rows[:500], rows[500:1000]
+    topics = (("top_up", "topping_up"), ("card",), ("transfer",), ("exchange",))
+    store, settings = stored(first, work / "topics", SITES[1:2]), {"kind": "linear", "pool": "mean"}
+    bank = [interp.fit(None, store, "probe", positive=intents(first, *words), **settings) for words in topics]
+    moved = interp.fit(OTHER, second, "probe-transfer", probe=bank[0], bank=bank, positive=intents(second, *topics[0]))
     (work / "transfer.html").write_text(moved.to_html(), encoding="utf-8")
     print(moved, moved["by_pairs"], sep="\n")
 

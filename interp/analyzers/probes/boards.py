@@ -24,6 +24,7 @@ _CONTROLS = {
     "left_out": "the bank without this probe",
     "random_basis": "a random basis",
 }
+_FEW = 10
 _REFERENCES = ("source", "ceiling")
 """Comparisons that a predictor is not expected to beat."""
 
@@ -66,7 +67,10 @@ def sizes_note(metrics: Mapping[str, Any]) -> Note:
     ]
     dropped = {"left_out": "by the label function", "no_reasoning": "for having no reasoning"}
     left_out = [f" {metrics[key]:,} left out {why}." for key, why in dropped.items() if metrics.get(key)]
-    return Note(f"Examples: {'; '.join(parts)}.{''.join(left_out)}")
+    *_, scored = metrics["sizes"].values()
+    few = min(scored["positive"], scored["examples"] - scored["positive"], scored["groups"]) < _FEW
+    doubt = " So few are scored that even the intervals are not to be trusted." if few else ""
+    return Note(f"Examples: {'; '.join(parts)}.{''.join(left_out)}{doubt}")
 
 
 def band_curves(bands: Mapping[str, Mapping[str, Sequence[float]]], over: str) -> Curves:

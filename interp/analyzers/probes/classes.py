@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError, suggest, warn
 from interp.inputs import Row, read_label
 
 Label = str | int
+_UNKNOWN = ("n/a", "na", "nan", "null", "?", "-")
 
 
 def column_labels(rows: Sequence[Row], chosen: tuple[Label, ...] | Label | None) -> list[bool]:
@@ -37,4 +38,11 @@ def column_labels(rows: Sequence[Row], chosen: tuple[Label, ...] | Label | None)
     for name in positive:
         if name not in classes:
             raise InterpError(f"No label is {name!r}.{suggest(str(name), map(str, classes))} They are {listed}.")
+    folded = {str(name).casefold() for name in positive}
+    for name in (name for name in classes if name not in positive):
+        where = rows[labels.index(name)].where
+        if str(name).casefold() in folded:
+            raise InterpError(f"{where}: the label {name!r} differs from a positive one only in case. Spell it alike.")
+        if str(name).casefold() in _UNKNOWN:
+            warn(f"{where}: the label {name!r} counts as negative. If it means unknown, remove those rows.")
     return [label in positive for label in labels]

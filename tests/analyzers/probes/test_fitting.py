@@ -148,6 +148,12 @@ def test_copies_of_a_text_stay_on_one_side():
     assert len(held) == 2 * len({index % 60 for index in held})
 
 
+def test_a_label_that_may_mean_unknown_and_a_small_test_set_are_pointed_out():
+    with pytest.warns(interp.InterpWarning, match="'n/a' counts as negative"):
+        probe = fit(changed(0, label="n/a")(planted(40)), positive=1)
+    assert "intervals are not to be trusted" in repr(probe)
+
+
 def changed(index, **columns):
     return lambda rows: [row | columns if i == index else row for i, row in enumerate(rows)]
 
@@ -166,6 +172,7 @@ def changed(index, **columns):
         (lambda rows: changed(150, text=rows[0]["text"])(with_split(rows)), {}, "same text is on both sides"),
         (lambda rows: changed(150, group=rows[0]["group"])(with_split(rows)), {}, "same group is on both sides"),
         (lambda rows: changed(3, split="tset")(with_split(rows)), {}, "'split' is train, validation or test"),
+        (lambda rows: changed(2, label="Cat")(changed(1, label="cat")(rows)), {"positive": "cat"}, "only in case"),
         (list, {"positive": "dog"}, "No label is 'dog'"),
         (list, {"label": lambda reply: True, "max_new_tokens": 1}, "True 160 times, so there is one class only"),
         (list, {"label": lambda reply: reply.text + "?", "max_new_tokens": 1}, "Return True, False, or None"),
