@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ import interp
 from interp.errors import InterpError, suggest
 
 if TYPE_CHECKING:
-    from interp.engine import Model
+    from interp.engine import Model, Prompt
 
 DEFAULT_MODEL = "gpt2"
 ModelName = Annotated[str, typer.Option("--model", "-m", help="A name on the Hugging Face Hub, or a folder.")]
@@ -40,6 +41,15 @@ Workers = Annotated[int | None, typer.Option(metavar="N", help="Spread the work 
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Put the workers on this Ray cluster, not on this machine.")
 ]
+
+
+def as_turn(prompt: "Prompt") -> "Prompt":
+    """For `--chat`: its text as the user's turn."""
+    texts = {"text": prompt.text, "corrupt": prompt.corrupt}
+    turns: dict[str, Any] = {
+        k: [{"role": "user", "content": text}] for k, text in texts.items() if isinstance(text, str)
+    }
+    return replace(prompt, **turns)
 
 
 def split_columns(columns: list[str] | None) -> dict[str, str]:

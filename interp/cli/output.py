@@ -2,10 +2,16 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from interp.report import Block, print_blocks, printable
+from interp.errors import InterpError
+from interp.report import Block, html_page, print_blocks, printable
+
+if TYPE_CHECKING:
+    from interp import Result
 
 _PIPE_WIDTH = 110
 
@@ -16,3 +22,34 @@ def say(message: str) -> None:
 
 def show(blocks: Sequence[Block]) -> None:
     print_blocks(blocks, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+
+
+def check_outputs(json: str | None, html: Path | None, csv: Path | None, source: Path | None) -> None:
+    """Refuse, before any long work, files that `deliver` could not or should not write."""
+    from interp.store import check_writable
+
+    paths = [check_writable(path).resolve() for path in (None if json == "-" else json, html, csv) if path is not None]
+    paths += [source.expanduser().resolve()] if source else []
+    if len(set(paths)) < len(paths):
+        raise InterpError("--prompts, --json, --html and --csv must name different files.")
+
+
+def deliver(results: list["Result"], json: str | None, html: Path | None, csv: Path | None) -> None:
+    from interp.store import results_json, safe_csv, write_whole
+
+    blocks = [] if json == "-" and not html else [block for result in results for block in result.view()]
+    document = results_json([result.to_dict() for result in results]) if json else ""
+    try:  # files first: a closed pipe must not cost them
+        if json and json != "-":
+            say(f"Wrote {write_whole(json, document)}")
+        if html:
+            title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
+            say(f"Wrote {write_whole(html, html_page(title, blocks))}")
+        if csv:
+            rows = [{"analyzer": result.analyzer, **record} for result in results for record in result.records()]
+            say(f"Wrote {write_whole(csv, safe_csv(rows))}")
+    finally:
+        if json == "-":
+            sys.stdout.write(document)
+        else:
+            show(blocks)

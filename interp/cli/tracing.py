@@ -1,6 +1,5 @@
 """`interp trace`."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,12 +8,11 @@ import typer
 
 import interp
 from interp.cli import options
-from interp.cli.output import say, show
+from interp.cli.output import check_outputs, deliver
 from interp.errors import InterpError
-from interp.report import html_page
 
 if TYPE_CHECKING:
-    from interp import Prompt, Result
+    from interp import Result
     from interp.inputs import Task
 
 
@@ -89,10 +87,10 @@ def trace(
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
     check_workers(workers, ray)
-    _check_outputs(None if json in (None, "-") else Path(json), html, csv, source=prompts)
+    check_outputs(json, html, csv, source=prompts)
     given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
     given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
-    given = [replace(_as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
+    given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
     chosen = options.chosen_with(analyzers or ["acc"], typed, check_traces)
@@ -106,28 +104,11 @@ def trace(
                 results.append(replace(run_analyzer(analyzer, name, handle, given, spread), analyzer=name))
     finally:  # what has finished is kept, even if a later analyzer refuses or is interrupted
         if results:
-            _deliver(results, json, html, csv)
+            deliver(results, json, html, csv)
 
 
 def _one(values: list[str] | None) -> Any:
     return values[0] if values and len(values) == 1 else values or None
-
-
-def _as_turn(prompt: "Prompt") -> "Prompt":
-    texts = {"text": prompt.text, "corrupt": prompt.corrupt}
-    turns: dict[str, Any] = {
-        k: [{"role": "user", "content": text}] for k, text in texts.items() if isinstance(text, str)
-    }
-    return replace(prompt, **turns)
-
-
-def _check_outputs(*outputs: Path | None, source: Path | None) -> None:
-    from interp.store import check_writable
-
-    paths = [check_writable(path).resolve() for path in outputs if path is not None]
-    paths += [source.expanduser().resolve()] if source else []
-    if len(set(paths)) < len(paths):
-        raise InterpError("--prompts, --json, --html and --csv must name different files.")
 
 
 def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[str, str]]:
@@ -141,24 +122,3 @@ def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[
     settings = {key.removeprefix("task."): value for key, value in own.items()}
     task = None if name is None else configure(find_task(name), name, settings, typed=True)
     return task, {key: value for key, value in typed.items() if key not in own}
-
-
-def _deliver(results: list["Result"], json: str | None, html: Path | None, csv: Path | None) -> None:
-    from interp.store import results_json, safe_csv, write_whole
-
-    blocks = [] if json == "-" and not html else [block for result in results for block in result.view()]
-    document = results_json([result.to_dict() for result in results]) if json else ""
-    try:  # files first: a closed pipe must not cost them
-        if json and json != "-":
-            say(f"Wrote {write_whole(json, document)}")
-        if html:
-            title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
-            say(f"Wrote {write_whole(html, html_page(title, blocks))}")
-        if csv:
-            rows = [{"analyzer": result.analyzer, **record} for result in results for record in result.records()]
-            say(f"Wrote {write_whole(csv, safe_csv(rows))}")
-    finally:
-        if json == "-":
-            sys.stdout.write(document)
-        else:
-            show(blocks)
