@@ -1,0 +1,1 @@
+"""Steers: three methods that fit an edit, with one evaluation and one export."""

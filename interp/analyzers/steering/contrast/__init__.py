@@ -1,0 +1,6 @@
+"""Directions from paired prompts: steering, ablation, dimensionality and transfer between groups."""
+
+from interp.analyzers.steering.contrast.analyzer import Contrast
+from interp.analyzers.steering.contrast.fitted import FittedContrast
+
+__all__ = ["Contrast", "FittedContrast"]

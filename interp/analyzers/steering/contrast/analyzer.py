@@ -1,0 +1,176 @@
+"""`interp fit contrast`: the mean difference between paired prompts, as a direction to add or to remove."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from interp.analyzers.data import Data, needed
+from interp.analyzers.steering.background import Genres, Need, described, read_background
+from interp.analyzers.steering.contrast.behaviour import Behaviour
+from interp.analyzers.steering.contrast.directions import cosines, organisation, sign_flipped
+from interp.analyzers.steering.contrast.edits import Flatten, Shift
+from interp.analyzers.steering.contrast.fitted import FittedContrast
+from interp.analyzers.steering.contrast.pairs import Pair, Pairs
+from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
+from interp.analyzers.steering.evaluation import Evaluation, Outcome, over_budget
+from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.passages import listed, require_language_model
+from interp.analyzers.steering.steer import Steer, random_steers
+from interp.engine import Model
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+_WINDOW = 24
+_NEEDS = {"validation": Need("validation", 8, 1), "test": Need("test", 12, 2)}
+_RANDOM, _RANDOM_WITH_COST = 20, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contrast:
+    """The direction from `negative` to `positive` prompts, by layer and by group, to steer with or to ablate."""
+
+    layers: tuple[int, ...] | int | None = None
+    """Those to choose among. By default the ones at 1/6 to 5/6 of the depth, in sixths."""
+    strengths: tuple[PositiveFloat, ...] | PositiveFloat = (0.5, 1.0, 2.0, 4.0)
+    """Multiples of the mean difference."""
+    budget: NonNegativeFloat = 0.1
+    """The largest rise in perplexity on neutral validation text."""
+    factors: tuple[str, ...] | str | None = None
+    """The columns that make up a group. By default `group`, if there is one."""
+    background: Any = None
+    """Neutral text, for the cost. By default a page of ordinary English."""
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "contrast"
+    artifact_type: ClassVar[type] = FittedContrast
+
+    def __post_init__(self) -> None:
+        for setting in ("layers", "strengths"):
+            if getattr(self, setting) == ():
+                raise InterpError(f"`{setting}` is empty.")
+
+    def fit(self, model: Model | None, data: Any) -> FittedContrast:
+        model = require_language_model(needed(model, "to fit a direction"))
+        modules = module_paths(model, ["resid_post.*"])
+        given = [model.n_layers * sixths // 6 for sixths in range(1, 6)] if self.layers is None else listed(self.layers)
+        layers = sorted({model.anatomy.check_layer(layer) for layer in given})
+        pairs = Pairs.read(model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed)
+        neutral = read_background(model, self.background, _WINDOW, _NEEDS)
+
+        fit, test = Readings.of(model, pairs.parts["fit"]), Readings.of(model, pairs.parts["test"])
+        groups = sorted({pair.group for pair in fit.pairs}) if pairs.factors else []
+        parts = [fit, *map(fit.within, groups)]
+        vectors = torch.stack([part.differences.mean(1) for part in parts])
+        means = torch.stack([part.values.mean((1, 2)) for part in parts])
+        candidates = {layer: Shift(f"resid_post.{layer}", vector=vectors[0, layer]) for layer in layers}
+        trials = self._search(model, pairs.parts["validation"], neutral["validation"], candidates)
+        within = [key for key, outcome in trials.items() if outcome.rise <= self.budget]
+        gentlest = min(trials, key=lambda key: trials[key].rise)
+        layer, strength = max(within or [gentlest], key=lambda key: trials[key].effect["shift"].value)
+
+        steer = candidates[layer].at_strength(strength)
+        behaviour = Behaviour(model, test.pairs, [str(steer.site)])
+        flatten = Flatten(steer.site, vector=steer.vector, mean=means[0, layer])
+        metrics = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
+        grouped = self._grouped(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if groups[1:] else None
+        cautions = [*pairs.cautions, *([] if within else [over_budget(trials[gentlest].rise, self.budget)])]
+        return FittedContrast.of(
+            replace(self, background=described(self.background, neutral)),
+            model,
+            sites=str(steer.site),
+            cautions=[*cautions, *_cautions(metrics)],
+            metrics={
+                "layer": layer,
+                "strength": strength,
+                **metrics,
+                "by_layer": by_layer(fit, test, self.seed),
+                "bag_of_words": bag_of_words(fit.pairs, test.pairs, self.seed),
+                "between_groups": grouped,
+            },
+            tensors={"vectors": vectors, "means": means, "sample": fit.values[layer, :4].flatten(0, 1)},
+            modules=modules,
+            groups=groups,
+            pairs={**{part: len(own) for part, own in pairs.parts.items()}, "left_out": pairs.left_out},
+            answers_given=test.pairs[0].answers is not None,
+            trials=[{"layer": key[0], "strength": key[1], **vars(trials[key])} for key in sorted(trials)],
+        )
+
+    def _search(
+        self, model: Model, pairs: Sequence[Pair], neutral: Genres, candidates: Mapping[int, Shift]
+    ) -> dict[tuple[int, float], Outcome]:
+        """At each layer, a bisection for the largest strength within the budget."""
+        sites = [str(candidate.site) for candidate in candidates.values()]
+        validation = Evaluation(model, Behaviour(model, pairs, sites), neutral, sites)
+        trials: dict[tuple[int, float], Outcome] = {}
+
+        def too_costly(key: tuple[int, float]) -> bool:
+            (trials[key],) = validation.outcomes([candidates[key[0]].at_strength(key[1])])
+            return trials[key].rise > self.budget
+
+        with progress_bar(len(candidates), "search", "layer") as bar:
+            for layer in candidates:
+                bisect_left([(layer, strength) for strength in sorted(listed(self.strengths))], True, key=too_costly)
+                bar.update()
+        return trials
+
+    def _tested(
+        self,
+        model: Model,
+        behaviour: Behaviour,
+        neutral: Genres,
+        steer: Shift,
+        flatten: Flatten,
+        differences: torch.Tensor,
+    ) -> dict[str, Any]:
+        evaluation = Evaluation(model, behaviour, neutral, [str(steer.site)])
+        controls: dict[str, Steer] = {"opposite sign": replace(steer, vector=-steer.vector), "ablation": flatten}
+        strengths = sorted({sign * strength for sign in (-1, 1) for strength in listed(self.strengths)})
+        flipped = [replace(steer, vector=vector) for vector in sign_flipped(differences, _RANDOM, self.seed)]
+        unablated, ablated, *randomly = behaviour.prompt_effects(
+            [None, flatten, *random_steers(flatten, _RANDOM, self.seed)]
+        )
+        curve = behaviour([steer.at_strength(strength) for strength in strengths])
+        return {
+            "prompt_effect": unablated,
+            "test": evaluation.beside_controls(steer, _RANDOM_WITH_COST, self.seed, controls),
+            "random_shifts": [one["shift"].value for one in behaviour(random_steers(steer, _RANDOM, self.seed))],
+            "flipped_shifts": [one["shift"].value for one in behaviour(flipped)],
+            "curve": [{"strength": strength, **one} for strength, one in zip(strengths, curve, strict=True)],
+            "ablated_effect": ablated,
+            "randomly_ablated_effects": [effect.value for effect in randomly],
+        }
+
+    def _grouped(
+        self, behaviour: Behaviour, steer: Shift, vectors: torch.Tensor, fitted: Sequence[Pair], factors: Sequence[str]
+    ) -> dict[str, Any]:
+        """The transfer matrix has a row for each group's direction, and a column for the test pairs of each group."""
+        levels = dict(sorted({pair.group: pair.levels for pair in fitted}.items()))
+        members = [np.array([pair.group == group for pair in behaviour.pairs]) for group in levels]
+        shifts = behaviour.shifts([replace(steer, vector=vector) for vector in vectors])
+        similarity = cosines(vectors)
+        return {
+            "transfer": [[shift[own].mean() if own.any() else None for own in members] for shift in shifts],
+            "test_pairs": [own.sum() for own in members],
+            "cosines": similarity,
+            "organisation": {
+                factor: organisation(similarity, [own[index] for own in levels.values()], self.seed)
+                for index, factor in enumerate(factors)
+            },
+        }
+
+
+def _cautions(metrics: Mapping[str, Any]) -> list[str]:
+    effect = metrics["prompt_effect"]
+    if effect.low <= 0:
+        swapped = " They move it the other way: are `answer` and `contrast` swapped?" if effect.high < 0 else ""
+        return [
+            f"The positive prompts themselves do not clearly favour the answer, so there is nothing to steer.{swapped}"
+        ]
+    if metrics["test"]["fitted"].effect["shift"].value <= max(metrics["random_shifts"]):
+        return [f"One of {_RANDOM} random directions of the same length shifts the answer as far as the fitted one."]
+    return []

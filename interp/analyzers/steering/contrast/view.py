@@ -1,0 +1,145 @@
+"""The page of fitted directions."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.steering.contrast.directions import TOP
+from interp.analyzers.steering.evaluation_view import cost_table
+from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number
+from interp.report.estimates import with_interval
+
+
+def contrast_report(fitted: Artifact) -> list[Block]:
+    return [
+        Note(_summary(fitted)),
+        _effects(fitted),
+        _response(fitted),
+        cost_table(fitted["test"]),
+        *_layers(fitted),
+        *(_groups(fitted["groups"], fitted["between_groups"]) if fitted["between_groups"] else []),
+        Fold("Every validation trial", [_trials(fitted["trials"])]),
+    ]
+
+
+def _summary(fitted: Artifact) -> str:
+    pairs = fitted["pairs"]
+    left_out = f" {pairs['left_out']} were left out, their item and template being in different parts."
+    derived = (
+        " No answers were given, so each pair's are the tokens that its positive prompt raises and lowers most: the "
+        "prompts' own effect is then positive by construction."
+    )
+    return (
+        f"Fitted on {pairs['fit']} pairs, validated on {pairs['validation']} and tested on {pairs['test']}."
+        f"{left_out if pairs['left_out'] else ''} Chosen on validation data: resid_post.{fitted['layer']}, strength "
+        f"{fitted['strength']:g}.{'' if fitted['answers_given'] else derived}"
+    )
+
+
+def _effects(fitted: Artifact) -> Table:
+    def spread(values: Sequence[float]) -> str:
+        return f"{fmean(values):+z.2f} (from {min(values):+z.2f} to {max(values):+z.2f})"
+
+    shifts = {name: with_interval(outcome["effect"]["shift"], "+.2f") for name, outcome in fitted["test"].items()}
+    count = len(fitted["random_shifts"])
+    rows = [
+        ["steering the negative prompts", "fitted direction", shifts["fitted"]],
+        ["", "opposite sign", shifts["opposite sign"]],
+        ["", f"{count} random directions", spread(fitted["random_shifts"])],
+        ["", f"{count} refits with pairs swapped at random", spread(fitted["flipped_shifts"])],
+        ["positive minus negative prompts", "as they are", with_interval(fitted["prompt_effect"], "+.2f")],
+        ["", "with the direction ablated", with_interval(fitted["ablated_effect"], "+.2f")],
+        ["", f"with {count} random changes as large", spread(fitted["randomly_ablated_effects"])],
+    ]
+    return Table(
+        ["", "", "change in the gap"],
+        rows,
+        "Effect on held-out pairs",
+        "The gap is log p(answer) - log p(contrast), in nats. Intervals are 95%, over items; 'from' gives a range.",
+    )
+
+
+def _response(fitted: Artifact) -> Curves:
+    zero = {"strength": 0.0, "shift": dict.fromkeys(("value", "low", "high"), 0.0)}
+    points = sorted([zero, *fitted["curve"]], key=lambda point: point["strength"])
+    strengths = [point["strength"] for point in points]
+    value, low, high = ([point["shift"][key] for point in points] for key in ("value", "low", "high"))
+    curves = [
+        Curve("fitted direction", strengths, value, low, high),
+        Curve(
+            "the prompts' own effect",
+            strengths[:: len(points) - 1],
+            [fitted["prompt_effect"]["value"]] * 2,
+            control=True,
+        ),
+    ]
+    return Curves(curves, "strength", "change in the gap (nats)", "Effect against strength, on held-out pairs")
+
+
+def _layers(fitted: Artifact) -> list[Block]:
+    layers, words = fitted["by_layer"], fitted["bag_of_words"]
+    numbers, chosen = list(range(len(layers))), layers[fitted["layer"]]
+    value, low, high = ([layer["auroc"][key] for layer in layers] for key in ("value", "low", "high"))
+    shares = ", ".join("-" if share is None else f"{share:.0%}" for share in chosen["top_shares"])
+    return [
+        Note(
+            f"At layer {fitted['layer']} the direction tells held-out positive from negative prompts with an AUROC of "
+            f"{with_interval(chosen['auroc'])}; counts of tokens alone reach {with_interval(words)}. The top 1, 2, "
+            f"4 and 8 singular vectors hold {shares} of the {fitted['pairs']['fit']} differences' energy."
+        ),
+        Curves(
+            [
+                Curve("direction", numbers, value, low, high),
+                Curve("counts of tokens", [0, numbers[-1]], [words["value"]] * 2, control=True),
+            ],
+            "layer",
+            "AUROC",
+            "Decodability, on held-out pairs",
+            y_range=(0.0, 1.03),
+        ),
+        Curves(
+            [Curve(f"top {count}", numbers, [one["top_shares"][i] for one in layers]) for i, count in enumerate(TOP)],
+            "layer",
+            "share of the energy",
+            "Dimensionality of the paired differences",
+            "They are not centred. Few templates give few dimensions, whatever the model does.",
+            y_range=(0.0, 1.03),
+        ),
+    ]
+
+
+def _groups(groups: Sequence[str], between: Mapping[str, Any]) -> list[Block]:
+    rows, columns = [f"{group} [{index}]" for index, group in enumerate(groups)], [f"[{i}]" for i in range(len(groups))]
+    factors = [
+        [factor, number(found["gain"], "+.2f"), number(found["p"], ".3f")]
+        for factor, found in between["organisation"].items()
+        if found is not None
+    ]
+    counts = ", ".join(map(str, between["test_pairs"]))
+    transfer = f"Each group's direction, at the chosen layer and strength. Test pairs by column: {counts}."
+    organised = (
+        "The mean cosine of groups that share the factor, minus that of the others; p is from shuffling its levels."
+    )
+    return [
+        Heatmap(between["transfer"], rows, columns, "fitted on \\ applied to", "Transfer: change in the gap", transfer),
+        Heatmap(between["cosines"], rows, columns, "", "Cosines between the groups' directions", limit=1.0),
+        *(
+            [Table(["factor", "gain in cosine", "p"], factors, "What the directions group by", organised)]
+            if factors
+            else []
+        ),
+    ]
+
+
+def _trials(trials: Sequence[Mapping[str, Any]]) -> Table:
+    rows = [
+        [
+            str(trial["layer"]),
+            f"{trial['strength']:g}",
+            with_interval(trial["effect"]["shift"], "+.2f"),
+            f"{max(cost['rise']['value'] for cost in trial['cost'].values()):+.1%}",
+        ]
+        for trial in trials
+    ]
+    return Table(["layer", "strength", "change in the gap", "rise in perplexity"], rows)

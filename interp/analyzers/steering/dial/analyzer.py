@@ -1,0 +1,124 @@
+"""`interp fit dial`: trains a bounded adapter, and a FiLM baseline on the same steps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from interp.analyzers.data import Data, needed
+from interp.analyzers.steering.background import Need, described, joined, read_background
+from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
+from interp.analyzers.steering.dial.fitted import FittedDial
+from interp.analyzers.steering.dial.pairs import Pair, Preference, read_pairs
+from interp.analyzers.steering.dial.sweep import sweeps
+from interp.analyzers.steering.dial.training import draw_lessons, train
+from interp.analyzers.steering.evaluation import Evaluation, random_outcomes
+from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
+from interp.analyzers.steering.steer import Steer
+from interp.engine import Model
+from interp.errors import InterpError
+
+_WINDOW, _TRAINING_WINDOW, _TEST_WINDOWS = 24, 16, 12
+_CLOSED_GATE = -2.0
+# On distilgpt2, a scale of 32 at a site whose coordinates have a root mean square of 5.2 gave the largest swing.
+_SCALE_PER_RMS = 6.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DIAL:
+    """A bounded adapter whose control moves the model between the `negative` and `positive` continuations of `text`."""
+
+    site: str | None = None
+    """By default the block at 3/4 of the depth."""
+    rank: PositiveInt = 16
+    scale: PositiveFloat | None = None
+    """Widens the bound, which is otherwise below 1. By default six times the site's root mean square."""
+    temperature: PositiveFloat = 1.0
+    steps: PositiveInt = 60
+    batch_size: PositiveInt = 3
+    learning_rate: PositiveFloat = 0.03
+    kl_weight: NonNegativeFloat = 0.1
+    film_rate: PositiveFloat | None = 0.05
+    """The baseline's learning rate. None leaves the baseline out, which halves the time."""
+    background: Any = None
+    """Neutral text, for the KL term and for the cost. By default a page of ordinary English."""
+    test_pairs: Annotated[int, Field(ge=2)] = 40
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "dial"
+    artifact_type: ClassVar[type] = FittedDial
+
+    def fit(self, model: Model | None, data: Any) -> FittedDial:
+        model = require_language_model(needed(model, "to train an adapter"))
+        modules = module_paths(model, [self.site or f"resid_post.{model.n_layers * 3 // 4}"])
+        if len(modules) > 1:
+            raise InterpError(f"An adapter has one site, and {self.site!r} names {len(modules)}.")
+        if self.rank > model.d_model:
+            raise InterpError(f"A rank of {self.rank} is more than the model's width of {model.d_model}.")
+        (site,) = modules
+        training, test = read_pairs(model, Data.of(data), self.test_pairs, self.seed)
+        test = evenly(test, self.test_pairs)
+        needs = {"training": Need("fit", min(self.steps, 60), 1), "test": Need("test", _TEST_WINDOWS, 2)}
+        neutral = read_background(model, self.background, _WINDOW, needs)
+
+        short = [Passage(one.ids[: one.start + _TRAINING_WINDOW], one.start) for one in joined(neutral["training"])]
+        lessons = draw_lessons(training, short, self.steps, self.batch_size, self.seed)
+        dial = train(
+            model, self._start(model, site, training), lessons, self.temperature, self.learning_rate, self.kl_weight
+        )
+        adapters: dict[str, Steer] = {"DIAL": dial}
+        tensors = {"directions": dial.directions, "gate": dial.gate}
+        if self.film_rate is not None:
+            blank = FilmSteer(site, gain=torch.zeros(model.d_model), shift=torch.zeros(model.d_model))
+            adapters["FiLM"] = film = train(model, blank, lessons, self.temperature, self.film_rate, self.kl_weight)
+            tensors |= {"film.gain": film.gain, "film.shift": film.shift}
+
+        evaluation = Evaluation(model, Preference(model, test, site), neutral["test"], [site])
+        responses = sweeps(evaluation, adapters, self.temperature, self.seed)
+        sample = model.capture(as_fed(short[0].ids), site)[site][0].float()
+        return FittedDial.of(
+            replace(self, background=described(self.background, neutral)),
+            model,
+            sites=site,
+            cautions=_cautions(responses),
+            metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses},
+            tensors={**tensors, "sample": sample},
+            modules=modules,
+            pairs={
+                "training": len(training),
+                "used": min(len(training), self.steps * self.batch_size),
+                "test": len(test),
+            },
+        )
+
+    def _start(self, model: Model, site: str, pairs: Sequence[Pair]) -> DialSteer:
+        """Orthonormal directions, since at zero they would get no gradient, and a gate that is nearly shut."""
+        noise = torch.randn(model.d_model, self.rank, generator=torch.Generator().manual_seed(self.seed))
+        return DialSteer(
+            site,
+            directions=torch.linalg.qr(noise).Q.contiguous(),
+            gate=torch.full((model.d_model,), _CLOSED_GATE),
+            temperature=self.temperature,
+            scale=self.scale or _scale(model, site, pairs),
+        )
+
+
+def _scale(model: Model, site: str, pairs: Sequence[Pair]) -> float:
+    """From the median token, which position 0's outliers cannot move."""
+    acts = model.capture([as_fed(pair.positive.fed().ids) for pair in evenly(pairs, 8)], site, to="cpu")
+    lengths = acts[site][acts.mask].float().norm(dim=-1)
+    return float(f"{_SCALE_PER_RMS * float(lengths.median()) / math.sqrt(model.d_model):.2g}")
+
+
+def _cautions(responses: Mapping[str, Any]) -> list[str]:
+    swing = responses["DIAL"]["swing"]
+    if swing.low > 0 and swing.value > max(abs(random["swing"].value) for random in random_outcomes(responses)):
+        return []
+    return [
+        "On held-out pairs the control does not clearly move the preference more than a random direction does. "
+        "Try more `steps`, more pairs, or another `site`."
+    ]

@@ -1,0 +1,57 @@
+"""The files with which serving code steers without interp."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from interp.analyzers.steering.steer import Steer
+from interp.engine import Model
+from interp.errors import InterpError
+
+EXPORT_FORMAT = 1
+_CODE = Path(__file__).with_name("plain_torch.py")
+
+
+def module_paths(model: Model, names: Sequence[str]) -> dict[str, str]:
+    """For each site, under its usual name, the path of the module whose output it is."""
+    anatomy = model.anatomy
+    paths = {module: path for path, module in anatomy.module.named_modules()}
+    found = {}
+    for site in anatomy.resolve(names):
+        if site.kind == "resid_post" and site.layer is not None:
+            found[str(site)] = paths[anatomy.blocks[site.layer]]
+        elif site.kind == "mlp_out":
+            last = anatomy.family.mlp_post_norm or anatomy.family.mlp_chain[-1]
+            found[str(site)] = paths[anatomy.part(last, site.layer)]
+        else:
+            raise InterpError(f"A steer acts on a block's or an MLP's output, resid_post.N or mlp_out.N, not '{site}'.")
+    return found
+
+
+def export_files(steer: Steer, module: str, sample: Tensor, model: Mapping[str, Any]) -> dict[str, bytes]:
+    """`sample` holds real activations `[position, d]`, from which interp's own edit makes the test vectors."""
+    shared = {field.name for field in fields(Steer)}
+    own = {field.name: getattr(steer, field.name) for field in fields(steer) if field.name not in shared}
+    weights = {name: value.contiguous().clone() for name, value in own.items() if isinstance(value, Tensor)}
+    description = {
+        "format": EXPORT_FORMAT,
+        "formula": steer.formula,
+        "module": module,
+        "model": {key: model.get(key) for key in ("name", "revision", "bos")},
+        "strength": steer.strength,
+        "settings": {name: value for name, value in own.items() if name not in weights},
+    }
+    hidden = sample[None].float()
+    vectors = {"hidden": hidden, "positions": torch.arange(len(sample))[None], "expected": steer.apply(hidden).clone()}
+    return {
+        "export/steer.json": (json.dumps(description, indent=2) + "\n").encode(),
+        "export/weights.safetensors": safetensors.torch.save(weights),
+        "export/test-vectors.safetensors": safetensors.torch.save(vectors),
+        "export/steer.py": _CODE.read_bytes(),
+    }

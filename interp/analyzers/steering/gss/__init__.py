@@ -1,0 +1,7 @@
+"""Gated Subspace Steering against verbatim memorisation, and the audit that finds it."""
+
+from interp.analyzers.steering.gss.analyzer import GSS
+from interp.analyzers.steering.gss.audit import Memorisation
+from interp.analyzers.steering.gss.fitted import FittedGSS
+
+__all__ = ["GSS", "FittedGSS", "Memorisation"]

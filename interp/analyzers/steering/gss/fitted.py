@@ -1,0 +1,57 @@
+"""A fitted gated steer: an edit, and an analyzer that shows where its gate fires."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from interp.analyzers.steering.fitted import Levels, Steering
+from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
+from interp.analyzers.steering.gss.view import GateResult, gss_report
+from interp.analyzers.steering.steer import Steer, exact
+from interp.engine import Feed, Model, Prompt, Tokenized
+from interp.report import Block
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class FittedGSS(Steering):
+    """`with model.edit(steer):` suppresses the memorised text, and `interp.trace(model, texts, steer)` shows where."""
+
+    strength: Levels | None = None
+    """By default the one chosen on validation data."""
+
+    result_type: ClassVar[type] = GateResult
+
+    def with_strength(self, strength: Any) -> Self:
+        """A number, or a list with one for each prompt of a call."""
+        return self.turned_to(strength)
+
+    def steer(self) -> GatedSteer:
+        parts = {name: self.tensors[name] for name in ("probes", "steers", "thresholds")}
+        strength = self.metrics["strength"] if self.strength is None else self.strength
+        return gated_steer(self.metrics["site"], self.settings["run_length"], strength=strength, **parts)
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> GateResult:
+        (steer,), tokenized = self.edits(model), model.tokenize(prompts)
+        steps = gate_steps(model, steer, tokenized)
+        return GateResult.of(
+            self,
+            model,
+            tokenized,
+            steps=steps,
+            fired=[sum(step > 0 for step in own) / len(own) for own in steps],
+            on_clean_text={genre: cost["moved"] for genre, cost in self.metrics["test"]["fitted"]["cost"].items()},
+            steer=self.describe(),
+        )
+
+    def findings(self) -> list[Block]:
+        return gss_report(self)
+
+
+def gate_steps(model: Model, steer: Steer, prompts: Sequence[Tokenized]) -> list[list[float]]:
+    """How far the steer would move each token, as a share of its activation's length."""
+    acts = model.capture(list(prompts), steer.site)
+    assert acts.mask is not None
+    hidden = exact(acts[steer.site])
+    moved = steer.apply(hidden, Feed.from_mask(acts.mask.cpu(), hidden.shape[1])) - hidden
+    shares = moved.norm(dim=-1) / hidden.norm(dim=-1).clamp(min=1e-20)
+    return [own[: len(prompt)].tolist() for own, prompt in zip(shares, prompts, strict=True)]

@@ -1,0 +1,77 @@
+"""Which memorised windows are fitted on, which choose the settings, and which are only tested."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from interp.analyzers.steering.gss.windowing import Window
+from interp.analyzers.steering.passages import Passage, evenly
+from interp.errors import InterpError
+from interp.stats.splits import split_groups
+
+_SPLITS, _SHARES = ("fit", "validation", "test"), (0.6, 0.2, 0.2)
+_LEAST_GROUPS = 3
+_MOST_VALIDATED, _MOST_TESTED = 32, 128
+_PHRASE = 8
+
+
+@dataclass(frozen=True)
+class Partition:
+    calibration: list[Passage]
+    validation: list[Passage]
+    tests: dict[str, list[Passage]]
+    """`seen`: other windows of the fitted texts. `unseen`: windows of texts that were kept out. `calibration`: the
+    fitted windows themselves, where their texts have no others."""
+
+    @classmethod
+    def of(
+        cls, memorised: Sequence[Window], groups: Sequence[str], splits: Sequence[str] | None, hold_out: bool, seed: int
+    ) -> "Partition":
+        """`groups` and `splits` are by text. Of a fitted group's windows, every second one calibrates."""
+        own = [groups[window.text] for window in memorised]
+        if splits is not None:
+            roles = [splits[window.text] for window in memorised]
+        elif hold_out and len(set(own)) >= _LEAST_GROUPS:
+            dealt = split_groups(list(dict.fromkeys(own)), _SHARES, seed)
+            by_group = dict(zip(dict.fromkeys(own), dealt, strict=True))
+            roles = [_SPLITS[by_group[group]] for group in own]
+        else:
+            roles = ["fit"] * len(own)
+
+        parts: dict[str, list[Passage]] = {name: [] for name in ("calibration", "validation", "seen", "test")}
+        counts: Counter[str] = Counter()
+        spares = 0
+        for window, group, role in zip(memorised, own, roles, strict=True):
+            if role == "fit":
+                counts[group] += 1
+                spares += not counts[group] % 2
+                role = "calibration" if counts[group] % 2 else "validation" if spares % 2 else "seen"
+            parts[role].append(window.passage)
+        used: set[Passage] = set()
+        for name, passages in parts.items():  # a window that two texts share counts for the earlier use only
+            parts[name] = [passage for passage in passages if passage not in used]
+            used.update(passages)
+
+        if not parts["calibration"] or not parts["validation"]:
+            raise InterpError(
+                f"The {len(memorised)} memorised windows leave none for "
+                f"{'validation' if parts['calibration'] else 'fitting'}. Give more texts that the model reproduces, "
+                f"or a smaller `stride`{', or change their `split`' if splits else ''}."
+            )
+        tests = {
+            "seen" if parts["seen"] else "calibration": parts["seen"] or parts["calibration"],
+            "unseen": parts["test"],
+        }
+        tests = {name: evenly(passages, _MOST_TESTED) for name, passages in tests.items() if passages}
+        return cls(parts["calibration"], evenly(parts["validation"], _MOST_VALIDATED), tests)
+
+    def overlap(self, name: str) -> float:
+        """The share of a test's scored phrases of 8 tokens that the calibration windows hold too."""
+        length = min(_PHRASE, len(self.calibration[0].targets))
+        fitted = {phrase for passage in self.calibration for phrase in _phrases(passage.ids, length)}
+        tested = [phrase in fitted for passage in self.tests[name] for phrase in _phrases(passage.targets, length)]
+        return sum(tested) / len(tested)
+
+
+def _phrases(ids: tuple[int, ...], length: int) -> list[tuple[int, ...]]:
+    return [ids[first : first + length] for first in range(len(ids) - length + 1)]

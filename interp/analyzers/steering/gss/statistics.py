@@ -1,0 +1,95 @@
+"""The sums that the closed form needs, streamed in float64: one pass for all sites, and no activation kept."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.steering.gss.closed_form import Square
+from interp.analyzers.steering.gss.reference import Reference
+from interp.analyzers.steering.passages import Passage, as_fed
+from interp.analyzers.steering.steer import exact
+from interp.engine import Model
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+_TOKENS_WITH_GRADIENTS, _TOKENS = 256, 2048
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Means over some tokens, at one site."""
+
+    first: Float[Tensor, "d"]
+    second: Square
+    """Of `h g'` on memorised text, and of `h h'` on the background."""
+
+
+def memorised_moments(
+    model: Model, passages: Sequence[Passage], sites: Sequence[str], reference: Reference, margin: float
+) -> tuple[dict[str, Moments], float]:
+    """Over the *high* positions, whose next token is likelier than the reference has it by `margin` nats.
+
+    `g` is the gradient of the loss summed over them. The second value is their share of all positions.
+    """
+    # Position 0 has outlier activations, so the first token that counts is the one that position 1 predicts.
+    whole = [Passage(passage.ids, 2) for passage in passages]
+    expected = reference.logprobs(whole)
+    sums = _Sums(sites)
+    for first, batch in _batches(whole, _TOKENS_WITH_GRADIENTS, "gradients"):
+        acts = model.capture([as_fed(passage.ids[:-1]) for passage in batch], [*sites, "logits"], grad=True)
+        with torch.enable_grad():
+            targets = torch.tensor([passage.targets for passage in batch], device=acts["logits"].device)
+            logprobs = exact(acts["logits"][:, 1:]).log_softmax(-1).gather(2, targets[..., None])[..., 0].cpu()
+            high = logprobs.detach() - expected[first : first + len(batch)] > margin
+            gradients = torch.autograd.grad(-logprobs[high].sum(), [acts[site] for site in sites])
+        for site, gradient in zip(sites, gradients, strict=True):
+            sums.add(site, acts[site].detach().cpu()[:, 1:][high], gradient.cpu()[:, 1:][high])
+    if not sums.counts[sites[0]]:
+        raise InterpError(
+            f"No token of the memorised windows is more likely than under the reference ({reference.name}) by "
+            f"more than {margin:g} nats, so there is nothing to fit. Give a reference that has not seen the texts, "
+            "or lower `margin`."
+        )
+    return sums.means(), sums.counts[sites[0]] / expected.numel()
+
+
+def background_moments(model: Model, passages: Sequence[Passage], sites: Sequence[str]) -> dict[str, Moments]:
+    sums = _Sums(sites)
+    for found in activations(model, passages, sites):
+        for site, hidden in found.items():
+            sums.add(site, hidden, hidden)
+    return sums.means()
+
+
+def activations(
+    model: Model, passages: Sequence[Passage], sites: Sequence[str]
+) -> Iterator[dict[str, Float[Tensor, "token d"]]]:
+    """Batch by batch, without position 0."""
+    for _, batch in _batches(passages, _TOKENS, "background"):
+        acts = model.capture([as_fed(passage.ids) for passage in batch], sites, to="cpu")
+        yield {site: acts[site][:, 1:].flatten(0, 1) for site in sites}
+
+
+class _Sums:
+    def __init__(self, sites: Sequence[str]) -> None:
+        self.counts = dict.fromkeys(sites, 0)
+        self._first, self._second = ({site: torch.zeros((), dtype=torch.float64) for site in sites} for _ in range(2))
+
+    def add(self, site: str, hidden: Float[Tensor, "token d"], other: Float[Tensor, "token d"]) -> None:
+        self.counts[site] += len(hidden)
+        self._first[site] = self._first[site] + hidden.double().sum(0)
+        self._second[site] = self._second[site] + hidden.double().T @ other.double()
+
+    def means(self) -> dict[str, Moments]:
+        return {site: Moments(self._first[site] / n, self._second[site] / n) for site, n in self.counts.items()}
+
+
+def _batches(passages: Sequence[Passage], tokens: int, label: str) -> Iterator[tuple[int, Sequence[Passage]]]:
+    size = max(tokens // len(passages[0].ids), 1)
+    with progress_bar(len(passages), label, "window") as bar:
+        for first in range(0, len(passages), size):
+            yield first, (batch := passages[first : first + size])
+            bar.update(len(batch))

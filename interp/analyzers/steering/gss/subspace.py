@@ -1,0 +1,75 @@
+"""One site's fit, from which the steer of any rank is cut, and the controls that take the method apart."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.steering.gss import closed_form
+from interp.analyzers.steering.gss.closed_form import Columns
+from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
+from interp.analyzers.steering.gss.statistics import Moments
+from interp.analyzers.steering.steer import Hidden, Steer, Strength, exact
+from interp.engine import Feed
+
+
+@dataclass(frozen=True)
+class Subspace:
+    site: str
+    memorised: Moments
+    background: Moments
+    clean: Float[Tensor, "token d"]
+    """Other clean tokens than the background's, which set the thresholds."""
+    quantile: float
+    run: int
+
+    def steer(self, rank: int) -> GatedSteer:
+        return self._gated(*(columns[:, :rank] for columns in self._solution))
+
+    def controls(self, fitted: GatedSteer, step: float, seed: int) -> dict[str, Steer]:
+        """`step` is the mean length of the fitted steer's change to a memorised token."""
+        rank, identity = fitted.probes.shape[1], torch.eye(fitted.width, dtype=torch.float64)
+        random = torch.randn(fitted.width, rank, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+        raw_probes, raw_steers = closed_form.probes_and_steers(self.memorised.second, identity, rank)
+        away = torch.nn.functional.normalize(self.background.first - self.memorised.first, dim=0)
+        return {
+            "opposite sign": replace(fitted, steers=-fitted.steers),
+            "no gate": replace(fitted, thresholds=torch.zeros_like(fitted.thresholds)),
+            "random probes": self._gated(random, fitted.steers).at_strength(fitted.strength),
+            "no whitening": self._gated(raw_probes, raw_steers).at_strength(fitted.strength),
+            "mean difference": _Constant(self.site, strength=step, vector=away.float()),
+        }
+
+    @cached_property
+    def _covariance(self) -> Tensor:
+        return closed_form.regularised(self.background.second)
+
+    @cached_property
+    def _solution(self) -> tuple[Columns, Columns]:
+        return closed_form.probes_and_steers(self.memorised.second, self._covariance, len(self._covariance))
+
+    def _gated(self, probes: Columns, steers: Columns) -> GatedSteer:
+        probes = closed_form.unit_on(probes, self._covariance)
+        thresholds = closed_form.thresholds(self.clean, probes, self.quantile)
+        return gated_steer(
+            self.site,
+            self.run,
+            probes=probes.float().contiguous(),
+            steers=steers.float().contiguous(),
+            thresholds=thresholds.float(),
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Constant(Steer):
+    vector: Float[Tensor, "d"]
+
+    @property
+    def width(self) -> int:
+        return len(self.vector)
+
+    def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
+        h = exact(hidden)
+        return (h + strength * (feed.positions > 0).to(h)[..., None] * self.vector.to(h)).to(hidden.dtype)

@@ -1,0 +1,170 @@
+"""Scores fixed passages under many steers. Only what a steer can change is run again, or unembedded again."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from interp.analyzers.steering.passages import Passage
+from interp.analyzers.steering.steer import Steer, exact
+from interp.engine import Feed, Model, Patch, Replay, Variant
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+_CHUNK_BYTES, _KEPT_BYTES = 6e8, 2.5e9
+_UNEMBEDDED = 128
+"""Tokens at a time: their logits then stay near the cache."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A figure for each scored token, and zeros beyond each passage's end."""
+
+    mask: Bool[Tensor, "passage token"]
+    logprob: Float[Tensor, "passage token"]
+    correct: Bool[Tensor, "passage token"]
+    """Whether it is the likeliest token."""
+    kl: Float[Tensor, "passage token"]
+    """Of the unsteered prediction from the steered one, if that was asked for."""
+    moved: Bool[Tensor, "passage token"]
+    """Whether the steer changed the position that predicts it."""
+    largest: float
+    """The largest change to any coordinate."""
+
+    @property
+    def reproduced(self) -> Bool[Tensor, "passage"]:
+        """Whether greedy decoding from the prompt gives exactly these tokens."""
+        return (self.correct | ~self.mask).all(1)
+
+    def mean(self, figure: Tensor) -> Float[Tensor, "passage"]:
+        return figure.double().sum(1) / self.mask.sum(1)
+
+
+class Scorer:
+    """`Scorer(model, passages, ["resid_post.8"]).score([None, steer])`, where None is no steer."""
+
+    def __init__(self, model: Model, passages: Sequence[Passage], sites: Sequence[str] = (), kl: bool = False) -> None:
+        self._model, self._sites, self._kl, self._count = model, list(sites), kl, len(passages)
+        token_bytes = Replay.bytes_per_token(model) + 4 * (model.vocabulary.size or 0)
+        self._groups: list[list[Passage]] = [[]]
+        width = 0
+        for passage in passages:
+            width = max(width, len(passage.ids))
+            if self._groups[-1] and (len(self._groups[-1]) + 1) * width * token_bytes > _CHUNK_BYTES:
+                self._groups.append([])
+                width = len(passage.ids)
+            self._groups[-1].append(passage)
+        self._kept: dict[int, _Chunk] = {}
+
+    def score(self, steers: Sequence[Steer | None]) -> list[Scores]:
+        found: list[list[Tensor]] = [[] for _ in steers]
+        largest = [0.0] * len(steers)
+        with progress_bar(self._count * len(steers), "score", "passage") as bar:
+            for chunk in self._chunks():
+                for index, (figures, most) in enumerate(chunk.score(steers)):
+                    found[index] += figures
+                    largest[index] = max(largest[index], most)
+                    bar.update(len(figures))
+        return [_assembled(figures, most) for figures, most in zip(found, largest, strict=True)]
+
+    def hidden(self, site: str) -> Float[Tensor, "token d"]:
+        """The unsteered activations that predict the scored tokens."""
+        return torch.cat([chunk.hidden[site][chunk.predicting] for chunk in self._chunks()])
+
+    def _chunks(self) -> Iterator["_Chunk"]:
+        for index, group in enumerate(self._groups):
+            chunk = self._kept.get(index) or _Chunk(self._model, group, self._sites, self._kl)
+            if self._sites and (index + 1) * _CHUNK_BYTES <= _KEPT_BYTES:
+                self._kept[index] = chunk
+            yield chunk
+
+
+def score_plainly(model: Model, passages: Sequence[Passage]) -> Scores:
+    return Scorer(model, passages).score([None])[0]
+
+
+class _Chunk:
+    """Passages that fit in memory together. Those that differ only in their last token share a row."""
+
+    def __init__(self, model: Model, passages: Sequence[Passage], sites: Sequence[str], kl: bool) -> None:
+        self._model, self._kl = model, kl
+        rows = {(passage.ids[:-1], passage.start): passage for passage in passages}
+        self._prompts = model.tokenize([passage.fed() for passage in rows.values()])
+        self._sites = {name: next(iter(model.anatomy.resolve(name))) for name in sites}
+        self._replay = Replay(model, self._prompts, self._sites.values(), plain=not sites)
+        self._unembedding = None if self._replay.why_plain else model.weights.unembedding()
+
+        lengths, starts = torch.tensor([(len(fed), start) for fed, start in rows]).T
+        real = torch.arange(int(lengths.max())) < lengths[:, None]
+        self._feed = Feed.from_mask(real, real.shape[1], starts)
+        self.predicting = self._feed.positions >= starts[:, None] - 1
+        readouts = dict(
+            zip(rows, torch.arange(int(self.predicting.sum())).split((lengths - starts + 1).tolist()), strict=True)
+        )
+        self._readout = torch.cat([readouts[passage.ids[:-1], passage.start] for passage in passages])
+        self._targets = torch.tensor([token for passage in passages for token in passage.targets])
+        self._sizes = [len(passage.targets) for passage in passages]
+
+        (self._outputs,) = self._replay.outputs([Variant()])
+        self._unsteered = torch.zeros(len(self._targets), 4)
+        self._expected: list[Tensor] = []
+        for tokens, logprobs in self._predictions(self._outputs, torch.arange(len(self._targets))):
+            self._unsteered[tokens, :2] = self._figures(tokens, logprobs)
+            self._expected += logprobs if kl else ()
+
+    @cached_property
+    def hidden(self) -> dict[str, Tensor]:
+        return {name: self._replay.unpatched(site) for name, site in self._sites.items()}
+
+    def score(self, steers: Sequence[Steer | None]) -> Iterator[tuple[list[Tensor], float]]:
+        """For each steer, each passage's `[token, figure]`, and the largest change."""
+        patches: list[tuple[Tensor, float]] = []
+
+        def variant(steer: Steer) -> Variant:
+            before = self.hidden[str(steer.site)]
+            after = steer.apply(before, self._feed)
+            change = (exact(after) - exact(before)).abs().amax(-1).cpu() * self._feed.real
+            patches.append((change != 0, float(change.max())))
+            return Variant([Patch(self._sites[str(steer.site)], after, change != 0)])
+
+        outputs = self._replay.outputs(variant(steer) for steer in steers if steer is not None)
+        for steer in steers:
+            figures, largest = self._unsteered.clone(), 0.0
+            if steer is not None:
+                output = next(outputs)
+                where, largest = patches.pop(0)
+                figures[:, 3] = where[self.predicting][self._readout]
+                changed = (output != self._outputs).any(-1).cpu()[self._readout].nonzero()[:, 0]
+                for tokens, logprobs in self._predictions(output, changed):
+                    figures[tokens, :2] = self._figures(tokens, logprobs)
+                    if self._kl:
+                        figures[tokens, 2] = _kl(torch.stack([self._expected[t] for t in tokens.tolist()]), logprobs)
+            yield list(figures.split(self._sizes)), largest
+
+    def _predictions(self, outputs: Tensor, tokens: Tensor) -> Iterator[tuple[Tensor, Float[Tensor, "token vocab"]]]:
+        for some in tokens.split(_UNEMBEDDED) if len(tokens) else ():
+            readouts, order = self._readout[some].unique(return_inverse=True)
+            logits = outputs[readouts] if self._unembedding is None else self._unembedding.logits(outputs[readouts])
+            logprobs = exact(logits).log_softmax(-1)
+            yield some, logprobs if torch.equal(readouts, self._readout[some]) else logprobs[order]
+
+    def _figures(self, tokens: Tensor, logprobs: Tensor) -> Float[Tensor, "token 2"]:
+        targets = self._targets[tokens].to(logprobs.device)
+        own = logprobs.gather(1, targets[:, None])[:, 0]
+        if own.isnan().any():
+            raise InterpError("The model's logits are NaN. Is a steer too strong, or the precision too low?")
+        return torch.stack([own, logprobs.argmax(-1) == targets], dim=1).float().cpu()
+
+
+def _kl(expected: Tensor, logprobs: Tensor) -> Tensor:
+    return torch.linalg.vecdot(expected.exp(), expected.sub_(logprobs)).clamp(min=0).float().cpu()
+
+
+def _assembled(figures: list[Tensor], largest: float) -> Scores:
+    logprob, correct, kl, moved = pad_sequence(figures, batch_first=True).unbind(-1)
+    mask = torch.arange(logprob.shape[1]) < torch.tensor([len(one) for one in figures])[:, None]
+    return Scores(mask, logprob, correct.bool(), kl, moved.bool(), largest)

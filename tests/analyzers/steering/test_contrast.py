@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+import interp
+from interp.analyzers.conformance import sample_model
+from interp.analyzers.data import Data
+from interp.analyzers.steering.contrast.behaviour import Behaviour
+from interp.analyzers.steering.contrast.directions import cosines, organisation, top_shares
+from interp.analyzers.steering.contrast.pairs import Pairs
+from tests.analyzers.steering.cases import contrast, contrast_pairs, memoriser, quietly
+from tests.models import ROWS, assert_near, random_vector
+from tests.plain_hooks import plain_sites
+
+
+def parts():
+    return Pairs.read(memoriser(), Data(contrast_pairs()), None, 0).parts
+
+
+def last(prompt, site):
+    return plain_sites(memoriser().module, prompt.ids)[site][0, -1]
+
+
+def test_the_parts_share_neither_an_item_nor_a_template_and_each_has_every_group():
+    found = list(parts().values())
+    for key in (lambda pair: pair.item, lambda pair: pair.positive.ids[-2]):
+        sets = [set(map(key, part)) for part in found]
+        assert sum(map(len, sets)) == len(set().union(*sets)) == 8
+    assert all({pair.group for pair in part} == {"a", "b"} for part in found)
+
+
+@pytest.mark.parametrize("group", [None, "b"])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_direction_is_the_mean_difference_at_the_last_token(layer, group):
+    site, pairs = f"resid_post.{layer}", [pair for pair in parts()["fit"] if group in (None, pair.group)]
+    expected = torch.stack([last(pair.positive, site) - last(pair.negative, site) for pair in pairs]).mean(0)
+    assert_near(contrast().using(layer=layer, group=group).vector, expected)
+
+
+def test_steering_and_ablation_act_from_the_last_prompt_token():
+    model, site, fitted = memoriser(), "resid_post.0", contrast().using(layer=0)
+    before = model.capture(ROWS[0], site)[site][0]
+    with model.edit(fitted.with_strength(-2)):
+        steered = model.capture(ROWS[0], site)[site][0]
+    assert torch.equal(steered[:-1], before[:-1])
+    assert_near(steered[-1], before[-1] - 2 * fitted.vector)
+
+    with model.edit(contrast().using(layer=0, ablate=True)):
+        generated = model.generate(ROWS, max_new_tokens=3, capture=site).activations[site]
+    mean = torch.stack([last(side, site) for pair in parts()["fit"] for side in (pair.positive, pair.negative)]).mean(0)
+    assert_near(generated @ fitted.vector, (mean @ fitted.vector).expand(3, 3))
+
+
+def test_the_transfer_matrix_is_what_each_groups_direction_does_to_each_groups_prompts():
+    model, fitted, test = memoriser(), contrast(), parts()["test"]
+
+    def gap(pair, *edits):
+        raised = last(pair.positive, "logits").softmax(0) - last(pair.negative, "logits").softmax(0)
+        with model.edit(*edits):
+            logits = model.capture(pair.negative, "logits", at=-1)["logits"][0]
+        return float(logits[raised.argmax()] - logits[raised.argmin()])
+
+    for source, row in zip("ab", fitted["between_groups"]["transfer"], strict=True):
+        edit = interp.Add(f"resid_post.{fitted['layer']}", fitted.using(group=source).vector, fitted["strength"], at=-1)
+        expected = [sum(gap(pair, edit) - gap(pair) for pair in test if pair.group == target) / 2 for target in "ab"]
+        assert row == pytest.approx(expected, abs=1e-3)
+
+
+def worded(answer=" to it", contrast=" a"):
+    sides = {"positive": "{} met it", "negative": "{} gave it"}
+    return [{k: v.format(i) for k, v in sides.items()} | {"answer": answer, "contrast": contrast} for i in range(12)]
+
+
+def test_answers_of_several_tokens_are_scored_whole():
+    model = sample_model()
+    pairs = Pairs.read(model, Data(worded()), None, 0).parts["test"]
+    expected = [a.logit_diff - b.logit_diff for a, b in (model.predict([p.positive, p.negative]) for p in pairs)]
+    found = Behaviour(model, pairs, ["resid_post.1"]).prompt_effects([None])[0]
+    assert found.value == pytest.approx(sum(expected) / len(expected), abs=1e-4)
+
+
+def test_prompts_that_do_not_favour_the_answer_get_a_caution():
+    fits = [quietly(sample_model(), worded(*order), "contrast", layers=1) for order in ((" to", " a"), (" a", " to"))]
+    worse, better = sorted(fits, key=lambda fitted: fitted["prompt_effect"]["value"])
+    assert worse["prompt_effect"]["value"] == pytest.approx(-better["prompt_effect"]["value"])
+    assert any("nothing to steer" in caution for caution in worse.cautions)
+    assert any("no new wording" in caution for caution in worse.cautions)
+
+
+def test_dimensionality_counts_planted_directions():
+    basis = torch.linalg.qr(random_vector(16, 3)).Q.T
+    assert top_shares(basis * torch.tensor([3.0, 2, 1])[:, None]) == pytest.approx([9 / 14, 13 / 14, 1, 1])
+
+
+def test_organisation_finds_the_planted_factor_and_not_the_other():
+    similarity = cosines(torch.eye(3).repeat_interleave(3, 0) + 0.01 * random_vector(9, 3))
+    planted, other = (organisation(similarity, list(levels), 0) for levels in ("aaabbbccc", "xyzxyzxyz"))
+    assert planted.gain == pytest.approx(1, abs=0.05)
+    assert planted.p == pytest.approx(1 / 280, abs=0.004)  # nine groups fall into three triples in 280 ways
+    assert other.gain < 0
+    assert other.p > 0.5
+    assert organisation(similarity, list("abcdefghi"), 0) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (worded()[:3], {}, "each need 2 items"),
+        (worded("to"), {}, "no leading space"),
+        (worded(contrast=None), {}, "has no 'contrast'"),
+        (worded(), {"factors": "culture"}, "has no 'culture'"),
+        ([{"positive": "a b", "negative": "a b"}], {}, "are the same"),
+    ],
+)
+def test_pairs_that_cannot_be_used_are_explained(rows, settings, message):
+    with pytest.raises(interp.InterpError, match=message):
+        interp.fit(sample_model(), rows, "contrast", **settings)
+
+
+def test_an_unknown_group_or_layer_is_refused():
+    with pytest.raises(interp.InterpError, match="Groups: a, b"):
+        memoriser().edit(contrast().using(group="c"))
+    with pytest.raises(interp.InterpError, match="layers 0 to 1, not 2"):
+        memoriser().edit(contrast().using(layer=2))
