@@ -8,13 +8,14 @@ from typing import Annotated, Any
 import typer
 
 import interp
-from interp.cli import capturing, checking, fitting, listing, tracing
+from interp.cli import capturing, checking, fitting, generating, listing, tracing
 from interp.cli.output import say
 from interp.errors import InterpError, InterpWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("trace")(tracing.trace)
 app.command("fit")(fitting.fit)
+app.command("generate")(generating.generate)
 app.command("capture")(capturing.capture)
 app.command("check")(checking.check)
 app.command("list")(listing.list_all)

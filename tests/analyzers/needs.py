@@ -1,5 +1,7 @@
 import interp
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
+from tests.analyzers.probes.conforming import probes
+from tests.analyzers.steering.conforming import steering
 from tests.interop.peers import random_sae
 
 
@@ -27,4 +29,4 @@ def needs(name):
                 "check_model": False,
                 "corpus": [p.text for p in sample_prompts()],
             }
-    return {}
+    return probes(name) | steering(name)
