@@ -1,20 +1,29 @@
 """`interp check`."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from interp.cli import options
 from interp.cli.output import show
-from interp.report import Block, Heading, Note, Table, number
+from interp.report import Block, Heading, Note, Table, number, printable
 
 if TYPE_CHECKING:
     from interp import Model
+    from interp.api.capabilities import Capability
 
 
 def check(
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="The same as --model.")] = None,
+    families: Annotated[
+        bool,
+        typer.Option(
+            "--families",
+            help="A Markdown table of every family: on each MODEL given, and otherwise on a tiny random one.",
+        ),
+    ] = False,
     model: options.ModelName = options.DEFAULT_MODEL,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -22,23 +31,70 @@ def check(
     revision: options.Revision = None,
     settings: options.Settings = None,
 ) -> None:
-    """List a model's sites, and whether each decomposition adds up. Exits with 1 if one does not."""
+    """List a model's sites, whether each decomposition adds up, and what works on it. Exits with 1 on a failure."""
     loading = options.model_settings("check", settings)
-    handle = options.load_model(name or model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
-    checks, record = handle.check(), handle.describe()
+    given = names or ([] if families and model == options.DEFAULT_MODEL else [model])
+    handles = (
+        options.load_model(name, loading, device=device, dtype=dtype, bos=bos, revision=revision) for name in given
+    )
+    if not (_tabulate(handles) if families else all([_report(handle) for handle in handles])):  # noqa: C419
+        raise typer.Exit(1)
+
+
+def _report(model: "Model") -> bool:
+    from interp.api.capabilities import capabilities
+
+    checks, record, found = model.check(), model.describe(), capabilities(model)
     detail = ", ".join(str(record[key]) for key in ("family", "revision", "dtype", "device") if record[key])
-    blocks: list[Block] = [Heading(handle.name, detail), *_sites(handle)]
+    blocks: list[Block] = [Heading(model.name, detail), *_sites(model)]
     if checks:
         rows = [
             [c.claim, "passed" if c.passed else "FAILED", number(c.error, ".1e"), number(c.tolerance, ".1e"), c.detail]
             for c in checks
         ]
         blocks.append(Table(["claim", "result", "error", "allowed", "largest at"], rows, "Self-checks"))
-    if caution := handle.precision_caution:
+    if found:
+        rows = [[one.name, one.verdict, one.reason] for one in found]
+        blocks.append(Table(["capability", "works", "because"], rows, "Tried on a short input"))
+    if caution := model.precision_caution:
         blocks.append(Note(caution, caution=True))
     show(blocks)
-    if not all(result.passed for result in checks):
-        raise typer.Exit(1)
+    return _sound(model, found)
+
+
+def _tabulate(pretrained: Iterable["Model"]) -> bool:
+    from interp.api.capabilities import capabilities
+    from interp.engine import load, miniature
+    from interp.engine.families import family_names
+    from interp.engine.miniatures import miniature_processor
+    from interp.progress import progress_bar
+
+    rows: dict[str, list[tuple[str, list[Capability]]]] = {name: [] for name in family_names()}
+    sound = True
+
+    def add(model: "Model", weights: str) -> None:
+        nonlocal sound
+        found, family = capabilities(model), model.describe()["family"] or f"none ({model.anatomy.model_type})"
+        rows.setdefault(family, []).append((weights, found))
+        sound &= _sound(model, found)
+
+    for model in pretrained:
+        add(model, f"**{printable(model.name)}**")
+    untried = [name for name, tried in rows.items() if not tried]
+    with progress_bar(len(untried), "tiny models", " families") as bar:
+        for name in untried:
+            add(load(miniature(name), processor=miniature_processor(name)), "tiny, random")
+            bar.update()
+    columns = ["family", "weights", *(one.name for one in rows["gpt2"][0][1])]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for family, tried in rows.items():
+        for weights, found in tried:
+            print(f"| {' | '.join([family, weights, *(one.verdict for one in found)])} |")
+    return sound
+
+
+def _sound(model: "Model", found: list["Capability"]) -> bool:
+    return all(check.passed for check in model.check()) and all(one.verdict != "WRONG" for one in found)
 
 
 def _sites(model: "Model") -> list[Block]:

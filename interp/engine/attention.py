@@ -161,16 +161,17 @@ def stand_in(
     """The `z` of the first listener's `Attend` edit. The others are whatever else wants this layer's attention."""
     listener, *rivals = listeners
     edit = listener.edit
+    what = f"{type(edit).__name__} at '{listener.site}'"
     if rivals:
-        raise InterpError(f"{edit!r} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it.")
+        raise InterpError(f"{what} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it.")
     for name, part in (("a sliding window", attended.window), ("a soft-cap", attended.cap), ("sinks", attended.sinks)):
         if part is not None:
-            raise InterpError(f"{edit!r} cannot replace attention that has {name}.")
+            raise InterpError(f"{what} cannot replace attention that has {name}.")
     if not attended.causal:
-        raise InterpError(f"{edit!r} is causal, and this model's attention is not.")
+        raise InterpError(f"{what} is causal, and this model's attention is not.")
     if feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed):
         raise InterpError(
-            f"{edit!r} attends causally to every real token, so it would ignore this call's own attention mask "
+            f"{what} attends causally to every real token, so it would ignore this call's own attention mask "
             "or its packed sequences."
         )
     return deliver(

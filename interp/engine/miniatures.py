@@ -80,6 +80,8 @@ def miniature(family: str, seed: int = 0, attention: str | None = None, **overri
     """Every weight is random, gains and biases too, and large enough for attention to be selective."""
     import transformers
 
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it remarks on special ids beyond so small a vocabulary
     try:
         settings = _SETTINGS.get(family, _GROUPED) | overrides
         config = transformers.AutoConfig.for_model(family, **settings)
@@ -89,9 +91,20 @@ def miniature(family: str, seed: int = 0, attention: str | None = None, **overri
             module = build(config, attn_implementation=attention)
     except (ValueError, TypeError, AttributeError) as error:
         raise InterpError(f"No tiny {family!r} model can be built: {first_line(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in module.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(1 + 0.2 * noise if weight.ndim == 1 and name.endswith("weight") else 0.25 * noise)
     return module.eval()
+
+
+def miniature_processor(family: str) -> Any:
+    """What prepares inputs of the size that the tiny model takes; None for one that reads ids."""
+    import transformers
+
+    if family == "whisper":
+        return transformers.WhisperFeatureExtractor(chunk_length=1)
+    return transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}) if family in ("vit", "dinov2") else None

@@ -58,7 +58,8 @@ def _slots(count: int, site: Site, feed: Feed, chosen: Tensor, at: At | None) ->
         return (feed.positions[:, :, None] == padded(feed.locate(at))[:, None, :]).int().argmax(-1)
     longest = max(feed.all_lengths)
     reached = int(feed.positions.masked_fill(~chosen, 0).max()) + 1
-    if count < longest or (count > longest and not feed.room):
+    with_silence = feed.lengths is not None and count == feed.positions.shape[1]
+    if count < longest or (count > longest and not feed.room and not with_silence):
         raise InterpError(
             f"The tensor for '{site}' has {count} positions, but the longest prompt has {longest} tokens, so "
             f"they would not line up. {_ALIGN}"

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 # On CPUs torch multiplies float32 with MKL, which on an AMD EPYC took 67 ms for 2000 x 768 x 3072 where
 # oneDNN took 30. The operator is private, so its absence must cost only speed.
 _ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+_WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""With AVX2 alone, oneDNN wins only on weights stored `[d_out, d_in]`: on GPT-2's it gave 18 GFLOPS to MKL's 30."""
 _WORTH_IT = 2_000_000
 """Multiply-adds below which oneDNN's set-up costs more than it saves."""
 
@@ -68,6 +70,8 @@ def _suited(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if torch.is_autocast_enabled("cpu") or (bias is not None and bias.shape != weight.shape[1:]):
         return False
+    if not (weight.T.is_contiguous() or (weight.is_contiguous() and _WIDE)):
+        return False  # on a slice of a wider matrix, as in a bridge, oneDNN is a hundred times slower
     parameters = [weight] if bias is None else [weight, bias]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parameters):
         return False

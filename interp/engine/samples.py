@@ -22,13 +22,17 @@ def has_sample(model: "Model") -> bool:
     return model.modality != "tensor" or model.anatomy.reads_codes
 
 
-def capture_sample(model: "Model", sites: Iterable[Site], length: int) -> Activations:
+def sample_input(model: "Model", length: int) -> Any:
     """Stored fingerprints depend on this input: it must never change. `length` counts tokens or codes."""
-    names = {site: str(site) for site in sites}
+    return _ids(model, length) if model.anatomy.reads_tokens else _tensors(model, length)
+
+
+def capture_sample(model: "Model", sites: Iterable[Site], length: int) -> Activations:
+    names, sample = {site: str(site) for site in sites}, sample_input(model, length)
     with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False), FastProducts():
         if model.anatomy.reads_tokens:
-            return capture_tokens(model, model.tokenize(_ids(model, length)), names, Wish(model.device))
-        return capture_tensors(model, _tensors(model, length), names, Wish(model.device))
+            return capture_tokens(model, model.tokenize(sample), names, Wish(model.device))
+        return capture_tensors(model, sample, names, Wish(model.device))
 
 
 def _ids(model: "Model", length: int) -> list[int]:

@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -120,10 +122,22 @@ def test_check_lists_sites_and_checks(run, tmp_path):
     assert (code, out.count("passed")) == (0, 3)
     assert "pattern.L" in out
     assert "No resid_mid" in out
+    assert re.search(r"edges +yes", out)
+
+
+def test_check_tabulates_families_as_the_manual_shows_them(run, tmp_path):
+    tiny_module("granite").save_pretrained(tmp_path)
+    code, out, _ = run("check", "--families", tmp_path)
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    documented = {re.sub(r"\*\*.*\*\*", "tiny, random", line) for line in manual.splitlines()}
+    *families, unknown = out.splitlines()
+    assert code == 0
+    assert set(families) <= documented
+    assert unknown == f"| none (granite) | **{tmp_path}** | blocks | yes | plain | no | no | no | no |"
 
 
 def test_check_fails_for_a_model_that_is_not_what_its_family_says(run, tmp_path):
-    tiny_module("mistral", sliding_window=2).save_pretrained(tmp_path)
+    tiny_module("granite").save_pretrained(tmp_path)
     assert "not a family" in run("check", tmp_path)[1]
     tiny_module("llama", is_causal=False).save_pretrained(tmp_path)
     code, out, _ = run("check", tmp_path)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-import transformers
 from PIL import Image
 
 import interp
+from interp.engine.miniatures import miniature_processor
 from tests.models import assert_near, random_vector, tiny_module
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 20, 24, 3), dtype=np.uint8)
@@ -21,14 +21,13 @@ def tone(seconds, rate):
 
 @pytest.fixture(scope="module")
 def vit():
-    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
-    return interp.load(tiny_module("vit"), processor=processor)
+    return interp.load(tiny_module("vit"), processor=miniature_processor("vit"))
 
 
 @pytest.fixture(scope="module")
 def whisper():
     """It hears one second, in 50 frames."""
-    return interp.load(tiny_module("whisper"), processor=transformers.WhisperFeatureExtractor(chunk_length=1))
+    return interp.load(tiny_module("whisper"), processor=miniature_processor("whisper"))
 
 
 def _through_processor(model, images):

@@ -25,7 +25,7 @@ def test_layers_give_the_same_outputs_and_keep_their_gradients(layer):
 
 
 def test_the_gradient_of_the_input_to_a_frozen_layer_equals_float64():
-    x, weight = random_vector(4, 20, 300).requires_grad_(), random_vector(300, 200, seed=1)
+    x, weight = random_vector(4, 20, 300).requires_grad_(), random_vector(200, 300, seed=1).T
     upstream = random_vector(4, 20, 200, seed=2)
     product(x, weight, random_vector(200)).mul_(upstream).sum().backward()
     assert_near(x.grad, upstream.double() @ weight.double().T, 1e-5)

@@ -60,6 +60,7 @@ def test_a_name_a_module_a_bridge_and_nnsight_give_the_same_circuit_and_matrix(g
 def test_a_bridge_has_the_same_sites_edits_and_generations(family):
     raw = tiny_model(family)
     model = interp.load(bridge := bridge_of(raw.module))
+    bridge(torch.tensor([LONG_ROW]))  # a bridge notes things on itself in its first call
     before = footprint(bridge.original_model)
     assert model.module is bridge
     assert model.sites == raw.sites

@@ -1,6 +1,7 @@
 """Activation patching of a model that predicts no next token: a classifier, an encoder, or a module of one's own."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, find_senders
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.view import PatchingResult
-from interp.engine import Ablate, Activations, Answers, Edit, Model, Prompt, Replace, Site
+from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
 
@@ -26,7 +27,7 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
     receiving, donating = ("corrupt", "clean") if settings.direction == "denoising" else ("clean", "corrupt")
     over = settings.mean_over or list(sides)[-1]
     mean_over = [side for side in sides if over in (side, "both")] if settings.replacement == "mean" else []
-    means = _means(model, grid.sites, [given for side in mean_over for given in sides[side]])
+    means = _means(model, grid, [given for side in mean_over for given in sides[side]])
     scores = {side: np.empty(len(prompts)) for side in sides}
     patched = np.empty((len(prompts), len(grid.cells)))
     with progress_bar(patched.size, "activation-patching", " patches") as bar, torch.no_grad():
@@ -34,10 +35,9 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
             score = _Score(model, settings.metric, prompts[rows], sides["clean"][rows])
             for side, inputs in sides.items():
                 scores[side][rows] = score(inputs[rows])
-            paired = settings.replacement == "corrupt"
-            donor = model.capture(sides[donating][rows], grid.sites) if paired else None
+            donor = _donor(model, grid, sides[donating][rows]) if settings.replacement == "corrupt" else means
             for index, cell in enumerate(grid.cells):
-                with model.edit(_patch(model, grid, cell, donor, means)):
+                with model.edit(_patch(grid, cell, donor)):
                     patched[rows, index] = score(sides[receiving][rows])
                 bar.update(len(prompts[rows]))
 
@@ -99,27 +99,41 @@ def _grid(settings: SweepSettings, model: Model, inputs: list[Prompt]) -> Grid:
     return Grid(sites, heads, places, settings.by, list(map(str, places)))
 
 
-def _means(model: Model, sites: list[Site], inputs: list[Prompt]) -> dict[Site, Tensor]:
+def _donor(model: Model, grid: Grid, inputs: list[Prompt]) -> Activations | dict[Site, Tensor]:
+    """The silence that pads a clip attends to it, and carries it on. To patch every position is to patch that too."""
+    if model.modality != "audio" or grid.places != [None]:
+        return model.capture(inputs, grid.sites)
+    seen: dict[Site, list[Tensor]] = {site: [] for site in grid.sites}
+
+    def keep(site: Site, value: Tensor) -> Tensor:
+        seen[site].append(value.cpu())
+        return value
+
+    with model.edit([Apply(site, partial(keep, site)) for site in seen]):
+        model.capture(inputs, grid.sites)
+    return {site: torch.cat(parts) for site, parts in seen.items()}
+
+
+def _means(model: Model, grid: Grid, inputs: list[Prompt]) -> dict[Site, Tensor]:
     if len(inputs) == 1:
         raise InterpError("The mean over one input is that input, so nothing would be ablated. Give several.")
     sums: dict[Site, Tensor] = {}
     for start in range(0, len(inputs), _AT_ONCE):
-        acts = model.capture(inputs[start : start + _AT_ONCE], sites, to="cpu")
-        for site in sites:
-            total = acts[site].double().sum(0, keepdim=True)
-            if (acts.mask is not None and not acts.mask.all()) or sums.get(site, total).shape != total.shape:
+        acts = _donor(model, grid, inputs[start : start + _AT_ONCE])
+        ragged = isinstance(acts, Activations) and acts.mask is not None and not acts.mask.all()
+        for site in grid.sites:
+            total = acts[site].cpu().double().sum(0, keepdim=True)
+            if ragged or sums.get(site, total).shape != total.shape:
                 raise InterpError("With this model, a mean replacement needs inputs of one length.")
             sums[site] = sums.get(site, 0) + total
     return {site: (total / len(inputs)).float() for site, total in sums.items()}
 
 
-def _patch(model: Model, grid: Grid, cell: Cell, donor: Activations | None, means: dict[Site, Tensor]) -> Edit:
+def _patch(grid: Grid, cell: Cell, donor: Activations | dict[Site, Tensor]) -> Edit:
     at = grid.places[cell.place]
-    if donor is None and not means:
+    if not donor:
         return Ablate(cell.sender, at=at)
-    value = cell.own(means[cell.site]) if donor is None else donor
-    # A capture of a sound leaves out the silence after it.
-    return Replace(cell.sender, value, at=at, tokens="prompt" if model.modality == "audio" else "all")
+    return Replace(cell.sender, donor if isinstance(donor, Activations) else cell.own(donor[cell.site]), at=at)
 
 
 class _Score:

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import interp
-from tests.models import assert_near, random_vector, tiny_model
+from interp.engine.miniatures import miniature_processor
+from tests.models import assert_near, random_vector, tiny_model, tiny_module
 
 
 class Mixer(nn.Module):
@@ -117,3 +119,20 @@ def test_a_vision_transformers_heads_are_patched():
 def test_what_cannot_be_scored_is_refused(family, prompt, message):
     with pytest.raises(interp.InterpError, match=message):
         interp.trace(tiny_model(family), prompt, "activation-patching")
+
+
+@pytest.mark.parametrize("site", ["resid_post.0", "z.1"])
+def test_a_sound_is_patched_with_the_silence_after_it(site):
+    model = interp.load(tiny_module("whisper"), processor=miniature_processor("whisper"))
+    clean, corrupt = (np.sin(np.arange(count) / period) / 2 for count, period in ((4000, 3), (6000, 7)))
+    prompt = interp.Prompt(interp.Audio(clean, 16000), corrupt=interp.Audio(corrupt, 16000))
+    result = interp.trace(model, prompt, "activation-patching", site=site, metric=lambda output, _: output[:, 0, 0])
+    encoder, kept = model.module.encoder, []
+    features = [model.processor(x, sampling_rate=16000, return_tensors="pt").input_features for x in (clean, corrupt)]
+    projection = encoder.layers[1].self_attn.out_proj
+    with projection.register_forward_pre_hook(lambda _, args: kept.append(args[0])):
+        whole = encoder(features[0])[0]
+    with projection.register_forward_pre_hook(lambda _, args: torch.cat([kept[0][..., :8], args[0][..., 8:]], -1)):
+        one_head = encoder(features[1])[0]
+    expected = (whole if site == "resid_post.0" else one_head)[0, 0, 0].item()
+    assert np.ravel(result["values"])[0] == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,135 @@
+"""What works on a model, found by trying each thing on a few tokens and holding it to an identity."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.analyzers.dash_attention import DashAttention
+from interp.analyzers.edges import AblateEdges
+from interp.api.tracing import trace
+from interp.engine import Audio, Model, Prompt, relative_gap, tolerance
+from interp.engine.checks import GUARDED_SITES
+from interp.engine.samples import has_sample, sample_input
+from interp.errors import InterpError, InterpWarning
+
+_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Capability:
+    name: str
+    verdict: str
+    """`yes`, `no`, `WRONG` if it ran and broke its identity, or how it works in part."""
+    reason: str = ""
+
+
+class _Wrong(Exception):
+    pass
+
+
+def capabilities(model: Model) -> list[Capability]:
+    """Empty for a module of one's own, whose input is not known."""
+    found = []
+    for name, attempt in _TRIALS.items() if has_sample(model) else ():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", InterpWarning)  # the tokens are nonsense
+                found.append(Capability(name, *(attempt(model) or ["yes"])))
+        except InterpError as error:
+            found.append(Capability(name, "no", str(error)))
+        except _Wrong as error:
+            found.append(Capability(name, "WRONG", str(error)))
+    return found
+
+
+def _same(model: Model, ours: Any, theirs: Tensor, claim: str) -> None:
+    # Whole passes in different orders gather more rounding than the single layers of a self-check.
+    if (gap := relative_gap(torch.as_tensor(ours), theirs)) > min(100 * tolerance(model.dtype), 0.2):
+        raise _Wrong(f"{claim}, but is off by {gap:.1e} of its size.")
+
+
+def _pair(model: Model) -> Prompt:
+    """Two inputs of one length, which differ from the start."""
+    if model.modality == "audio":
+        tones = [Audio(np.sin(np.arange(4000) / period) / 2, 16000) for period in (3, 7)]
+        return Prompt(tones[0], corrupt=tones[1])
+    sample = sample_input(model, _LENGTH)
+    if model.modality == "text":
+        return Prompt(sample, sample[0], sample[1], sample[::-1])
+    if model.modality == "image":
+        return Prompt(sample["pixel_values"][0], corrupt=-sample["pixel_values"][0])
+    raise InterpError("It reads several streams of codes for each sequence. Use `capture` and `Replace`.")
+
+
+def _logits(model: Model, ids: Any) -> Tensor:
+    return model.capture(ids, "logits", at=-1)["logits"][0]
+
+
+def _sites(model: Model) -> tuple[str, str] | None:
+    anatomy = model.anatomy
+    if anatomy.known_family is None:
+        return "blocks" if anatomy.blocks else "paths", anatomy.refused["z"]
+    failed = [check for check in model.check() if not check.passed and check.name in GUARDED_SITES]
+    return ("blocks", str(failed[0])) if failed else None
+
+
+def _generate(model: Model) -> None:
+    ids = model.tokenize(_pair(model))[0].ids
+    out = model.generate(ids, max_new_tokens=2, capture="logits", stop_ids=[])
+    cached = out.activations["logits"][0, -1]
+    _same(model, cached, _logits(model, ids + out.token_ids[0]), "Generating with a cache should equal one pass")
+
+
+def _attribution(model: Model) -> None:
+    pair = _pair(model)
+    total, logits = sum(trace(model, pair, "attribution")["values"][0]), _logits(model, pair)
+    with_sum = logits.index_fill(0, torch.tensor(pair.answer, device=logits.device), logits[pair.contrast] + total)
+    _same(model, with_sum, logits, "Attributions should add up to the logit difference")
+
+
+def _acc(model: Model) -> None:
+    trace(model, _pair(model), "acc")
+
+
+def _patching(model: Model) -> tuple[str, str] | None:
+    if not model.n_layers:
+        return "paths", "It has no blocks that interp knows, so `site` must name modules."
+    causal = model.modality == "text" and model.anatomy.causal
+    metric = "logit_diff" if causal else lambda output, *_: output.flatten(1)[:, :5].sum(1)
+    result = trace(model, _pair(model), "activation-patching", site="resid_post.0", metric=metric)
+    ends = [result["clean"], result["corrupt"]]
+    _same(model, [*result["values"], ends[1]], torch.tensor(ends), "Patching a whole layer should give the clean run")
+    return ("plain", f"One pass for each patch: {result['why_plain']}.") if result["why_plain"] else None
+
+
+def _edges(model: Model) -> None:
+    pair = _pair(model)
+    layers = range(model.n_layers)
+    heads = [f"z.{layer}.{head}" for layer in layers for head in range(model.n_heads)] if model.weights else []
+    senders = ["embed", *heads, *(f"mlp_out.{layer}" for layer in layers)]
+    with model.edit(AblateEdges([f"{sender}->logits" for sender in senders], pair.corrupt)):
+        ablated = _logits(model, pair)
+    _same(model, ablated, _logits(model, pair.corrupt), "Ablating every edge to the logits should give the corrupt run")
+
+
+def _dash_attention(model: Model) -> None:
+    pair = _pair(model)
+    dense = _logits(model, pair)
+    with model.edit(DashAttention(gamma=0.0, chunk_size=2)):
+        _same(model, _logits(model, pair), dense, "DashAttention that skips nothing should equal dense attention")
+
+
+_TRIALS: dict[str, Callable[[Model], tuple[str, str] | None]] = {
+    "sites": _sites,
+    "generate": _generate,
+    "patching": _patching,
+    "attribution": _attribution,
+    "acc": _acc,
+    "edges": _edges,
+    "dash-attention": _dash_attention,
+}
