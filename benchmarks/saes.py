@@ -1,8 +1,8 @@
 """A small TopK SAE trained on GPT-2's centred stream, then used as a pretrained one would be.
 
-python benchmarks/saes.py train wikitext2_valid.txt sae/
-python benchmarks/saes.py measure wikitext2_test.txt sae/
-python benchmarks/saes.py stream wikitext2_test.txt
+python -m benchmarks.saes train wikitext2_valid_slice.txt sae/
+python -m benchmarks.saes measure wikitext2_test_slice.txt sae/
+python -m benchmarks.saes stream wikitext2_test_slice.txt
 """
 
 import argparse
@@ -23,7 +23,7 @@ PROCESSING = {"center_writing_weights": True}
 PROMPTS = ["The Golden Gate Bridge opened in 1937", "She scored two goals in the final"]
 
 
-def train(model: interp.Model, text: Path, folder: Path, tokens: int = 64_000, steps: int = 600) -> None:
+def train(model: interp.Model, text: Path, folder: Path, tokens: int = 32_000, steps: int = 300) -> None:
     ids = model.vocabulary.encode(text.read_text(encoding="utf-8"))[:tokens]
     windows = [[model.tokenizer.bos_token_id, *row] for row in torch.tensor(ids).unfold(0, 127, 127).tolist()]
     x = model.capture(windows, HOOK)[HOOK][:, 1:].flatten(0, 1)
@@ -53,7 +53,7 @@ def train(model: interp.Model, text: Path, folder: Path, tokens: int = 64_000, s
 
 
 def measure(model: interp.Model, text: Path, folder: Path) -> None:
-    for tokens, centre in ((5_000, None), (5_000, False), (30_000, None)):
+    for tokens, centre in ((10_000, False), (10_000, None)):
         result = interp.trace(
             model, PROMPTS, "sae-features", sae=folder, corpus=text, max_tokens=tokens, centre=centre, top=3
         )

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -6,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import interp
+from interp.engine import families
 from tests.models import REAL, real_model
 
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
-PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "architecture"]
+PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "models", "interop"]
 
 
 def examples(path):
@@ -23,8 +25,10 @@ def examples(path):
 def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
     load = interp.load
     monkeypatch.setattr(interp, "load", lambda name: real_model("gpt2") if name == REAL["gpt2"] else load(name), False)
+    monkeypatch.setattr(families, "_registered", {})
     monkeypatch.chdir(tmp_path)
-    exec(examples(f"docs/{page}.md"), {"__name__": __name__})
+    Path("page.py").write_text(examples(f"docs/{page}.md"), encoding="utf-8")  # nnsight reads its caller's source
+    runpy.run_path("page.py")
 
 
 def test_the_readme_example_gives_the_same_numbers_however_it_is_run(tmp_path, capsys, monkeypatch):
