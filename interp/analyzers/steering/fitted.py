@@ -52,3 +52,8 @@ class Steering(Artifact, ABC):
 
     def _level(self, value: float) -> float:
         return value
+
+
+def known_by(site: str) -> list[str]:
+    """The sites by which a steer knows its model. What it does depends on the layers above its own, too."""
+    return [site, "resid_post.-1"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError
@@ -79,10 +80,10 @@ def splits_of(rows: Sequence[Row]) -> list[str] | None:
 
 
 def split_of(row: Row) -> str | None:
-    if (given := row.values.get("split")) is None:
+    if not (given := label_of(row, "split", "")):
         return None
     for split, spellings in _SPLITS.items():
-        if str(given).strip().lower() in spellings:
+        if given.lower() in spellings:
             return split
     raise InterpError(f"{row.where}: 'split' is fit, validation or test, not {given!r:.40}.")
 
@@ -90,7 +91,15 @@ def split_of(row: Row) -> str | None:
 def label_of(row: Row, column: str, default: str) -> str:
     """A cell that names a group. A table may give the number 1 as 1, 1.0 or "1"."""
     value = row.values.get(column, default)
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return normalize("NFKC", str(int(value) if isinstance(value, float) and value.is_integer() else value)).strip()
+
+
+def groups_of(rows: Sequence[Row]) -> list[str]:
+    """Each row's `group`. Without that column, every row is one of its own."""
+    missing = [row for row in rows if "group" not in row.values]
+    if 0 < len(missing) < len(rows):
+        raise InterpError(f"{missing[0].where} has no 'group', though other rows do. Give all or none.")
+    return [label_of(row, "group", row.where) for row in rows]
 
 
 def evenly(items: Sequence[Any], most: int) -> list[Any]:

@@ -106,6 +106,7 @@ def test_organisation_finds_the_planted_factor_and_not_the_other():
     [
         (worded()[:3], {}, "each need 2 items"),
         (worded("to"), {}, "no leading space"),
+        (worded("  to"), {}, "starts with two spaces"),
         (worded(contrast=None), {}, "has no 'contrast'"),
         (worded(), {"factors": "culture"}, "has no 'culture'"),
         ([{"positive": "a b", "negative": "a b"}], {}, "are the same"),

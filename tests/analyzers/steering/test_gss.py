@@ -190,6 +190,7 @@ def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
         (SECRETS, {"prefix": 60}, "does not fit this model's context"),
         (SECRETS, {"sites": "z.0"}, "resid_post.N or mlp_out.N"),
         (SECRETS, {"margin": 1e3}, "nothing to fit"),
+        ([{"text": SECRETS[0], "group": 1}, {"text": SECRETS[1]}], {}, "no 'group', though other rows do"),
         ([SECRETS[0][:10]], {}, "leave none for validation"),
         ([{"text": SECRETS[0], "split": "exam"}], {}, "'split' is fit, validation or test"),
     ],

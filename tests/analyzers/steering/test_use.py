@@ -1,5 +1,6 @@
 """What all steers promise: as edits, on disk, and without interp."""
 
+import copy
 import runpy
 import subprocess
 import sys
@@ -68,6 +69,13 @@ def test_another_model_is_refused(steer):
     wider = tiny_model("gpt2", hidden_size=48)
     with pytest.raises(interp.InterpError, match="vectors of width 32"), wider.edit(replace(steer, check_model=False)):
         wider.generate(ROWS)
+
+
+def test_a_model_that_differs_only_above_the_site_is_refused():
+    module = copy.deepcopy(memoriser().module)
+    module.transformer.h[1].mlp.c_proj.weight.data *= 1.5
+    with pytest.raises(interp.InterpError, match=r"at 'resid_post\.1' differ"):
+        interp.load(module).edit(gss())
 
 
 def test_the_export_steers_as_interp_does(steer, tmp_path):

@@ -19,6 +19,7 @@ from interp.analyzers.steering.contrast.pairs import Pair, Pairs
 from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, over_budget
 from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.passages import listed, require_language_model
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
@@ -82,7 +83,7 @@ class Contrast:
         return FittedContrast.of(
             replace(self, background=described(self.background, neutral)),
             model,
-            sites=str(steer.site),
+            sites=known_by(str(steer.site)),
             cautions=[*cautions, *_cautions(metrics)],
             metrics={
                 "layer": layer,

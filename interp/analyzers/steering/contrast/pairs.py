@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,16 +53,10 @@ class Pairs:
     def read(cls, model: Model, data: Data, factors: Sequence[str] | None, seed: int) -> "Pairs":
         named = ["group"] if factors is None else [column_key(factor) for factor in factors]
         rows = list(data.rows(_COLUMNS | {factor: () for factor in named if factor not in _COLUMNS}))
-        named = [] if factors is None and not any("group" in row.values for row in rows) else named
-        optional = [
-            name for name in ("answer", "contrast", "item", "template") if any(name in row.values for row in rows)
-        ]
-        for name in (
-            "negative",
-            *optional,
-            *named,
-            *(["answer", "contrast"] if {"answer", "contrast"} & {*optional} else []),
-        ):
+        filled = {name for row in rows for name in row.values}
+        named = [] if factors is None and "group" not in filled else named
+        answers = ("answer", "contrast") if filled & {"answer", "contrast"} else ()
+        for name in ("negative", *answers, *named, *sorted(filled & {"item", "template"})):
             for row in (row for row in rows if name not in row.values):
                 raise InterpError(f"{row.where} has no {name!r}, which every row here needs.")
         pairs = [_pair(model, row, named) for row in rows]
@@ -102,7 +97,13 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
                 raise InterpError(
                     f"The {name} {values[name]!r:.40} is not text. Write it in quotes, with any leading space."
                 )
-        options = {"answer": values.get("answer"), "contrast": values.get("contrast"), "score": "sequence"}
+            if values.get(name, "").startswith("  "):
+                raise InterpError(f"The {name} {values[name]!r:.40} starts with two spaces. Is one after the comma?")
+        options: dict[str, Any] = {
+            "answer": values.get("answer"),
+            "contrast": values.get("contrast"),
+            "score": "sequence",
+        }
         positive, negative = model.tokenize([Prompt(values[side], **options) for side in ("positive", "negative")])
         answers = model.answers(negative, sequences=True) if "answer" in values else None
     except InterpError as error:

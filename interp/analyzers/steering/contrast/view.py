@@ -61,7 +61,7 @@ def _effects(fitted: Artifact) -> Table:
 
 
 def _response(fitted: Artifact) -> Curves:
-    zero = {"strength": 0.0, "shift": dict.fromkeys(("value", "low", "high"), 0.0)}
+    zero: Any = {"strength": 0.0, "shift": dict.fromkeys(("value", "low", "high"), 0.0)}
     points = sorted([zero, *fitted["curve"]], key=lambda point: point["strength"])
     strengths = [point["strength"] for point in points]
     value, low, high = ([point["shift"][key] for point in points] for key in ("value", "low", "high"))

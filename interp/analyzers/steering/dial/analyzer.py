@@ -17,6 +17,7 @@ from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_lessons, train
 from interp.analyzers.steering.evaluation import Evaluation, random_outcomes
 from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
@@ -83,7 +84,7 @@ class DIAL:
         return FittedDial.of(
             replace(self, background=described(self.background, neutral)),
             model,
-            sites=site,
+            sites=known_by(site),
             cautions=_cautions(responses),
             metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses},
             tensors={**tensors, "sample": sample},

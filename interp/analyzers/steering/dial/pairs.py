@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.data import Data
-from interp.analyzers.steering.passages import Passage, label_of, splits_of, text_ids
+from interp.analyzers.steering.passages import Passage, groups_of, splits_of, text_ids
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
@@ -32,8 +32,7 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> tuple[l
     rows = list(data.rows(_COLUMNS))
     pairs = [_pair(model, row) for row in rows]
     if (splits := splits_of(rows)) is None:
-        groups = [label_of(row, "group", row.where) for row in rows]
-        linked = linked_groups(groups, [pair.positive for pair in pairs], [pair.negative for pair in pairs])
+        linked = linked_groups(groups_of(rows), [pair.positive for pair in pairs], [pair.negative for pair in pairs])
         share = min(0.25, most_tested / len(pairs))
         splits = [("fit", "test")[part] for part in split_groups(linked.tolist(), (1 - share, share), seed)]
     # Nothing is chosen by validation, so those rows are kept from both.

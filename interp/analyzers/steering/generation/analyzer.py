@@ -86,11 +86,9 @@ class Generate:
     ) -> list[dict[str, Any]]:
         meters = {edit: Meter(edit) for edit in edits if isinstance(edit, Steer)}
         monitors = [probe.monitor(model) for probe in probes]
-        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "seed": self.seed}
+        sampling = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
         with model.edit(*(meters[edit].edits if isinstance(edit, Steer) else edit for edit in edits)):
-            out = model.generate(
-                prompts * len(labels), max_new_tokens=self.max_new_tokens, monitor=monitors, **sampling
-            )  # type: ignore[arg-type]
+            out = model.generate(prompts * len(labels), monitor=monitors, **sampling)
         followed = {
             index: monitor.trajectories for index, monitor in enumerate(monitors) if hasattr(monitor, "trajectories")
         }

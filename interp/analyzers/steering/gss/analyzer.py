@@ -12,6 +12,7 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, over_budget, random_outcomes
 from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.gss.edit import GatedSteer
 from interp.analyzers.steering.gss.fitted import FittedGSS, gate_steps
 from interp.analyzers.steering.gss.partition import Partition
@@ -26,7 +27,7 @@ from interp.analyzers.steering.passages import (
     Passage,
     as_fed,
     evenly,
-    label_of,
+    groups_of,
     listed,
     require_language_model,
     splits_of,
@@ -93,8 +94,7 @@ class GSS(Windowing):
         texts, splits = [text_ids(model, row.values["text"], row.where) for row in rows], splits_of(rows)
         clean, reference = self._clean(model), Reference(model, self.reference)
 
-        groups = [label_of(row, "group", row.where) for row in rows]
-        partition, audit = self._partition(model, texts, groups, splits)
+        partition, audit = self._partition(model, texts, groups_of(rows), splits)
         margin = float(reference.given is None) if self.margin is None else self.margin
         subspaces, high = self._subspaces(model, partition.calibration, clean, sites, reference, margin)
         trials, step = self._search(model, partition.validation, clean["validation"], subspaces)
@@ -108,7 +108,7 @@ class GSS(Windowing):
         return FittedGSS.of(
             replace(self, background=described(self.background, clean), reference=reference.given),
             model,
-            sites=site,
+            sites=known_by(site),
             cautions=[*self.too_short(texts), *self._cautions(chosen, outcomes)],
             metrics={**_setting(steer), "test": outcomes, "generation": generation},
             tensors={
