@@ -53,7 +53,6 @@ def capture(
     revision: options.Revision = None,
 ) -> None:
     """Run a file through a model, and keep the activations of some sites on disk."""
-    from interp.interop.ray_pool import check_workers
     from interp.store import check_writable
     from interp.store.writer import check_store_folder
 
@@ -65,7 +64,7 @@ def capture(
         raise InterpError("--data and --csv must name different files.")
     rename = options.split_columns(columns)
     check_store_folder(out)
-    check_workers(workers, ray)
+    options.check_spreading(workers, ray)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     try:
         store = interp.capture(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import interp
+from interp.cli.output import say
 from interp.errors import InterpError, suggest
 
 if TYPE_CHECKING:
@@ -123,6 +124,13 @@ def _named_or_saved(choice: str) -> tuple[str, Any]:
         kind = "a store of activations" if isinstance(opened, interp.Store) else "a saved result"
         raise InterpError(f"{choice} is {kind}. --with takes a name from `interp list`, or a folder from `interp fit`.")
     return opened.analyzer, opened
+
+
+def check_spreading(workers: int | None, ray: str | None) -> None:
+    from interp.interop.ray_pool import check_workers
+
+    if check_workers(workers, ray):
+        say("The workers must first start and receive the model, which can take a minute.")
 
 
 def model_settings(command: str, settings: list[str] | None) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def trace(
     """Explain a prediction: its circuit, or what another analyzer finds."""
     from interp.api.tracing import check_traces, run_analyzer
     from interp.inputs import names_a_file
-    from interp.interop.ray_pool import check_workers, spreading
+    from interp.interop.ray_pool import spreading
 
     if [text, prompts, task].count(None) != 2:
         raise InterpError(
@@ -86,7 +86,6 @@ def trace(
     if columns and prompts is None:
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
-    check_workers(workers, ray)
     check_outputs(json, html, csv, source=prompts)
     given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
     given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
@@ -94,6 +93,7 @@ def trace(
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
     chosen = options.chosen_with(analyzers or ["acc"], typed, check_traces)
+    options.check_spreading(workers, ray)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)
 

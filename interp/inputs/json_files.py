@@ -49,7 +49,7 @@ def _records_inside(value: Any, naming: Naming) -> list[Any]:
     # A row's own text can be a list too, but of ids or messages.
     if not isinstance(main, dict) and not (isinstance(main, list) and all(isinstance(cell, str) for cell in main)):
         return []
-    columns = {name: column for name, column in value.items() if type(column) is type(main)}
+    columns: dict[str, Any] = {name: column for name, column in value.items() if type(column) is type(main)}
     if isinstance(main, dict):
         places = dict.fromkeys(place for column in columns.values() for place in column)
         return [{name: column.get(place) for name, column in columns.items()} for place in places]

@@ -21,7 +21,7 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise InterpError("Workers need Ray, which is not installed: pip install 'interp[ray]'.") from None
+        raise InterpError("Workers need Ray, which is not installed: pip install ray.") from None
     return ray
 
 

@@ -170,6 +170,6 @@ def test_what_is_wrong_with_the_workers_is_said_at_once(monkeypatch):
             with pytest.raises(interp.InterpError, match=message):
                 interp.trace(model, PAIRS, "lens", **options)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(interp.InterpError, match=r"interp\[ray\]"):
+    with pytest.raises(interp.InterpError, match="pip install ray"):
         interp.trace(model, PAIRS, "lens", workers=2)
     assert len(interp.trace(model, PAIRS, "lens")["lenses"]) == len(PAIRS)
