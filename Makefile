@@ -11,7 +11,7 @@ demo: $(READY)
 	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

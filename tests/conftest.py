@@ -2,6 +2,8 @@ import os
 
 os.environ.setdefault("WANDB_MODE", "disabled")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores between them
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 

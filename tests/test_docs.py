@@ -12,7 +12,7 @@ from tests.models import REAL, real_model
 
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
-PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "models", "interop"]
+PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "models", "interop", "corpora"]
 
 
 def examples(path):

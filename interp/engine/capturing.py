@@ -37,7 +37,7 @@ def capture_tokens(
     with (
         evaluating(model.anatomy.module, grad),
         model.wiring.attached(model.anatomy, recorders),
-        progress_bar(sum(lengths), "capture", "token") as bar,
+        progress_bar(sum(lengths) if len(batches) > 1 else 1, "capture", "token") as bar,
     ):
         for rows in batches:
             ids = padded([prompts[row].ids for row in rows])
