@@ -44,7 +44,7 @@ class Curves:
         import matplotlib
         import numpy as np
         from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+        from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
         with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
             figure = Figure(figsize=(6.4, 3.2), layout="constrained")
@@ -59,9 +59,12 @@ class Curves:
                     axes.fill_between(curve.x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
             if self.log_x:
                 axes.set_xscale("log")
+                axes.xaxis.set_minor_formatter(NullFormatter())  # its labels are maths, which is turned off
+                if len(ticks := {x for curve in self.curves for x in curve.x}) <= 10:
+                    axes.set_xticks(sorted(ticks))
                 axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
-                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
             if self.y_range is not None:
                 axes.set_ylim(*self.y_range)
             axes.spines[["top", "right"]].set_visible(False)
