@@ -64,7 +64,7 @@ class CallFollower:
         )
         self._by_cache: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()
         self._generating: _Generating | None = None
-        self._signature = inspect.signature(anatomy.trunk.forward)
+        self._parameters = parameter_names(anatomy.trunk)
         self.latest: Pass | None = None
         self.logits_to_keep: Any = 0
         self._handles = [
@@ -116,7 +116,7 @@ class CallFollower:
     def _start(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_ours():
             return
-        given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
         ids = given.get("input_ids")
         if self._anatomy.reads_codes and ids is not None:  # each sequence is one row for each codebook
             given["inputs_embeds"] = ids.reshape(-1, self._anatomy.config.num_codebooks, ids.shape[-1])[:, 0]
@@ -172,6 +172,11 @@ class CallFollower:
                 "This call is padded on the left without `position_ids`, so the model gives the shorter prompts "
                 "the wrong position embeddings. Pass position_ids=(mask.cumsum(1) - 1).clamp(min=0), or pad right."
             )
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Of its class's `forward`. nnsight puts one on the instance that takes `*args`."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def as_id_list(ids: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """The handle on a user's model: every verb of the engine."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from interp.engine import residual
 from interp.engine.activations import Activations
 from interp.engine.anatomy import Anatomy
 from interp.engine.answers import Answers, resolve_answers
-from interp.engine.calls import as_id_list
+from interp.engine.calls import as_id_list, parameter_names
 from interp.engine.capturing import capture_tokens
 from interp.engine.capturing_tensors import capture_tensors
 from interp.engine.checks import GUARDED_SITES, Check, check_names, run_check
@@ -68,7 +67,7 @@ class Model:
         if context and self.anatomy.model_type in ("roberta", "xlm-roberta"):
             context -= 2  # their positions start after the padding index
         self.vocabulary = Vocabulary(tokenizer, bos, size, context)
-        self._parameters = inspect.signature(self.anatomy.module.forward).parameters
+        self._parameters = parameter_names(self.anatomy.module)
         self._checks: dict[tuple[str, frozenset[int]], Check] = {}
         if self.anatomy.known_family is not None:
             for name, kinds in GUARDED_SITES.items():

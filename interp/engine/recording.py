@@ -13,6 +13,9 @@ from interp.engine.sites import MAPS, Site
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
 
+MEAN = "(mean)"
+"""The `at` of a capture that is a mean over positions."""
+
 
 @dataclass(frozen=True)
 class Wish:
@@ -31,7 +34,7 @@ class Wish:
 
     @property
     def shown_at(self) -> At | None:
-        return "(mean)" if self.mean else self.at
+        return MEAN if self.mean else self.at
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from interp.engine.calls import Pass
 from interp.engine.editing import editors
 from interp.engine.wiring import Listener, Wiring
 from interp.errors import InterpError
+from interp.interop.company import refuse_unseen_company
 
 _WORK = compile("work()", "<interp>", "exec")
 
@@ -52,6 +53,7 @@ def apply_edits(model: Any, *edits: Any) -> None:
     if interleaver.batcher.batching and caller.batch_group is not None:
         listeners = [_OnRows(listener, *caller.batch_group, interleaver.batcher.total) for listener in listeners]
     run.listeners += listeners
+    refuse_unseen_company(run.listeners)
 
 
 class _Worker(Mediator):
@@ -75,7 +77,10 @@ class _Run(_Worker):
                 added = [key for key in added if key not in module._forward_hooks_always_called]
                 if added and id(module) in self.interleaver.envoys:
                     self._serve_first(module, [module._forward_hooks.pop(key) for key in added])
-            Mediator.value("result")
+            try:
+                Mediator.value("result")
+            except OutOfOrderError:  # the user stopped the run, so a position may rightly not have been reached
+                return
         for listener in self.listeners:
             listener.finish()
 

@@ -109,10 +109,11 @@ def test_a_bridges_own_hooks_count_as_the_users():
         bridge(torch.tensor(ROWS[:1]))
 
 
-def test_an_nnsight_model_shares_edits_with_its_own_traces():
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_an_nnsight_model_shares_edits_with_its_own_traces(family):
     import nnsight
 
-    raw = tiny_model("llama")
+    raw = tiny_model(family)
     wrapped = nnsight.NNsight(copy.deepcopy(raw.module))
     model, edit = interp.load(wrapped), interp.Ablate("pattern.1.2", at=3)
     with model.edit(edit), raw.edit(edit):
@@ -122,7 +123,7 @@ def test_an_nnsight_model_shares_edits_with_its_own_traces():
             logits = wrapped.output.logits.save()
     assert_near(logits.detach(), expected)
     with wrapped.edit(inplace=True):
-        wrapped.model.layers[0].output = wrapped.model.layers[0].output * 0
+        wrapped.lm_head.output = wrapped.lm_head.output * 0
     with pytest.raises(interp.InterpError, match="edits of its own"):
         interp.load(wrapped)
 

@@ -72,7 +72,19 @@ def test_edits_that_treat_all_tokens_alike_need_no_prompts():
 
 def test_a_circuit_works_as_hooks():
     edit = interp.AblateEdges(["z.0.1->q.1.2", "mlp_out.0->logits"], replacement="zero")
-    assert_as_ours("gpt2", bridge(), edit, prompts=TEXTS)
+    peer = bridge.__wrapped__()
+    with pytest.raises(interp.InterpError, match="set_use_hook_mlp_in"):
+        to_hooks(peer, edit, prompts=TEXTS)
+    peer.set_use_hook_mlp_in(True)
+    assert_as_ours("gpt2", peer, edit, prompts=TEXTS)
+    with pytest.raises(interp.InterpError, match="cannot be combined"):
+        to_hooks(peer, edit, interp.Ablate("attn_out.0"), prompts=TEXTS)
+
+
+def test_a_hook_point_that_is_another_place_than_the_site_is_refused():
+    """Gemma 2 caps its logits after `unembed.hook_out`."""
+    with pytest.raises(interp.InterpError, match="does not do what an edit of 'logits' does"):
+        to_hooks(bridge("gemma2"), interp.Ablate("logits"))
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

@@ -139,7 +139,7 @@ class Router:
         """The sum holds only if the stream is still made of the outputs that were read, and of constants."""
         edits = self._model.edits
         others = [edit for edit in edits if getattr(edit, "router", None) is not self]
-        if edits[-1] in others:
+        if edits and edits[-1] in others:
             raise InterpError(
                 f"{edits[-1]!r} was opened inside a set of ablated edges, which would not see what it changes. "
                 "Give `model.edit` the edges last, and all of them as one set."

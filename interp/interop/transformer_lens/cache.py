@@ -10,6 +10,7 @@ from transformer_lens.utilities import get_act_name
 
 from interp.engine import Activations, Model, Site
 from interp.engine.positions import is_single
+from interp.engine.recording import MEAN
 from interp.engine.sites import MAPS, unalias
 from interp.errors import InterpError, MissingError
 from interp.interop.transformer_lens.names import hook_name
@@ -27,7 +28,7 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
     if not isinstance(acts, Activations) or not isinstance(model, Model):
         raise InterpError("`to_cache` takes a capture and the model that made it: to_cache(acts, model).")
     single = is_single(acts.at)
-    if acts._vocabulary is not model.vocabulary or acts.mask is None or acts.mask.ndim != (1 if single else 2):
+    if acts._vocabulary is not model.vocabulary or acts.mask is None or acts.at == MEAN:
         raise InterpError("`to_cache` takes a capture of text that this very model made, with no pooling.")
     real = acts.mask[:, None] if single else acts.mask
     if not real.all() and not allow_padding:

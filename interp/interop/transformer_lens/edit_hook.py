@@ -14,6 +14,11 @@ from interp.errors import InterpError
 from interp.interop.transformer_lens.passes import Passes
 
 
+def put_back(site: Site, value: Tensor, changed: Tensor) -> Tensor:
+    """What a hook returns at `hook_resid_mid` reaches only the MLP, so the skip connection's tensor is overwritten."""
+    return value.copy_(changed) if site.kind == "resid_mid" else changed
+
+
 class EditHook:
     def __init__(self, listener: Listener, passes: Passes | None) -> None:
         self._listener, self._passes, self._edit = listener, passes, listener.edit
@@ -30,14 +35,16 @@ class EditHook:
         site = self._listener.site
         if value.ndim != (4 if Site(site.kind).has_head_axis else 3):
             raise InterpError(f"{self._edit!r} needs the batch axis: run without `remove_batch_dim`.")
-        tokens = value.transpose(1, 2) if site.kind in MAPS else value
+        tokens = value.transpose(1, 2) if site.kind in MAPS else value.clone() if site.kind == "resid_mid" else value
         feed = self._feed(tokens)
         tokens = tokens.expand(len(feed.positions), *tokens.shape[1:])  # position embeddings may be shared by rows
         if site.head is None:
             changed = self._listener.visit(tokens, feed)
         else:
             changed = through(lambda x: x[:, :, site.head], lambda x: self._listener.visit(x, feed))(tokens)
-        return self._remasked(changed, tokens, feed).transpose(1, 2) if site.kind in MAPS else changed
+        if site.kind in MAPS:
+            return self._remasked(changed, tokens, feed).transpose(1, 2)
+        return put_back(site, value, changed)
 
     def _feed(self, tokens: Tensor) -> Feed:
         if self._passes is None:

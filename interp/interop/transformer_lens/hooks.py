@@ -4,14 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from interp.engine import Ablate, Add, Model, Replace, Site, load
+from interp.engine import Ablate, Add, Apply, Model, Replace, Site, load, relative_gap, tolerance
 from interp.engine.editing import editors
+from interp.engine.running import evaluating
+from interp.engine.samples import sample_input
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
+from interp.interop.company import refuse_unseen_company
 from interp.interop.saes.ports import STREAM
-from interp.interop.transformer_lens.edit_hook import EditHook
+from interp.interop.transformer_lens.edit_hook import EditHook, put_back
 from interp.interop.transformer_lens.names import hook_name
 from interp.interop.transformer_lens.passes import Passes
 
@@ -35,6 +39,7 @@ def to_hooks(
     listeners = editors(model, edits)
     if not listeners:
         raise InterpError("`to_hooks` was given no edit.")
+    refuse_unseen_company(listeners)
     hooks: list[Hook] = []
     passes = None
     if prompts is not None:
@@ -47,6 +52,8 @@ def to_hooks(
         if model.processed and not processed:
             _refuse_changed_meaning(listener)
         hooks.append((_hook_point(bridge, model, listener), EditHook(listener, passes)))
+    for listener in {listener.site.kind: listener for listener in listeners}.values():
+        _verify(bridge, model, replace(listener.site, head=None), _hook_point(bridge, model, listener))
     return hooks
 
 
@@ -58,7 +65,24 @@ def _hook_point(bridge: Any, model: Model, listener: Listener) -> str:
     point = bridge.hook_dict.get(hook_name(site))
     if point is None:
         raise InterpError(f"This bridge has no hook point {hook_name(site)!r} for '{site}'. {_INSTEAD}")
+    if site.kind == "mlp_in" and not bridge.cfg.use_hook_mlp_in:
+        raise InterpError(f"To edit '{site}' by a hook, call `bridge.set_use_hook_mlp_in(True)` first.")
     return point.name
+
+
+def _verify(bridge: Any, model: Model, site: Site, name: str) -> None:
+    """A hook point can share a site's name without being the same place, so try one edit both ways."""
+
+    def change(x: Tensor) -> Tensor:
+        return x * torch.linspace(0.25, 0.75, x.shape[-1]).to(x)
+
+    ids = torch.tensor([sample_input(model, 4)], device=model.device)
+    with model.wiring.suspended(), evaluating(model.anatomy.module):
+        theirs = bridge.run_with_hooks(ids, fwd_hooks=[(name, lambda x, hook: put_back(site, x, change(x)))])
+        with model.edit(Apply(site, change)):
+            ours = bridge(ids)
+    if relative_gap(theirs, ours) > 10 * tolerance(model.precision):
+        raise InterpError(f"On this bridge, a hook at {name!r} does not do what an edit of '{site}' does. {_INSTEAD}")
 
 
 def _refuse_changed_meaning(listener: Listener) -> None:

@@ -28,6 +28,8 @@ class Passes:
 
     def see_tokens(self, ids: Tensor, hook: Any) -> None:
         """A pass holds the prompts and perhaps more tokens, or one token a row that continues the last pass."""
+        if ids.ndim != 2:
+            raise InterpError("These hooks need the batch axis: run without `remove_batch_dim`.")
         real = self._find_prompts(ids)
         if real is not None:
             self._batch = Batch()
@@ -57,7 +59,7 @@ class Passes:
 
     def _find_prompts(self, ids: Tensor) -> Tensor | None:
         """The mask of real tokens, on whichever side the prompts were padded."""
-        if ids.ndim != 2 or len(ids) != len(self._prompts):
+        if len(ids) != len(self._prompts):
             return None
         rows = ids.tolist()
         width = max(map(len, self._prompts))
