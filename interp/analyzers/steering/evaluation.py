@@ -68,11 +68,19 @@ def random_outcomes(outcomes: Mapping[str, Any]) -> list[Any]:
     return [outcome for name, outcome in outcomes.items() if name.removeprefix("random ").isdecimal()]
 
 
-def over_budget(rise: float, budget: float) -> str:
-    return (
-        f"No steer that was tried kept the rise in validation perplexity within the budget of {budget:.1%}. This is "
-        f"the gentlest, at {rise:.1%}. Give smaller `strengths`, or a larger `budget`."
-    )
+def budget_cautions(validation: Outcome, test: Outcome, budget: float) -> list[str]:
+    """For the chosen steer. A few validation windows can miss a cost that falls on rare tokens."""
+    if validation.rise > budget:
+        return [
+            f"No steer that was tried kept the rise in validation perplexity within the budget of {budget:.1%}. This "
+            f"is the gentlest, at {validation.rise:.1%}. Give smaller `strengths`, or a larger `budget`."
+        ]
+    if test.rise > budget:
+        return [
+            f"Perplexity rose by {validation.rise:.1%} on validation text, but by {test.rise:.1%} on test text, which "
+            f"is beyond the budget of {budget:.1%}. More `test_windows` give a surer choice."
+        ]
+    return []
 
 
 def _cost(scores: Scores, unsteered: Scores) -> Cost:

@@ -13,7 +13,7 @@ def cost_table(outcomes: Mapping[str, Mapping[str, Any]], title: str = "Cost on 
             "" if index else genre,
             name,
             number(cost["perplexity"], ".2f" if cost["perplexity"] < 1e5 else ".2g"),
-            with_interval(cost["rise"], "+.1%") if cost["rise"]["value"] < 100 else "over 100 times",
+            "" if name == "unsteered" else _rise(cost["rise"]),
             number(cost["kl"]["value"], ".3f"),
             f"{cost['moved']:.1%}",
         ]
@@ -27,3 +27,7 @@ def cost_table(outcomes: Mapping[str, Mapping[str, Any]], title: str = "Cost on 
         "KL is from the unsteered model, in nats per token. A random steer moves the same tokens as the fitted one, "
         "by the same lengths.",
     )
+
+
+def _rise(rise: Mapping[str, Any]) -> str:
+    return with_interval(rise, "+.1%") if rise["value"] < 100 else "over 100 times"

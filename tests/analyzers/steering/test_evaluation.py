@@ -7,11 +7,12 @@ import torch
 import interp
 from interp.analyzers.steering import scoring
 from interp.analyzers.steering.background import Need, read_background
-from interp.analyzers.steering.evaluation import Evaluation
+from interp.analyzers.steering.evaluation import Cost, Evaluation, Outcome, budget_cautions
 from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import random_steers
+from interp.stats.estimates import Estimate
 from tests.analyzers.steering.cases import random_ids
 from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model
 
@@ -64,6 +65,15 @@ def test_the_cost_is_perplexity_as_transformers_computes_it():
         [before, after], 1e-4
     )
     assert outcomes["fitted"].rise == pytest.approx(after / before - 1, abs=1e-4)
+
+
+def test_a_budget_that_fails_in_any_genre_on_validation_or_test_gets_a_caution():
+    def outcome(*rises):
+        return Outcome({}, {str(rise): Cost(9.0, *[Estimate(rise, None, None)] * 2, 0.1) for rise in rises})
+
+    assert budget_cautions(outcome(0.01), outcome(0.0, 0.03), 0.03) == []
+    assert "the gentlest, at 4.0%" in budget_cautions(outcome(0.0, 0.04), outcome(0.01), 0.03)[0]
+    assert "by 12.0% on test text" in budget_cautions(outcome(0.01), outcome(0.12, 0.0), 0.03)[0]
 
 
 def test_a_random_steer_moves_the_same_tokens_as_far_in_another_direction():

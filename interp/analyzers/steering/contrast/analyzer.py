@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from interp.analyzers.data import Data, needed
 from interp.analyzers.steering.background import Genres, Need, described, read_background
@@ -17,7 +17,7 @@ from interp.analyzers.steering.contrast.edits import Flatten, Shift
 from interp.analyzers.steering.contrast.fitted import FittedContrast
 from interp.analyzers.steering.contrast.pairs import Pair, Pairs
 from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
-from interp.analyzers.steering.evaluation import Evaluation, Outcome, over_budget
+from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.passages import listed, require_language_model
@@ -27,7 +27,6 @@ from interp.errors import InterpError
 from interp.progress import progress_bar
 
 _WINDOW = 24
-_NEEDS = {"validation": Need("validation", 8, 1), "test": Need("test", 12, 2)}
 _RANDOM, _RANDOM_WITH_COST = 20, 3
 
 
@@ -45,6 +44,8 @@ class Contrast:
     """The columns that make up a group. By default `group`, if there is one."""
     background: Any = None
     """Neutral text, for the cost. By default a page of ordinary English."""
+    test_windows: Annotated[int, Field(ge=3)] = 12
+    """Of 24 neutral tokens each; two thirds as many more validate."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "contrast"
@@ -61,7 +62,11 @@ class Contrast:
         given = [model.n_layers * sixths // 6 for sixths in range(1, 6)] if self.layers is None else listed(self.layers)
         layers = sorted({model.anatomy.check_layer(layer) for layer in given})
         pairs = Pairs.read(model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed)
-        neutral = read_background(model, self.background, _WINDOW, _NEEDS)
+        needs = {
+            "validation": Need("validation", self.test_windows * 2 // 3, 1),
+            "test": Need("test", self.test_windows, 2),
+        }
+        neutral = read_background(model, self.background, _WINDOW, needs)
 
         fit, test = Readings.of(model, pairs.parts["fit"]), Readings.of(model, pairs.parts["test"])
         groups = sorted({pair.group for pair in fit.pairs}) if pairs.factors else []
@@ -79,12 +84,12 @@ class Contrast:
         flatten = Flatten(steer.site, vector=steer.vector, mean=means[0, layer])
         metrics = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
         grouped = self._grouped(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if groups[1:] else None
-        cautions = [*pairs.cautions, *([] if within else [over_budget(trials[gentlest].rise, self.budget)])]
+        cautions = budget_cautions(trials[layer, strength], metrics["test"]["fitted"], self.budget)
         return FittedContrast.of(
             replace(self, background=described(self.background, neutral)),
             model,
             sites=known_by(str(steer.site)),
-            cautions=[*cautions, *_cautions(metrics)],
+            cautions=[*pairs.cautions, *cautions, *_cautions(metrics)],
             metrics={
                 "layer": layer,
                 "strength": strength,

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from interp.analyzers.data import Data, needed
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
-from interp.analyzers.steering.evaluation import Evaluation, Outcome, over_budget, random_outcomes
+from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions, random_outcomes
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.gss.edit import GatedSteer
@@ -212,7 +212,7 @@ class GSS(Windowing):
         def accuracy(outcome: Outcome) -> float:
             return sum(part["accuracy"].value * part["windows"] for part in outcome.effect.values())
 
-        cautions = [over_budget(chosen.outcome.rise, self.budget)] if chosen.outcome.rise > self.budget else []
+        cautions = budget_cautions(chosen.outcome, outcomes["fitted"], self.budget)
         if chosen.reproduced:
             cautions.append(
                 f"The steer still lets {chosen.reproduced} of {chosen.outcome.effect['validation']['windows']} "

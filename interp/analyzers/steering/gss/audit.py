@@ -27,7 +27,7 @@ class MemorisationResult(Result):
         shaded = [self._shaded(text, by_text[text]) for text in order[:_FOLDED]]
         legend = (
             "Dark blue: inside a reproduced window. Pale blue: the model's first choice. Red: not its first choice. "
-            "The first tokens are only a prompt."
+            "Unshaded: only a prompt, or after the last whole window."
         )
         return [
             Note(

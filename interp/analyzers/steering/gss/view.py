@@ -16,6 +16,10 @@ _SETS = {
     "unseen": "unseen: texts that were kept out",
     "calibration": "calibration: the fitted windows themselves",
 }
+_CONTROLS = (
+    "Random steers keep the fitted gate. Random probes, and the fit without whitening, keep its quantile and strength. "
+    "The mean difference is one vector from memorised towards clean text, as long as the fitted steer's mean change."
+)
 _SHOWN = 30
 
 
@@ -57,12 +61,13 @@ def gss_report(steer: Artifact) -> list[Block]:
 def _summary(steer: Artifact) -> str:
     audit = steer["audit"]
     broad = " That measures reliance on long context, which is broader than memorisation."
+    how = "Chosen on validation data" if len(steer["trials"]) > 1 else "As set"
     return (
         f"The model reproduced {audit['reproduced']} of {audit['windows']} windows, and {audit['calibration']} were "
-        f"fitted on. {audit['high']:.0%} of their tokens beat the reference, {steer['reference']}, by more than "
-        f"{audit['margin']:g} nats.{broad if steer['reference'] == SHORT_CONTEXT else ''} Chosen on validation data: "
-        f"{steer['site']}, rank {steer['rank']}, strength {steer['strength']:g}. The steer hides text from decoding, "
-        "and removes nothing from the weights."
+        f"fitted on. {audit['high']:.0%} of their tokens beat the reference, {steer['reference']}, by the margin of "
+        f"{audit['margin']:g}.{broad if steer['reference'] == SHORT_CONTEXT else ''} {how}: {steer['site']}, rank "
+        f"{steer['rank']}, strength {steer['strength']:g}. The steer hides text from decoding, and removes nothing "
+        "from the weights."
     )
 
 
@@ -85,7 +90,7 @@ def _effects(outcomes: Mapping[str, Any], overlap: Mapping[str, float]) -> Table
         ["windows", "steer", "reproduced", "token accuracy (95% interval)", "tokens moved"],
         rows,
         "Effect on memorised test windows",
-        f"{sets[0].upper()}{sets[1:]}. Windows of one text overlap, so the intervals are too narrow.",
+        f"{sets[0].upper()}{sets[1:]}. Where windows overlap, the intervals are too narrow. {_CONTROLS}",
     )
 
 
