@@ -22,29 +22,27 @@ ROWS, TOKENS, WIDTH, LIMIT = 2048, 512, 1024, 2.5e9
 
 
 def live(tokens: int, pairs: int) -> None:
-    """The default probe, with a callback. Making the monitor, which checks the model, is timed too."""
-    model, stories = interp.load(MODEL), arithmetic_stories(24)
+    """The default probe, with a callback. Making a monitor checks the model, once for any number of calls."""
+    model, stories = interp.load(MODEL), arithmetic_stories(20)
     with warnings.catch_warnings(action="ignore"):
         probe = interp.fit(model, stories, "probe", columns={"label": "operation"}, positive="add", epochs=1)
     texts = [story["text"] for story in stories]
 
-    def ours(batch: int, watched: bool) -> None:
-        monitor = probe.monitor(model, on_token=[].append) if watched else None
-        model.generate(texts[:batch], max_new_tokens=tokens, stop_ids=[], monitor=monitor)
+    making, monitor = timed(probe.monitor, model, on_token=[].append)
+    ours = partial(model.generate, texts[:4], max_new_tokens=tokens, stop_ids=[])
 
     def theirs() -> None:
         inputs = model.tokenizer(texts[0], return_tensors="pt").to(model.device)
         model.module.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
 
     def theirs_watched() -> None:
-        with model.watch(probe.monitor(model, on_token=[].append)):
+        with model.watch(monitor):
             theirs()
 
-    print(f"{MODEL}, {tokens} new tokens, {pairs} pairs, {torch.get_num_threads()} threads")
+    print(f"{tokens} new tokens, {pairs} pairs, {torch.get_num_threads()} threads; a monitor takes {making:.2f} s")
     for name, watched, plain in (
-        ("model.generate, 1 prompt", partial(ours, 1, True), partial(ours, 1, False)),
+        ("model.generate, 4 prompts", partial(ours, monitor=monitor), ours),
         ("transformers' generate under model.watch", theirs_watched, theirs),
-        ("model.generate, 8 prompts", partial(ours, 8, True), partial(ours, 8, False)),
     ):
         found = compare(watched, plain, pairs)
         low, high = (ratio - 1 for ratio in found.quartiles)
@@ -84,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("live", "memory"))
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--pairs", type=int, default=5)
     given = parser.parse_args()
     live(given.tokens, given.pairs) if given.part == "live" else memory()
 

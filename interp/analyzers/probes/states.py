@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from jaxtyping import Float
@@ -18,6 +19,8 @@ from interp.store import Store
 
 _VALUES_AT_ONCE = 2**25
 _TOKENS_AT_ONCE = 8192
+_KEPT_BYTES = 2**28
+"""Up to this, a store's states are read once and kept: reading rows at random costs more than training on them."""
 Block = Float[Tensor, "token site d"]
 
 
@@ -59,7 +62,8 @@ class States:
     def by_index(self) -> Iterator[Callable[[int], Block]]:
         """For many passes. A model's activations are kept in a temporary file meanwhile."""
         if isinstance(self.source, Store):
-            yield self._stored
+            size = self._stored(0)[0].nbytes * sum(map(len, self.spans))
+            yield cache(self._stored) if size <= _KEPT_BYTES else self._stored
             return
         places: dict[int, tuple[int, torch.Size]] = {}
         with tempfile.TemporaryFile() as file:
