@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from interp.analyzers.edges import AblateEdges, Circuit
     from interp.api.capturing import capture
     from interp.api.fitting import fit
-    from interp.api.loading import load
     from interp.api.opening import open
     from interp.api.tracing import prompts, task, trace
     from interp.engine import (
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
         Prompt,
         Replace,
         family,
+        load,
         register_family,
     )
     from interp.interop.saes import attach_sae
@@ -84,7 +84,6 @@ _HOMES = {
     "capture": "api.capturing",
     "check_analyzer": "analyzers.conformance",
     "fit": "api.fitting",
-    "load": "api.loading",
     "open": "api.opening",
 } | dict.fromkeys(("prompts", "task", "trace"), "api.tracing")
 """Every other name is the engine's."""

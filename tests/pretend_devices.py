@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
+TWO, MPS = ("xpu:0", "xpu:1"), ("mps:0", "mps:0")
 _READS_ONLY_THE_FIRST = {"copy_", "expand_as", "view_as", "reshape_as", "register_hook", "__set__"}
 _INDEXED = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 

@@ -88,7 +88,8 @@ def _generate(model: Model) -> None:
 def _attribution(model: Model) -> None:
     pair = _pair(model)
     total, logits = sum(trace(model, pair, "attribution")["values"][0]), _logits(model, pair)
-    with_sum = logits.index_fill(0, torch.tensor(pair.answer, device=logits.device), logits[pair.contrast] + total)
+    (answer, contrast), with_sum = sample_input(model, 2), logits.clone()
+    with_sum[answer] = logits[contrast] + total
     _same(model, with_sum, logits, "Attributions should add up to the logit difference")
 
 

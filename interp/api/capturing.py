@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from interp.api.loading import load
-from interp.engine import At
+from interp.engine import At, load
 from interp.interop.ray_pool import check_workers, spreading
 from interp.store import Store
 from interp.store.recipe import Recipe, TooLong, storable_sites

@@ -9,7 +9,7 @@ from interp.analyzers.data import Data
 from interp.analyzers.protocol import Fitter
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure
-from interp.api.loading import load
+from interp.engine import load
 from interp.errors import InterpError
 
 

@@ -10,8 +10,7 @@ from interp.analyzers.artifact import Artifact
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
-from interp.api.loading import load
-from interp.engine import Model, Prompt, Score
+from interp.engine import Model, Prompt, Score, load
 from interp.errors import InterpError, warn
 from interp.inputs import find_task, names_a_file, read_prompts
 from interp.inputs.folders import SUFFIXES

@@ -132,7 +132,7 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
 def _cross_attention(model: "Model") -> dict[int, str]:
     """Its path in each layer, if the model has an encoder of its own to attend to."""
     anatomy, family = model.anatomy, model.anatomy.family
-    if family.cross_attn is None or not anatomy.module.config.is_encoder_decoder:
+    if family.cross_attn is None or not getattr(anatomy.module.config, "is_encoder_decoder", False):
         return {}
     paths = {part: path for path, part in anatomy.module.named_modules()}
     return {layer: paths[anatomy.part(family.cross_attn, layer)] for layer in _layers(model)}

@@ -42,7 +42,7 @@ class _FrozenProduct(torch.autograd.Function):
         return _multiply(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return product(grad.contiguous(), ctx.saved_tensors[0].T), None, None
 
 

@@ -42,7 +42,7 @@ def apply_edits(model: Any, *edits: Any) -> None:
         raise InterpError("The model has started to run. Call `apply_edits` before reading or setting any value.")
     with _paused(interleaver):
         handle = load(model)
-        listeners = editors(handle, edits)
+        listeners: list[Any] = editors(handle, edits)
     if id(handle.anatomy.module) not in interleaver.envoys:
         raise InterpError(f"This trace is of another model than {handle.name}.")
     if handle.edits:
@@ -51,7 +51,8 @@ def apply_edits(model: Any, *edits: Any) -> None:
         run = _Run(handle)
         interleaver.mediators.append(run)  # last, so that it starts once every invoke has had its say
     if interleaver.batcher.batching and caller.batch_group is not None:
-        listeners = [_OnRows(listener, *caller.batch_group, interleaver.batcher.total) for listener in listeners]
+        start, size = caller.batch_group
+        listeners = [_OnRows(listener, start, size, interleaver.batcher.total) for listener in listeners]
     run.listeners += listeners
     refuse_unseen_company(run.listeners)
 

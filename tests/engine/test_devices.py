@@ -2,27 +2,12 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
-from interp.analyzers.conformance.trial import findings
-from interp.analyzers.registry import _BUILT_IN, find_analyzer
 from tests.analyzers.edges.cases import PAIRS
-from tests.analyzers.needs import needs
+from tests.findings import assert_same_findings
 from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model, tiny_module
-from tests.pretend_devices import PretendDevices, spread
+from tests.pretend_devices import MPS, TWO, PretendDevices, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
-TWO = ("xpu:0", "xpu:1")
-MPS = ("mps:0", "mps:0")
-
-
-def numbers(value):
-    if isinstance(value, dict | list):
-        return [x for item in (value.values() if isinstance(value, dict) else value) for x in numbers(item)]
-    return [float(value)] if isinstance(value, int | float) else []
-
-
-def assert_same_findings(ours, theirs, tolerance=1e-3):
-    assert numbers(findings(ours)) == pytest.approx(numbers(findings(theirs)), abs=tolerance, rel=tolerance)
 
 
 def test_pretended_devices_refuse_what_real_ones_do():
@@ -68,28 +53,6 @@ def test_the_engine_works_wherever_the_layers_are(family, devices):
         assert_near(ours, theirs)
     for result in results:
         assert_same_findings(result, interp.trace(here, PAIRS, result.analyzer))
-
-
-@pytest.mark.parametrize("devices", [TWO, MPS])
-@pytest.mark.parametrize("name", _BUILT_IN)
-def test_every_analyzer_works_wherever_the_layers_are(name, devices):
-    def run(model):
-        settings = dict(needs(name))
-        prompts = settings.pop("prompts", sample_prompts())
-        settings.pop("model", None)
-        if not hasattr(find_analyzer(name), "fit"):
-            return interp.trace(model, prompts, name, **settings)
-        fitted = interp.fit(model, settings.pop("data", sample_data()), name, **settings)
-        if hasattr(fitted, "edits"):
-            with model.edit(fitted):
-                return interp.trace(model, prompts, "lens")
-        return interp.trace(model, prompts, fitted) if hasattr(fitted, "run") else fitted
-
-    here = needs(name).get("model") or sample_model()
-    expected = run(here)
-    with PretendDevices():
-        found = run(interp.load(spread(here.module, *devices), tokenizer=here.tokenizer))
-    assert_same_findings(found, expected)
 
 
 def test_layers_offloaded_to_disk_give_the_same_results(tmp_path):

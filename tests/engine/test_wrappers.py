@@ -5,20 +5,11 @@ import torch
 
 import interp
 from tests.analyzers.edges.cases import PAIRS
+from tests.interop.peers import bridge_of
 from tests.models import IOI, LONG_ROW, REAL, ROWS, assert_near, footprint, random_vector, tiny_model, tiny_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gap between")
 MARY = interp.Prompt(IOI, " Mary", " John", IOI.replace("John gave", "Paul gave"))
-
-
-def bridge_of(module, compatible=False):
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-
-    module = copy.deepcopy(module)
-    bridge = build_bridge_from_module(module, type(module).__name__, hf_config=module.config, device="cpu")
-    if compatible:
-        bridge.enable_compatibility_mode(disable_warnings=True)
-    return bridge
 
 
 def edges_of(result):
@@ -81,7 +72,7 @@ def test_a_bridge_has_the_same_sites_edits_and_generations(family):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("compatible", [False, True])
-def test_every_analyzer_runs_on_a_bridge(family, compatible):
+def test_compatibility_mode_does_not_change_what_is_found(family, compatible):
     raw = tiny_model(family)
     model = interp.load(bridge_of(raw.module, compatible))
     assert model.processed == compatible

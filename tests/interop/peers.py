@@ -8,6 +8,7 @@ import torch
 from sae_lens import SAE
 from sae_lens.analysis.sae_transformer_bridge import SAETransformerBridge
 from sae_lens.registry import SAE_CLASS_REGISTRY
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import interp
 from interp.analyzers.conformance import sample_model
@@ -51,6 +52,14 @@ def bridge(family="gpt2", compatible=False, **processing):
         if compatible:
             built.enable_compatibility_mode(disable_warnings=True)
     built.cfg.default_prepend_bos = True
+    return built
+
+
+def bridge_of(given, compatible=False):
+    given = copy.deepcopy(given)
+    built = build_bridge_from_module(given, type(given).__name__, hf_config=given.config, device="cpu")
+    if compatible:
+        built.enable_compatibility_mode(disable_warnings=True)
     return built
 
 

@@ -128,7 +128,7 @@ class AttachedSAE:
 
     def checked_features(self, features: Indexes) -> list[int]:
         given = features.tolist() if hasattr(features, "tolist") else features
-        listed = list(given) if isinstance(given, list | tuple | range) else [given]
+        listed: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
         for feature in listed or [listed]:
             if not isinstance(feature, Integral) or isinstance(feature, bool) or not 0 <= int(feature) < self.d_sae:
                 raise InterpError(f"This SAE has the features 0 to {self.d_sae - 1}, not {feature!r}.")

@@ -65,7 +65,7 @@ class Cache(ActivationCache):
     def __getitem__(self, key: Any) -> Tensor:
         if not isinstance(key, str):
             kind, layer, *rest = (*key, None) if len(key) == 1 else key
-            key = get_act_name(kind, layer + self.model.cfg.n_layers if layer and layer < 0 else layer, *rest)
+            key = get_act_name(str(kind), layer + self.model.cfg.n_layers if layer and layer < 0 else layer, *rest)
         name = key if key in self.cache_dict else get_act_name(key)
         if name in self.cache_dict:
             return self.cache_dict[name]

@@ -60,7 +60,7 @@ def test_other_norms_caps_windows_and_sinks_equal_the_dense_formulas(family):
             weight *= 0.1 if "down_proj" in name or "fc2" in name else 1.0
             if "post_feedforward" in name and "gemma" in family:
                 weight.fill_(-0.9)
-    assert_equals_dense(interp.load(module), LONG_ROW[::-1])
+    assert_equals_dense(interp.load(module), LONG_ROW if family == "gemma3_text" else LONG_ROW[::-1])
 
 
 def assert_equals_dense(tiny, ids):

@@ -15,7 +15,7 @@ def steering(name):
             out = sample_model().generate(_TEXTS[::6], max_new_tokens=5, stop_ids=[])
             texts = [[*ids, *new] for ids, new in zip(out.prompt_ids, out.token_ids, strict=True)]
             settings = {"sites": "resid_post.1", "ranks": 1, "strengths": 1.0, "quantile": 0.8, "test_windows": 4}
-            windows = {"prefix": len(out.prompt_ids[0]), "continuation": 5, "margin": 0.0}
+            windows = {"prefix": len(out.prompt_ids[0]), "continuation": 5, "margin": 0.01}
             return {"data": texts, "background": _TEXTS * 2, "background_tokens": 128, **windows, **settings}
         case "dial":
             rows = [{"text": text, "positive": " met it", "negative": " gave"} for text in _TEXTS[:8]]

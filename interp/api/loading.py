@@ -1,5 +1,0 @@
-"""`interp.load`."""
-
-from interp.engine import load
-
-__all__ = ["load"]
