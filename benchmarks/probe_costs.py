@@ -71,7 +71,7 @@ def memory() -> None:
         row["text"][random.randrange(1, TOKENS)] = 1
     model = interp.load(miniature("llama", hidden_size=WIDTH, max_position_embeddings=TOKENS))
     with tempfile.TemporaryDirectory() as folder:
-        interp.capture(model, rows, "resid_pre.0", out=folder, shard_tokens=1024)
+        interp.capture(model, rows, "resid_pre.0", out=folder)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
         print(f"A store of {size / 1e9:.1f} GB, and a process limited to {LIMIT / 1e9:.1f} GB", flush=True)
         with ProcessPoolExecutor(1, get_context("spawn")) as process:

@@ -26,7 +26,8 @@ from interp.store.spreadsheets import safe_csv
 if TYPE_CHECKING:
     import pandas
 
-_MAPPED_SHARDS = 64
+_MAPPED_SHARDS, _MAPPED_BYTES = 64, 500_000_000
+"""A mapping counts in full against `ulimit -d` and strict overcommit, whether or not it is resident."""
 
 
 class RowError(InterpError, IndexError):
@@ -57,6 +58,8 @@ class Store:
         self._thorough, self._verified = verify, set[str]()
         self._starts = [0, *accumulate(manifest.shard_rows)]
         self._mapped: dict[tuple[int, str], tuple[Tensor, list[int] | None]] = {}
+        largest = max(manifest.files[shard_name(shard)].bytes for shard in range(len(manifest.shard_rows)))
+        self._most_mapped = min(max(_MAPPED_BYTES // largest, 1), _MAPPED_SHARDS)
         self._ids: dict[int, list[list[int]]] = {}
         for name in manifest.files:
             self._check(name, thorough=False)
@@ -81,7 +84,7 @@ class Store:
         shard, place = self._locate(row)
         if shard not in self._ids:
             (entries,) = read_entries(self._file(INDEX), [shard])
-            _keep(self._ids, shard, [entry.token_ids for entry in entries])
+            _keep(self._ids, shard, [entry.token_ids for entry in entries], _MAPPED_SHARDS)
         return list(self._ids[shard][place])
 
     def stack(self, site: str) -> Tensor:
@@ -155,7 +158,7 @@ class Store:
         if (shard, site) not in self._mapped:
             with safe_open(self._file(shard_name(shard)), "pt") as file:
                 offsets = file.get_tensor(f"{site}:offsets").tolist() if self.manifest.sites[site].positions else None
-                _keep(self._mapped, (shard, site), (file.get_tensor(site), offsets))
+                _keep(self._mapped, (shard, site), (file.get_tensor(site), offsets), self._most_mapped)
         return self._mapped[shard, site]
 
     def _file(self, name: str) -> Path:
@@ -191,7 +194,7 @@ class _Row(Mapping[str, Tensor]):
         return f"Row({', '.join(f'{site}: {list(value.shape)}' for site, value in self.items())})"
 
 
-def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(cache) >= _MAPPED_SHARDS:
+def _keep(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:
+    if len(cache) >= most:
         del cache[next(iter(cache))]
     cache[key] = value
