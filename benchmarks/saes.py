@@ -2,12 +2,9 @@
 
 python -m benchmarks.saes train wikitext2_valid_slice.txt sae/
 python -m benchmarks.saes measure wikitext2_test_slice.txt sae/
-python -m benchmarks.saes stream wikitext2_test_slice.txt
 """
 
 import argparse
-import itertools
-import resource
 from pathlib import Path
 
 import torch
@@ -16,7 +13,6 @@ from sae_lens.analysis.sae_transformer_bridge import SAETransformerBridge
 from sae_lens.saes.sae import SAEMetadata
 
 import interp
-from interp.analyzers.conformance import sample_model
 
 MODEL, HOOK, CONTEXT = "openai-community/gpt2", "blocks.6.hook_resid_pre", 128
 PROCESSING = {"center_writing_weights": True}
@@ -70,24 +66,11 @@ def measure(model: interp.Model, text: Path, folder: Path) -> None:
         print(f"centre={centre}: features differ from SAELens's by {gap:.1e} of {theirs.max():.0f}")
 
 
-def stream(text: Path) -> None:
-    """Peak memory as the corpus grows, on a model small enough to read a million tokens."""
-    model = sample_model()
-    sae = TopKSAE(TopKSAEConfig(d_in=32, d_sae=64, k=8, metadata=SAEMetadata(hook_name="blocks.1.hook_resid_pre")))
-    for tokens in (100_000, 1_000_000):
-        corpus = itertools.cycle(text.read_text(encoding="utf-8").splitlines())
-        interp.trace(model, PROMPTS, "sae-features", sae=sae, corpus=corpus, max_tokens=tokens, check_model=False)
-        print(f"{tokens:,} tokens: peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["train", "measure", "stream"])
+    parser.add_argument("step", choices=["train", "measure"])
     parser.add_argument("text", type=Path)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("sae"))
     arguments = parser.parse_args()
-    if arguments.step == "stream":
-        stream(arguments.text)
-    else:
-        step = train if arguments.step == "train" else measure
-        step(interp.load(MODEL, device="cpu", bos=True), arguments.text, arguments.folder)
+    step = train if arguments.step == "train" else measure
+    step(interp.load(MODEL, device="cpu", bos=True), arguments.text, arguments.folder)
