@@ -33,8 +33,8 @@ def measure(folder: Path, tokens: int, pairs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--tokens", type=int, default=16)
-    parser.add_argument("--pairs", type=int, default=31)
+    parser.add_argument("--tokens", type=int, default=8)
+    parser.add_argument("--pairs", type=int, default=15)
     arguments = parser.parse_args()
     for folder in arguments.folders:
         measure(folder, arguments.tokens, arguments.pairs)
