@@ -53,7 +53,7 @@ def fit_within_limit(store: Path) -> str:
     """The limit counts the heap and every mapped shard, whether or not it is resident."""
     resource.setrlimit(resource.RLIMIT_DATA, (int(LIMIT), int(LIMIT)))
     settings = {"widths": (16,), "epochs": 1, "batch_size": 8, "learning_rate": 0.01, "permutations": 1}
-    taken, probe = timed(interp.fit, None, store, "probe", **settings)
+    taken, probe = timed(interp.fit, None, store, "probe", pool="mean", **settings)
     try:
         interp.open(store).stack("resid_pre.0")
         whole = "works too"
@@ -64,11 +64,12 @@ def fit_within_limit(store: Path) -> str:
 
 
 def memory() -> None:
-    """Random tokens' embeddings, in which one token plants the label."""
+    """Random tokens' embeddings, in which a token that fills one position in twenty is the label."""
     random = Random(0)
     rows = [{"text": random.choices(range(2, 90), k=TOKENS), "label": index % 2} for index in range(ROWS)]
     for row in rows[1::2]:
-        row["text"][random.randrange(1, TOKENS)] = 1
+        for position in random.sample(range(1, TOKENS), TOKENS // 20):
+            row["text"][position] = 1
     model = interp.load(miniature("llama", hidden_size=WIDTH, max_position_embeddings=TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         interp.capture(model, rows, "resid_pre.0", out=folder)
@@ -82,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("live", "memory"))
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=15)
     given = parser.parse_args()
     live(given.tokens, given.pairs) if given.part == "live" else memory()
 
