@@ -27,8 +27,9 @@ def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
     monkeypatch.setattr(interp, "load", lambda name: real_model("gpt2") if name == REAL["gpt2"] else load(name), False)
     monkeypatch.setattr(families, "_registered", {})
     monkeypatch.chdir(tmp_path)
-    Path("page.py").write_text(examples(f"docs/{page}.md"), encoding="utf-8")  # nnsight reads its caller's source
-    runpy.run_path("page.py")
+    script = tmp_path / "page.py"  # nnsight reads its caller's source, which Python caches by path
+    script.write_text(examples(f"docs/{page}.md"), encoding="utf-8")
+    runpy.run_path(str(script))
 
 
 def test_the_readme_example_gives_the_same_numbers_however_it_is_run(tmp_path, capsys, monkeypatch):
