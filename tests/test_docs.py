@@ -8,7 +8,7 @@ import pytest
 
 import interp
 from interp.engine import families
-from tests.models import REAL, real_model
+from tests.models import REAL
 
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
@@ -22,9 +22,9 @@ def examples(path):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
+def test_the_examples_of_the_manual_run(page, gpt2, monkeypatch, tmp_path):
     load = interp.load
-    monkeypatch.setattr(interp, "load", lambda name: real_model("gpt2") if name == REAL["gpt2"] else load(name), False)
+    monkeypatch.setattr(interp, "load", lambda name: gpt2 if name == REAL["gpt2"] else load(name), False)
     monkeypatch.setattr(families, "_registered", {})
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # nnsight reads its caller's source, which Python caches by path
