@@ -1,5 +1,6 @@
 """An SAE's edits. Each adds to the site a difference computed in the SAE's terms, so the rest is untouched."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -37,9 +38,9 @@ class _SAEEdit(Edit):
     sae: "AttachedSAE"
     handover: Handover | None = None
 
+    @abstractmethod
     def difference(self, x: Tensor, target: Tensor) -> Tensor:
         """What to add to the site, from the SAE's input and from the site as the SAE would write it."""
-        raise NotImplementedError
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         x, target = self.sae.input.read(self._source(value)), self.sae.output.read(value)
