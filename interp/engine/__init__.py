@@ -27,6 +27,7 @@ from interp.engine.rotary import Rotary
 from interp.engine.sites import Site
 from interp.engine.softmax import Softmax, capped
 from interp.engine.tokens import Tokenized
+from interp.engine.untrained import untrained_copy
 from interp.engine.variants import Patch, Variant
 from interp.engine.watching import Watch
 from interp.engine.weights import AttentionWeights, MLPWeights, Unembedding, Weights
@@ -86,4 +87,5 @@ __all__ = [
     "summarise",
     "tolerance",
     "unspaced",
+    "untrained_copy",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.features.quality import Quality
 from interp.analyzers.features.view import FeaturesResult
-from interp.analyzers.features.windows import Corpus
+from interp.analyzers.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError
 from interp.interop.saes import AttachedSAE, Features, attach_sae

@@ -1,4 +1,4 @@
-"""A corpus as batches of windows that an SAE was trained to read, made as they are needed."""
+"""A corpus as batches of windows of tokens, made as they are needed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
