@@ -7,7 +7,7 @@ from interp.analyzers.data import Data
 from interp.analyzers.steering.contrast.behaviour import Behaviour
 from interp.analyzers.steering.contrast.directions import cosines, organisation, top_shares
 from interp.analyzers.steering.contrast.pairs import Pairs
-from tests.analyzers.steering.cases import contrast, contrast_pairs, memoriser, quietly
+from tests.analyzers.steering.cases import contrast, contrast_pairs, counting, memoriser, quietly
 from tests.models import ROWS, assert_near, random_vector
 from tests.plain_hooks import plain_sites
 
@@ -122,3 +122,19 @@ def test_an_unknown_group_or_layer_is_refused():
         memoriser().edit(contrast().using(group="c"))
     with pytest.raises(interp.InterpError, match="layers 0 to 1, not 2"):
         memoriser().edit(contrast().using(layer=2))
+
+
+def test_a_metric_of_the_users_own_replaces_the_gap():
+    model, settings = memoriser(), {"layers": 0, "strengths": 2.0, "background": counting(20, 24, seed=3).tolist()}
+    fitted = quietly(model, contrast_pairs(), "contrast", metric=lambda logits, _: logits.std(-1), **settings)
+    ids = torch.tensor([pair.negative.ids for pair in parts()["test"]])
+    step = 2 * fitted.vector * (torch.arange(ids.shape[1]) == ids.shape[1] - 1)[:, None]
+    with torch.no_grad():
+        before = model.module(ids).logits[:, -1].std(-1)
+        with model.module.transformer.h[0].register_forward_hook(lambda _, args, out: out + step):
+            after = model.module(ids).logits[:, -1].std(-1)
+    shift = fitted["test"]["fitted"]["effect"]["shift"]["value"]
+    assert shift == pytest.approx(float((after - before).mean()), abs=1e-4)
+    assert "the metric that was given" in fitted.to_html()
+    with pytest.raises(interp.InterpError, match="NaN or infinite"):
+        quietly(model, contrast_pairs(), "contrast", metric=lambda logits, _: logits[:, 0] / 0, **settings)

@@ -1,7 +1,7 @@
 """`interp fit contrast`: the mean difference between paired prompts, as a direction to add or to remove."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
@@ -42,6 +42,8 @@ class Contrast:
     """The largest rise in perplexity on neutral validation text."""
     factors: tuple[str, ...] | str | None = None
     """The columns that make up a group. By default `group`, if there is one."""
+    metric: Callable[..., torch.Tensor] | None = None
+    """A function `(logits [prompt, vocab], answers) -> [prompt]` of the next token, instead of the answers' gap."""
     background: Any = None
     """Neutral text, for the cost. By default a page of ordinary English."""
     test_windows: Annotated[int, Field(ge=3)] = 12
@@ -80,7 +82,7 @@ class Contrast:
         layer, strength = max(within or [gentlest], key=lambda key: trials[key].effect["shift"].value)
 
         steer = candidates[layer].at_strength(strength)
-        behaviour = Behaviour(model, test.pairs, [str(steer.site)])
+        behaviour = Behaviour(model, test.pairs, [str(steer.site)], self.metric)
         flatten = Flatten(steer.site, vector=steer.vector, mean=means[0, layer])
         metrics = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
         grouped = self._grouped(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if groups[1:] else None
@@ -111,7 +113,7 @@ class Contrast:
     ) -> dict[tuple[int, float], Outcome]:
         """At each layer, a bisection for the largest strength within the budget."""
         sites = [str(candidate.site) for candidate in candidates.values()]
-        validation = Evaluation(model, Behaviour(model, pairs, sites), neutral, sites)
+        validation = Evaluation(model, Behaviour(model, pairs, sites, self.metric), neutral, sites)
         trials: dict[tuple[int, float], Outcome] = {}
 
         def too_costly(key: tuple[int, float]) -> bool:

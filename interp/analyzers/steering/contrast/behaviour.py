@@ -1,40 +1,35 @@
-"""What the model does after a pair's prompts: the gap between the log-probabilities of two answers."""
+"""What the model does after a pair's prompts: the gap between two answers' log-probabilities, or a user's metric."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from interp.analyzers import metrics
 from interp.analyzers.steering.contrast.pairs import Pair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer, exact
 from interp.engine import Answers, Model
+from interp.errors import InterpError
 from interp.stats.donors import class_codes
 from interp.stats.estimates import Estimate, estimate_mean
 
 Gaps = NDArray[np.float64]
+Measure = Callable[[str, Sequence[Steer | None]], list[Gaps]]
+"""Each pair's figure after its `positive` or its `negative` prompt, under each steer."""
 
 
 class Behaviour:
     """Called with steers, it gives each one's `shift`: how far it moves the gap after the negative prompts."""
 
-    def __init__(self, model: Model, pairs: Sequence[Pair], sites: Sequence[str]) -> None:
+    def __init__(
+        self, model: Model, pairs: Sequence[Pair], sites: Sequence[str], metric: Callable[..., Tensor] | None = None
+    ) -> None:
         self.pairs = pairs
-        answers = [pair.answers or _most_affected(model, pair) for pair in pairs]
-        self._scorers = {
-            side: Scorer(
-                model,
-                [
-                    Passage.of(getattr(pair, side).ids, option)
-                    for pair, own in zip(pairs, answers, strict=True)
-                    for option in (*own.answer, *own.contrast)
-                ],
-                sites,
-            )
-            for side in ("positive", "negative")
-        }
+        self._gaps = _answer_gaps(model, pairs, sites) if metric is None else _own_metric(model, pairs, metric)
 
     def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
         return [{"shift": self.over_items(shift)} for shift in self.shifts(steers)]
@@ -53,9 +48,40 @@ class Behaviour:
         items = class_codes([pair.item for pair in self.pairs])
         return estimate_mean(np.bincount(items, values) / np.bincount(items))
 
-    def _gaps(self, side: str, steers: Sequence[Steer | None]) -> list[Gaps]:
-        sums = (scores.logprob.double().sum(1).numpy() for scores in self._scorers[side].score(steers))
+
+def _answer_gaps(model: Model, pairs: Sequence[Pair], sites: Sequence[str]) -> Measure:
+    answers = [pair.answers or _most_affected(model, pair) for pair in pairs]
+    scorers = {
+        side: Scorer(
+            model,
+            [
+                Passage.of(getattr(pair, side).ids, option)
+                for pair, own in zip(pairs, answers, strict=True)
+                for option in (*own.answer, *own.contrast)
+            ],
+            sites,
+        )
+        for side in ("positive", "negative")
+    }
+
+    def measure(side: str, steers: Sequence[Steer | None]) -> list[Gaps]:
+        sums = (scores.logprob.double().sum(1).numpy() for scores in scorers[side].score(steers))
         return [both[::2] - both[1::2] for both in sums]
+
+    return measure
+
+
+def _own_metric(model: Model, pairs: Sequence[Pair], metric: Callable[..., Tensor]) -> Measure:
+    scorer = metrics.Scorer(model, metric, [pair.answers or Answers([], []) for pair in pairs])
+
+    def under(steer: Steer | None, side: str) -> Gaps:
+        with model.edit([] if steer is None else steer.to(model.device)):
+            logits = model.capture([getattr(pair, side) for pair in pairs], "logits", at=-1)["logits"]
+        if not (values := scorer.of_logits(logits).detach()).isfinite().all():
+            raise InterpError("The metric is NaN or infinite for some prompt. Check it, or give smaller `strengths`.")
+        return values.numpy()
+
+    return lambda side, steers: [under(steer, side) for steer in steers]
 
 
 def _most_affected(model: Model, pair: Pair) -> Answers:

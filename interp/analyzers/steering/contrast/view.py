@@ -33,7 +33,7 @@ def _summary(fitted: Artifact) -> str:
     return (
         f"Fitted on {pairs['fit']} pairs, validated on {pairs['validation']} and tested on {pairs['test']}."
         f"{left_out if pairs['left_out'] else ''} Chosen on validation data: resid_post.{fitted['layer']}, strength "
-        f"{fitted['strength']:g}.{'' if fitted['answers_given'] else derived}"
+        f"{fitted['strength']:g}.{'' if fitted['answers_given'] or fitted.settings['metric'] else derived}"
     )
 
 
@@ -43,6 +43,7 @@ def _effects(fitted: Artifact) -> Table:
 
     shifts = {name: with_interval(outcome["effect"]["shift"], "+.2f") for name, outcome in fitted["test"].items()}
     count = len(fitted["random_shifts"])
+    gap = "the metric that was given" if fitted.settings["metric"] else "log p(answer) - log p(contrast), in nats"
     rows = [
         ["steering the negative prompts", "fitted direction", shifts["fitted"]],
         ["", "opposite sign", shifts["opposite sign"]],
@@ -56,7 +57,7 @@ def _effects(fitted: Artifact) -> Table:
         ["", "", "change in the gap"],
         rows,
         "Effect on held-out pairs",
-        "The gap is log p(answer) - log p(contrast), in nats. Intervals are 95%, over items; 'from' gives a range.",
+        f"The gap is {gap}. Intervals are 95%, over items; 'from' gives a range.",
     )
 
 
@@ -74,7 +75,7 @@ def _response(fitted: Artifact) -> Curves:
             control=True,
         ),
     ]
-    return Curves(curves, "strength", "change in the gap (nats)", "Effect against strength, on held-out pairs")
+    return Curves(curves, "strength", "change in the gap", "Effect against strength, on held-out pairs")
 
 
 def _layers(fitted: Artifact) -> list[Block]:
