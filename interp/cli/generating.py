@@ -19,9 +19,7 @@ def generate(
         Path | None, typer.Option(help="A file (CSV, JSON Lines, xlsx, ...) with the column text.")
     ] = None,
     columns: options.Columns = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Put each prompt in the chat template, as the user's turn.")
-    ] = False,
+    chat: options.Chat = False,
     folders: Annotated[
         list[str] | None,
         typer.Option("--with", metavar="./FOLDER", help="A fitted steer or probe; repeat for several."),

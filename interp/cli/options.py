@@ -38,6 +38,7 @@ Columns = Annotated[
         "--column", metavar="NAME=THEIRS", help="Which of the file's columns is which, as in --column text=sentence."
     ),
 ]
+Chat = Annotated[bool, typer.Option("--chat", help="Put each prompt in the chat template, as the user's turn.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Spread the work over N copies of the model, with Ray.")]
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Put the workers on this Ray cluster, not on this machine.")

@@ -42,9 +42,7 @@ def trace(
         str | None, typer.Option(help="How to score an answer of several tokens: first or sequence.")
     ] = None,
     verbatim: Annotated[bool, typer.Option("--verbatim", help="Take answers as typed, even without a space.")] = False,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Put each prompt in the chat template, as the user's turn.")
-    ] = False,
+    chat: options.Chat = False,
     analyzers: Annotated[
         list[str] | None,
         typer.Option(
