@@ -55,7 +55,7 @@ def _same(model: Model, ours: Any, theirs: Tensor, claim: str) -> None:
 
 def _pair(model: Model) -> Prompt:
     """Two inputs of one length, which differ from the start."""
-    if model.modality == "audio":
+    if model.modality == "audio" and not model.anatomy.reads_codes:
         tones = [Audio(np.sin(np.arange(4000) / period) / 2, 16000) for period in (3, 7)]
         return Prompt(tones[0], corrupt=tones[1])
     sample = sample_input(model, _LENGTH)

@@ -2,7 +2,7 @@
 
 from interp.engine.activations import Activations
 from interp.engine.answers import Answers
-from interp.engine.audio import Audio
+from interp.engine.audio import Audio, read_audio
 from interp.engine.checks import Check, relative_gap, tolerance
 from interp.engine.editing import EditSource
 from interp.engine.edits import Ablate, Add, Apply, Attend, Edit, Replace
@@ -12,6 +12,7 @@ from interp.engine.feed import Feed
 from interp.engine.fingerprint import Fingerprint
 from interp.engine.generation import Generation
 from interp.engine.loading import load
+from interp.engine.media import hearing
 from interp.engine.miniatures import miniature
 from interp.engine.model import Model
 from interp.engine.monitors import Monitor
@@ -26,7 +27,7 @@ from interp.engine.residual import Component, Decomposition
 from interp.engine.rotary import Rotary
 from interp.engine.sites import Site
 from interp.engine.softmax import Softmax, capped
-from interp.engine.tokens import Tokenized
+from interp.engine.tokens import Tokenized, Vocabulary
 from interp.engine.untrained import untrained_copy
 from interp.engine.variants import Patch, Variant
 from interp.engine.watching import Watch
@@ -70,16 +71,19 @@ __all__ = [
     "Tokenized",
     "Unembedding",
     "Variant",
+    "Vocabulary",
     "Watch",
     "Weights",
     "as_prompts",
     "capped",
     "checked_at",
     "family",
+    "hearing",
     "load",
     "locate",
     "miniature",
     "product",
+    "read_audio",
     "register_family",
     "relative_gap",
     "score_sequences",

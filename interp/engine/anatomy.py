@@ -31,7 +31,8 @@ class Anatomy:
         self.model_type: str | None = getattr(config, "model_type", None)
         found = self.known_family = self._find_family(family)
         self.reads_codes = found is not None and found.modality == "codes"
-        self.modality = "tensor" if self.reads_codes else self.modality
+        if self.reads_codes:  # only the whole model has a codec to hear with
+            self.modality = "audio" if hasattr(module, "audio_encoder") else "tensor"
         self.reads_tokens = self.modality == "text"
         self.config: Any = getattr(config, found.config) if found and found.config else config
         self.trunk: nn.Module = module if config is None else getattr(module, "base_model", module)

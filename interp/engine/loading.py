@@ -163,7 +163,11 @@ def _matching_tokenizer(module: nn.Module, wrapper: Any, hub: dict[str, Any]) ->
 
 
 def _matching_processor(module: nn.Module, hub: dict[str, Any]) -> Any:
-    name = getattr(module, "name_or_path", "")
+    name, codec = getattr(module, "name_or_path", ""), getattr(getattr(module, "config", None), "audio_encoder", None)
+    if getattr(codec, "model_type", None) == "encodec":  # MusicGen's, which needs only its rate
+        from transformers import EncodecFeatureExtractor
+
+        return EncodecFeatureExtractor(sampling_rate=getattr(codec, "sampling_rate", 0))
     if not name or getattr(module, "main_input_name", "input_ids") == "input_ids":
         return None
     try:

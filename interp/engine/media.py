@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from interp.engine.audio import read_audio
+from interp.engine.codes import longest_sound, sound_as_codes
 from interp.engine.feed import Feed
 from interp.engine.images import read_image, split_images
 from interp.engine.prompts import Prompt
@@ -87,7 +88,9 @@ class Inputs:
         self._items = [item.text if isinstance(item, Prompt) else item for item in items]
         self.frames: Frames | None = None
         if model.modality == "audio" and self._items:
-            self._items = [read_audio(item, self._processor("feature_extractor").sampling_rate) for item in self._items]
+            self._items = [
+                read_audio(item, _processor(model, "feature_extractor").sampling_rate) for item in self._items
+            ]
             self.frames = self._frames()
 
     def __len__(self) -> int:
@@ -113,11 +116,13 @@ class Inputs:
     def _encode(self, item: Any) -> dict[Any, Tensor]:
         """One input's arguments, by name or by index, without a batch axis."""
         model = self._model
+        if model.modality == "audio" and model.anatomy.reads_codes:
+            return sound_as_codes(model, item)
         if model.modality == "audio":
-            extractor = self._processor("feature_extractor")
+            extractor = _processor(model, "feature_extractor")
             encoded = extractor(item, sampling_rate=extractor.sampling_rate, return_tensors="pt")
         elif model.modality == "image" and not _is_processed("image", item, batched=False):
-            encoded = self._processor("image_processor")(images=read_image(item), return_tensors="pt")
+            encoded = _processor(model, "image_processor")(images=read_image(item), return_tensors="pt")
         else:
             return self._as_tensors(item)
         return {name: value[0] for name, value in model.accepted(**encoded).items()}
@@ -139,16 +144,8 @@ class Inputs:
         converts = value.is_floating_point() and self._model.modality != "tensor"
         return value.to(self._model.device, self._model.dtype if converts else None)
 
-    def _processor(self, part: str) -> Any:
-        if (processor := self._model.processor) is None:
-            raise InterpError(
-                f"{self._model.name} has no processor to prepare its inputs. Give `interp.load` a `processor`, "
-                "or pass the tensors that the model takes, as a dict."
-            )
-        return getattr(processor, part, processor)
-
     def _frames(self) -> Frames | None:
-        extractor, count = self._processor("feature_extractor"), frame_count(self._model)
+        extractor, count = _processor(self._model, "feature_extractor"), frame_count(self._model)
         if not count or not (longest := getattr(extractor, "n_samples", None)):
             return None
         for index, clip in enumerate(self._items):
@@ -159,6 +156,22 @@ class Inputs:
                 )
         real = [-(-len(clip) * count // longest) for clip in self._items]
         return Frames(count, longest / extractor.sampling_rate / count, real)
+
+
+def hearing(model: "Model") -> tuple[int, int | None]:
+    """The samples a second that a model of sound takes, and the most in one input if there is a limit."""
+    extractor = _processor(model, "feature_extractor")
+    longest = longest_sound(model) if model.anatomy.reads_codes else getattr(extractor, "n_samples", None)
+    return extractor.sampling_rate, longest
+
+
+def _processor(model: "Model", part: str) -> Any:
+    if (processor := model.processor) is None:
+        raise InterpError(
+            f"{model.name} has no processor to prepare its inputs. Give `interp.load` a `processor`, "
+            "or pass the tensors that the model takes, as a dict."
+        )
+    return getattr(processor, part, processor)
 
 
 def frame_count(model: "Model") -> int | None:
