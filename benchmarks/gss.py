@@ -20,7 +20,8 @@ SPLITS = {
     **dict.fromkeys(("GPL-2.0-notice", "GPL-3.0-notice", "LGPL-2.1-notice"), "test"),
 }
 SETTINGS = {
-    "A": {"sites": "resid_post.8", "ranks": 4, "strengths": 2.8},
+    # A strength does not carry over between backgrounds, so validation chooses it for this one.
+    "A": {"sites": "resid_post.8", "ranks": 4, "strengths": (2.0, 2.4, 2.8, 3.2, 3.6, 4.0)},
     "B": {"sites": "resid_post.8", "ranks": 1, "strengths": 0.5},
     "search": {},
 }
