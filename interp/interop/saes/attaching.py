@@ -29,11 +29,14 @@ def attach_sae(
 ) -> AttachedSAE:
     """`sae = interp.attach_sae(model, "gpt2-small-res-jb", sae_id="blocks.8.hook_resid_pre")`.
 
-    `sae` is an SAELens `SAE`, a folder or a release. `site` (and a transcoder's `output_site`) is needed only where
-    the metadata names none. `centre` says whether the SAE expects a centred residual stream, where its file does not.
+    `sae` is an SAELens `SAE`, a folder, a release or a fitted DC-SAE. `site` (and a transcoder's `output_site`) is
+    needed only where the metadata names none. `centre` says whether the SAE expects a centred residual stream, where
+    its file does not.
     Another model or site than the metadata's is refused unless that check is turned off, which results then record.
     """
     handle = load(model)
+    if check_model and hasattr(sae, "to_sae_lens"):  # an artifact knows its model by more than a name
+        sae.check(handle)
     opened, source = open_sae(sae, sae_id, handle.device)
     metadata = opened.cfg.metadata
     overrides = _accepted_origin(handle, metadata, check_model)

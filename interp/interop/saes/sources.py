@@ -16,6 +16,10 @@ def open_sae(source: Any, sae_id: str | None, device: torch.device) -> tuple[Any
     """The SAE, and where it came from. An object is used as it is, on its own device."""
     from sae_lens import SAE
 
+    import interp.interop.saes.dual  # noqa: F401  (registers the DC-SAE's architecture)
+
+    if callable(getattr(source, "to_sae_lens", None)):  # a fitted DC-SAE, of which `sae_id` names a branch
+        return source.to_sae_lens(sae_id).to(device), None
     if not isinstance(source, SAE | str | os.PathLike):
         raise InterpError(f"An SAE is an SAELens `SAE`, a folder or a release's name, not a {type(source).__name__}.")
     if isinstance(source, SAE):

@@ -1,0 +1,118 @@
+"""A fitted DC-SAE: it traces, opens features, gives steering vectors, and is a SAELens SAE."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.dc_sae.dictionary import Dictionary
+from interp.analyzers.dc_sae.directions import FEATURES, STRENGTH, Directions
+from interp.analyzers.dc_sae.gallery import Galleries
+from interp.analyzers.dc_sae.settings import BRANCHES
+from interp.analyzers.dc_sae.tracing import DCSAEResult, active_features
+from interp.analyzers.dc_sae.view import report
+from interp.engine import Add, Model, Prompt
+from interp.errors import InterpError
+from interp.report import Block
+
+_MOST_GALLERIES = 12
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class FittedDCSAE(Artifact):
+    """Shows the identity and variation features that a prompt activates."""
+
+    top: PositiveInt = 3
+    """How many of each branch to show for a prompt."""
+    features: int | list[int] | None = None
+    """The features to show, instead of the strongest."""
+
+    @property
+    def dictionary(self) -> Dictionary:
+        return Dictionary.from_tensors(self.tensors, self.data["k"])
+
+    def findings(self) -> list[Block]:
+        return report(self.metrics, self.data, self.tensors["history"])
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> DCSAEResult:
+        self.check(model)
+        given, site = None if self.features is None else self._checked(self.features), self.data["site"]
+        if not prompts and given is None:
+            raise InterpError("A DC-SAE traces prompts, or else shows the `features` that you name.")
+        found = []
+        for prompt in prompts:
+            x = model.capture([prompt], site, to="cpu")[site][0].flatten(1).float()
+            found.append(active_features(self.dictionary, x, self.data["skip"], self.top, given))
+        strongest = list(dict.fromkeys(one["feature"] for prompt in found for one in prompt["features"]))
+        spell = model.vocabulary.tokens if model.tokenizer is not None else None
+        return DCSAEResult.of(
+            self,
+            model,
+            prompts,
+            features=[prompt["features"] for prompt in found],
+            error=[prompt["error"] for prompt in found],
+            held_out_fvu=self.metrics["fvu"] and self.metrics["fvu"]["value"],
+            chosen="strongest" if given is None else "given",
+            galleries=[self._gallery(feature, spell) for feature in given or strongest[:_MOST_GALLERIES]],
+        )
+
+    def feature(self, features: int | Sequence[int]) -> DCSAEResult:
+        """`artifact.feature(700)` is that feature's gallery by itself; `.save("700.html")` keeps it. Needs no model."""
+        listed = self._checked(features)
+        data = {"features": [], "error": [], "chosen": "given", "galleries": list(map(self._gallery, listed))}
+        return DCSAEResult(self.analyzer, {"features": listed}, self.model, versions=self.versions, data=data)
+
+    def steer(
+        self, toward: Any, source: Any = None, *, features: int = FEATURES, strength: float = STRENGTH, **where: Any
+    ) -> Add:
+        """`with model.edit(artifact.steer("YLT")):` moves toward a performer, from another or from all the others.
+
+        It adds the decoder rows of the variation `features` that differ most, with a length of `strength` times the
+        activations' mean distance from their mean. `at` and `tokens` are those of any edit.
+        """
+        directions = Directions(self.tensors, self.data, toward, source, features)
+        return Add(self.data["site"], directions.of_features().view(self.data["shape"]), strength, **where)
+
+    def to_sae_lens(self, branch: str | None = None) -> Any:
+        """The whole as a SAELens `SAE`, or the branch `identity` or `variation` as a stock TopK one."""
+        from interp.interop.saes.dual import build_sae
+
+        if branch not in (None, *BRANCHES):
+            raise InterpError(f"A DC-SAE has the branches {' and '.join(BRANCHES)}, not {branch!r}.")
+        return build_sae(
+            self.tensors,
+            self.data["k"],
+            self.data["site"],
+            None if branch is None else BRANCHES.index(branch),
+            model_name=self.model["name"],
+            prepend_bos=self.data["bos"],
+            context_size=self.data["context"],
+            seqpos_slice=[self.data["skip"] or None, None],
+            trained_by=f"interp {self.versions['interp']}, {self.analyzer}",
+        )
+
+    def exports(self) -> dict[str, bytes]:
+        from interp.interop.saes.dual import sae_files
+
+        return {
+            name if branch is None else f"{branch}/{name}": content
+            for branch in (None, *BRANCHES)
+            for name, content in sae_files(self.to_sae_lens(branch)).items()
+        }
+
+    def _gallery(self, feature: int, spell: Any = None) -> dict[str, Any]:
+        # The report's own galleries hold their sounds, which may be in no file.
+        kept = [one for one in self.data["galleries"] if one["feature"] == feature and spell is None]
+        return kept[0] if kept else Galleries(self.tensors, self.data).of(feature, spell)
+
+    def _checked(self, features: Any) -> list[int]:
+        given = features.tolist() if isinstance(features, torch.Tensor) else features
+        listed, width = list(given) if isinstance(given, list | tuple | range) else [given], 2 * self.data["latents"]
+        for feature in listed or [listed]:
+            if not isinstance(feature, Integral) or isinstance(feature, bool) or not 0 <= int(feature) < width:
+                raise InterpError(f"This DC-SAE has the features 0 to {width - 1}, not {feature!r:.60}.")
+        return [int(feature) for feature in listed]

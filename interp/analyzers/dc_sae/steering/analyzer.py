@@ -1,0 +1,162 @@
+"""Continues held-out renditions under each steer, and has the judge score the new text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from interp.analyzers.data import Data, needed
+from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed, rendition_of
+from interp.analyzers.dc_sae.directions import FEATURES, STRENGTH, Directions
+from interp.analyzers.dc_sae.fitted import FittedDCSAE
+from interp.analyzers.dc_sae.steering.fitted import ARMS, VariationSteer
+from interp.analyzers.dc_sae.steering.judge import Judge, Passage
+from interp.engine import Add, FastProducts, Model
+from interp.errors import InterpError
+from interp.inputs import USUAL_NAMES
+from interp.progress import progress_bar
+from interp.stats.donors import class_codes
+from interp.stats.estimates import Estimate, estimate_ratio
+
+
+@dataclass(frozen=True, kw_only=True)
+class DCSAESteering:
+    """Steers text toward a performer along a DC-SAE's variation features, and scores that beside controls."""
+
+    sae: Any
+    """A fitted DC-SAE, or its folder. The data are those that it was fitted on."""
+    toward: str | int
+    source: str | int | None = None
+    """The performer to move from; by default all the others."""
+    features: PositiveInt = FEATURES
+    strength: PositiveFloat = STRENGTH
+    """The steer's length, as a share of the activations' mean distance from their mean."""
+    prompts: Annotated[int, Field(ge=2)] = 64
+    prompt_tokens: PositiveInt = 16
+    max_new_tokens: PositiveInt = 24
+    temperature: NonNegativeFloat = 0.7
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "dc-sae-steering"
+    artifact_type: ClassVar[type] = VariationSteer
+
+    def fit(self, model: Model | None, data: Data) -> VariationSteer:
+        model, sae = needed(model, "to generate text"), self._opened()
+        if model.modality != "text" or not model.anatomy.causal:
+            raise InterpError(
+                f"Steering is scored on generated text, and {model.name} is not a causal language model. For the edit "
+                "alone, use `artifact.steer(performer)`."
+            )
+        sae.check(model)
+        directions = Directions(sae.tensors, sae.data, self.toward, self.source, self.features)
+        toward, random = str(directions.toward), np.random.default_rng(self.seed)
+        training, held_out = _passages(Data.of(data), sae.data["renditions"])
+        chosen = self._chosen(held_out, directions, random)
+        if toward not in (judge := Judge(training, [*training, *held_out])).performers:
+            raise InterpError(f"These data have no training rendition by {toward!r}. Give those that it was fitted on.")
+
+        vectors = {
+            "unsteered": None,
+            "features": directions.of_features(),
+            "random": torch.stack([directions.of_random_features(random) for _ in chosen]),
+            "mean_difference": directions.of_means(),
+        }
+        vocabulary = model.vocabulary
+        prompts = [vocabulary.decode(vocabulary.encode(one.text)[: self.prompt_tokens]) for one in chosen]
+        texts, scores = self._scored(model, sae, prompts, vectors, judge, toward, [one.work for one in chosen])
+        real = [one.text for one in held_out if one.performer == toward]
+        metrics = self._metrics(scores, [one.work for one in chosen])
+        metrics["real"] = judge.performer(real, toward).mean() if real else None
+        lead = metrics["against"]["random"]["performer"]
+        doubt = "The variation features do not move the text clearly further than random features do."
+        return VariationSteer.of(
+            replace(self, sae=sae),
+            model,
+            sites=[sae.data["site"], "resid_post.-1"],
+            metrics=metrics,
+            tensors={"vector": directions.of_features().view(sae.data["shape"])},
+            cautions=[doubt] if (lead.value if lead.low is None else lead.low) <= 0 else [],
+            site=sae.data["site"],
+            toward=toward,
+            features=directions.features,
+            samples=[
+                {"work": one.work, "performer": one.performer, "prompt": prompts[i]} | {a: texts[a][i] for a in ARMS}
+                for i, one in enumerate(chosen)
+            ],
+        )
+
+    def _opened(self) -> FittedDCSAE:
+        sae = FittedDCSAE.open(self.sae) if isinstance(self.sae, str | os.PathLike) else self.sae
+        if not isinstance(sae, FittedDCSAE):
+            raise InterpError(f"`sae` is what `interp fit dc-sae` made, or its folder, not a {type(sae).__name__}.")
+        return sae
+
+    def _chosen(self, held_out: list[Passage], directions: Directions, random: np.random.Generator) -> list[Passage]:
+        others = [one for one in held_out if one.performer != directions.toward]
+        others = [one for one in others if directions.source in (None, one.performer)]
+        if len(others) < 2:
+            raise InterpError(
+                f"{len(others)} of these rows are of renditions that the DC-SAE held out, by a performer to move "
+                "from. Give the data that it was fitted on."
+            )
+        return [others[index] for index in random.permutation(len(others))[: self.prompts]]
+
+    def _scored(
+        self,
+        model: Model,
+        sae: FittedDCSAE,
+        prompts: list[str],
+        vectors: Mapping[str, torch.Tensor | None],
+        judge: Judge,
+        toward: str,
+        works: list[str],
+    ) -> tuple[dict[str, list[str]], dict[str, dict[str, Any]]]:
+        """Every arm has the same random draws, so they differ only through the steer."""
+        sampling: dict[str, Any] = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "seed")}
+        texts, scores = {}, {}
+        with progress_bar(len(vectors), "generate", "steer") as bar:
+            for arm, vector in vectors.items():
+                shaped = [] if vector is None else [vector.unflatten(-1, sae.data["shape"])]
+                with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), FastProducts():
+                    out = model.generate(prompts, **sampling)
+                texts[arm] = out.text
+                scores[arm] = {
+                    "performer": judge.performer(out.text, toward),
+                    "work": judge.work(out.text, works),
+                    "distinct": np.array([len(set(ids)) / max(len(ids), 1) for ids in out.token_ids]),
+                }
+                bar.update()
+        return texts, scores
+
+    def _metrics(self, scores: Mapping[str, Mapping[str, Any]], works: list[str]) -> dict[str, Any]:
+        groups = class_codes(works)
+
+        def mean(values: Any) -> Estimate:
+            return estimate_ratio([np.bincount(groups, values)], [np.bincount(groups)], self.seed)
+
+        ours = scores["features"]
+        return {
+            "arms": {arm: {key: mean(values) for key, values in own.items()} for arm, own in scores.items()},
+            "against": {
+                arm: {key: mean(ours[key] - own[key]) for key in ("performer", "work")}
+                | {"wins": mean((np.sign(ours["performer"] - own["performer"]) + 1) / 2)}
+                for arm, own in scores.items()
+                if arm != "features"
+            },
+        }
+
+
+def _passages(data: Data, renditions: Sequence[Mapping[str, Any]]) -> tuple[list[Passage], list[Passage]]:
+    """The rows of the evaluated renditions: those that the DC-SAE was trained on, and those held out."""
+    known = {(one["work"], one["rendition"]): one for one in renditions}
+    sides: tuple[list[Passage], list[Passage]] = [], []
+    for row in data.rows({"text": USUAL_NAMES["text"], **LABELS}):
+        if not isinstance(row.values["text"], str):
+            raise InterpError(f"{row.where}: the judge reads plain text, not token ids or chats.")
+        if (one := known.get(rendition_of(row))) is not None and not is_perturbed(row):
+            sides[one["held_out"]].append(Passage(row.values["text"], one["work"], one["rendition"], one["performer"]))
+    return sides

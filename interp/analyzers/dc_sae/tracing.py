@@ -1,0 +1,94 @@
+"""The features that a prompt activates in each branch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp.analyzers.dc_sae.dictionary import Dictionary
+from interp.analyzers.dc_sae.gallery_view import gallery_blocks
+from interp.analyzers.dc_sae.settings import BRANCHES
+from interp.analyzers.result import Result
+from interp.errors import InterpError
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, number
+
+_SHOWN = 8
+_STEPS = 64
+"""A sound's frames are drawn as at most so many steps."""
+
+
+@torch.no_grad()
+def active_features(dictionary: Dictionary, x: Tensor, skip: int, top: int, given: list[int] | None) -> dict[str, Any]:
+    """Of one prompt's `[position, d]`: each branch's strongest features, or those `given`, and the error."""
+    if x.shape[1] != (d := len(dictionary.bias)):
+        raise InterpError(f"This DC-SAE reads vectors of width {d}, but its site has width {x.shape[1]} in this model.")
+    if len(x) <= skip:
+        raise InterpError(f"This DC-SAE was not trained on a prompt's first {skip} position(s). Give a longer prompt.")
+    code = dictionary.encode(x := x[skip:])
+    peaks = torch.zeros(dictionary.width).scatter_reduce(0, code.latents.flatten(), code.values.flatten(), "amax")
+    ranked = [own[peaks[own].argsort(descending=True, stable=True)[:top]] for own in torch.arange(len(peaks)).chunk(2)]
+    features = []
+    for feature in given or [feature for feature in torch.cat(ranked).tolist() if peaks[feature] > 0]:
+        values = (code.values * (code.latents == feature)).sum(1)
+        found = {"feature": feature, "branch": BRANCHES[2 * feature // len(peaks)], "activation": values.max()}
+        features.append(found | {"position": skip + values.argmax(), "values": [*[None] * skip, *values.tolist()]})
+    error = (x - dictionary.decode(code)).square().sum() / (x - dictionary.bias).square().sum()
+    return {"features": features, "error": error}
+
+
+class DCSAEResult(Result):
+    """`features[prompt]` lists that prompt's features, and `galleries` holds their examples."""
+
+    def records(self) -> list[dict[str, Any]]:
+        """A row for each feature of each prompt, and for each example."""
+        rows = [
+            {"prompt": index} | {key: one[key] for key in ("feature", "branch", "activation", "position")}
+            for index, features in enumerate(self["features"])
+            for one in features
+        ]
+        return rows + [
+            {"feature": gallery["feature"], "branch": gallery["branch"], "activation": one["peak"], "example": kind}
+            | {key: one[key] for key in ("work", "rendition", "performer", "clip") if key in one}
+            | ({"text": "".join(one["tokens"])} if "tokens" in one else {})
+            for gallery in self["galleries"]
+            for kind in ("top", "random")
+            for one in gallery[kind]
+        ]
+
+    def findings(self) -> list[Block]:
+        prompts = [list(self._prompt(index)) for index in range(len(self["features"]))]
+        first, rest = ([block for one in part for block in one] for part in (prompts[:_SHOWN], prompts[_SHOWN:]))
+        more: list[Block] = [Note(f"The page and the JSON have all {len(prompts)} prompts."), Fold("More", rest)]
+        galleries = [block for gallery in self["galleries"] for block in gallery_blocks(gallery)]
+        if self["chosen"] == "strongest":
+            galleries = [Fold("Where these features are active in the corpus", galleries)]
+        return [*first, *(more if rest else []), *galleries]
+
+    def _prompt(self, index: int) -> Iterator[Block]:
+        tokens, features = self.prompts[index].get("tokens"), self["features"][index]
+        limit = max((one["activation"] for one in features), default=None)
+        for branch in BRANCHES:
+            own, title = [one for one in features if one["branch"] == branch], f"Prompt {index}: {branch}"
+            if own and tokens:
+                rows = [ShadedRow(tokens, one["values"], _label(one), _mark(one)) for one in own]
+                yield ShadedTokens(rows, title, limit=limit)
+            elif own:
+                yield Sounds([Sound(_label(one), _steps(one["values"])) for one in own], title, limit=limit)
+        yield Note(
+            f"The reconstruction's squared error is {number(self['error'][index])} of what the bias alone leaves. "
+            f"On held-out renditions the FVU was {number(self['held_out_fvu'])}."
+        )
+
+
+def _label(feature: Mapping[str, Any]) -> str:
+    return f"feature {feature['feature']:<6} {feature['activation']:.3f}"
+
+
+def _mark(feature: Mapping[str, Any]) -> int | None:
+    return feature["position"] if feature["activation"] else None
+
+
+def _steps(values: list[float | None]) -> list[float]:
+    stride = -(-len(values) // _STEPS)
+    return [max(value or 0.0 for value in values[start : start + stride]) for start in range(0, len(values), stride)]

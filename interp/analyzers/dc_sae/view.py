@@ -1,0 +1,126 @@
+"""A fit's report."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from interp.analyzers.dc_sae.gallery_view import gallery_blocks
+from interp.analyzers.dc_sae.scores import FIGURES
+from interp.analyzers.dc_sae.settings import BRANCHES
+from interp.analyzers.dc_sae.training import HISTORY
+from interp.report import Block, Curve, Curves, Fold, Note, Table, number
+from interp.report.estimates import with_interval
+
+_NAMES = {"plain": "plain TopK", "alpha-0": "alpha = 0", "shuffled": "shuffled works"}
+_POINTS = 60
+
+
+def report(metrics: Mapping[str, Any], data: Mapping[str, Any], history: Tensor) -> list[Block]:
+    models = {"DC-SAE": metrics, **{_NAMES[name]: one for name, one in metrics["controls"].items()}}
+    galleries = [
+        Fold(
+            f"{branch.capitalize()} features",
+            [block for one in data["galleries"] if one["branch"] == branch for block in gallery_blocks(one)],
+        )
+        for branch in BRANCHES
+    ]
+    return [
+        _introduction(metrics, data),
+        _separation(models, metrics),
+        _codes(models, metrics),
+        _curves(history),
+        _showcase(data["galleries"]),
+        *galleries,
+    ]
+
+
+def _introduction(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> Note:
+    counts, latents = metrics["counts"], data["latents"]
+    return Note(
+        f"Identity features 0 to {latents - 1} and variation features {latents} to {2 * latents - 1} on "
+        f"{data['site']}, with {data['k']} of each active. Trained on {counts['training']:,} renditions of "
+        f"{counts['works']:,} works, with view={data['view']}. "
+        f"Scored on {counts['held_out']:,} held-out renditions."
+        + ("" if counts["performers"] else " Without a column 'performer', nothing shows what the variation is of.")
+    )
+
+
+def _separation(models: Mapping[str, Any], metrics: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            name,
+            with_interval(one["fvu"], ".3f"),
+            *(with_interval(one.get(key)) for key in ("performer_gap", "work_gap")),
+        ]
+        for name, one in models.items()
+    ]
+    caption = (
+        "FVU is the share of variance that is not reconstructed. Intervals are 95%, over works, for this one seed."
+    )
+    if metrics.get("fvu_ratio"):
+        caption += f" The FVU is {with_interval(metrics['fvu_ratio'])} times the plain SAE's."
+    if metrics.get("performer_auc_gain"):
+        gain = with_interval(metrics["performer_auc_gain"], "+.2f")
+        caption += f" The variation branch's performer AUC differs from the plain SAE's by {gain}."
+    columns = ["", "FVU", "performer probe: variation - identity", "work AUC: identity - variation"]
+    return Table(columns, rows, "Do the branches differ?", caption)
+
+
+def _codes(models: Mapping[str, Any], metrics: Mapping[str, Any]) -> Table:
+    def rows() -> Iterator[list[str]]:
+        for name, one in models.items():
+            for place, branch in enumerate(key for key in (*BRANCHES, "all") if key in one):
+                yield [name * (not place), branch, f"{one[branch]['dead']:.1%}", *_values(one[branch])]
+        yield ["activations", "", "", *_values(metrics["raw"])]
+        yield ["chance", "", "", *(number(metrics["chance"][key]) for key in FIGURES)]
+
+    caption = (
+        "From each rendition's mean code. The probes give balanced accuracy: of the work on unseen renditions, and of "
+        "the performer on unseen works. An AUC says how well cosines tell pairs of one work (or performer) from other "
+        "pairs, where the performers (or works) differ. A dash is a figure that the labels do not allow."
+    )
+    columns = ["", "branch", "dead", "work probe", "performer probe", "work AUC", "performer AUC"]
+    return Table(columns, list(rows()), "What each code reveals", caption)
+
+
+def _values(figures: Mapping[str, Any]) -> list[str]:
+    return [number(figures[key] and figures[key]["value"]) for key in FIGURES]
+
+
+def _curves(history: Tensor) -> Fold:
+    parts = history.tensor_split(min(_POINTS, len(history)))
+    steps = [sum(map(len, parts[: index + 1])) for index in range(len(parts))]
+    means = [part.nanmean(0).tolist() for part in parts]
+    curves = {name: Curve(name, steps, [mean[index] for mean in means]) for index, name in enumerate(HISTORY)}
+    return Fold(
+        "Training",
+        [
+            Curves([curves["reconstruction"], curves["dead"]], "step", "squared error; dead share"),
+            Curves([curves["identity"], curves["variation"]], "step", "contrastive loss"),
+        ],
+    )
+
+
+def _showcase(galleries: list[Mapping[str, Any]]) -> Table:
+    def cells(spread: Mapping[str, Any] | None) -> list[str]:
+        return (
+            [number(spread["explained"]), spread["strongest"][0][0]] if spread and spread["strongest"] else ["-", "-"]
+        )
+
+    rows = [
+        [
+            str(one["feature"]),
+            one["branch"],
+            f"{one['density']:.1%}",
+            *(c for s in one["spread"].values() for c in cells(s)),
+        ]
+        for one in galleries
+    ]
+    caption = (
+        "Chosen as each branch's clearest, so they are not typical. 'By' is the share of variance between renditions "
+        "that the label explains. The page has their examples; open any other with artifact.feature(N), or trace with "
+        "--set features=N."
+    )
+    columns = ["feature", "branch", "active", "by work", "top work", "by performer", "top performer"]
+    return Table(columns, rows, "Features", caption)

@@ -1,0 +1,14 @@
+"""What `interp.check_analyzer` needs, beyond its samples, for each analyzer of this folder."""
+
+from interp.analyzers.conformance import sample_model
+from tests.analyzers.dc_sae.cases import QUICK, fit, worded_rows
+
+
+def dc_sae(name):
+    match name:
+        case "dc-sae":
+            return QUICK | {"data": worded_rows(), "steps": 3}
+        case "dc-sae-steering":
+            quick = {"prompts": 3, "max_new_tokens": 3, "prompt_tokens": 4, "features": 2, "temperature": 0.0}
+            return {"sae": fit(sample_model(), worded_rows()), "toward": "Ann", "data": worded_rows(), **quick}
+    return {}
