@@ -5,9 +5,12 @@ Every string in a block is text: nothing in it is read as HTML, as markup or as 
 
 from interp.report.blocks import Block, Fold, Heading, Note, Table, Tokens
 from interp.report.curves import Curve, Curves
+from interp.report.dendrogram import Dendrogram
+from interp.report.explorer import Explorer, Network, NetworkEdge, NetworkNode
 from interp.report.graph import Graph, GraphEdge, GraphNode
 from interp.report.heatmap import Heatmap
-from interp.report.page import html_fragment, html_page
+from interp.report.page import html_fragment, html_page, svg_file
+from interp.report.sounds import Sound, Sounds
 from interp.report.terminal import plain_text, print_blocks
 from interp.report.text import number, percent, printable, quoted, token_at
 from interp.report.tokens import ShadedRow, ShadedTokens
@@ -16,15 +19,22 @@ __all__ = [
     "Block",
     "Curve",
     "Curves",
+    "Dendrogram",
+    "Explorer",
     "Fold",
     "Graph",
     "GraphEdge",
     "GraphNode",
     "Heading",
     "Heatmap",
+    "Network",
+    "NetworkEdge",
+    "NetworkNode",
     "Note",
     "ShadedRow",
     "ShadedTokens",
+    "Sound",
+    "Sounds",
     "Table",
     "Tokens",
     "html_fragment",
@@ -35,5 +45,6 @@ __all__ = [
     "print_blocks",
     "printable",
     "quoted",
+    "svg_file",
     "token_at",
 ]

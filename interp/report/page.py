@@ -1,12 +1,19 @@
-"""Blocks as HTML that needs no network and runs no script."""
+"""Blocks as HTML that needs no network. The only script is the explorer's, and only where there is one."""
 
+import base64
+import hashlib
 from collections.abc import Sequence
 from functools import cache
+from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from interp.report.blocks import Block
+from interp.report.blocks import Block, Fold
+from interp.report.explorer import Explorer
+from interp.report.graph import Graph
 from interp.report.text import number, printable
+
+_SCRIPTS = ("explorer-drawing.js", "explorer-panel.js", "explorer.js")
 
 
 @cache
@@ -19,13 +26,32 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(text=printable, number=number)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 
 
+@cache
+def explorer_script() -> str:
+    """One function's body, so that the views of a notebook share no name."""
+    parts = (files("interp.report").joinpath("templates", name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    return '(() => {\n"use strict";\n' + "\n".join(parts) + "})();"
+
+
 def html_fragment(blocks: Sequence[Block]) -> str:
-    """For a notebook cell. Its styles reach only inside it."""
-    return _environment().get_template("fragment.html").render(blocks=blocks)
+    """For a notebook cell. Its styles and its script reach only inside it."""
+    return _environment().get_template("fragment.html").render(blocks=blocks, script=_script(blocks))
 
 
 def html_page(title: str, blocks: Sequence[Block]) -> str:
-    return _environment().get_template("page.html").render(title=title, blocks=blocks)
+    script = _script(blocks)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return _environment().get_template("page.html").render(title=title, blocks=blocks, script=script, digest=digest)
+
+
+def svg_file(graph: Graph) -> str:
+    return _environment().get_template("graph.svg").render(block=graph).lstrip()
+
+
+def _script(blocks: Sequence[Block]) -> str:
+    explores = any(isinstance(b, Explorer) or (isinstance(b, Fold) and _script(b.blocks)) for b in blocks)
+    return explorer_script() if explores else ""
