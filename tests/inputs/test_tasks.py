@@ -35,7 +35,7 @@ def test_prompts_line_up_under_the_raw_tokenizer(real, name):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_gpt2_does_the_task_and_corruption_undoes_it(gpt2, name):
-    prompts = interp.task(name, gpt2, n=6)
+    prompts = interp.task(name, gpt2, n=6, **({"language": "English"} if name == "ioi-languages" else {}))
     corrupted = [interp.Prompt(prompt.corrupt, prompt.answer, prompt.contrast) for prompt in prompts]
     clean, corrupt = (sum(p.logit_diff for p in gpt2.predict(given)) / 6 for given in (prompts, corrupted))
     assert clean > 1

@@ -6,11 +6,14 @@ from interp.inputs.tasks.facts import Facts
 from interp.inputs.tasks.greater_than import GreaterThan
 from interp.inputs.tasks.induction import Induction
 from interp.inputs.tasks.ioi import IOI
+from interp.inputs.tasks.languages import IOILanguages
 from interp.inputs.tasks.pronouns import Pronouns
 
 __all__ = ["TASKS", "Task", "find_task"]
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Facts, GreaterThan, Induction, IOI, Pronouns)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Facts, GreaterThan, Induction, IOI, IOILanguages, Pronouns)
+}
 
 
 def find_task(name: str) -> type[Task]:

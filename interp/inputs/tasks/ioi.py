@@ -46,11 +46,15 @@ class IOI(Task):
             template = random.choice(data["templates"][: self.templates])
             scene = {"place": random.choice(places), "object": random.choice(objects)}
             corruptions = {"abc": others, "flip": [io, subject, io], "subject": [io, subject, others[0]]}
-            text, spans = _sentence(template, scene, abba, [io, subject, subject])
-            corrupt, corrupt_spans = _sentence(template, scene, abba, corruptions[self.corruption])
-            return Prompt(text, f" {io}", f" {subject}", corrupt, spans, corrupt_spans=corrupt_spans)
+            return ioi_prompt(template, scene, abba, io, subject, corruptions[self.corruption])
 
         return draw
+
+
+def ioi_prompt(template: str, scene: dict[str, str], abba: bool, io: str, subject: str, corrupt: list[str]) -> Prompt:
+    text, spans = _sentence(template, scene, abba, [io, subject, subject])
+    corrupt_text, corrupt_spans = _sentence(template, scene, abba, corrupt)
+    return Prompt(text, f" {io}", f" {subject}", corrupt_text, spans, corrupt_spans=corrupt_spans)
 
 
 def _sentence(template: str, scene: dict[str, str], abba: bool, names: list[str]) -> tuple[str, Spans]:
