@@ -8,21 +8,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from interp.analyzers.acc.batches import plan_batches
 from interp.analyzers.acc.circuit import Firing, Node, to_plain_graph
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.signals import Frame
-from interp.analyzers.acc.stream import Stream
-from interp.analyzers.acc.tracer import Tracer
+from interp.analyzers.acc.stream import Batch, Stream
+from interp.analyzers.acc.tracer import Tracer, grow
 from interp.analyzers.acc.view import ACCResult
 from interp.analyzers.predictions import record_prediction
-from interp.analyzers.spreading import Spread
+from interp.analyzers.spreading import Spread, spread_width
 from interp.engine import Answers, Model, Prompt, Tokenized, capped
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import mean_interval
 
 _CONTROL_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What a prompt's circuit explains, and where it begins."""
+
+    answers: Answers
+    prediction: dict[str, Any]
+    seeding: str
+    seeds: Seeds
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,8 @@ class ACC:
     signal_frame: Frame = "rotated"
     seed: int = 0
     """Of the random channels in the control."""
+    batch_size: int | None = None
+    """How many prompts to trace together; by default as many as take about half a gigabyte."""
 
     name: ClassVar[str] = "acc"
     result_type: ClassVar[type] = ACCResult
@@ -75,6 +88,7 @@ class ACC:
             "ig_steps is at least 1": self.ig_steps >= 1,
             "max_removals is at least 2": self.max_removals >= 2,
             "seed is 0 or more": self.seed >= 0,
+            "batch_size is at least 1": self.batch_size is None or self.batch_size >= 1,
         }
         for rule in (rule for rule, kept in rules.items() if not kept):
             raise InterpError(f"acc.{rule}.")
@@ -89,17 +103,48 @@ class ACC:
         answers = [model.answers(prompt) for prompt in tokenized]
         if (self.top_k or self.top_p) and any(given.answer for given in answers):
             raise InterpError("acc.top_k and acc.top_p choose the tokens to explain, so give no answer with them.")
-        circuits = []
+        batches = plan_batches(model, [len(prompt) for prompt in tokenized], self.batch_size, spread_width(spread))
+        cases = ([(tokenized[row], answers[row]) for row in rows] for rows in batches)
+        circuits: dict[int, dict[str, Any]] = {}
         with progress_bar(len(tokenized), "acc", "prompt") as bar, torch.no_grad():
-            for circuit in spread(lambda case: self._circuit(model, *case), zip(tokenized, answers, strict=True)):
-                circuits.append(circuit)
-                bar.update()
-        return ACCResult.of(self, model, tokenized, circuits=circuits)
+            for rows, found in zip(batches, spread(lambda batch: self._circuits(model, batch), cases), strict=True):
+                circuits.update(zip(rows, found, strict=True))
+                bar.update(len(rows))
+        return ACCResult.of(self, model, tokenized, circuits=[circuits[row] for row in range(len(tokenized))])
 
-    def _circuit(self, model: Model, prompt: Tokenized, answers: Answers) -> dict[str, Any]:
-        stream = Stream(model, prompt)
-        rule, unembedding = Quadrature.trapezoid(self.ig_steps, stream.device), stream.unembedding
-        uncapped = unembedding.read(unembedding.norm.normalise(stream.residual(model.n_layers)[-1]))
+    def _circuits(self, model: Model, cases: list[tuple[Tokenized, Answers]]) -> list[dict[str, Any]]:
+        batch = Batch(model, [prompt for prompt, _ in cases])
+        rule = Quadrature.trapezoid(self.ig_steps, batch.device)
+        random = np.random.default_rng(self.seed)
+        shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))
+        frame = self.signal_frame if self.signals else None
+        tracers = [
+            Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(batch.device), frame)
+            for stream in batch.streams()
+        ]
+        starts = [
+            self._start(tracer, *case, logits)
+            for tracer, case, logits in zip(tracers, cases, batch.uncapped_logits(), strict=True)
+        ]
+        grow(tracers)
+        return [
+            {
+                "token_ids": prompt.ids,
+                "prediction": start.prediction,
+                "seeding": start.seeding,
+                "directed": self.direction is not None,
+                "seed_total": start.seeds.total,
+                **to_plain_graph(tracer.attention, tracer.edges, tracer.firings),
+                "rows": tracer.rows(),
+                "control": self._control(tracer),
+                "notes": self._notes(start.seeds, start.seeding, start.answers, tracer),
+            }
+            for (prompt, _), start, tracer in zip(cases, starts, tracers, strict=True)
+        ]
+
+    def _start(self, tracer: Tracer, prompt: Tokenized, answers: Answers, uncapped: Tensor) -> _Start:
+        stream = tracer.stream
+        model, unembedding = stream.model, stream.unembedding
         logits = capped(uncapped, unembedding.cap)
         if self.top_k or self.top_p:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
@@ -110,21 +155,9 @@ class ACC:
         def node(component: int) -> Node:
             return stream.node(component, layers, stream.length, stream.length - 1)
 
-        seeds = self._seeds(stream, uncapped, layers, seeding, answers, rule, node)
-        random = np.random.default_rng(self.seed)
-        shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))
-        frame = self.signal_frame if self.signals else None
-        tracer = Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(stream.device), frame)
-        tracer.grow((node(component), weight) for component, weight in seeds.weights.items())
-        return {
-            "token_ids": prompt.ids,
-            "prediction": prediction,
-            "seeding": seeding,
-            "seed_total": seeds.total,
-            **to_plain_graph(tracer.attention, tracer.edges, tracer.firings),
-            "control": self._control(tracer),
-            "notes": self._notes(seeds, seeding, answers, tracer),
-        }
+        seeds = self._seeds(stream, uncapped, layers, seeding, answers, tracer.rule, node)
+        tracer.plant((node(component), weight) for component, weight in seeds.weights.items())
+        return _Start(answers, prediction, seeding, seeds)
 
     def _seeds(
         self,
@@ -159,7 +192,7 @@ class ACC:
             self.tau,
             rule,
             contributions,
-            lambda component: stream.vector(node(component)) / scale,
+            lambda component: stream.written(node(component))[-1] / scale,
         )
 
     def _threshold(self, dest: int, visible: int) -> float:

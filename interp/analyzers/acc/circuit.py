@@ -1,9 +1,15 @@
 """The records that a circuit is made of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Side = Literal["dest", "src"]
+SIDE_NAMES: dict[Side, str] = {"dest": "query", "src": "key"}
+
+
+def other_side(side: Side) -> Side:
+    return "src" if side == "dest" else "dest"
 
 
 class Node(NamedTuple):
@@ -49,6 +55,13 @@ class Firing:
     threshold: float
     dest: Outcome
     src: Outcome
+
+
+def component_name(node: Mapping[str, Any]) -> str:
+    """The part of the model behind a saved node, whatever its tokens."""
+    layer = node["layer"]
+    names = {"head": f"{layer}.{node['head']}", "mlp": f"MLP {layer}", "attn_bias": f"attention bias {layer}"}
+    return names.get(node["kind"], "embedding" if node["kind"] == "embed" else "own bias")
 
 
 def to_plain_graph(attention: dict[Node, float | None], edges: list[Edge], firings: list[Firing]) -> dict[str, Any]:

@@ -11,39 +11,29 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.acc.channels import channels_of
 from interp.analyzers.acc.circuit import Side
+from interp.analyzers.acc.form import Form
 from interp.analyzers.acc.removal import Removal
 from interp.analyzers.acc.stream import Stream
 from interp.engine import product
-from interp.errors import InterpError
 
 
 class Reader:
     """One downstream head, and all that lies below it as its query and key weights see it."""
 
-    def __init__(self, stream: Stream, layer: int, head: int) -> None:
-        self.stream, self.layer, self.rotary = stream, layer, stream.rotary(layer)
-        weights, device = stream.layers[layer], stream.device
-        kv_head, self.softmax = head // weights.group, weights.softmax(head)
-        # A norm of the queries or keys is treated like the stream's: its gain folded in, and its scale frozen.
-        query, key = weights.query(head), weights.key(kv_head)
-        q_gain, k_gain = weights.head_norm("q").gain[head], weights.head_norm("k").gain[kv_head]
-        self.w_q, self.w_k = (query.weight * q_gain).to(device), (key.weight * k_gain).to(device)
-        self.b_q, self.b_k = (query.bias * q_gain).to(device), (key.bias * k_gain).to(device)
-        try:
-            self.channels = channels_of(self.w_q, self.w_k, weights.scale)
-        except InterpError as error:
-            raise InterpError(f"Head {layer}.{head} cannot be traced: {error}.") from None
-        own = torch.stack([stream.head_scale("q", layer, head), stream.head_scale("k", layer, kv_head)])
+    def __init__(self, stream: Stream, form: Form) -> None:
+        layer, head, kv_head = form.layer, form.head, form.kv_head
+        self.stream, self.form, self.rotary = stream, form, stream.rotary(layer)
+        self.channels, self.softmax = form.channels, form.softmax
+        own = stream.head_scales(form)
         self.query_scale, self.key_scale = scales = stream.norm_scale(layer) * own
-        own, scales = (x.T.repeat_interleave(len(self.b_q), dim=1) for x in (own, scales))
+        own, scales = (x.T.repeat_interleave(len(form.b_q), dim=1) for x in (own, scales))
 
-        projected = stream.project(layer, torch.cat([self.w_q, self.w_k], dim=1))
+        projected = stream.project(form)
         self.patterns = stream.mixing[: len(projected.heads)]
         self.head_queries, self.head_keys = projected.heads.chunk(2, dim=-1)
         # The head's own biases are one more component, which the stream's norm does not scale.
-        others = torch.cat([projected.others / scales, torch.cat([self.b_q, self.b_k]) / own[None]])
+        others = torch.cat([projected.others / scales, torch.cat([form.b_q, form.b_k]) / own[None]])
         self.other_queries, self.other_keys = others.chunk(2, dim=-1)
 
         attended = torch.stack([stream.site("rot_q", layer)[:, head], stream.site("rot_k", layer)[:, kv_head]])

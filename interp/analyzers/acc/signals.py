@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from interp.analyzers.acc.circuit import Node
+from interp.analyzers.acc.circuit import Node, other_side
 from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
 
 Frame = Literal["rotated", "normalised", "raw"]
@@ -21,9 +21,8 @@ def signal_vectors(
         part = reader.rotate(part, side.position)
     elif frame == "raw":
         part = part * (reader.query_scale if side.name == "dest" else reader.key_scale)[side.position]
-    strengths = reader.channels.strengths[channels]
-    query_map, key_map = reader.channels.query_map[:, channels] / strengths, reader.channels.key_map[:, channels]
-    left, right = reader.w_q.double() @ query_map, reader.w_k.double() @ key_map  # columns of U and of V
-    own, other, coordinates = (left, right, part @ query_map) if side.name == "dest" else (right, left, part @ key_map)
-    singular = strengths / reader.stream.layers[reader.layer].scale
+    form = reader.form
+    own, other = (form.basis(name)[:, channels] for name in (side.name, other_side(side.name)))
+    coordinates = part @ form.coordinates(side.name)[:, channels]
+    singular = form.channels.strengths[channels] / form.scale
     return {"signal": (own @ coordinates).tolist(), "partner": (other @ (coordinates * singular)).tolist()}

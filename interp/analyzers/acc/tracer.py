@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Edge, Firing, Node, Outcome
+from interp.analyzers.acc.form import Form
 from interp.analyzers.acc.removal import Quadrature, Removal, path_gradient, remove_until_below
 from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
 from interp.analyzers.acc.signals import Frame, signal_vectors
@@ -35,21 +36,29 @@ class Tracer:
     """Every node so far."""
     edges: list[Edge] = field(default_factory=list)
     firings: list[Firing] = field(default_factory=list)
-    _waiting: defaultdict[tuple[int, int], list[Node]] = field(default_factory=lambda: defaultdict(list))
+    waiting: defaultdict[tuple[int, int], list[Node]] = field(default_factory=lambda: defaultdict(list))
+    """The firings that are yet to be explained, by layer and head."""
 
-    @torch.inference_mode()
-    def grow(self, seeds: Iterable[tuple[Node, float]]) -> None:
-        """Edges only point up, so going down the layers meets all of a head's firings together."""
+    def plant(self, seeds: Iterable[tuple[Node, float]]) -> None:
         for node, weight in seeds:
             self._add(Edge(node, None, "dest", weight))
-        with progress_bar(None, "acc", " firings") as bar:
-            while self._waiting:
-                layer, head = max(self._waiting)
-                reader = Reader(self.stream, layer, head)
-                for node in self._waiting.pop((layer, head)):
-                    self._explain(reader, node)
-                    bar.set_postfix_str(f"layer {layer}, down to 1", refresh=False)
-                    bar.update()
+
+    def explain_head(self, form: Form) -> int:
+        """Returns how many of its firings were waiting."""
+        nodes = self.waiting.pop((form.layer, form.head), [])
+        if nodes:
+            reader = Reader(self.stream, form)
+            for node in nodes:
+                self._explain(reader, node)
+        return len(nodes)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The whole attention row of each head node."""
+        places = sorted({(node.layer, node.head, node.dest) for node in self.attention if node.head is not None})
+        return [
+            {"layer": layer, "head": head, "dest": dest, "weights": self.stream.row(layer, head, dest)}
+            for layer, head, dest in places
+        ]
 
     def _add(self, edge: Edge) -> None:
         self.edges.append(edge)
@@ -57,7 +66,7 @@ class Tracer:
             return
         weight = self.attention[node] = self.stream.attention(node)
         if node.head is not None and node.layer > 0 and node.dest > 0 and (weight or 0.0) >= self._threshold(node):
-            self._waiting[node.layer, node.head].append(node)
+            self.waiting[node.layer, node.head].append(node)
 
     def _threshold(self, node: Node) -> float:
         return self.threshold(node.dest, self.stream.layers[node.layer].softmax(0).visible(node.dest + 1))
@@ -114,3 +123,14 @@ class Tracer:
                 f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "
                 f"{ours:.3f}. Its attention has a mask or a bias that its family does not declare."
             )
+
+
+@torch.inference_mode()
+def grow(tracers: Sequence[Tracer]) -> None:
+    """Edges only point up, so going down the layers meets all of a head's firings together, in every prompt."""
+    with progress_bar(None, "acc", " firings") as bar:
+        while waiting := [head for tracer in tracers for head in tracer.waiting]:
+            form = tracers[0].stream.batch.form(*max(waiting))
+            bar.set_postfix_str(f"layer {form.layer}, down to 1", refresh=False)
+            for tracer in tracers:
+                bar.update(tracer.explain_head(form))

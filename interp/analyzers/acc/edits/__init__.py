@@ -1,0 +1,1 @@
+"""Ablating and boosting the signals of a circuit."""

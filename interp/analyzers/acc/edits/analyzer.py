@@ -1,0 +1,135 @@
+"""Runs the model with a signal changed, and with random signals of its size changed instead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from scipy.stats import binomtest
+
+from interp.analyzers.acc.carried import Signal, signals_of
+from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.acc.edits.edit import Keys, at_keys
+from interp.analyzers.acc.edits.shifts import Scope, is_global, shifts
+from interp.analyzers.acc.edits.view import SignalEditsResult
+from interp.analyzers.acc.given import chosen_edges, circuits_for, refuse_edits
+from interp.analyzers.acc.traced import TracedCircuit
+from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.stats.estimates import Estimate, estimate_mean
+
+
+@dataclass(frozen=True)
+class SignalEdits:
+    """Ablate or boost a circuit's signals: the effect on attention and on the answer, beside random signals."""
+
+    circuit: Any = None
+    """A result of acc, its file, or an `ACC` to trace with; by default the prompts are traced."""
+    unit: Literal["edge", "side", "firing"] = "edge"
+    """What is changed at once: one edge, all into a firing's query or into its key, or all into a firing."""
+    top: int | None = 8
+    """How many edges, or else firings, of each circuit: those that lead most strongly to the output. None: all."""
+    edges: int | list[int] | None = None
+    """The edges to change, instead of the `top` ones."""
+    scale: float = -1.0
+    """The multiple of the signal to add: -1 ablates it, and 1 doubles it."""
+    scope: Scope = "local"
+    keys: Keys = "all"
+    controls: int = 8
+    """Random signals for each."""
+    seed: int = 0
+
+    name: ClassVar[str] = "signal-edits"
+    result_type: ClassVar[type] = SignalEditsResult
+
+    def __post_init__(self) -> None:
+        rules = {
+            "top is at least 1": self.top is None or self.top >= 1,
+            "controls is at least 1": self.controls >= 1,
+            "scale is not 0": self.scale != 0,
+            "edges needs unit='edge'": self.edges is None or self.unit == "edge",
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"signal-edits.{rule}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> SignalEditsResult:
+        refuse_edits(model, self.name)
+        tokenized = model.tokenize(prompts)
+        circuits = circuits_for(model, tokenized, self.circuit)
+        planned = [self._groups(circuit, len(circuits)) for circuit in circuits]
+        trials = []
+        with progress_bar(sum(map(len, planned)), self.name, self.unit) as bar:
+            for index, (prompt, circuit, groups) in enumerate(zip(tokenized, circuits, planned, strict=True)):
+                signals = signals_of(model, circuit, [edge for group in groups for edge in group])
+                for group in groups:
+                    random = np.random.default_rng([self.seed, *group, *prompt.ids])
+                    changed = [at_keys(signals[edge], self.keys) for edge in group]
+                    found = self._measure(model, prompt, circuit["prediction"], changed, random)
+                    node = circuit["edges"][group[0]]["downstream"]
+                    trials.append({"prompt": index, "node": node, "edges": group, **found})
+                    bar.update()
+        return SignalEditsResult.of(
+            self, model, tokenized, trials=trials, summary=self._summary(trials), circuits=circuits
+        )
+
+    def _groups(self, circuit: dict[str, Any], prompts: int) -> list[list[int]]:
+        if self.unit == "edge":
+            return [[edge] for edge in chosen_edges(circuit, self.edges, self.top, prompts)]
+        graph = TracedCircuit(circuit, [], "", "")
+        groups = [graph.incoming[node] for node in graph.main_firings()[: self.top]]
+        if self.unit == "side":
+            groups = [[i for i in group if graph.edges[i]["side"] == side] for group in groups for side in SIDE_NAMES]
+        return [group for group in groups if group]
+
+    def _measure(
+        self,
+        model: Model,
+        prompt: Tokenized,
+        prediction: dict[str, Any],
+        signals: list[Signal],
+        random: np.random.Generator,
+    ) -> dict[str, Any]:
+        """One batch: the prompt as it is, with the signals changed, and with each draw of random ones changed."""
+        draws = [[one.at_random(random, is_global(one, self.scope)) for one in signals] for _ in range(self.controls)]
+        variants = [[(signal, self.scale) for signal in variant] for variant in ([], signals, *draws)]
+        firing = signals[0].firing
+        pattern = f"pattern.{firing.layer}.{firing.head}"
+        with model.edit(shifts(model, variants, self.scope, prompt.ids)), FastProducts():
+            at = sorted({firing.dest, len(prompt) - 1})
+            acts = model.capture([prompt] * len(variants), [pattern, "logits"], at=at)
+        log_probs = acts["logits"][:, -1].cpu().double().log_softmax(-1)
+        answer, contrast = (
+            log_probs[:, [ids[0] for ids in prediction[f"{role}_ids"]]] for role in ("answer", "contrast")
+        )
+        readings = {
+            "attention": acts[pattern][:, 0, firing.src].tolist(),
+            "answer": (answer.mean(1) - contrast.mean(1) if contrast.numel() else answer.logsumexp(1)).tolist(),
+        }
+        found = {name: {"before": row[0], "after": row[1], "random": row[2:]} for name, row in readings.items()}
+        return {**found, "metric": "logit difference" if contrast.numel() else "log-probability"}
+
+    def _summary(self, trials: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """A trial beats its random signals if it moves attention further in the direction of `scale`."""
+        if not trials:
+            return None
+        summary: dict[str, Any] = {}
+        for name in ("attention", "answer"):
+            rows = np.array([[t[name]["before"], t[name]["after"], *t[name]["random"]] for t in trials])
+            changes = rows[:, 1:] - rows[:, :1]
+            if name == "attention":
+                ahead = np.sign(self.scale) * (changes[:, :1] - changes[:, 1:])
+                summary |= {"beats_mean": _share(ahead.mean(1) > 0), "beats_all": _share(ahead.min(1) > 0)}
+            if name == "attention" or len({trial["metric"] for trial in trials}) == 1:
+                summary[name] = {
+                    "signal": estimate_mean(changes[:, 0], seed=self.seed),
+                    "random": estimate_mean(changes[:, 1:].mean(1), seed=self.seed),
+                }
+        return summary
+
+
+def _share(won: np.ndarray) -> Estimate:
+    """With an exact interval, since a bootstrap of trials that all won has no width."""
+    interval = binomtest(int(won.sum()), len(won)).proportion_ci()
+    return Estimate(float(won.mean()), float(interval.low), float(interval.high))

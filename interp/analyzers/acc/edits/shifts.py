@@ -1,0 +1,121 @@
+"""Signals as edits of the engine: a table of vectors to add at each site."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.analyzers.acc.carried import Signal
+from interp.engine import Edit, Feed, Model, Site, capped
+from interp.errors import InterpError
+
+Scope = Literal["local", "global"]
+Term = tuple[Signal, float]
+"""A signal, and the multiple of it to add."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shift(Edit):
+    table: Float[Tensor, "variant position width"]
+    """One variant for every prompt of the call, or one for all."""
+    token_ids: Sequence[int] | None
+    """What the prompts must begin with."""
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        return value + self._lookup(feed, feed.positions).to(value)
+
+    def _lookup(self, feed: Feed, positions: Int[Tensor, "batch column"]) -> Float[Tensor, "batch column width"]:
+        for row in feed.rows.tolist() if feed.prompts is not None and self.token_ids is not None else ():
+            assert feed.prompts is not None
+            assert self.token_ids is not None
+            if feed.prompts[row].ids[: len(self.token_ids)] != list(self.token_ids):
+                raise InterpError(
+                    f"This signal was traced on other tokens than those of the prompt {feed.prompts[row]}. To add the "
+                    "same vectors at the same positions anyway, give check_prompt=False."
+                )
+        inside = (positions >= 0) & (positions < self.table.shape[1])
+        return self.table[feed.rows[:, None] % len(self.table), positions * inside] * inside[..., None]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NoteQueries(Edit):
+    """Changes nothing."""
+
+    noted: list[Tensor] = field(default_factory=list)
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        self.noted[:] = [value]
+        return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShiftOwnKeys(Shift):
+    """Where several heads read one key, changing it for one of them alone is a change of that head's scores."""
+
+    queries: NoteQueries
+    scale: float
+    cap: float | None
+    model: Model
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        self._refuse_later_queries(site)
+        queries = self.queries.noted.pop().to(value)
+        shift = queries @ self._lookup(feed, feed.key_positions).to(value).mT * self.scale
+        if self.cap is None:
+            return value + shift
+        most = 1 - torch.finfo(value.dtype).eps
+        return capped((value / self.cap).clamp(-most, most).atanh() * self.cap + shift, self.cap)
+
+    def _refuse_later_queries(self, site: Site) -> None:
+        active = self.model.edits
+        for edit in active[active.index(self.queries) + 1 :]:
+            sites = () if isinstance(edit, NoteQueries) else self.model.anatomy.resolve(edit.site)
+            if any((s.kind, s.layer) == ("rot_q", site.layer) and s.head in (None, site.head) for s in sites):
+                raise InterpError(
+                    f"A key's signal of head {site.layer}.{site.head} would meet the query as it is before {edit!r}. "
+                    "Give that edit first, or name both edges in one SignalEdit."
+                )
+
+
+def shifts(model: Model, variants: Sequence[Sequence[Term]], scope: Scope, ids: Sequence[int] | None) -> list[Edit]:
+    """The edits that add each variant's terms to one prompt of a call; or with one variant, to all of them."""
+    signals = [signal for terms in variants for signal, _ in terms]
+    length = max(len(signal.scales) for signal in signals)
+    tables: dict[str, Tensor] = {}
+    positions: defaultdict[str, set[int]] = defaultdict(set)
+    forms = {}
+    for row, terms in enumerate(variants):
+        for signal, multiple in terms:
+            site, vectors = _placed(model, signal, scope)
+            table = tables.setdefault(site, torch.zeros(len(variants), length, vectors.shape[1], dtype=torch.float64))
+            table[row, : len(vectors)] += multiple * vectors.cpu()
+            positions[site].update([signal.position] if signal.side == "dest" else range(len(vectors)))
+            forms[site] = signal.form
+    traced = None if ids is None else tuple(ids[:length])
+    edits: list[Any] = []
+    for site in sorted(tables, key=lambda site: site.startswith("scores")):  # queries are changed before they are noted
+        table = tables[site].to(torch.promote_types(model.dtype, torch.float32))
+        if site.startswith("scores"):
+            form, queries = forms[site], NoteQueries(site.replace("scores", "rot_q"))
+            edits += [queries, ShiftOwnKeys(site, table, traced, queries, form.scale, form.softmax.cap, model)]
+        else:
+            edits.append(Shift(site, table, traced, at=sorted(positions[site])))
+    return edits
+
+
+def is_global(signal: Signal, scope: Scope) -> bool:
+    """A head's own bias is not in the stream, so it is changed in the head under either scope."""
+    return scope == "global" and signal.upstream.kind != "qk_offset"
+
+
+def _placed(model: Model, signal: Signal, scope: Scope) -> tuple[str, Float[Tensor, "position width"]]:
+    form, writer = signal.form, signal.upstream
+    if is_global(signal, scope):
+        kind = {"embed": "resid_pre", "mlp": "mlp_out"}.get(writer.kind, "attn_out")
+        return f"{kind}.{writer.layer}", signal.written()
+    kind = "rot_q" if signal.side == "dest" else "rot_k" if model.n_kv_heads == model.n_heads else "scores"
+    return f"{kind}.{form.layer}.{form.head}", signal.attended()

@@ -1,0 +1,1 @@
+"""How the circuits of many prompts differ, and what they share."""

@@ -1,0 +1,207 @@
+"""The settings of a study of many prompts, and the steps from their circuits to families."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from interp.analyzers.acc.analyzer import ACC
+from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.acc.families.clusters import (
+    Codes,
+    adjusted_rand,
+    against_null,
+    grow_tree,
+    highest_cuts,
+    separation,
+    with_shuffles,
+)
+from interp.analyzers.acc.families.grains import (
+    GRAINS,
+    Floats,
+    Grain,
+    as_set,
+    counted_edges,
+    jaccard_distances,
+    mean_distances,
+    most_central,
+    numbered,
+)
+from interp.analyzers.acc.families.labels import labels_of
+from interp.analyzers.acc.families.merging import merge, roles_of
+from interp.analyzers.acc.families.similarity import Drives, compare_groups, cosines, drives_of
+from interp.analyzers.acc.families.view import FamiliesResult
+from interp.analyzers.acc.given import circuits_for, refuse_edits
+from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+_PREDICTED_AT_ONCE, _COMPARED_LABELS, _FEW = 256, 8, 10
+
+
+@dataclass(frozen=True)
+class CircuitFamilies:
+    """Cluster the circuits of many prompts: distances, medoids, a merged graph, and how alike their signals are."""
+
+    circuit: Any = None
+    """A result of acc, its file, or an `ACC` to trace with; by default the prompts are traced."""
+    labels: list[str | int] | Path | str = "order"
+    """`order` (of the spans, such as ABBA), `language` or `template` (of IOI), a list, or a file with `label`."""
+    correct: Literal["top", "contrast", "any"] = "top"
+    """The prompts that count: the answer is the top prediction, or only beats its contrast, or all of them."""
+    grain: Grain = "channels"
+    """That of the dendrogram, the clusters and the medoids. The labels are tested at all three."""
+    clusters: int | None = None
+    """By default the tree is cut where the silhouette is best. Neither way looks at the labels."""
+    min_share: float = 0.2
+    """A merged graph keeps the edges that this share of its circuits have."""
+    members: int = 5
+    """How many of each group's most central circuits have their signals compared."""
+    permutations: int = 1000
+    seed: int = 0
+
+    name: ClassVar[str] = "circuit-families"
+    result_type: ClassVar[type] = FamiliesResult
+
+    def __post_init__(self) -> None:
+        rules = {
+            "clusters is at least 2": self.clusters is None or self.clusters >= 2,
+            "min_share is between 0 and 1": 0 <= self.min_share <= 1,
+            "members is at least 1": self.members >= 1,
+            "permutations is at least 1": self.permutations >= 1,
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"circuit-families.{rule}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> FamiliesResult:
+        refuse_edits(model, self.name)
+        tokenized = model.tokenize(prompts)
+        labels = labels_of(tokenized, self.labels)
+        correct, found = self._correct_circuits(model, tokenized)
+        counted = [index for index in correct if counted_edges(found[index])]
+        tallies = {"prompts": Counter(labels)}
+        tallies |= {key: Counter(labels[i] for i in rows) for key, rows in (("correct", correct), ("counted", counted))}
+        counts = [
+            {"label": name, **{key: tally[name] for key, tally in tallies.items()}} for name in sorted(set(labels))
+        ]
+        if len(counted) < 2:
+            raise InterpError(
+                f"Of {len(tokenized)} prompt(s), the model answers {len(correct)} correctly, and {len(counted)} of "
+                "those have a circuit: too few to compare. Give more prompts, or loosen `correct` to 'contrast' or "
+                "'any'."
+            )
+        circuits, names = [found[index] for index in counted], [row["label"] for row in counts if row["counted"]]
+        codes = np.array([names.index(labels[index]) for index in counted])
+        sets = {grain: numbered([as_set(circuit, grain) for circuit in circuits]) for grain in GRAINS}
+        distances = {grain: jaccard_distances(sets[grain]["sets"]) for grain in GRAINS}
+        grains = {grain: {**sets[grain], **self._clustered(distances[grain], codes)} for grain in GRAINS}
+
+        tree, roles = grains[self.grain], roles_of([tokenized[index] for index in counted])
+        clusters, by_label = (
+            [most_central(distances[self.grain], np.flatnonzero(groups == group)) for group in range(count)]
+            for groups, count in ((tree["clusters"], tree["main"]), (codes, len(names)))
+        )
+        families = [
+            {
+                "size": len(members),
+                "labels": dict(sorted(Counter(names[code] for code in codes[members]).items())),
+                "medoid": counted[members[0]],
+                "circuit": circuits[members[0]],
+                "merged": merge([circuits[i] for i in members], [roles[i] for i in members], self.min_share),
+            }
+            for members in clusters
+        ]
+        return FamiliesResult.of(
+            self,
+            model,
+            tokenized,
+            _doubts(counts),
+            counts=counts,
+            counted=counted,
+            labels=labels,
+            label_names=names,
+            grains=grains,
+            clusters=families,
+            merged=merge(circuits, roles, self.min_share),
+            head_shares=_head_shares(model, circuits),
+            similarity=self._similarity(model, circuits, clusters, by_label),
+        )
+
+    def _correct_circuits(self, model: Model, prompts: list[Tokenized]) -> tuple[list[int], dict[int, dict[str, Any]]]:
+        """A prompt without an answer has its top prediction explained, and so counts."""
+        if self.correct == "contrast" and any(prompt.prompt.contrast is None for prompt in prompts):
+            raise InterpError("circuit-families.correct='contrast' needs a contrast for every prompt.")
+        traced = list(range(len(prompts)))
+        if self.correct != "any" and (self.circuit is None or isinstance(self.circuit, ACC)):  # a pass costs less
+            with FastProducts():
+                batches = (prompts[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(prompts), _PREDICTED_AT_ONCE))
+                predictions = [vars(one) for batch in batches for one in model.predict(batch)]
+            traced = [index for index in traced if self._is_correct(predictions[index])]
+        circuits = circuits_for(model, [prompts[index] for index in traced], self.circuit) if traced else []
+        found = dict(zip(traced, circuits, strict=True))
+        return [index for index in traced if self._is_correct(found[index]["prediction"])], found
+
+    def _is_correct(self, prediction: dict[str, Any]) -> bool:
+        if self.correct == "contrast":
+            return prediction["logit_diff"] > 0
+        return self.correct == "any" or prediction["answer_rank"] in (None, 1)
+
+    def _clustered(self, distances: Floats, codes: Codes) -> dict[str, Any]:
+        labels = int(codes.max()) + 1
+        tree = grow_tree(distances, self.clusters and min(self.clusters, len(codes)))
+        tests = None
+        if 1 < labels < len(codes):
+            draws = with_shuffles(codes, self.permutations, self.seed)
+            tests = {
+                "ari": against_null(adjusted_rand(tree.clusters, draws)),
+                # Each shuffle gets its own best cut too, so the choice is paid for.
+                "best_ari": against_null(
+                    np.max([adjusted_rand(cut, draws) for cut in highest_cuts(tree.linkage, labels)], 0)
+                ),
+                "separation": against_null(separation(distances, draws)),
+            }
+        return {**vars(tree), "tests": tests, "label_distances": mean_distances(distances, codes, labels)}
+
+    def _similarity(
+        self, model: Model, circuits: list[dict[str, Any]], clusters: list[Codes], by_label: list[Codes]
+    ) -> dict[str, Any]:
+        groups = {"clusters": clusters} | ({"labels": by_label} if 1 < len(by_label) <= _COMPARED_LABELS else {})
+        needed = sorted({int(i) for found in groups.values() for members in found for i in members[: self.members]})
+        drives: dict[int, Drives] = {}
+        with progress_bar(len(needed), "signals", "circuit") as bar:
+            for index in needed:
+                drives[index] = drives_of(model, circuits[index])
+                bar.update()
+        similarity: dict[str, Any] = {"labels": None, "medoids": None} | {
+            name: compare_groups([[drives[int(i)] for i in members[: self.members]] for members in found])
+            for name, found in groups.items()
+        }
+        if len(clusters) > 1:
+            ours, theirs = (drives[int(members[0])] for members in clusters[:2])
+            similarity["medoids"] = {
+                side: {
+                    "rows": ours[side].nodes,
+                    "columns": theirs[side].nodes,
+                    "cosines": cosines(ours[side], theirs[side]),
+                }
+                for side in SIDE_NAMES
+            }
+        return similarity
+
+
+def _head_shares(model: Model, circuits: list[dict[str, Any]]) -> Floats:
+    counts = np.zeros((model.n_layers, model.n_heads))
+    for circuit in circuits:
+        for head in {(node["layer"], node["head"]) for node in circuit["nodes"] if node["kind"] == "head"}:
+            counts[head] += 1
+    return counts / len(circuits)
+
+
+def _doubts(counts: list[dict[str, Any]]) -> list[str]:
+    """Of labels that had enough prompts until the wrong answers were left out."""
+    few = [f"{row['label']} ({row['counted']})" for row in counts if row["counted"] < _FEW <= row["prompts"]]
+    return [f"Few prompts count for {', '.join(few)}, so what is said of them rests on little."] if few else []

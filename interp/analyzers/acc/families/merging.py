@@ -1,0 +1,99 @@
+"""One graph for a task: many circuits merged by the role of each token."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from interp.analyzers.acc.circuit import Node
+from interp.engine import Tokenized
+
+_OTHER = "other"
+
+
+def roles_of(prompts: Sequence[Tokenized]) -> list[list[str]]:
+    """Each token's span, the narrowest if several hold it. Without spans, prompts of one length go by position."""
+    if not any(prompt.spans for prompt in prompts) and len(set(map(len, prompts))) == 1:
+        return [[f"[{position}]" for position in range(len(prompt))] for prompt in prompts]
+    found = []
+    for prompt in prompts:
+        roles = [_OTHER] * len(prompt)
+        roles[0], roles[-1] = "first", "END"
+        for name, positions in sorted(prompt.spans.items(), key=lambda item: -len(item[1])):
+            for position in positions:
+                roles[position] = name
+        found.append(roles)
+    return found
+
+
+def merge(circuits: Sequence[Mapping[str, Any]], roles: Sequence[Sequence[str]], min_share: float) -> dict[str, Any]:
+    """`nodes` and `edges` as in a circuit, where `dest` and `src` index `roles`.
+
+    An edge's weight is its mean over all the circuits, 0 where it is absent, and a node's attention its mean where it
+    is present. `share` is how many of the circuits have it. Rare edges are dropped, with whatever led only to them.
+    """
+    columns = _columns(roles)
+    attention: defaultdict[Node, list[float]] = defaultdict(list)
+    weights: defaultdict[Any, float] = defaultdict(float)
+    channels: defaultdict[Any, Counter[int]] = defaultdict(Counter)
+    seen: Counter[Any] = Counter()
+    for circuit, own in zip(circuits, roles, strict=True):
+        nodes = [
+            Node(n["layer"], n["kind"], n["head"], columns.index(own[n["dest"]]), columns.index(own[n["src"]]))
+            for n in circuit["nodes"]
+        ]
+        for node, saved in zip(nodes, circuit["nodes"], strict=True):
+            attention[node] += [] if saved["attention"] is None else [saved["attention"]]
+        used: defaultdict[Any, set[int]] = defaultdict(set)
+        for edge in circuit["edges"]:
+            key = (
+                nodes[edge["upstream"]],
+                None if edge["downstream"] is None else nodes[edge["downstream"]],
+                edge["side"],
+            )
+            weights[key] += edge["weight"] / len(circuits)
+            used[key].update(edge["channels"])
+        seen.update([*set(nodes), *used])
+        for key, found in used.items():
+            channels[key].update(found)
+
+    kept: dict[Node | None, None] = {None: None}
+    edges = []
+    for key in sorted(weights, key=lambda key: -float("inf") if key[1] is None else -key[1].layer):
+        if key[1] in kept and seen[key] >= min_share * len(circuits):
+            kept[key[0]] = None
+            edges.append(key)
+    nodes = sorted(filter(None, kept), key=lambda n: (n.layer, n.kind, n.head or 0, n.dest, n.src))
+    index: dict[Node | None, int] = {node: place for place, node in enumerate(nodes)}
+    return {
+        "roles": columns,
+        "nodes": [
+            {
+                **n._asdict(),
+                "attention": fmean(attention[n]) if attention[n] else None,
+                "share": seen[n] / len(circuits),
+            }
+            for n in nodes
+        ],
+        "edges": [
+            {
+                "upstream": index[key[0]],
+                "downstream": index.get(key[1]),
+                "side": key[2],
+                "weight": weights[key],
+                "channels": sorted(channel for channel, count in channels[key].items() if 2 * count >= seen[key]),
+                "share": seen[key] / len(circuits),
+            }
+            for key in edges
+        ],
+    }
+
+
+def _columns(roles: Sequence[Sequence[str]]) -> list[str]:
+    """In the order in which they usually come; the unnamed tokens stand before the last."""
+    places: defaultdict[str, list[float]] = defaultdict(list)
+    for own in roles:
+        for position, role in enumerate(own):
+            places[role].append((position + 1) / len(own))
+    ordered = sorted(places.keys() - {_OTHER}, key=lambda role: (fmean(places[role]), role))
+    return [*ordered[:-1], *([_OTHER] if _OTHER in places else []), *ordered[-1:]]

@@ -1,0 +1,71 @@
+"""Whether two circuits that use one head also drive it with the same signals."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from interp.analyzers.acc.carried import signals_of
+from interp.analyzers.acc.circuit import SIDE_NAMES, Side, component_name
+from interp.analyzers.acc.families.grains import Floats, counted_edges
+from interp.engine import Model
+
+
+@dataclass(frozen=True)
+class Drive:
+    """For one side of a circuit's firings: the sum of the signals into each, at unit length."""
+
+    nodes: list[int]
+    heads: list[str]
+    vectors: Floats
+
+
+Drives = dict[Side, Drive]
+
+
+def drives_of(model: Model, circuit: Mapping[str, Any]) -> Drives:
+    sums: dict[Side, defaultdict[int, Any]] = {side: defaultdict(float) for side in SIDE_NAMES}
+    inner = [index for index in counted_edges(circuit) if circuit["edges"][index]["downstream"] is not None]
+    for index, signal in signals_of(model, circuit, inner).items():
+        sums[signal.side][circuit["edges"][index]["downstream"]] += signal.written()[signal.position].cpu().numpy()
+    drives = {}
+    for side, found in sums.items():
+        vectors = np.array(list(found.values())).reshape(len(found), model.d_model)
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+        drives[side] = Drive(list(found), [component_name(circuit["nodes"][node]) for node in found], vectors)
+    return drives
+
+
+def cosines(ours: Drive, theirs: Drive) -> Floats:
+    return ours.vectors @ theirs.vectors.T
+
+
+def compare_groups(groups: Sequence[Sequence[Drives]]) -> dict[str, list[list[float | None]]]:
+    """`[group, group]`: the mean cosine between different circuits' firings of one head, and of different heads."""
+    tables: dict[str, list[list[float | None]]] = {"same_head": [], "other_heads": []}
+    for ours in groups:
+        row = [[_pair(a, b) for a in ours for b in theirs if a is not b] for theirs in groups]
+        for column, table in enumerate(tables.values()):
+            table.append([_mean([pair[column] for pair in pairs]) for pairs in row])
+    return tables
+
+
+def _pair(ours: Drives, theirs: Drives) -> tuple[float | None, float | None]:
+    """Each shared head counts once on each side, however often it fires."""
+    same, other = [], []
+    for side in SIDE_NAMES:
+        table, (rows, columns) = (
+            cosines(ours[side], theirs[side]),
+            (np.array(x[side].heads, str) for x in (ours, theirs)),
+        )
+        same += [table[np.ix_(rows == head, columns == head)].mean() for head in np.intersect1d(rows, columns)]
+        other += table[rows[:, None] != columns].tolist()
+    return _mean(same), _mean(other)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -1,0 +1,183 @@
+"""Families of circuits: who counts, the tree, its tests, the medoids, and the merged graph."""
+
+from typing import Any
+
+import numpy as np
+
+from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.acc.families.grains import GRAINS, Floats, Grain, jaccard_distances
+from interp.analyzers.acc.traced import TracedCircuit, explorer
+from interp.analyzers.acc.view import traced
+from interp.analyzers.result import Result
+from interp.errors import InterpError
+from interp.report import Block, Dendrogram, Fold, Heatmap, Note, Table, number
+
+_FIRINGS, _PAIRED_LABELS = 12, 8
+_CORRECT = {"top": "the answer is the top prediction", "contrast": "the answer beats its contrast"}
+
+
+class FamiliesResult(Result):
+    """`counted` lists the prompts that everything else is about, and `to_frame()` has one row for each prompt."""
+
+    def distances(self, grain: Grain | None = None) -> Floats:
+        """Jaccard distances `[counted, counted]`; by default at the grain of the clusters."""
+        if (grain := grain or self.settings["grain"]) not in GRAINS:
+            raise InterpError(f"A grain is {', '.join(map(repr, GRAINS))}, not {grain!r}.")
+        return jaccard_distances(self["grains"][grain]["sets"])
+
+    def medoid(self, cluster: int = 0) -> TracedCircuit:
+        """The circuit nearest to the rest of its cluster."""
+        found = self._cluster(cluster)
+        label = f"cluster {cluster}, {self['labels'][found['medoid']]}: "
+        return traced(found["circuit"], self.prompts[found["medoid"]]["tokens"], label)
+
+    def merged(self, cluster: int | None = None) -> TracedCircuit:
+        """The graph of the whole task, or of one cluster, over the roles of the tokens."""
+        graph = self["merged"] if cluster is None else self._cluster(cluster)["merged"]
+        title = f"all {len(self['counted'])} circuits" if cluster is None else f"cluster {cluster}"
+        return TracedCircuit(graph, graph["roles"], f"{title}, merged", "the answer", roles=True)
+
+    def records(self) -> list[dict[str, Any]]:
+        clusters = dict(zip(self["counted"], self._tree["clusters"], strict=True))
+        medoids = {cluster["medoid"] for cluster in self["clusters"]}
+        return [
+            {
+                "prompt": index,
+                "text": "".join(prompt["tokens"]),
+                "label": label,
+                "counted": index in clusters,
+                "cluster": clusters.get(index),
+                "medoid": index in medoids,
+            }
+            for index, (prompt, label) in enumerate(zip(self.prompts, self["labels"], strict=True))
+        ]
+
+    def findings(self) -> list[Block]:
+        clusters = range(len(self["clusters"]))
+        medoids = [self.medoid(cluster) for cluster in clusters]
+        merged = [self.merged(), *(self.merged(cluster) for cluster in clusters)]
+        shares = self["head_shares"]
+        rows, columns = ([*map(str, range(count))] for count in np.shape(shares))
+        return [
+            self._counts(),
+            *self._tests(),
+            self._dendrogram(),
+            self._clusters(),
+            *self._overlaps(),
+            self._cosines("clusters", [f"cluster {cluster}" for cluster in clusters]),
+            explorer(medoids, 1 if len(medoids) > 1 else None, "The medoids"),
+            *self._firings(medoids),
+            explorer(merged, title="Merged by the roles of the tokens, with mean weights"),
+            Fold("How many circuits use each head", [Heatmap(shares, rows, columns, "layer \\ head", limit=1)]),
+        ]
+
+    @property
+    def _tree(self) -> dict[str, Any]:
+        return self["grains"][self.settings["grain"]]
+
+    def _cluster(self, cluster: int) -> dict[str, Any]:
+        if cluster not in range(count := len(self["clusters"])):
+            raise InterpError(f"The clusters are 0 to {count - 1}, not {cluster!r}.")
+        return self["clusters"][cluster]
+
+    def _counts(self) -> Table:
+        keys, rule = ["prompts", "correct", "counted"], _CORRECT.get(self.settings["correct"])
+        rows = [[row["label"], *(str(row[key]) for key in keys)] for row in self["counts"]]
+        caption = f"Correct: {rule}. " if rule else "Wrong answers were not left out. "
+        title = f"{len(self['counted'])} of {len(self.prompts)} prompts count"
+        return Table(["label", *keys], rows, title, caption + "Counted: those whose circuit has a head or an MLP.")
+
+    def _tests(self) -> list[Block]:
+        if self._tree["tests"] is None:
+            return [Note("The clusters are not compared with anything: that needs two `labels`, one of them repeated.")]
+
+        names = {"ari": "ARI at the cut", "best_ari": "ARI at the best cut", "separation": "gap"}
+        rows = []
+        for grain in GRAINS:
+            for key, name in names.items():
+                test, spec = self["grains"][grain]["tests"][key], ".3f" if key == "separation" else ".2f"
+                null = f"{number(test['null_low'], spec)} to {number(test['null_high'], spec)}"
+                rows.append([grain * (key == "ari"), name, number(test["value"], spec), null, number(test["p"], ".3f")])
+        caption = (
+            "ARI: the adjusted Rand index of the clusters and the labels. The cut is chosen without the labels, and "
+            "the best cut with them. Gap: the mean distance between labels minus that within them. Shuffled: the "
+            f"middle 95% over {self.settings['permutations']:,} permutations of the labels, each with its own best cut."
+        )
+        return [
+            Table(["grain", "figure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption)
+        ]
+
+    def _dendrogram(self) -> Dendrogram:
+        labels, title = [self["labels"][index] for index in self["counted"]], f"By their {self.settings['grain']}"
+        caption = (
+            "Average linkage, with the cut dashed. Below it are each prompt's label, and the distances in that order."
+        )
+        return Dendrogram(
+            self._tree["linkage"], self.distances(), labels, self._tree["cut"], "Jaccard distance", title, caption
+        )
+
+    def _clusters(self) -> Table:
+        rows = [
+            [
+                str(index),
+                str(cluster["size"]),
+                ", ".join(f"{count} {label}" for label, count in cluster["labels"].items()),
+                f"{cluster['medoid']}: {''.join(self.prompts[cluster['medoid']]['tokens'])[-100:]}",
+            ]
+            for index, cluster in enumerate(self["clusters"])
+        ]
+        strays = len(self["counted"]) - sum(cluster["size"] for cluster in self["clusters"])
+        caption = f"{strays} more prompt(s) lie on branches with under 5% of them." if strays else ""
+        return Table(["cluster", "prompts", "labels", "medoid"], rows, "Clusters", caption)
+
+    def _overlaps(self) -> list[Block]:
+        names = self["label_names"]
+        if not 1 < len(names) <= _PAIRED_LABELS:
+            return []
+        tables, signals = [self["grains"][grain]["label_distances"] for grain in GRAINS], self["similarity"]["labels"]
+        rows = [
+            [
+                name,
+                *(number(None if table[a][b] is None else 1 - table[a][b]) for table in tables),
+                *(number(signals[key][a][b]) for key in ("same_head", "other_heads")),
+            ]
+            for name, a, b in _pairs(names)
+        ]
+        caption = (
+            "The first three are the mean Jaccard overlap of two circuits, which is 1 minus their distance. The last "
+            f"two are the mean cosine of the signals into one head, and into different heads, in each label's "
+            f"{self.settings['members']} most central circuits."
+        )
+        return [
+            Table(["labels", *GRAINS, "same head", "other heads"], rows, "Overlap within and between labels", caption)
+        ]
+
+    def _cosines(self, groups: str, names: list[str]) -> Table:
+        found = self["similarity"][groups]
+        rows = [
+            [name, *(number(found[key][a][b]) for key in ("same_head", "other_heads"))] for name, a, b in _pairs(names)
+        ]
+        caption = "The mean cosine of the summed signals into two firings, in each cluster's most central circuits."
+        return Table(["", "same head", "other heads"], rows, "Signals within and between clusters", caption)
+
+    def _firings(self, medoids: list[TracedCircuit]) -> list[Block]:
+        maps: list[Block] = []
+        for side, table in (self["similarity"]["medoids"] or {}).items():
+            rows, columns = (
+                [node for node in medoid.main_firings() if node in table[axis]][:_FIRINGS]
+                for medoid, axis in zip(medoids, ("rows", "columns"), strict=False)
+            )
+            rows, columns = sorted(rows), sorted(columns)
+            values = [
+                [table["cosines"][table["rows"].index(r)][table["columns"].index(c)] for c in columns] for r in rows
+            ]
+            ours = [medoids[0].node_name(node).removeprefix("head ") for node in rows]
+            theirs = [medoids[1].head_label(node) for node in columns]
+            if rows and columns:
+                maps.append(Heatmap(values, ours, theirs, "0 \\ 1", f"Into the {SIDE_NAMES[side]}", limit=1))
+        return [Fold("Cosines between the signals of the first two medoids' main firings", maps)] if maps else []
+
+
+def _pairs(names: list[str]) -> list[tuple[str, int, int]]:
+    within = [(f"within {name}", a, a) for a, name in enumerate(names)]
+    return within + [(f"{names[a]} and {names[b]}", a, b) for a in range(len(names)) for b in range(a + 1, len(names))]

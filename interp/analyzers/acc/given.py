@@ -1,0 +1,72 @@
+"""The circuits that a study starts from: those of a result or a file, or else traced now."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from interp.analyzers.acc.analyzer import ACC
+from interp.analyzers.acc.traced import TracedCircuit
+from interp.analyzers.acc.view import CircuitsResult
+from interp.analyzers.result import Result
+from interp.engine import Model, Tokenized
+from interp.errors import InterpError
+from interp.store import read_results
+
+
+def refuse_edits(model: Model, name: str) -> None:
+    if model.edits:
+        raise InterpError(
+            f"{name} studies circuits of the bare model, so it cannot run with {model.edits[0]!r} active. Run it "
+            "outside the `with model.edit(...)` block."
+        )
+
+
+def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list[dict[str, Any]]:
+    """One for each prompt. `given` is a result, its file, an `ACC` to trace with, or None for the default one."""
+    if given is None or isinstance(given, ACC):
+        return (given or ACC()).run(model, [prompt.prompt for prompt in prompts])["circuits"]
+    result = as_result(given)
+    if (theirs := result.model.get("name")) != model.name:
+        raise InterpError(f"These circuits were traced on {theirs}, not on {model.name}. Trace them again.")
+    by_tokens: dict[tuple[int, ...], list[dict[str, Any]]] = {}
+    for circuit in result["circuits"]:
+        by_tokens.setdefault(tuple(circuit["token_ids"]), []).append(circuit)
+    found = []
+    for prompt in prompts:
+        answers = model.answers(prompt)
+        fitting = [
+            circuit
+            for circuit in by_tokens.get(tuple(prompt.ids), [])
+            if not answers.answer
+            or (circuit["prediction"]["answer_ids"], circuit["prediction"]["contrast_ids"])
+            == (answers.answer, answers.contrast)
+        ]
+        if not fitting:
+            raise InterpError(
+                f"The given circuits have none for the prompt {prompt} with this answer and contrast. Give the prompts "
+                "that were traced, or leave the circuits out to trace them now."
+            )
+        found.append(fitting[0])
+    return found
+
+
+def as_result(given: Any) -> CircuitsResult:
+    results = [given]
+    if isinstance(given, str | os.PathLike):
+        results = [Result.from_dict(saved) for saved in read_results(given)]
+    for result in results:
+        if isinstance(result, CircuitsResult):
+            return result
+    held = " and ".join(
+        f"a result of {r.analyzer}" if isinstance(r, Result) else f"a {type(r).__name__}" for r in results
+    )
+    raise InterpError(f"Circuits come from a result of acc, or its JSON file. This is {held}.")
+
+
+def chosen_edges(circuit: dict[str, Any], edges: int | list[int] | None, top: int | None, prompts: int) -> list[int]:
+    """Those that were named, or else the `top` that lead most strongly to the output."""
+    if edges is None:
+        return TracedCircuit(circuit, [], "", "").main_edges()[:top]
+    if prompts > 1:
+        raise InterpError(f"`edges` are indexes into one circuit, but there are {prompts} prompts. Use `top`.")
+    return [edges] if isinstance(edges, int) else list(dict.fromkeys(edges))

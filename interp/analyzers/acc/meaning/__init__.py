@@ -1,0 +1,1 @@
+"""What the signals of a circuit respond to."""

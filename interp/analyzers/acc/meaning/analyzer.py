@@ -1,0 +1,139 @@
+"""The settings of a study of signals, and the steps from edges to scored descriptions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from interp.analyzers.acc.carried import Signal, signals_of
+from interp.analyzers.acc.given import chosen_edges, circuits_for, refuse_edits
+from interp.analyzers.acc.meaning.explainers import Writer, as_writer
+from interp.analyzers.acc.meaning.pairs import Examples, Sample, find_examples
+from interp.analyzers.acc.meaning.projection import project
+from interp.analyzers.acc.meaning.rules import Rule, learn_rule
+from interp.analyzers.acc.meaning.scoring import score_calls, significant
+from interp.analyzers.acc.meaning.view import SignalsResult
+from interp.analyzers.windows import Corpus
+from interp.engine import Model, Prompt
+from interp.errors import InterpError, first_line
+from interp.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What a circuit's signals respond to: top token pairs in a corpus, a vocabulary projection and a description."""
+
+    corpus: Any = None
+    """A file, a table or a list of texts. Without one there is only the projection."""
+    circuit: Any = None
+    """A result of acc, its file, or an `ACC` to trace with; by default the prompts are traced."""
+    top: int | None = 8
+    """How many edges of each circuit: those that lead most strongly to the output. None: all."""
+    edges: int | list[int] | None = None
+    """The edges to study, instead of the `top` ones."""
+    explainer: Any = None
+    """A chat model, its name, or a function from a request to a reply. By default a rule is learnt instead."""
+    judge: Any = None
+    """The same, to apply descriptions to unseen examples; by default the explainer."""
+    examples: int = 20
+    """Top pairs, and as many random ones, to describe from; and as many again to score on."""
+    window: int = 32
+    max_tokens: int | None = 32768
+    """Stop reading the corpus after this many."""
+    seed: int = 0
+
+    name: ClassVar[str] = "signals"
+    result_type: ClassVar[type] = SignalsResult
+
+    def __post_init__(self) -> None:
+        rules = {
+            "top is at least 1": self.top is None or self.top >= 1,
+            "examples is at least 2": self.examples >= 2,
+            "window is at least 3": self.window >= 3,
+            "max_tokens is at least 1": self.max_tokens is None or self.max_tokens >= 1,
+            "explainer and judge need a corpus": self.corpus is not None or self.explainer is self.judge is None,
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule in (rule for rule, kept in rules.items() if not kept):
+            raise InterpError(f"signals.{rule}.")
+
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> SignalsResult:
+        refuse_edits(model, self.name)
+        tokenized = model.tokenize(prompts)
+        explainer = None if self.explainer is None else as_writer(self.explainer, "explainer")
+        judge = explainer if self.judge is None else as_writer(self.judge, "judge")
+        width = min(self.window, model.vocabulary.context or self.window)
+        corpus = None if self.corpus is None else Corpus(model, self.corpus, width, self.max_tokens)
+        windows = [] if corpus is None else [window for batch in corpus.batches() for window in batch]
+
+        circuits, random = circuits_for(model, tokenized, self.circuit), np.random.default_rng(self.seed)
+        signals, records = [], []
+        for index, circuit in enumerate(circuits):
+            edges = chosen_edges(circuit, self.edges, self.top, len(circuits))
+            for edge, signal in signals_of(model, circuit, edges).items():
+                signals.append(signal)
+                records.append({"prompt": index, "edge": edge, "vocabulary": project(model, signal, random)})
+        read, cautions = None, []
+        if corpus is not None and signals:
+            examples = find_examples(model, signals, windows, self.examples, self.seed)
+            for record, found in zip(records, examples, strict=True):
+                record |= {**vars(found), "description": None, "score": None, "control": None}
+            cautions = self._describe(records, signals, examples, explainer, judge)
+            read = {key: getattr(corpus, key) for key in ("rows", "tokens", "complete")} | {"window": width}
+        return SignalsResult.of(self, model, tokenized, cautions, signals=records, corpus=read, circuits=circuits)
+
+    def _describe(
+        self,
+        records: list[dict[str, Any]],
+        signals: list[Signal],
+        examples: list[Examples],
+        explainer: Writer | None,
+        judge: Writer | None,
+    ) -> list[str]:
+        """Fills in the records, and returns cautions."""
+        cautions, descriptions = [], []
+        try:
+            with progress_bar(2 * len(records), "describe", "step") as bar:
+                for record, found in zip(records, examples, strict=True):
+                    description = learn_rule(found.shown) if explainer is None else explainer.describe(found.shown.top)
+                    descriptions.append(description)
+                    record["description"] = description and str(description)
+                    bar.update()
+                for index, (record, found) in enumerate(zip(records, examples, strict=True)):
+                    other = _other(index, signals, descriptions)
+                    for key, description in (("score", descriptions[index]), ("control", other)):
+                        record[key] = description and self._score(description, found.held_out, judge)
+                    bar.update()
+        except Exception as error:  # the user's function may call a service, and the search of the corpus was long
+            if explainer is judge is None:
+                raise
+            cautions.append(f"Describing stopped early, and the examples are kept: {first_line(error)}")
+        for key in ("score", "control"):
+            for record, passed in zip(records, significant([record[key] for record in records]), strict=True):
+                record[key] = record[key] and record[key] | {"significant": passed}
+        if unread := sum(record[key]["unread"] for record in records for key in ("score", "control") if record[key]):
+            cautions.append(f"{unread} of the judge's replies began with neither yes nor no, and count as no.")
+        if (count := len(examples[0].shown.top)) < self.examples:
+            cautions.append(f"The corpus is short: each sample has {count} examples, not {self.examples}.")
+        return cautions
+
+    def _score(self, description: Rule | str, sample: Sample, judge: Writer | None) -> dict[str, Any]:
+        examples = [*sample.top, *sample.random]
+        order = np.random.default_rng(self.seed).permutation(len(examples))  # so that its place gives nothing away
+        shuffled = [examples[index] for index in order]
+        calls: Sequence[bool | None]
+        if judge is None:
+            assert isinstance(description, Rule)
+            calls = [*map(description, shuffled)]
+        else:
+            calls = judge.judge(str(description), shuffled)
+        calls = [calls[index] for index in order.argsort()]
+        return score_calls(calls[: len(sample.top)], calls[len(sample.top) :])
+
+
+def _other(index: int, signals: list[Signal], descriptions: list[Rule | str | None]) -> Rule | str | None:
+    """The control: the next description of a signal that another head reads."""
+    heads = [(signal.form.layer, signal.form.head) for signal in signals]
+    later = [*range(index + 1, len(signals)), *range(index)]
+    return next((descriptions[i] for i in later if descriptions[i] and heads[i] != heads[index]), None)
