@@ -38,7 +38,6 @@ def fit(
 ) -> None:
     """Fit a probe, or another artifact, to data and save it."""
     from interp.analyzers.artifact import check_folder
-    from interp.store import is_store
 
     # Whatever can be wrong without the model is found before it is loaded.
     if not data.expanduser().exists():
@@ -47,13 +46,20 @@ def fit(
     loading, typed = options.split_settings(settings)
     analyzer, renamed = _configured(name, typed), options.split_columns(columns)
     flags = {"device": device, "dtype": dtype, "bos": bos, "revision": revision}
-    if model is None and is_store(data):
+    if model is None and _holds_activations(data):
         if loading or any(value is not None for value in flags.values()):
-            raise InterpError("A store is fitted without a model, so to set one's options, name it with --model.")
+            raise InterpError("Stored activations need no model, so to set one's options, name it with --model.")
         handle = None
     else:
         handle = options.load_model(model or options.DEFAULT_MODEL, loading, **flags)
     _deliver(replace(interp.fit(handle, data, analyzer, columns=renamed), analyzer=name), out, json, html)
+
+
+def _holds_activations(data: Path) -> bool:
+    from interp.store import is_store
+    from interp.store.artifacts import is_artifact
+
+    return is_store(data) or is_artifact(data) or data.suffix.lower() in (".npy", ".npz", ".safetensors")
 
 
 def _check_outputs(data: Path, out: Path, *files: Path) -> None:

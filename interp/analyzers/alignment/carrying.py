@@ -1,0 +1,177 @@
+"""`interp fit carry`: a steering direction of one model, carried through an alignment and tried in the other."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from jaxtyping import Float
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from interp.analyzers.alignment.pair.fitted import FittedAlignment
+from interp.analyzers.alignment.reading.features import titled
+from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.data import Data, needed
+from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
+from interp.errors import InterpError
+from interp.inputs import USUAL_NAMES
+from interp.progress import progress_bar
+from interp.report import Block, Note, Table, number, percent
+from interp.report.estimates import with_interval
+from interp.stats.estimates import estimate_mean
+
+_CONTROLS = {"random": "random directions", "random_maps": "random rotations in place of the map"}
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class CarriedDirection(Artifact):
+    """`with model.edit(carried):` adds it from the prompt's last token onward, as a `contrast` does."""
+
+    strength: float | None = None
+    """By default the one that it was tried at."""
+
+    def with_strength(self, strength: float) -> Self:
+        return replace(self, strength=strength)
+
+    @property
+    def vector(self) -> Float[Tensor, "d"]:
+        return self.tensors["vector"].clone()
+
+    def edits(self, model: Model) -> list[Add]:
+        self.check(model)
+        strength = self.settings["strength"] if self.strength is None else self.strength
+        added = Add(self["site"], self.vector, strength)
+        return [replace(added, at=-1), replace(added, tokens="generated")]
+
+    def findings(self) -> list[Block]:
+        rows = [
+            [name, with_interval(self[key]["shift"], "+.2f"), number(self[key]["kl"], ".3f"), ""]
+            for key, name in (("carried", "carried direction"), ("opposite", "its opposite"))
+        ]
+        for key, name in _CONTROLS.items():
+            shifts, found = self[key]["shifts"], self[key]
+            spread = f"from {min(shifts):+.2f} to {max(shifts):+.2f}"
+            rows.append([f"{len(shifts)} {name}", spread, number(found["kl"], ".3f"), number(found["p"], ".3f")])
+        return [
+            Note(
+                f"From {titled(self['source'])} to {self['site']}, at strength {self.settings['strength']:g}. The map "
+                f"has a held-out displacement of {self['displacement']:.2f}, and its {self['rank']} components hold "
+                f"{percent(self['kept'])} of the direction's squared length."
+            ),
+            Table(
+                ["added", "change in logit difference", "KL, nats", "p"],
+                rows,
+                f"On {self['prompts']:,} prompts",
+                "Answer minus contrast, with a 95% interval over prompts. The controls have the carried direction's "
+                "length, and p is the share of them, and itself, that shift the answer as far. KL is how far the whole "
+                "next-token distribution moves.",
+            ),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carry:
+    """Carries a `direction` through an `alignment` into this model, and tries it beside random ones."""
+
+    alignment: Any
+    """A fitted alignment whose target is this model, or its folder."""
+    direction: Any
+    """A vector at the alignment's source site, a .npy file of one, or a fitted `contrast` or its folder."""
+    strength: float = 1.0
+    controls: Annotated[int, Field(ge=1)] = 20
+    """Of each kind."""
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "carry"
+    artifact_type: ClassVar[type] = CarriedDirection
+
+    def fit(self, model: Model | None, data: Any) -> CarriedDirection:
+        model, (alignment, direction) = needed(model, "to try a direction"), self._opened()
+        alignment.check_target(model)
+        if alignment["target"]["fingerprint"] is None:
+            raise InterpError(
+                "This alignment's target is a matrix, so its site in the model is not known. Use `carry`."
+            )
+        site, prompts = alignment["target"]["site"], model.tokenize(_prompts(Data.of(data)))
+        vector = alignment.carry(direction).float()
+        if direction.ndim != 1 or not vector.any():
+            raise InterpError("`direction` is one vector [d], of which the map must keep something.")
+        generator, (start, end) = torch.Generator().manual_seed(self.seed), alignment.whitenings()
+        # A random rotation turns a whitened vector into a random one of its length.
+        drawn = {
+            "random": torch.randn(self.controls, len(vector), generator=generator),
+            "random_maps": end.out_of(torch.randn(self.controls, start.rank, generator=generator).double(), False),
+        }
+        controls = [one.float() * (vector.norm() / one.norm().float()) for one in torch.cat([*drawn.values()])]
+        shifts, divergences = _effects(model, prompts, site, self.strength * torch.stack([vector, -vector, *controls]))
+        metrics: dict[str, Any] = {
+            key: {"shift": estimate_mean(shifts[row], seed=self.seed), "kl": divergences[row]}
+            for row, key in enumerate(("carried", "opposite"))
+        }
+        for key, own, moved in zip(drawn, shifts[2:].mean(1).chunk(2), divergences[2:].chunk(2), strict=True):
+            p = (1 + int((own >= shifts[0].mean()).sum())) / (1 + len(own))
+            metrics[key] = {"shifts": own, "kl": moved.mean(), "p": p}
+        beaten = [name for key, name in _CONTROLS.items() if metrics[key]["shifts"].max() >= shifts[0].mean()]
+        return CarriedDirection.of(
+            replace(self, alignment=alignment, direction=direction),
+            model,
+            sites=[site, "resid_post.-1"],
+            metrics=metrics
+            | {"kept": alignment.kept(direction), "prompts": len(prompts)}
+            | {key: alignment[key] for key in ("displacement", "rank")},
+            tensors={"vector": vector},
+            cautions=[f"One of the {name} shifts the answer as far as the carried direction." for name in beaten[:1]],
+            site=site,
+            source=alignment["source"],
+        )
+
+    def _opened(self) -> tuple[FittedAlignment, Tensor]:
+        alignment, direction = self.alignment, self.direction
+        if isinstance(alignment, str | os.PathLike):
+            alignment = Artifact.open(alignment)
+        if not isinstance(alignment, FittedAlignment):
+            raise InterpError("`alignment` is what `interp fit alignment` made, or its folder.")
+        if isinstance(direction, str | os.PathLike) and not is_matrices(direction):
+            direction = Artifact.open(direction)
+        elif isinstance(direction, str | os.PathLike):
+            direction, *more = read_arrays(direction).values()
+            if more:
+                raise InterpError(f"{self.direction} holds {1 + len(more)} arrays, and `direction` is one vector.")
+        return alignment, alignment.vectors(direction)
+
+
+def _prompts(data: Data) -> list[Prompt]:
+    prompts = []
+    for row in data.rows({"text": USUAL_NAMES["text"], "answer": (), "contrast": ()}):
+        if not all(isinstance(row.values.get(name), str | list) for name in ("answer", "contrast")):
+            raise InterpError(
+                f"{row.where} needs an 'answer', which the direction should favour, and a 'contrast', both as text."
+            )
+        prompts.append(Prompt(**row.values))
+    return prompts
+
+
+def _effects(
+    model: Model, prompts: Sequence[Tokenized], site: str, vectors: Float[Tensor, "vector d"]
+) -> tuple[Float[Tensor, "vector prompt"], Float[Tensor, "vector"]]:
+    """The change in each prompt's logit difference, and the mean KL from the unsteered next-token distribution."""
+    answers = [model.answers(prompt) for prompt in prompts]
+
+    def run() -> tuple[Tensor, Tensor]:
+        with FastProducts():
+            logits = model.capture(prompts, "logits", at=-1, to="cpu")["logits"]
+        gaps = [summarise(model, own, row).logit_diff for own, row in zip(answers, logits, strict=True)]
+        return torch.tensor(gaps, dtype=torch.float64), logits.double().log_softmax(-1)
+
+    (usual, before), shifts, divergences = run(), [], []
+    with progress_bar(len(vectors), "directions", "") as bar:
+        for vector in vectors:
+            with model.edit(Add(site, vector, at=-1)):
+                gaps, after = run()
+            shifts.append(gaps - usual)
+            divergences.append((before.exp() * (before - after)).nansum(-1).mean())
+            bar.update()
+    return torch.stack(shifts), torch.stack(divergences)

@@ -1,0 +1,113 @@
+"""Trains an adapter and its head on cached features. Neither model is run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.analyzers.alignment.casting.adapter import Adapter, relational_loss
+from interp.analyzers.alignment.reading.features import Matrix
+from interp.analyzers.alignment.whitening import Whitening
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+Task = Callable[[Matrix, Int[Tensor, "item"]], Tensor]
+"""A loss, from a batch's output features and its rows."""
+_WARM_UP, _DECAY, _CLIP = 0.2, 0.05, 1.0
+"""The paper's."""
+
+
+@dataclass(frozen=True)
+class Training:
+    fusion: bool
+    hidden: int
+    steps: int
+    batch_size: int
+    learning_rate: float
+    task: Task | None
+    seed: int
+
+    def __call__(self, h: Matrix, u: Matrix, own: Whitening, theirs: Whitening) -> tuple[Adapter, list[float]]:
+        """The adapter for the target's `h` from the source's `u`, and the relational loss at each step.
+
+        Features are trained on in units of their own size, so that one learning rate suits every model. The sizes
+        are then folded into the weights.
+        """
+        spread, source_size = float(h.var(0).mean().sqrt()), float(u.square().mean().sqrt())
+        size, generator = float(h.square().mean().sqrt()), torch.Generator().manual_seed(self.seed)
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            weights = self._initial(h.shape[1], u.shape[1], own, spread, generator)
+            # The gate is left out of the decay, as gains usually are, and so is the head, which starts as a whitening.
+            groups = [
+                [w for name, w in weights.items() if (name in ("gate", "head", "mixing")) == kept]
+                for kept in (False, True)
+            ]
+            optimiser = torch.optim.AdamW(
+                [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}],
+                self.learning_rate,
+                weight_decay=_DECAY,
+                fused=True,
+            )
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
+            unit = Adapter.stored(weights | {"mean": own.mean.float()})
+            teacher, losses = theirs(u).float(), []
+            with progress_bar(self.steps, "casting", "step") as bar:
+                for _ in range(self.steps):
+                    rows = torch.randperm(len(h), generator=generator)[: self.batch_size]
+                    batch = h[rows]
+                    change = unit.change(batch / size, u[rows] / source_size)
+                    output = ((batch - unit.mean) / spread + change) @ (weights["mixing"] @ unit.head).T
+                    relational = relational_loss(output, teacher[rows])
+                    optimiser.zero_grad()
+                    self._total(relational, output, rows).backward()
+                    torch.nn.utils.clip_grad_norm_(weights.values(), _CLIP)
+                    optimiser.step()
+                    schedule.step()
+                    losses.append(float(relational.detach()))
+                    bar.update()
+        done = Adapter.stored({name: tensor.detach() for name, tensor in unit.tensors().items()})
+        value = None if done.value is None else done.value / source_size
+        return replace(
+            done,
+            up=done.up / size,
+            down=done.down * spread,
+            head=weights["mixing"].detach() @ done.head / spread,
+            value=value,
+        ), losses
+
+    def _initial(
+        self, width: int, source_width: int, own: Whitening, spread: float, generator: torch.Generator
+    ) -> dict[str, Tensor]:
+        """The gate is shut, so the adapter starts as the target itself."""
+        shapes = {"up": (self.hidden, width), "down": (width, self.hidden)}
+        shapes |= {"value": (self.hidden, source_width)} if self.fusion else {}
+        weights = {
+            name: torch.randn(shape, generator=generator) / math.sqrt(shape[1]) for name, shape in shapes.items()
+        }
+        weights |= {"gate": torch.zeros(width), "head": (own.basis * (spread / own.scale)).T.float().contiguous()}
+        # The head is trained as `mixing @ head`. Steps in `head` alone hardly reach directions of small variance.
+        weights["mixing"] = torch.eye(own.rank)
+        return {name: weight.requires_grad_() for name, weight in weights.items()}
+
+    def _rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine."""
+        rising = max(round(_WARM_UP * self.steps), 1)
+        if step < rising:
+            return (step + 1) / rising
+        return (1 + math.cos(math.pi * (step - rising) / max(self.steps - rising, 1))) / 2
+
+    def _total(self, relational: Tensor, output: Tensor, rows: Tensor) -> Tensor:
+        loss = relational
+        if self.task is not None:
+            own = self.task(output, rows)
+            if not isinstance(own, Tensor) or own.ndim or not own.requires_grad:
+                raise InterpError(
+                    "`task(features, rows)` must return one number, as a tensor computed from `features`."
+                )
+            loss = loss + own
+        if not loss.isfinite():
+            raise InterpError("The loss is no longer finite. Lower `learning_rate`, or check the `task`.")
+        return loss

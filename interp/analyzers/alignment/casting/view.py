@@ -1,0 +1,55 @@
+"""The report of a cast."""
+
+from interp.analyzers.alignment.reading.features import titled
+from interp.analyzers.artifact import Artifact
+from interp.report import Block, Curve, Curves, Note, Table, number
+from interp.report.estimates import with_interval
+
+_ROWS = {
+    "cast": "cast, with its head",
+    "adapter": "its adapter alone",
+    "target": "target alone",
+    "whitened": "target, whitened",
+    "ridge": "ridge map to the source",
+    "shuffled": "cast of a shuffled cache",
+    "concatenated": "both, concatenated",
+    "source": "source",
+}
+
+
+def cast_report(fitted: Artifact) -> list[Block]:
+    metrics, items, measure = fitted.metrics, fitted["items"], fitted["measure"]
+    shared = f"source's {metrics['k']} neighbours found"
+    header = ["", "accuracy" if measure == "accuracy" else shared, "gain over the target"]
+    also = measure == "accuracy" and "neighbours" in metrics
+    rows = [
+        [
+            name,
+            with_interval(metrics[measure][key], ".3f"),
+            "" if key == "target" else with_interval(metrics[f"{measure}_gain"][key], "+.3f"),
+            *([number(metrics["neighbours"][key]["value"], ".3f")] if also else []),
+        ]
+        for key, name in _ROWS.items()
+        if key in metrics[measure]
+    ]
+    how = (
+        "Accuracy is how often an item's nearest other held-out item, by cosine, has its label."
+        if measure == "accuracy"
+        else "With classes in a column 'label', nearest-neighbour accuracy is reported too."
+    )
+    lead = f"The cast minus ridge is {with_interval(metrics['lead']['ridge'], '+.3f')}. Intervals are 95%, over items."
+    held = "that the shadow lacks, so the source has no score" if items["outside"] else "that training never saw"
+    tasked = (
+        " Both casts were also trained on the task, and the other rows were not." if fitted.settings["task"] else ""
+    )
+    steps = list(range(1, len(fitted["losses"]["cast"]) + 1))
+    curves = [Curve(_ROWS[key], steps, losses, control=key != "cast") for key, losses in fitted["losses"].items()]
+    return [
+        Note(f"{titled(fitted['source'])}, cast into {titled(fitted['target'])} by {fitted.settings['method']}."),
+        Note(
+            f"Trained on {items['fit']:,} cached items, paired by {items['paired_by']}, with a head of width "
+            f"{metrics['rank']}. Scored on {items['held_out']:,} items {held}.{tasked}"
+        ),
+        Table([*header, *([shared] if also else [])], rows, "Held-out nearest neighbours", f"{how} {lead}"),
+        Curves(curves, "step", "relational loss, nats", "Training"),
+    ]

@@ -1,0 +1,146 @@
+"""`interp fit hierarchy`: whether what a child concept adds to its parent is orthogonal to that parent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Float
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from interp.analyzers.alignment.cosines import Samples, centroids, cosine, estimates
+from interp.analyzers.alignment.reading.features import Features, titled
+from interp.analyzers.alignment.reading.pairing import paired
+from interp.analyzers.alignment.reading.sources import Pool, open_features, requests_for
+from interp.analyzers.alignment.reading.splitting import column
+from interp.analyzers.artifact import Artifact
+from interp.engine import Model
+from interp.errors import InterpError, suggest
+from interp.report import Block, Note, Table
+from interp.report.estimates import with_interval
+
+_COSINES = {
+    "child_parent": "cos(c, p)",
+    "child_sibling": "cos(c, c')",
+    "variation_parent": "cos(c - p, p)",
+    "variation_sibling": "cos(c - p, c' - p)",
+}
+_FEWEST_PARENTS = 3
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class HierarchyReport(Artifact):
+    """`report["models"][0]["raw"]["own"]["variation_parent"]` is the first model's cos(c - p, p)."""
+
+    def findings(self) -> list[Block]:
+        blocks: list[Block] = [
+            Note(
+                f"{self['children']:,} children c of {self['parents']:,} parents p, with siblings c'. The claim is "
+                "that cos(c - p, p) is near zero. The control puts an unrelated parent in place of p, and an unrelated "
+                "child in that of c' in cos(c, c'). Intervals are 95%, over parents."
+            )
+        ]
+        for side, found in zip(self["sides"], self["models"], strict=True):
+            rows = [
+                ["" if row else space, name, *(with_interval(own[kind][key]) for kind in ("own", "unrelated"))]
+                for space, own in found.items()
+                for row, (key, name) in enumerate(_COSINES.items())
+            ]
+            blocks.append(Table(["features", "", "own parent", "unrelated"], rows, titled(side)))
+        note = (
+            "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so raw features that share a large "
+            "mean are near zero for any p. Centring takes away the mean of all the concepts."
+        )
+        return [*blocks, Note(note)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hierarchy:
+    """The parent-child orthogonality check, from the columns `label` and `parent`, beside unrelated parents."""
+
+    targets: tuple[Any, ...] = ()
+    """More models to check, or stores or matrices of their features."""
+    sites: tuple[str, ...] | None = None
+    """One for all models, or one for each, the first model's first."""
+    pools: tuple[Pool, ...] | None = None
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "hierarchy"
+    artifact_type: ClassVar[type] = HierarchyReport
+
+    def fit(self, model: Model | None, data: Any) -> HierarchyReport:
+        matched = paired(open_features(model, data, *requests_for([data, *self.targets], self.sites, self.pools)))
+        sides = matched.sides
+        classes, parents = _tree(sides)
+        found = []
+        for side in sides:
+            vectors = centroids(side.at(), classes)
+            spaces = {"raw": vectors, "centred": vectors - vectors.mean(0)}
+            found.append({name: self._scores(space, parents) for name, space in spaces.items()})
+        return HierarchyReport.of(
+            replace(self, targets=tuple(side.describe() for side in sides[1:])),
+            sides[0].maker,
+            sites=sides[0].known_by,
+            metrics={"children": len(parents), "parents": len(set(parents.values())), "models": found},
+            cautions=matched.cautions,
+            sides=[side.describe() for side in sides],
+        )
+
+    def _scores(self, vectors: Float[Tensor, "concept d"], parents: Mapping[int, int]) -> dict[str, Any]:
+        """Each child meets up to 20 unrelated parents, each time with a sibling and an unrelated child at random."""
+        random, families = np.random.default_rng(self.seed), _families(parents)
+        rows = []
+        for parent, children in families.items():
+            strangers = [p for p in families if parent not in _line(p, parents) and p not in _line(parent, parents)]
+            for child in children if strangers and children[1:] else ():
+                siblings = [other for other in children if other != child]
+                for stranger in random.permutation(strangers)[:20]:
+                    rows.append((parent, child, random.choice(siblings), stranger, random.choice(families[stranger])))
+        if len({row[0] for row in rows}) < _FEWEST_PARENTS:
+            raise InterpError(f"Too few families: it takes {_FEWEST_PARENTS} unrelated parents with two children each.")
+        own, child, sibling, stranger, cousin = (vectors[list(indexes)] for indexes in zip(*rows, strict=True))
+        units, samples = np.array(rows)[:, :1], {}
+        for kind, p, other in (("own", own, sibling), ("unrelated", stranger, cousin)):
+            values = (cosine(child, p), cosine(child, other), cosine(child - p, p), cosine(child - p, sibling - p))
+            samples |= {(kind, key): Samples(value, units) for key, value in zip(_COSINES, values, strict=True)}
+        found = estimates(samples, self.seed)
+        return {kind: {key: found[kind, key] for key in _COSINES} for kind in ("own", "unrelated")}
+
+
+def _tree(sides: Sequence[Features]) -> tuple[Any, dict[int, int]]:
+    """Each item's concept, and each concept's parent."""
+    labels, named = column(sides, "label"), column(sides, "parent")
+    if labels is None or named is None:
+        raise InterpError(
+            "A hierarchy needs the columns 'label', each row's concept, and 'parent', which is empty at the top."
+        )
+    names, classes = np.unique(labels, return_inverse=True)
+    codes, given = {name: code for code, name in enumerate(names.tolist())}, dict[str, str]()
+    for label, parent in zip(labels, named, strict=True):
+        if given.setdefault(label, parent) != parent:
+            raise InterpError(f"{label!r:.60} has two parents, {given[label]!r:.60} and {parent!r:.60}. Choose one.")
+        if parent and parent not in codes:
+            raise InterpError(
+                f"The parent {parent!r:.60} has no row of its own.{suggest(parent, codes)} Add one with that label: "
+                "the mean of its children would be orthogonal to their differences almost by construction."
+            )
+    parents = {codes[label]: codes[parent] for label, parent in given.items() if parent}
+    for child in (child for child, parent in parents.items() if child in _line(parent, parents)):
+        raise InterpError(f"{str(names[child])!r:.60} is its own ancestor. Leave 'parent' empty at the top.")
+    return classes, parents
+
+
+def _families(parents: Mapping[int, int]) -> dict[int, list[int]]:
+    families: dict[int, list[int]] = {}
+    for child, parent in sorted(parents.items()):
+        families.setdefault(parent, []).append(child)
+    return families
+
+
+def _line(concept: int, parents: Mapping[int, int]) -> list[int]:
+    """It and its ancestors."""
+    line = [concept]
+    while line[-1] in parents and parents[line[-1]] not in line:
+        line.append(parents[line[-1]])
+    return line

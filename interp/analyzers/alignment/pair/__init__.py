@@ -1,0 +1,1 @@
+"""Two models: the map between them, how well it holds on held-out items, and its controls."""

@@ -1,0 +1,147 @@
+"""`interp fit alignment`: whitening and one orthogonal map between two models' features."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from interp.analyzers.alignment.cosines import KINDS
+from interp.analyzers.alignment.pair.fitted import FittedAlignment
+from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
+from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
+from interp.analyzers.alignment.reading.features import Features, Matrix, titled
+from interp.analyzers.alignment.reading.sources import Layers, Pool, Request, open_features
+from interp.analyzers.alignment.reading.splitting import HeldOut
+from interp.engine import Model, untrained_copy
+from interp.errors import InterpError
+
+_COPIED_UNASKED = 1e9
+"""Parameters, above which a second copy of the target is not made unless it is asked for."""
+_UNCLEAR = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alignment:
+    """How far one rotation carries a model's geometry into that of `target`, on held-out items, layer by layer."""
+
+    target: Any
+    """The other model or its name, or a store, a shadow or matrices of its features."""
+    rank: PositiveInt | None = None
+    """By default a tenth of the items that are fitted on, and at most 128."""
+    site: str | None = None
+    """Where the map starts. By default a model's last layer, or the last site of a store."""
+    target_site: str | None = None
+    pool: Pool | None = None
+    """By default the mean for text, and the model's own pooling for images and sound."""
+    target_pool: Pool | None = None
+    layers: Layers = True
+    """The sites of the heat maps. By default every block, or all that a store holds."""
+    target_layers: Layers | None = None
+    """By default as `layers`."""
+    level: Literal["item", "concept"] = "item"
+    """With `concept`, the centroids of the column `label` are the items."""
+    held_out: HeldOut = None
+    """A share or a number of items. By default as a column `split` says, or else a third."""
+    untrained: Any = None
+    """Whether to run an untrained copy of the target, or a store of one. By default, for a model under 1B weights."""
+    permutations: NonNegativeInt = 200
+    """For mutual kNN and CKA, which 0 leaves out, and for the shuffles of concepts."""
+    whiten: bool = True
+    """False rotates the raw features, uncentred, where pointwise cosines are high even for shuffled pairs."""
+    seed: NonNegativeInt = 0
+
+    name: ClassVar[str] = "alignment"
+    artifact_type: ClassVar[type] = FittedAlignment
+
+    def __post_init__(self) -> None:
+        if not self.whiten and (self.rank is not None or self.level == "concept"):
+            raise InterpError("whiten=False keeps every dimension of every item, so it takes no `rank` or `level`.")
+        if self.level == "concept" and self.held_out is not None:
+            raise InterpError("Concepts are cross-validated, so level='concept' takes no `held_out`.")
+        if self.permutations < 19 and (self.permutations or self.level == "concept"):
+            raise InterpError(f"A test at 5% takes at least 19 `permutations`, not {self.permutations}.")
+
+    def fit(self, model: Model | None, data: Any) -> FittedAlignment:
+        target_layers = self.layers if self.target_layers is None else self.target_layers
+        requests = [
+            Request(data, "source", self.site, self.pool, self.layers),
+            Request(self.target, "target", self.target_site, self.target_pool, target_layers),
+        ]
+        if not isinstance(self.untrained, bool | None):
+            requests.append(Request(self.untrained, "untrained", self.target_site, self.target_pool))
+        source, target, *given = open_features(model, data, *requests)
+        self._check_untrained(target, *given)
+
+        def untrained(side: Features) -> tuple[Features, Matrix] | None:
+            return (given[0], given[0].at()) if given else self._copied(side)
+
+        if self.level == "concept":
+            found = by_concept([source, target], untrained, self.rank, self.permutations, self.seed)
+        else:
+            found = by_item([source, target], untrained, self.rank, self.held_out, self.whiten, self.seed)
+        return FittedAlignment.of(
+            replace(self, target=target.describe(), untrained=given[0].describe() if given else self.untrained),
+            source.maker,
+            sites=source.known_by,
+            metrics=self._metrics(found),
+            tensors={
+                "rotation": found.rotation,
+                **found.whitenings[0].tensors("source"),
+                **found.whitenings[1].tensors("target"),
+            },
+            cautions=[*found.cautions, *self._cautions(found.metrics["scores"])],
+            source=source.describe(),
+            target=target.record(),
+            sites_compared=[source.layers, target.layers],
+        )
+
+    def _check_untrained(self, target: Features, given: Features | None = None) -> None:
+        if self.untrained is True and target.run is None:
+            raise InterpError(
+                f"An untrained copy is made from a model, and {target.name} is given by its features. Capture "
+                "`interp.engine.untrained_copy(model)` too, and give that store as `untrained`."
+            )
+        if given and given.pool and target.pool and (given.site, given.pool) != (target.site, target.pool):
+            raise InterpError(
+                f"The target is {titled(target.describe())}, and the control {titled(given.describe())}. They must "
+                "have one site and one pooling."
+            )
+
+    def _copied(self, target: Features) -> tuple[Features, Matrix] | None:
+        model = target.origin
+        if self.untrained is False or target.run is None or not isinstance(model, Model):
+            return None
+        if self.untrained is None and sum(weight.numel() for weight in model.module.parameters()) > _COPIED_UNASKED:
+            return None
+        return target, target.checked(target.run(untrained_copy(model, self.seed)), f"the untrained {target.name}")
+
+    def _metrics(self, found: Comparison) -> dict[str, Any]:
+        scores, sides, readers = found.metrics["scores"], found.sides, found.readers
+        headline = {kind: scores["fitted"][kind]["value"] for kind in KINDS}
+        for control in ("shuffled", "untrained", "rotation"):
+            headline[f"exact_{control}" if control == "rotation" else control] = (
+                scores[control]["displacement"]["value"] if control in scores else None
+            )
+        similarity = self.permutations and similarity_grids(
+            sides, readers, found.reference, self.permutations, self.seed
+        )
+        return {
+            **headline,
+            "rank": len(found.rotation),
+            **found.metrics,
+            "layers": layer_grids(sides, readers, found.grid_trial, self.seed),
+            "similarity": similarity or None,
+        }
+
+    def _cautions(self, scores: dict[str, Any]) -> list[str]:
+        cautions = []
+        if scores["p"] > _UNCLEAR:
+            cautions.append(f"Maps fitted on shuffled pairs score as high as this one (p = {scores['p']:.2f}).")
+        elif "above_untrained" in scores and scores["above_untrained"]["displacement"]["low"] <= 0:
+            cautions.append("An untrained target aligns about as well, so this agreement need not come from training.")
+        if not self.whiten:
+            cautions.append(
+                f"Without centring, shuffled pairs score {scores['shuffled']['pointwise']['value']:.2f} pointwise, "
+                "through the mean alone. Read the pointwise cosine against that, not against zero."
+            )
+        return cautions

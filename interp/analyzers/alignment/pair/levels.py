@@ -1,0 +1,149 @@
+"""A comparison at the level of items, and one at the level of concepts, up to the point where they are alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.analyzers.alignment.cosines import centroids
+from interp.analyzers.alignment.pair.study import Study, conditions, shuffled_fits
+from interp.analyzers.alignment.pair.trials import ConceptTrial, ItemTrial, Trial, aligned
+from interp.analyzers.alignment.reading.features import Features, Matrix
+from interp.analyzers.alignment.reading.pairing import paired
+from interp.analyzers.alignment.reading.splitting import Indexes, column, one_of_each, sampled, split_items
+from interp.analyzers.alignment.rotation import procrustes, rotated
+from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
+from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
+from interp.errors import InterpError
+from interp.progress import progress_bar
+from interp.stats.donors import class_codes
+
+USUAL_RANK = 128
+_GRID_FIT, _GRID_TEST = 10_000, 2_000
+_FEWEST_CONCEPTS = 6
+Untrained = Callable[[Features], tuple[Features, Matrix] | None]
+"""From the target, the untrained control and its features."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sides: Sequence[Features]
+    readers: Sequence[Callable[[str], Matrix]]
+    """For each side, a site's vectors: one row for each item or concept."""
+    whitenings: Sequence[Whitening]
+    rotation: Tensor
+    metrics: dict[str, Any]
+    grid_trial: Trial
+    reference: Indexes
+    cautions: list[str]
+
+
+def by_item(
+    sides: Sequence[Features], untrained: Untrained, rank: int | None, held_out: float | None, whiten: bool, seed: int
+) -> Comparison:
+    matched = paired(sides)
+    sides, split = matched.sides, split_items(matched.sides, held_out, seed)
+    wanted = checked_rank(rank, len(split.fit), min(USUAL_RANK, len(split.fit) // 10))
+    x, y = (side.at() for side in sides)
+    if not whiten:
+        _check_raw(x, y, len(split.fit))
+    trial = ItemTrial.of(split, wanted if whiten else None, seed)
+    whitenings = at_one_rank([trial.whitening(x), trial.whitening(y)], [side.name for side in sides], rank)
+    trial = replace(trial, rank=whitenings[0].rank if whiten else None)
+    a, b = trial.whitened(x, whitenings[0]), trial.whitened(y, whitenings[1])
+    control = untrained(sides[1])
+    fresh = None if control is None else control[1][_rows_of(control[0], sides[1])]
+    study = Study(conditions(trial, a, b, rotated(x, seed), fresh), shuffled_fits(a, b, seed))
+    labels = column(sides, "label")
+    metrics = {
+        "items": {"fit": len(split.fit), "held_out": len(split.test), "paired_by": matched.by},
+        "scores": study.scores(trial.scorer, seed),
+        "class_scores": labels and study.of_classes(class_codes(labels)[split.test], seed),
+    }
+    fewer = replace(split, fit=sampled(split.fit, _GRID_FIT, seed), test=sampled(split.test, _GRID_TEST, seed))
+    return Comparison(
+        sides,
+        [side.at for side in sides],
+        whitenings,
+        procrustes(a.fit, b.fit),
+        metrics,
+        ItemTrial.of(fewer, trial.rank, seed),
+        one_of_each(np.arange(len(x)), split.groups, REFERENCE_ITEMS, seed),
+        [*matched.cautions, *split.cautions, *study.cautions],
+    )
+
+
+def by_concept(
+    sides: Sequence[Features], untrained: Untrained, rank: int | None, permutations: int, seed: int
+) -> Comparison:
+    """The two sides need share only their labels. The scores are cross-validated, and the map is of all concepts."""
+    names = _concepts(sides)
+    count, fitted_on = len(names), ConceptTrial.fitted_on(len(names))
+    wanted = checked_rank(rank, fitted_on, min(USUAL_RANK, fitted_on // 10), "concepts")
+    readers = [lambda site, side=side: _centroids(side, side.at(site)) for side in sides]
+    x, y = (_centroids(side, side.at()) for side in sides)
+    whitenings = at_one_rank([Whitening.of(x, wanted), Whitening.of(y, wanted)], [side.name for side in sides], rank)
+    trial = ConceptTrial.of(count, whitenings[0].rank, seed)
+    a, generator, nulls = trial.whitened(x), torch.Generator().manual_seed(seed), []
+    with progress_bar(permutations, "shuffles", "") as bar:
+        for _ in range(permutations):
+            nulls.append(aligned(a, trial.whitened(y[torch.randperm(count, generator=generator)])))
+            bar.update()
+    if (control := untrained(sides[1])) is not None:
+        _concepts([sides[1], control[0]])
+    fresh = None if control is None else _centroids(*control)
+    study = Study(conditions(trial, a, trial.whitened(y), rotated(x, seed), fresh), nulls)
+    metrics = {
+        "items": {"fit": fitted_on, "held_out": count - fitted_on, "folds": len(trial.fit), "paired_by": "label"},
+        "scores": study.scores(trial.scorer, seed),
+        "class_scores": None,
+    }
+    rotation, reference = (
+        procrustes(whitenings[0](x), whitenings[1](y)),
+        sampled(np.arange(count), REFERENCE_ITEMS, seed),
+    )
+    return Comparison(sides, readers, whitenings, rotation, metrics, trial, reference, study.cautions)
+
+
+def _rows_of(control: Features, target: Features) -> list[int] | slice:
+    """The control's rows in the order that the target's have now."""
+    if control.items is target.items:
+        return slice(None)
+    as_given = target.take(np.argsort(target.order or range(len(target.items))).tolist())
+    rows = paired([as_given, control]).sides[1].order or []
+    return [rows[index] for index in target.order or range(len(rows))]
+
+
+def _check_raw(x: Matrix, y: Matrix, count: int) -> None:
+    if x.shape[1] != y.shape[1]:
+        raise InterpError(
+            f"Without whitening the two widths must be equal, and they are {x.shape[1]} and {y.shape[1]}."
+        )
+    if count < 2 * x.shape[1]:
+        raise InterpError(
+            f"Too few items: without whitening the rank is the width, {x.shape[1]}, which takes {2 * x.shape[1]:,} "
+            f"items to fit on, and there are {count:,}."
+        )
+
+
+def _concepts(sides: Sequence[Features]) -> list[str]:
+    for side in (side for side in sides if "label" not in side.items.columns):
+        raise InterpError(f"level='concept' needs a column 'label', and the items of {side.name} have none.")
+    ours, theirs = (set(side.items.columns["label"]) for side in sides)
+    for side, alone in zip(sides, (ours - theirs, theirs - ours), strict=True):
+        if alone:
+            raise InterpError(
+                f"The labels do not match: {len(alone):,}, such as {min(alone)!r:.60}, are only in {side.name}. "
+                "Give both the same concepts, spelt alike."
+            )
+    if len(ours) < _FEWEST_CONCEPTS:
+        raise InterpError(f"Too few concepts: there are {len(ours)}, and holding some out takes {_FEWEST_CONCEPTS}.")
+    return sorted(ours)
+
+
+def _centroids(side: Features, x: Matrix) -> Matrix:
+    """In the order of the labels' names."""
+    return centroids(x, np.unique(side.items.columns["label"], return_inverse=True)[1])

@@ -1,0 +1,104 @@
+"""One model's vectors for a list of items, wherever they come from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyzers.alignment.reading.items import Items
+from interp.analyzers.alignment.reading.matrices import as_numbers
+from interp.analyzers.artifact import Artifact
+from interp.engine import Fingerprint, Model
+from interp.errors import InterpError
+from interp.store import Store, to_plain
+
+Matrix = Float[Tensor, "item d"]
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Features:
+    """Nothing is computed until `at` is called, so that the items can be checked first."""
+
+    name: str
+    items: Items
+    site: str
+    layers: list[str]
+    """The sites for a comparison by layer. `site` is among them."""
+    pool: str | None
+    read: Callable[[str], Tensor]
+    origin: Model | Store | Artifact | None = None
+    run: Callable[[Model], Tensor] | None = None
+    """What another model of this architecture gives at `site`. None unless these come from a model."""
+    order: list[int] | None = None
+
+    def at(self, site: str | None = None) -> Matrix:
+        """At `site`, by default the main one."""
+        return self.checked(self.read(site or self.site), f"'{site or self.site}' of {self.name}")
+
+    def checked(self, matrix: Tensor, name: str) -> Matrix:
+        """The rows of these items, which must be finite and not all the same."""
+        matrix = as_numbers(matrix, name)
+        if len(bad := (~(matrix.amax(1).isfinite() & matrix.amin(1).isfinite())).nonzero()):
+            raise InterpError(
+                f"The features at {name} hold NaN or infinity in {len(bad):,} row(s), first in row {int(bad[0])} "
+                "(counting from 0). Drop those items or, if half precision overflowed, compute them in float32."
+            )
+        matrix = matrix if self.order is None else matrix[self.order]
+        highest, lowest = matrix.amax(0), matrix.amin(0)
+        if (highest - lowest).max() <= _ROUNDING * highest.abs().max():
+            raise InterpError(
+                f"The features at {name} are constant: every item has the same vector. Check that the inputs "
+                "differ, and that the site and the pooling can see them (a first token often cannot)."
+            )
+        return matrix
+
+    def take(self, order: Sequence[int]) -> "Features":
+        rows = [index if self.order is None else self.order[index] for index in order]
+        return replace(self, items=self.items.take(order), order=rows)
+
+    @property
+    def maker(self) -> Model | Store | None:
+        """What `Artifact.of` takes."""
+        return None if isinstance(self.origin, Artifact) else self.origin
+
+    @property
+    def known_by(self) -> list[str]:
+        """The sites of its fingerprint. What an edit does depends on the layers above its own, too."""
+        return [self.site, *(["resid_post.-1"] if getattr(self.origin, "n_layers", 0) else [])]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "site": self.site, "pool": self.pool}
+
+    def record(self) -> dict[str, Any]:
+        """With all that an artifact keeps of a model other than its own."""
+        origin = self.origin
+        if isinstance(origin, Model):
+            fingerprint: Any = Fingerprint.of(origin, self.known_by).to_dict()
+            model, edits = origin.describe(), to_plain(origin.edits, brief=True)
+        elif origin is None:
+            model, fingerprint, edits = {"name": self.name}, None, []
+        else:
+            model, fingerprint = origin.model, origin.fingerprint
+            edits = origin.edits if isinstance(origin, Store) else origin.fitted_under
+        return {**self.describe(), "model": model, "fingerprint": fingerprint, "edits": edits}
+
+
+def titled(side: Mapping[str, Any]) -> str:
+    """`gpt2 at resid_post.5 (mean)`, from a description or a record."""
+    details = [*([side["pool"]] if side["pool"] else []), *(["under edits"] if side.get("edits") else [])]
+    site = "" if side["site"] == "features" else f" at {side['site']}"
+    return side["name"] + site + (f" ({', '.join(details)})" if details else "")
+
+
+def vectors_for(given: Any, width: int, space: str) -> Tensor:
+    """What a user hands to a fitted map: `[..., width]`, finite."""
+    vectors = as_numbers(given, "the vectors")
+    if vectors.ndim == 0 or vectors.shape[-1] != width:
+        raise InterpError(f"Vectors of {space} have {width} entries, and these have shape {list(vectors.shape)}.")
+    if not vectors.isfinite().all():
+        raise InterpError("The vectors hold NaN or infinity.")
+    return vectors

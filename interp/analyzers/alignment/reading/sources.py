@@ -1,0 +1,224 @@
+"""Opens whatever stands for a model: itself, its name, a store, a shadow or matrices."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from interp.analyzers.alignment.reading.features import Features
+from interp.analyzers.alignment.reading.items import Items, read_rows
+from interp.analyzers.alignment.reading.matrices import is_matrices, items_of, read_matrices
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.data import Data, needed
+from interp.engine import FastProducts, Fingerprint, Model, Site, load
+from interp.errors import InterpError, suggest
+from interp.inputs import USUAL_NAMES, Row
+from interp.store import Store, is_store
+from interp.store.artifacts import is_artifact
+
+Pool = Literal["mean", "first", "last", "model"]
+Layers = bool | tuple[str, ...]
+_BY_POSITION: dict[Any, str] = {0: "first", -1: "last"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One model's part in a comparison, as the user gave it."""
+
+    source: Any
+    role: str
+    site: str | None = None
+    pool: Pool | None = None
+    layers: Layers = False
+
+
+def requests_for(sources: Sequence[Any], sites: Sequence[str] | None, pools: Sequence[Pool] | None) -> list[Request]:
+    """For several models, with one site and one pooling for all or for each."""
+    spread: list[Sequence[Any]] = []
+    for name, given in (("sites", sites), ("pools", pools)):
+        if given is not None and len(given) not in (1, len(sources)):
+            raise InterpError(
+                f"`{name}` has {len(given)} entries for {len(sources)} models. Give one, or one for each."
+            )
+        spread.append([None] * len(sources) if given is None else list(given) * (len(sources) // len(given)))
+    roles = ["source", *(f"target {number}" for number in range(1, len(sources)))]
+    return [Request(*parts) for parts in zip(sources, roles, *spread, strict=True)]
+
+
+def open_features(model: Model | None, data: Any, own: Request, *others: Request) -> list[Features]:
+    """The features of `data` (or of `model` on it), then those of each other source. Models read the rows of `data`."""
+    data = Data.of(data)
+    sources = [_own_source(model, data), *(_opened(other, model) for other in others)]
+    models = [source for source in sources if isinstance(source, Model)]
+    for one in (one for one in models if one.modality not in USUAL_NAMES):
+        raise InterpError(
+            f"{one.name} takes tensors, not text, images or audio. Capture its features with `model.capture`, and "
+            "give them as a matrix."
+        )
+    if models and not isinstance(sources[0], Model | Store):
+        raise InterpError(
+            f"{models[0].name} needs inputs to run on, and the data hold only features. Give it as a store or a matrix."
+        )
+    reading = [source.modality for source in (sources[0], *models) if isinstance(source, Model | Store)]
+    rows = read_rows(data, reading) if reading else []
+    found = []
+    for source, request in zip(sources, (own, *others), strict=True):
+        if isinstance(source, Model):
+            found.append(_from_model(source, rows, request))
+        elif isinstance(source, Store):
+            own_rows = rows if source is data.store else read_rows(Data(source), [source.modality])
+            found.append(_from_store(source, own_rows, request))
+        else:
+            found.append((_from_shadow if isinstance(source, Artifact) else _from_matrices)(source, request))
+    return found
+
+
+def _own_source(model: Model | None, data: Data) -> Any:
+    if data.store is not None:
+        if model is not None and (difference := Fingerprint.from_dict(data.store.fingerprint).difference(model)):
+            raise InterpError(
+                f"This store was made by {data.store.model.get('name')}, and {model.name} is another model: "
+                f"{difference.rstrip('.')}. Give that model, or none."
+            )
+        return data.store
+    saved = isinstance(data.source, str | os.PathLike) and is_artifact(data.source)
+    if not (saved or isinstance(data.source, Artifact) or is_matrices(data.source)):
+        return needed(model, "to read inputs that are not in a store")
+    if model is not None:
+        raise InterpError(f"The data are features already, so {model.name} has nothing to read. Give no model.")
+    return Artifact.open(data.source) if saved else data.source
+
+
+def _opened(request: Request, beside: Model | None) -> Any:
+    source = request.source
+    if isinstance(source, Store | Artifact) or is_matrices(source):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        if isinstance(source, Sequence | Mapping | int | float | None):
+            raise InterpError(f"`{request.role}` is a model, a store, a shadow or a matrix, not {source!r:.60}.")
+        return load(source)
+    if is_store(source):
+        return Store(source)
+    if is_artifact(source):
+        return Artifact.open(source)
+    if Path(source).expanduser().is_file():
+        raise InterpError(
+            f"`{request.role}` is the file {source}, and features are read from .npy, .npz or .safetensors."
+        )
+    return load(source, device=None if beside is None else beside.device)
+
+
+def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features:
+    inputs = [row.values[model.modality] for row in rows]
+    if model.modality != "text" and any(isinstance(one, str) and one.startswith("sha256:") for one in inputs):
+        raise InterpError(f"This store kept no {model.modality} files for {model.name} to read. Give a store of it.")
+    site = _one(_sites(model, request.site or _usual_site(model, request.role)), request)
+    usual = ["resid_post.*"] if request.layers and model.n_layers else []
+    named = list(request.layers) if isinstance(request.layers, tuple) else usual
+    layers = list(dict.fromkeys([*(_sites(model, named) if named else []), site]))
+    asked = request.pool or ("mean" if model.modality == "text" else "model")
+    pool: Any = model.pooling if asked == "model" else asked
+
+    def run(reader: Model, sites: list[str]) -> dict[str, Tensor]:
+        with FastProducts():
+            acts = reader.capture(inputs, sites, pool=pool, to="cpu")
+        return {name: acts[name].flatten(1) for name in sites}
+
+    captured = cache(lambda: run(model, layers))
+    items = Items.of(rows, model.modality)
+    return Features(
+        model.name, items, site, layers, pool, lambda s: captured()[s], model, lambda other: run(other, [site])[site]
+    )
+
+
+def _usual_site(model: Model, role: str) -> str:
+    """The last block's output for text and sound, and for an image what the model itself would pool."""
+    if model.n_layers:
+        return "final_norm" if model.modality == "image" and "final_norm" in model.sites else "resid_post.-1"
+    for path in ("module:pooler", "module:*.pooler"):
+        with suppress(InterpError):
+            return _sites(model, path)[0]
+    raise InterpError(f"{model.name} has no blocks and no pooler, so name the {role}'s site: a module's path.")
+
+
+def _sites(model: Model, names: Any) -> list[str]:
+    found: list[Site] = list(model.anatomy.resolve(names))
+    for site in (site for site in found if site.kind in ("pattern", "scores")):
+        raise InterpError(f"'{site}' has a key axis, so it gives no one vector for each item.")
+    return [str(site) if site.path is None else f"module:{site.path}" for site in found]
+
+
+def _one(sites: list[str], request: Request) -> str:
+    if len(sites) > 1:
+        raise InterpError(f"The {request.role}'s site must be one site, and {request.site!r} names {len(sites)}.")
+    return sites[0]
+
+
+def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features:
+    site = store.site_name(request.site or store.sites[-1])
+    named = request.layers if isinstance(request.layers, tuple) else store.sites if request.layers else []
+    layers = list(dict.fromkeys([*(own for name in named for own in _stored(store, name)), site]))
+    held = store.pool if store.at is None else _BY_POSITION.get(store.at) if isinstance(store.at, int) else None
+    if store.at is not None and held is None:
+        held = f"{store.pool or ('the position' if store.pooled else 'mean')} at {store.at}"
+    pool = held or request.pool or ("mean" if store.modality != "image" or store.pooled else None)
+    if held and request.pool not in (None, held):
+        raise InterpError(f"The store {store.path} is pooled already, by {held!r}, so it cannot give {request.pool!r}.")
+    if pool in (None, "model"):
+        raise InterpError(
+            f"The store {store.path} holds every position, and does not know how its model pools. Set the "
+            f"{request.role}'s pool to 'mean', 'first' or 'last'."
+        )
+
+    def read(name: str) -> Tensor:
+        if store.manifest.sites[name].positions:
+            return torch.stack([_pooled(row[name], pool) for row in store]).flatten(1)
+        values = store.stack(name)
+        return values.float().mean((2, 3)) if values.ndim == 4 else values.flatten(1)  # a convolutional map
+
+    return Features(str(store.model.get("name")), Items.of(rows, store.modality), site, layers, pool, read, store)
+
+
+def _stored(store: Store, name: str) -> list[str]:
+    matching = [site for site in store.sites if site.startswith(name[:-1])] if name.endswith("*") else []
+    return matching or [store.site_name(name)]
+
+
+def _pooled(positions: Tensor, pool: str | None) -> Tensor:
+    exact = positions.to(torch.promote_types(positions.dtype, torch.float32))
+    return exact[0].clone() if pool == "first" else exact[-1].clone() if pool == "last" else exact.mean(0)
+
+
+def _from_shadow(shadow: Artifact, request: Request) -> Features:
+    if not {"features", "hashes"} <= shadow.tensors.keys():
+        raise InterpError(f"The {request.role} is an artifact of {shadow.analyzer!r}, not a shadow or a store.")
+    side, features = shadow["source"], shadow.tensors["features"]
+    if request.site not in (None, side["site"]) or request.pool not in (None, side["pool"]):
+        raise InterpError(f"This shadow holds only '{side['site']}', pooled by {side['pool']!r}.")
+    hashes = [row.tobytes().hex() for row in shadow.tensors["hashes"].numpy()] or None
+    columns = {} if shadow["ids"] is None else {"id": shadow["ids"]}
+    items = Items(columns, list(hashes or items_of(features, {}).copies), shadow["modality"], hashes)
+    return Features(side["name"], items, side["site"], [side["site"]], side["pool"], lambda _: features, shadow)
+
+
+def _from_matrices(source: Any, request: Request) -> Features:
+    name = str(source) if isinstance(source, str | os.PathLike) else f"the {request.role} matrix"
+    matrices, columns = read_matrices(source, name)
+    if request.pool is not None:
+        raise InterpError(f"{name} has one vector for each item, so there is nothing to pool.")
+    if request.site is None and len(matrices) > 1 and name.lower().endswith(".safetensors"):
+        raise InterpError(f"{name} keeps its matrices in no order, so name the site: one of {', '.join(matrices)}.")
+    site = request.site or list(matrices)[-1]
+    named = request.layers if isinstance(request.layers, tuple) else list(matrices) if request.layers else []
+    layers = list(dict.fromkeys([*named, site]))
+    for key in (key for key in layers if key not in matrices):
+        raise InterpError(f"{name} has no matrix {key!r}.{suggest(key, matrices)} It has: {', '.join(matrices)}.")
+    features = Features(name, items_of(matrices[site], columns), site, layers, None, matrices.__getitem__)
+    features.at()  # constant rows would otherwise be taken for copies of one item
+    return features

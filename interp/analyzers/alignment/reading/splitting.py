@@ -1,0 +1,95 @@
+"""Which items are fitted on and which are held out, so that no group and no copy of an input is on both sides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, StrictInt
+
+from interp.analyzers.alignment.reading.features import Features
+from interp.errors import InterpError
+from interp.stats.splits import linked_groups, split_groups
+
+Indexes = NDArray[np.int64]
+HeldOut = Annotated[float, Field(gt=0, lt=1)] | Annotated[StrictInt, Field(gt=0)] | None
+"""A share of the items, or a number of them."""
+
+MOST_HELD_OUT = 10_000
+FEWEST_GROUPS = 5
+_HELD = {
+    "train": False,
+    "training": False,
+    "val": False,
+    "valid": False,
+    "validation": False,
+    "dev": False,
+    "test": True,
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    fit: Indexes
+    test: Indexes
+    groups: Indexes
+    """Of every item."""
+    cautions: list[str]
+
+
+def column(sides: Sequence[Features], name: str) -> list[str] | None:
+    """From the first source that has it."""
+    return next((side.items.columns[name] for side in sides if name in side.items.columns), None)
+
+
+def groups_of(sides: Sequence[Features]) -> Indexes:
+    given = [side.items.columns["group"] for side in sides if "group" in side.items.columns]
+    return linked_groups(*(side.items.copies for side in sides), *given)
+
+
+def split_items(sides: Sequence[Features], held_out: float | None, seed: int) -> Split:
+    """As a column `split` says, or else at random: by default a third is held out."""
+    groups = groups_of(sides)
+    count = len(groups)
+    if held_out is None and (names := column(sides, "split")) is not None:
+        return divided(_named(names), groups, seed)
+    wanted = count / 3 if held_out is None else held_out * count if held_out < 1 else held_out
+    if wanted >= count:
+        raise InterpError(f"Too few items: there are {count:,}, so holding out {wanted:,.0f} leaves none to fit on.")
+    wanted = min(wanted, MOST_HELD_OUT)
+    return divided(split_groups(groups.tolist(), (count - wanted, wanted), seed) == 1, groups, seed)
+
+
+def divided(held: NDArray[np.bool_], groups: Indexes, seed: int) -> Split:
+    leaked = held & np.isin(groups, groups[~held])
+    fit, test = np.flatnonzero(~held), np.flatnonzero(held & ~leaked)
+    if (count := len(set(groups[test]))) < FEWEST_GROUPS:
+        raise InterpError(
+            f"Too few items: of {len(held):,} in {len(set(groups)):,} group(s), {count} distinct one(s) can be held "
+            f"out, and at least {FEWEST_GROUPS} are needed. Copies of an input count as one. A figure worth "
+            "reporting takes hundreds."
+        )
+    caution = f"{leaked.sum():,} test item(s) share an input or a group with one that is fitted on, and were left out."
+    return Split(fit, sampled(test, MOST_HELD_OUT, seed), groups, [caution] if leaked.any() else [])
+
+
+def sampled(indexes: Indexes, most: int, seed: int) -> Indexes:
+    if len(indexes) <= most:
+        return indexes
+    return np.sort(np.random.default_rng(seed).choice(indexes, most, replace=False))
+
+
+def one_of_each(indexes: Indexes, groups: Indexes, most: int, seed: int) -> Indexes:
+    """Items of different groups, which a permutation may therefore exchange freely."""
+    return sampled(indexes[np.sort(np.unique(groups[indexes], return_index=True)[1])], most, seed)
+
+
+def _named(names: Sequence[str]) -> NDArray[np.bool_]:
+    remedy = "Set `held_out` to ignore the column and split at random."
+    for name in (name for name in names if name.lower() not in _HELD):
+        raise InterpError(f"The column 'split' is train, validation or test, not {name!r:.40}. {remedy}")
+    held = np.array([_HELD[name.lower()] for name in names])
+    if held.all() or not held.any():
+        raise InterpError(f"The column 'split' must have both train and test rows. {remedy}")
+    return held
