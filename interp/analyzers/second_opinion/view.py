@@ -1,0 +1,151 @@
+"""The heads that each method names, where they differ, and what those heads can do alone."""
+
+from collections.abc import Collection
+from typing import Any
+
+from interp.analyzers.result import Result
+from interp.errors import InterpError
+from interp.report import Block, Fold, Heatmap, Note, Table, number
+from interp.report.estimates import with_interval
+
+POOLED = "pooled"
+_LABELS = {"acc": "ACC++", "attribution": "attribution", "path-patching": "path patching", "eap": "EAP-IG"}
+_LETTERS = dict(zip(_LABELS, "CAPE", strict=True))
+_SIGNED = ("attribution", "path-patching", "eap")
+_MEASURES = (
+    "ACC++: the share of circuits that hold the head. Attribution: the logit difference that it writes. Path patching: "
+    "what is lost along paths through no other head when it gets its corrupt output. EAP-IG: an estimate of that loss "
+    "along all paths. A rank in brackets marks a head that the method names. Each names as many, however small their "
+    "scores."
+)
+
+
+class SecondOpinionResult(Result):
+    """`heads[method]` are those that it names, from its `scores[method][layer][head]`."""
+
+    def result(self, method: str) -> Result:
+        """The whole result of `acc`, `attribution`, `path-patching` or `eap`."""
+        if method not in self["results"]:
+            raise InterpError(f"There is no result of {method!r} here. Methods: {', '.join(self['results'])}.")
+        return Result.from_dict(self["results"][method])
+
+    def records(self) -> list[dict[str, Any]]:
+        """One row for each head, those that more methods name first."""
+        rows = []
+        for layer, row in enumerate(self["scores"]["acc"]):
+            for head in range(len(row)):
+                record = {"layer": layer, "head": head, "named_by": len(self._naming(layer, head))}
+                for method in _LABELS:
+                    record |= {method: self["scores"][method][layer][head]}
+                    record |= {f"{method} rank": self["ranks"][method][layer][head]}
+                rows.append(record)
+        return sorted(rows, key=lambda row: (-row["named_by"], -abs(row["eap"])))
+
+    def findings(self) -> list[Block]:
+        named = [row for row in self.records() if row["named_by"]]
+        where = "the same" if self["ranked_on"] == self["tested_on"] else f"{len(self['tested_on'])} others"
+        summary = (
+            f"Each method named up to {self['size']} heads from {len(self['ranked_on'])} prompt(s), and they were "
+            f"tested on {where}. Of the {len(named)} heads that any names, "
+            f"{sum(row['named_by'] == len(_LABELS) for row in named)} are named by all four, and "
+            f"{sum(row['named_by'] == 1 for row in named)} by one alone."
+        )
+        dropped = [[str(row["index"]), row["reason"].splitlines()] for row in self["dropped"]]
+        return [
+            Note(summary),
+            self._faithfulness(),
+            self._map(),
+            self._differences(named),
+            self._heads(named),
+            self._agreement(),
+            *([Fold("Dropped prompts", [Table(["prompt", "reason"], dropped)])] if dropped else []),
+        ]
+
+    def _naming(self, layer: int, head: int) -> tuple[str, ...]:
+        return tuple(method for method in _LABELS if f"{layer}.{head}" in self["heads"][method])
+
+    def _faithfulness(self) -> Table:
+        rows = []
+        for method, heads in self["heads"].items():
+            found = self["faithfulness"].get(method)
+            label = _LABELS.get(method, "all four, pooled")
+            rows.append([label, str(len(heads)), with_interval(found), with_interval(found and found["random"])])
+        caption = (
+            "Every other head gets its corrupt output, and MLPs are left alone: 1 is the whole model's logit "
+            "difference, and 0 that with no head. Intervals are 95%, over prompts, and over the draws for random "
+            "sets. A set that leaves out heads which oppose the answer can exceed 1."
+        )
+        columns = ["heads of", "heads", "faithfulness", f"{self.settings['controls']} random sets"]
+        return Table(columns, rows, "What each method's heads do alone", caption)
+
+    def _map(self) -> Heatmap:
+        layers, heads = range(len(self["scores"]["acc"])), range(len(self["scores"]["acc"][0]))
+        naming = [[self._naming(layer, head) for head in heads] for layer in layers]
+        return Heatmap(
+            [[len(methods) for methods in row] for row in naming],
+            [*map(str, layers)],
+            [*map(str, heads)],
+            "layer \\ head",
+            "Who names which head",
+            "C: the ACC++ circuits. A: attribution. P: path patching. E: EAP-IG.",
+            labels=[["".join(map(_LETTERS.__getitem__, methods)) for methods in row] for row in naming],
+            limit=len(_LABELS),
+        )
+
+    def _differences(self, named: list[dict[str, Any]]) -> Table:
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for row in named:
+            groups.setdefault(self._naming(row["layer"], row["head"]), []).append(_name(row))
+        rows = [
+            [", ".join(map(_LABELS.__getitem__, methods)), ", ".join(heads), _reason(methods)]
+            for methods, heads in groups.items()
+        ]
+        caption = "The reasons follow from what each method can see. None has been tested on these heads."
+        return Table(["named by", "heads", "a possible reason"], rows, "Where they agree and differ", caption)
+
+    def _heads(self, named: list[dict[str, Any]]) -> Table:
+        def cell(row: dict[str, Any], method: str) -> str:
+            score, rank = number(row[method], "+.2f" if method in _SIGNED else ".0%"), row[f"{method} rank"]
+            return f"{score} ({rank:.0f})" if _name(row) in self["heads"][method] else score
+
+        def signs(row: dict[str, Any]) -> str:
+            found = {row[method] > 0 for method in _SIGNED if _name(row) in self["heads"][method]}
+            return "signs differ" if len(found) > 1 else "opposes the answer" if found == {False} else ""
+
+        rows = [[_name(row), *(cell(row, method) for method in _LABELS), signs(row)] for row in named]
+        return Table(["head", *_LABELS.values(), ""], rows, "Each head", _MEASURES)
+
+    def _agreement(self) -> Table:
+        rows = [
+            [
+                " and ".join(map(_LABELS.__getitem__, pair["methods"])),
+                str(pair["shared"]),
+                number(pair["chance"], ".1f"),
+                number(pair["p"], ".1g"),
+            ]
+            for pair in self["agreement"]
+        ]
+        caption = "Chance is for sets drawn at random from all heads; p is their chance of sharing as many."
+        return Table(["methods", "heads shared", "by chance", "p"], rows, "Agreement", caption)
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['layer']}.{row['head']}"
+
+
+def _reason(methods: Collection[str]) -> str:
+    if len(methods) == len(_LABELS):
+        return ""
+    direct, patched = {"attribution", "path-patching"} & {*methods}, {"path-patching", "eap"} & {*methods}
+    if not patched:
+        what = "Writes the answer" if direct else "Directs other heads' attention"
+        return f"{what} much as on the corrupt prompt, which patching cannot see; or matters little."
+    if not direct:
+        return "Acts through other heads, which the two direct methods cannot see."
+    if "eap" not in methods:
+        return "Its direct effect is small beside other heads' total effects, or later heads undo it."
+    if "acc" not in methods:
+        return "ACC++ starts only from the largest parts that favour the answer."
+    if "attribution" not in methods:
+        return "Acts through later MLPs, or writes against the answer on the corrupt prompt."
+    return "Writes the answer much as on the corrupt prompt, but tells other heads what differs."
