@@ -42,7 +42,7 @@ def step(width: int, active: int, positions: int, pairs: int) -> None:
     for sparse in (False, True):
         sizes = {"d_in": D, "d_sae": width, "k": active, "rescale_acts_by_decoder_norm": False}
         sae = TopKTrainingSAE(TopKTrainingSAEConfig(**sizes, use_sparse_activations=sparse))
-        peer = SAETrainer(SAETrainerConfig(10**9, len(x)), sae, iter(()))
+        peer = SAETrainer(SAETrainerConfig(10**9, len(x), lr_end=3e-5), sae, iter(()))
         timing = compare(lambda: trainer.step(sampler.batch(trainer.done, mean, 1.0)), partial(peer.step, x), pairs)
         print(f"{width} latents, {active} active, {len(x)} tokens, {'sparse' if sparse else 'dense'} peer: {timing}")
 

@@ -18,10 +18,11 @@ from interp.analyzers.probes.stories import arithmetic_stories
 from interp.engine import miniature
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WAYS = ["generate", "watch"]
 ROWS, TOKENS, WIDTH, LIMIT = 2048, 512, 1024, 2.5e9
 
 
-def live(tokens: int, pairs: int) -> None:
+def live(tokens: int, pairs: int, ways: list[str]) -> None:
     """The default probe, with a callback. Making a monitor checks the model, once for any number of calls."""
     model, stories = interp.load(MODEL), arithmetic_stories(20)
     with warnings.catch_warnings(action="ignore"):
@@ -40,10 +41,11 @@ def live(tokens: int, pairs: int) -> None:
             theirs()
 
     print(f"{tokens} new tokens, {pairs} pairs, {torch.get_num_threads()} threads; a monitor takes {making:.2f} s")
-    for name, watched, plain in (
-        ("model.generate, 4 prompts", partial(ours, monitor=monitor), ours),
-        ("transformers' generate under model.watch", theirs_watched, theirs),
-    ):
+    compared = {
+        "generate": ("model.generate, 4 prompts", partial(ours, monitor=monitor), ours),
+        "watch": ("transformers' generate under model.watch", theirs_watched, theirs),
+    }
+    for name, watched, plain in map(compared.__getitem__, ways):
         found = compare(watched, plain, pairs)
         low, high = (ratio - 1 for ratio in found.quartiles)
         print(f"{name}: {found.ratio - 1:+.1%} (quartiles {low:+.1%} to {high:+.1%}) of {found.peer:.1f} s", flush=True)
@@ -84,8 +86,9 @@ def main() -> None:
     parser.add_argument("part", choices=("live", "memory"))
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--pairs", type=int, default=15)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     given = parser.parse_args()
-    live(given.tokens, given.pairs) if given.part == "live" else memory()
+    live(given.tokens, given.pairs, given.ways) if given.part == "live" else memory()
 
 
 if __name__ == "__main__":

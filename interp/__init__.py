@@ -14,6 +14,7 @@ from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from interp.analyzers import Analyzer, Result
+    from interp.analyzers.acc import SignalEdit
     from interp.analyzers.artifact import Artifact
     from interp.analyzers.conformance import check_analyzer
     from interp.analyzers.edges import AblateEdges, Circuit
@@ -59,6 +60,7 @@ __all__ = [
     "Prompt",
     "Replace",
     "Result",
+    "SignalEdit",
     "Store",
     "attach_sae",
     "capture",
@@ -79,6 +81,7 @@ _HOMES = {
     "Artifact": "analyzers.artifact",
     "Circuit": "analyzers.edges",
     "Result": "analyzers",
+    "SignalEdit": "analyzers.acc",
     "Store": "store",
     "attach_sae": "interop.saes",
     "capture": "api.capturing",

@@ -30,6 +30,18 @@ _BUILT_IN = {
     "scrubbing": "interp.analyzers.scrubbing:Scrubbing",
     "dash-attention": "interp.analyzers.dash_attention:DashRouting",
     "lens": "interp.analyzers.lens:Lens",
+    "dc-sae": "interp.analyzers.dc_sae:DCSAE",
+    "dc-sae-steering": "interp.analyzers.dc_sae:DCSAESteering",
+    "alignment": "interp.analyzers.alignment:Alignment",
+    "joint-alignment": "interp.analyzers.alignment:JointAlignment",
+    "hierarchy": "interp.analyzers.alignment:Hierarchy",
+    "carry": "interp.analyzers.alignment:Carry",
+    "shadow": "interp.analyzers.alignment:Shadow",
+    "cast": "interp.analyzers.alignment:Cast",
+    "signals": "interp.analyzers.acc:Signals",
+    "signal-edits": "interp.analyzers.acc:SignalEdits",
+    "circuit-families": "interp.analyzers.acc:CircuitFamilies",
+    "second-opinion": "interp.analyzers.second_opinion:SecondOpinion",
 }
 
 

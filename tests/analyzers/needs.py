@@ -1,5 +1,8 @@
 import interp
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
+from tests.analyzers.acc.conforming import circuits
+from tests.analyzers.alignment.conforming import alignment
+from tests.analyzers.dc_sae.conforming import dc_sae
 from tests.analyzers.probes.conforming import probes
 from tests.analyzers.steering.conforming import steering
 from tests.interop.peers import random_sae
@@ -10,6 +13,8 @@ def needs(name):
     match name:
         case "faithfulness":
             return {"circuit": ["z.1.0", "z.2.3"], "controls": 2}
+        case "second-opinion":
+            return {"controls": 2, "steps": 2}
         case "scrubbing":
             return {"hypothesis": [{"site": "z.2.1", "agree": []}], "draws": 2}
         case "dash-attention":
@@ -29,4 +34,4 @@ def needs(name):
                 "check_model": False,
                 "corpus": [p.text for p in sample_prompts()],
             }
-    return probes(name) | steering(name)
+    return probes(name) | steering(name) | dc_sae(name) | alignment(name) | circuits(name)

@@ -53,5 +53,5 @@ def _sound(example: Mapping[str, Any]) -> Sound:
 
 
 def _label(example: Mapping[str, Any]) -> str:
-    names = dict.fromkeys(filter(None, [example["rendition"], example["performer"]]))
-    return f"{example['peak']:.3f}  {example['work']} / {', '.join(names)}"
+    by = "" if example["performer"] in (None, example["rendition"]) else f" by {example['performer']}"
+    return f"{example['peak']:.3f}  {example['work']} / {example['rendition']}{by}"

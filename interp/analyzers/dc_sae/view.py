@@ -104,9 +104,12 @@ def _curves(history: Tensor) -> Fold:
 
 def _showcase(galleries: list[Mapping[str, Any]]) -> Table:
     def cells(spread: Mapping[str, Any] | None) -> list[str]:
-        return (
-            [number(spread["explained"]), spread["strongest"][0][0]] if spread and spread["strongest"] else ["-", "-"]
-        )
+        if not spread:
+            return ["-", "-"]
+        return [
+            number(spread["explained"]),
+            spread["strongest"][0][0] if spread["explained"] > spread["chance"] else "",
+        ]
 
     rows = [
         [
