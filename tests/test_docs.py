@@ -13,6 +13,7 @@ from tests.models import REAL
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
 PAGES = ["engine", "acc", "lens-and-attribution", "patching", "edges", "tasks", "models", "interop", "corpora"]
+PAGES += ["dc-sae", "alignment", "shadow-casting", "explorer", "signals", "circuit-families", "second-opinion"]
 
 
 def examples(path):
