@@ -19,7 +19,7 @@ from interp.analyzers.acc.families.clusters import grow_tree
 
 
 def correct_prompts(model: interp.Model, count: int) -> list[interp.Prompt]:
-    drawn = interp.task("ioi", model, n=3 * count, seed=2)
+    drawn = interp.task(model, "ioi", n=3 * count, seed=2)
     made = (one for start in range(0, len(drawn), 50) for one in model.predict(drawn[start : start + 50]))
     kept = list(islice((index for index, one in enumerate(made) if one.answer_rank == 1), count))
     print(f"{len(kept)} of the first {kept[-1] + 1} prompts are answered correctly")
@@ -70,7 +70,7 @@ def study(model: interp.Model, folder: Path) -> None:
 
 
 def languages(model: interp.Model, folder: Path, count: int, correct: str) -> None:
-    prompts = interp.task("ioi-languages", model, n=count)
+    prompts = interp.task(model, "ioi-languages", n=count)
     result = interp.trace(model, prompts, "circuit-families", labels="language", correct=correct)
     report(result, folder / "languages")
 

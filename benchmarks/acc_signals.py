@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import interp
-from interp.report.estimates import with_interval
+from interp.report import with_interval
 
 WAYS = {
     "local": {},
@@ -15,7 +15,7 @@ WAYS = {
 
 def circuits(model: interp.Model, count: int) -> tuple[list[interp.Prompt], interp.Result]:
     """Of the first prompts that the model answers correctly."""
-    drawn = interp.task("ioi", model, n=4 * count, seed=1)
+    drawn = interp.task(model, "ioi", n=4 * count, seed=1)
     prompts = [p for p, made in zip(drawn, model.predict(drawn), strict=True) if made.answer_rank == 1][:count]
     return prompts, interp.trace(model, prompts)
 

@@ -21,7 +21,7 @@ RANKINGS = {"eap-ig": (5, 1.85, 0.03), "eap": (1, 1.20, 0.03)}
 
 def wang(model: interp.Model, count: int, controls: int) -> interp.Result:
     heads = [f"{head}@{span}" for span, names in WANG.items() for head in names.split()]
-    prompts = interp.task("ioi", model, n=count, seed=1, corruption="abc")
+    prompts = interp.task(model, "ioi", n=count, seed=1, corruption="abc")
     result = interp.trace(model, prompts, "faithfulness", circuit=heads, replacement="mean", controls=controls)
     print(result)
     print(f"Prompts in each mean: {result['means']['templates']}")
@@ -32,7 +32,7 @@ def wang(model: interp.Model, count: int, controls: int) -> interp.Result:
 def ranking(model: interp.Model, part: str, count: int, controls: int) -> list[interp.Result]:
     """With the benchmark's corruption: the second mention of the subject becomes the indirect object."""
     steps, cpr, cmd = RANKINGS[part]
-    prompts = interp.task("ioi", model, n=2 * count, seed=0, corruption="flip")
+    prompts = interp.task(model, "ioi", n=2 * count, seed=0, corruption="flip")
     start = time.perf_counter()
     found = interp.trace(model, prompts[:count], "eap", steps=steps)
     print(found, f"eap: {time.perf_counter() - start:.0f} s", sep="\n", flush=True)

@@ -55,7 +55,7 @@ def speed(model: interp.Model) -> None:
 
 
 def memory(model: interp.Model) -> None:
-    prompts = interp.task("ioi", model, n=160)
+    prompts = interp.task(model, "ioi", n=160)
     took = seconds(lambda: interp.trace(model, prompts, "activation-patching"))
     print(f"160 pairs, every head: {took:.0f} s, peak {peak_gigabytes():.2f} GB")
 

@@ -57,7 +57,7 @@ def fit_within_limit(store: Path) -> str:
     settings = {"widths": (16,), "epochs": 1, "batch_size": 8, "learning_rate": 0.01, "permutations": 1}
     taken, probe = timed(interp.fit, None, store, "probe", pool="mean", **settings)
     try:
-        interp.open(store).stack("resid_pre.0")
+        interp.open(store).read("resid_pre.0")
         whole = "works too"
     except (MemoryError, RuntimeError):
         whole = "fails"

@@ -18,7 +18,7 @@ import interp
 from interp.analyzers.probes import replies
 from interp.analyzers.probes.stories import arithmetic_stories, first_result, is_wrong
 from interp.engine import FastProducts
-from interp.report.estimates import with_interval
+from interp.report import with_interval
 from interp.stats.ranking import Ranking
 from interp.stats.splits import split_groups
 

@@ -25,8 +25,8 @@ def outside(stores: Stores, work: Path) -> None:
     target, source = stores("distilbert"), stores("minilm")
     ids = np.arange(len(source))
     cached = np.random.default_rng(0).permutation(ids)[HELD_OUT:]
-    shadow = interp.fit(None, {"id": cached, "minilm": source.stack("resid_post.5")[cached]}, "shadow")
-    data = {"id": ids, "label": list(target.rows["label"]), "distilbert": target.stack("resid_post.5")}
+    shadow = interp.fit(None, {"id": cached, "minilm": source.read("resid_post.5")[cached]}, "shadow")
+    data = {"id": ids, "label": list(target.rows["label"]), "distilbert": target.read("resid_post.5")}
     kept(interp.fit(None, data, "cast", shadow=shadow), work, "cast-outside")
 
 

@@ -13,9 +13,8 @@ from interp.errors import InterpError, InterpWarning
 from interp.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from interp.analyzers import Analyzer, Result
+    from interp.analyzers import Analyzer, Artifact, Data, Fitter, Result
     from interp.analyzers.acc import SignalEdit
-    from interp.analyzers.artifact import Artifact
     from interp.analyzers.conformance import check_analyzer
     from interp.analyzers.edges import AblateEdges, Circuit
     from interp.api.capturing import capture
@@ -30,10 +29,12 @@ if TYPE_CHECKING:
         Audio,
         Edit,
         Family,
+        Feed,
         Generation,
         Model,
         Prompt,
         Replace,
+        Site,
         family,
         load,
         register_family,
@@ -51,8 +52,11 @@ __all__ = [
     "Artifact",
     "Audio",
     "Circuit",
+    "Data",
     "Edit",
     "Family",
+    "Feed",
+    "Fitter",
     "Generation",
     "InterpError",
     "InterpWarning",
@@ -61,6 +65,7 @@ __all__ = [
     "Replace",
     "Result",
     "SignalEdit",
+    "Site",
     "Store",
     "attach_sae",
     "capture",
@@ -77,10 +82,8 @@ __all__ = [
 
 _HOMES = {
     "AblateEdges": "analyzers.edges",
-    "Analyzer": "analyzers",
-    "Artifact": "analyzers.artifact",
+    **dict.fromkeys(("Analyzer", "Artifact", "Data", "Fitter", "Result"), "analyzers"),
     "Circuit": "analyzers.edges",
-    "Result": "analyzers",
     "SignalEdit": "analyzers.acc",
     "Store": "store",
     "attach_sae": "interop.saes",

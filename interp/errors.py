@@ -3,7 +3,8 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -30,6 +31,15 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, InterpWarning, stacklevel=level)
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a file and line before the message of an `InterpError` that the block raises."""
+    try:
+        yield
+    except InterpError as error:
+        raise InterpError(f"{where}: {error}") from None
 
 
 def suggest(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:

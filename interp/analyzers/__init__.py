@@ -1,6 +1,10 @@
-"""What an analyzer is, how one is found by name, and what it returns. Each method has a folder here."""
+"""What an analyzer is, what it is given, and what it returns. Each method has a folder here."""
 
-from interp.analyzers.protocol import Analyzer
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.data import Data, needed
+from interp.analyzers.protocol import Analyzer, Fitter
 from interp.analyzers.result import Result
+from interp.analyzers.settings import checked
+from interp.progress import progress_bar
 
-__all__ = ["Analyzer", "Result"]
+__all__ = ["Analyzer", "Artifact", "Data", "Fitter", "Result", "checked", "needed", "progress_bar"]

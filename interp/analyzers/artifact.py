@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.result import Result
 from interp.analyzers.settings import RECORDED, defaults
 from interp.engine import Fingerprint, Model
@@ -21,7 +21,7 @@ from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Table, html_fragment, html_page, plain_text
 from interp.store import Store, is_store, to_plain
 from interp.store.artifacts import check_artifact_folder, read_artifact, write_artifact
-from interp.version import __version__
+from interp.version import versions
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -65,16 +65,14 @@ class Artifact:
 
         It knows the model by `sites`, by default the last residual. Further keywords are kept as JSON, in `data`.
         """
-        import transformers
-
         for caution in cautions:
             warn(caution)
         return cls(
-            analyzer=getattr(analyzer, "name", type(analyzer).__name__),
+            analyzer=name_of(analyzer),
             settings={key: to_plain(getattr(analyzer, key), brief=True) for key in defaults(analyzer)},
             **_origin(source, sites),
             cautions=list(cautions),
-            versions={"interp": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
+            versions=versions(),
             metrics=to_plain(metrics or {}),
             data=to_plain(data),
             tensors={name: _as_tensor(name, value) for name, value in (tensors or {}).items()},
@@ -110,12 +108,19 @@ class Artifact:
             return
         stored = isinstance(source, Store)
         other = Fingerprint.from_dict(source.fingerprint) if isinstance(source, Store) else source
+        theirs = source.model if isinstance(source, Store) else source.describe()
+        name = f"{theirs.get('name')}{', which made this store,' if stored else ''}"
         if difference := self._fingerprint.difference(other):
-            name = source.model.get("name") if isinstance(source, Store) else source.name
             raise InterpError(
-                f"This {self.analyzer} artifact was fitted on {self.model.get('name')}, and {name}"
-                f"{', which made this store,' if stored else ''} is another model: {difference.rstrip('.')}. "
-                "Fit it again, or set check_model=False."
+                f"This {self.analyzer} artifact was fitted on {self.model.get('name')}, and {name} is another model: "
+                f"{difference.rstrip('.')}. Fit it again, or set check_model=False."
+            )
+        if {self.model.get("adds_bos"), theirs.get("adds_bos")} == {True, False}:
+            fitted, given = ("with", "none") if self.model["adds_bos"] else ("without", "one")
+            raise InterpError(
+                f"This {self.analyzer} artifact was fitted {fitted} a BOS before each text, and {name} adds {given}. "
+                f"Load it with bos={self.model['adds_bos']} ({'--bos' if self.model['adds_bos'] else '--no-bos'}), "
+                "or set check_model=False."
             )
 
     @property
@@ -197,10 +202,9 @@ def _origin(source: Model | Store | None, sites: Sequence[str] | str | None) -> 
         return {"model": source.model, "fingerprint": source.fingerprint, "fitted_under": source.edits}
     if source is None:
         return {"model": {"name": "no model"}}
-    chosen = [sites] if isinstance(sites, str) else sites or ["resid_post.-1"]
     return {
         "model": source.describe(),
-        "fingerprint": Fingerprint.of(source, list(chosen)).to_dict(),
+        "fingerprint": Fingerprint.of(source, [sites] if isinstance(sites, str) else list(sites or ())).to_dict(),
         "fitted_under": to_plain(source.edits, brief=True),
     }
 

@@ -41,6 +41,14 @@ class Data:
             source = [item if isinstance(item, Mapping | None) else {next(iter(columns)): item} for item in source]
         return read_records(source, columns, rename=self._rename)
 
+    def origin(self, model: Model | None) -> Model | Store:
+        """Where the activations come from, for `Artifact.of`. A model beside a store must be the one that made it."""
+        if self.store is None:
+            return needed(model, "to read rows that are not in a store")
+        if model is not None:
+            self.store.check(model)
+        return self.store
+
     def inputs(self) -> list[Any]:
         """What the model reads of each row."""
         return [row[self._input] for row in self]

@@ -49,6 +49,15 @@ def analyzer_names() -> list[str]:
     return sorted({*_BUILT_IN, *entry_points(group=GROUP).names})
 
 
+def name_of(analyzer: Any) -> str:
+    """What an analyzer or its class is saved as: its `name`, or else that of its entry point, or its class's."""
+    kind = analyzer if isinstance(analyzer, type) else type(analyzer)
+    if isinstance(own := getattr(analyzer, "name", None), str):
+        return own
+    registered = entry_points(group=GROUP, value=f"{kind.__module__}:{kind.__qualname__}").names - _BUILT_IN.keys()
+    return min(registered, default=kind.__name__)
+
+
 def find_analyzer(name: str) -> type[Any]:
     """The class behind a name. A plug-in cannot take a built-in name, and is imported only when asked for."""
     if name in _BUILT_IN:

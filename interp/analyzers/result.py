@@ -1,6 +1,8 @@
 """What an analyzer returns: its findings as plain data, with all that is needed to get them again."""
 
 import copy
+import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -8,15 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
 from interp.store import results_json, safe_csv, to_plain, write_whole
-from interp.version import __version__
+from interp.version import versions
 
 if TYPE_CHECKING:
     import pandas
@@ -48,25 +49,24 @@ class Result:
         model: Model,
         prompts: Sequence[Prompt] | Sequence[Tokenized],
         /,
+        *,
         cautions: Sequence[str] = (),
         **data: Any,
     ) -> Self:
         """A result with these findings (tensors and dataclasses become lists and dicts) and their provenance."""
-        import transformers
-
         if taken := data.keys() & {*_provenance(), "data"}:
             raise InterpError(f"A finding cannot be called {min(taken)!r}: every result has a field of that name.")
         cautions = [*filter(None, [model.precision_caution]), *cautions]
         for caution in cautions:
             warn(caution)
         return cls(
-            analyzer=getattr(analyzer, "name", type(analyzer).__name__),
+            analyzer=name_of(analyzer),
             settings={key: to_plain(getattr(analyzer, key), brief=True) for key in defaults(analyzer)},
             model=model.describe(),
             prompts=_described(model, prompts),
             edits=to_plain(model.edits, brief=True),
             cautions=cautions,
-            versions={"interp": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
+            versions=versions(),
             data=to_plain(data),
         )
 
@@ -103,7 +103,8 @@ class Result:
 
     def describe(self) -> dict[str, Any]:
         """What another result records when this one is among its settings."""
-        return {"analyzer": self.analyzer, "settings": self.settings, "model": self.model}
+        digest = hashlib.sha256(json.dumps([self.prompts, self.data], sort_keys=True).encode()).hexdigest()
+        return {"analyzer": self.analyzer, "settings": self.settings, "model": self.model, "sha256": digest}
 
     def records(self) -> list[dict[str, Any]]:
         """The rows of `to_frame`: by default one for each prompt if every finding is such a list, or else one."""

@@ -5,13 +5,15 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
-from functools import cache
-from typing import Annotated, Any, get_type_hints
+from functools import cache, wraps
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from interp.analyzers.registry import name_of
 from interp.errors import InterpError, suggest
 
+Kind = TypeVar("Kind")
 RECORDED = {"setting": False}
 """The `metadata` of a field that is no setting, such as what an artifact was fitted to."""
 
@@ -25,15 +27,25 @@ def defaults(analyzer: Any) -> dict[str, Any]:
     }
 
 
+def checked(kind: type[Kind]) -> type[Kind]:
+    """`@checked`, above `@dataclass`, holds settings to their annotations however the analyzer is made.
+
+    Without it they are checked only by `trace`, `fit` and the command line, and not before a direct `run`.
+    """
+    plain = kind.__init__
+
+    @wraps(plain)
+    def init(self: Any, **settings: Any) -> None:
+        plain(self, **_all_checked(kind, name_of(kind), settings, typed=False))
+
+    kind.__init__ = init  # type: ignore[method-assign]
+    return kind
+
+
 def configure(analyzer: Any, name: str, settings: Mapping[str, Any], typed: bool = False) -> Any:
     """An analyzer from its class, or a copy of one, with these settings. `typed` ones are command-line text."""
     kind, known = analyzer if isinstance(analyzer, type) else type(analyzer), defaults(analyzer)
-    for key in settings:
-        if key not in known:
-            raise InterpError(
-                f"{name} has no setting {key!r}.{suggest(key, known)} Its settings: {', '.join(known) or 'none'}."
-            )
-    values = {key: _checked(kind, name, key, value, typed) for key, value in settings.items()}
+    values = _all_checked(kind, name, settings, typed)
     if not isinstance(analyzer, type):
         held = {key: _checked(kind, name, key, getattr(analyzer, key), False) for key in known if key not in values}
         unchanged = all(value is getattr(analyzer, key) for key, value in held.items())
@@ -41,6 +53,15 @@ def configure(analyzer: Any, name: str, settings: Mapping[str, Any], typed: bool
     if missing := [key for key, default in known.items() if default is MISSING and key not in values]:
         raise InterpError(f"{name} needs the setting {missing[0]!r}.")
     return analyzer(**values)
+
+
+def _all_checked(kind: type, name: str, settings: Mapping[str, Any], typed: bool) -> dict[str, Any]:
+    known = defaults(kind)
+    for key in (key for key in settings if key not in known):
+        raise InterpError(
+            f"{name} has no setting {key!r}.{suggest(key, known)} Its settings: {', '.join(known) or 'none'}."
+        )
+    return {key: _checked(kind, name, key, value, typed) for key, value in settings.items()}
 
 
 def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.engine import Model, Prompt
-from interp.errors import InterpError
+from interp.errors import located
 from interp.inputs import USUAL_NAMES, read_records
 
 _BATCH_TOKENS = 4096
@@ -38,19 +38,18 @@ class Corpus:
             yield batch
 
     def _windows(self) -> Iterator[Window]:
-        model = self._model
-        first = model.tokenize("a")[0].ids[:1] if model.tokenizer is not None else []
-        bos = first if first and first[0] == model.tokenizer.bos_token_id else []
-        step = max(self._width - len(bos), 1)
+        before, after = self._model.vocabulary.frame
+        step = max(self._width - len(before) - len(after), 1)
         for index, row in enumerate(read_records(self._source, {"text": USUAL_NAMES["text"]})):
             ids = self._ids(row.values.get("text"), row.where)
-            ids = ids[len(bos) :] if ids[: len(bos)] == bos else ids
+            ids = ids[len(before) :] if ids[: len(before)] == before else ids
+            ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
             for start in range(0, len(ids), step):
                 room = step if self._max_tokens is None else min(step, self._max_tokens - self.tokens)
                 piece = ids[start : start + room]
                 if piece:
                     self.rows, self.tokens = index + 1, self.tokens + len(piece)
-                    yield Window([*bos, *piece], index, start - len(bos))
+                    yield Window([*before, *piece, *after], index, start - len(before))
                 if len(piece) < min(step, len(ids) - start):
                     self.complete = False
                     return
@@ -58,7 +57,5 @@ class Corpus:
     def _ids(self, text: Any, where: str) -> list[int]:
         if text is None or isinstance(text, str):
             return self._model.vocabulary.encode(text or "")
-        try:
+        with located(where):
             return self._model.tokenize(Prompt(text))[0].ids
-        except InterpError as error:
-            raise InterpError(f"{where}: {error}") from error

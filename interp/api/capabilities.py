@@ -100,7 +100,7 @@ def _acc(model: Model) -> None:
 def _patching(model: Model) -> tuple[str, str] | None:
     if not model.n_layers:
         return "paths", "It has no blocks that interp knows, so `site` must name modules."
-    causal = model.modality == "text" and model.anatomy.causal
+    causal = model.modality == "text" and model.causal
     metric = "logit_diff" if causal else lambda output, *_: output.flatten(1)[:, :5].sum(1)
     result = trace(model, _pair(model), "activation-patching", site="resid_post.0", metric=metric)
     ends = [result["clean"], result["corrupt"]]

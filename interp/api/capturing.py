@@ -22,7 +22,7 @@ def capture(
     columns: Mapping[str, str] | None = None,
     at: At | None = None,
     pool: str | None = None,
-    dtype: str | torch.dtype | None = None,
+    store_dtype: str | torch.dtype | None = None,
     max_tokens: int | None = None,
     too_long: TooLong = "refuse",
     batch_size: int | None = None,
@@ -34,7 +34,7 @@ def capture(
     """`interp.capture(model, "corpus.jsonl", "resid_post.6", out="acts/")` keeps a corpus's activations on disk.
 
     `data` is a file, a folder of images or audio, or a table; `columns={"text": "sentence"}` says which column is
-    which. `at` and `pool` are those of `Model.capture`, and `dtype` is the one to store. A row past `max_tokens`
+    which. `at` and `pool` are those of `Model.capture`, and `store_dtype` is the one to keep. A row past `max_tokens`
     (by default the context) is refused, unless `too_long` is `"truncate"` or `"windows"`. `workers` spreads the
     work over a local Ray, or over the cluster at the address `ray`. `announce=print` tells the size beforehand.
 
@@ -43,9 +43,11 @@ def capture(
     check_workers(workers, ray)
     folder = check_store_folder(out)
     handle = load(model)
-    names, kept_as = storable_sites(handle, sites), None if dtype is None else str(dtype).removeprefix("torch.")
+    names, kept_as = storable_sites(handle, sites), None if store_dtype is None else str(store_dtype)
     pool = handle.pooling if pool == "model" and at is None else pool  # whoever reads the store may have no model
-    recipe = Recipe(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
+    recipe = Recipe(
+        names, at, pool, kept_as and kept_as.removeprefix("torch."), max_tokens, too_long, batch_size, shard_tokens
+    )
     with spreading(handle, workers, ray) as spread:
         write_store(folder, handle, data, columns, recipe, spread, announce)
     return Store(folder)

@@ -7,7 +7,7 @@ from typing import Any
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data
 from interp.analyzers.protocol import Fitter
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.settings import configure
 from interp.engine import load
 from interp.errors import InterpError
@@ -22,7 +22,7 @@ def fit(
     `columns={"text": "sentence"}` says which column is which. Further keywords are the analyzer's settings.
     """
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
-    name = analyzer if isinstance(analyzer, str) else getattr(chosen, "name", type(chosen).__name__)
+    name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     configured = configure(check_fitter(chosen, name), name, settings)
     handle = None if model is None else load(model)
     artifact = configured.fit(handle, Data(data, columns, getattr(handle, "modality", "text")))

@@ -7,12 +7,12 @@ from typing import Any
 
 from interp.analyzers import Analyzer, Result
 from interp.analyzers.artifact import Artifact
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
 from interp.errors import InterpError, warn
-from interp.inputs import find_task, names_a_file, read_prompts
+from interp.inputs import TASKS, find_task, names_a_file, read_prompts
 from interp.inputs.folders import SUFFIXES
 from interp.interop.ray_pool import check_workers, spreading
 
@@ -28,27 +28,38 @@ def prompts(
     return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source, columns)]
 
 
-def task(name: str, model: Any, n: int = 32, seed: int = 0, **options: Any) -> list[Prompt]:
-    """`interp.task("ioi", model, n=64, corruption="flip")` draws different prompts of a built-in task.
+def task(model: Any, name: str, *, n: int = 32, seed: int = 0, **options: Any) -> list[Prompt]:
+    """`interp.task(model, "ioi", n=64, corruption="flip")` draws different prompts of a built-in task.
 
     Each has an answer, a contrast, spans, and a corrupt text that lines up with it under this model's
     tokenizer. `interp list` shows the tasks and their options.
     """
+    if isinstance(model, str) and model in TASKS:
+        raise InterpError(f"The model comes first: interp.task(model, {model!r}).")
     return configure(find_task(name), name, {"n": n, "seed": seed, **options}).prompts(load(model))
 
 
-def trace(model: Any, prompts: Any, analyzer: str | Analyzer = "acc", **settings: Any) -> Result:
+def trace(
+    model: Any,
+    prompts: Any,
+    analyzer: str | Analyzer = "acc",
+    *,
+    score: Score | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    **settings: Any,
+) -> Result:
     """`interp.trace(model, prompt, "acc", seeding="prob")` runs an analyzer, given by name or as an object.
 
-    `model` is anything that `load` takes. Further keywords are the analyzer's settings; `score`, which is set on
-    every prompt; and `workers`, which spreads the prompts over a local Ray or the cluster at the address `ray`.
+    `model` is anything that `load` takes. `score` is set on every prompt, and `workers` spreads the prompts over a
+    local Ray or the cluster at the address `ray`. Further keywords are the analyzer's settings.
     """
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
-    name = analyzer if isinstance(analyzer, str) else getattr(chosen, "name", type(chosen).__name__)
+    name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     check_traces(chosen, name)
-    score, workers, ray = (
-        None if key in defaults(chosen) else settings.pop(key, None) for key in ("score", "workers", "ray")
-    )
+    for key, value in {"score": score, "workers": workers, "ray": ray}.items():
+        if value is not None and key in defaults(chosen):
+            raise InterpError(f"`{key}` is an argument of `trace` and a setting of {name}. Set it on the analyzer.")
     check_workers(workers, ray)
     configured = configure(chosen, name, settings)
 

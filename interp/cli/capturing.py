@@ -75,7 +75,7 @@ def capture(
             columns=rename,
             at=_positions(at),
             pool=pool,
-            dtype=store_dtype,
+            store_dtype=store_dtype,
             max_tokens=max_tokens,
             too_long=too_long,
             batch_size=batch_size,

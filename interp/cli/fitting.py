@@ -83,9 +83,10 @@ def _configured(name: str, typed: dict[str, str]) -> Any:
 def _deliver(artifact: "Artifact", out: Path, json: str | None, html: Path | None) -> None:
     from interp.store import write_whole
     from interp.store.artifacts import ARTIFACT_FORMAT
+    from interp.store.results import FIT_SUMMARY
 
     record = {key: value for key, value in artifact.to_dict().items() if key not in ("fingerprint", "data")}
-    document = json_module.dumps({"format": ARTIFACT_FORMAT, **record}) + "\n"
+    document = json_module.dumps({"format": ARTIFACT_FORMAT, "kind": FIT_SUMMARY, **record}) + "\n"
     try:  # files first: a closed pipe must not cost them
         say(f"Wrote {artifact.save(out)}")
         if json and json != "-":

@@ -7,6 +7,7 @@ import typer
 
 import interp
 from interp.cli import options
+from interp.cli.choosing import chosen_with
 from interp.cli.output import check_outputs, deliver
 from interp.errors import InterpError
 
@@ -71,7 +72,7 @@ def generate(
     chosen: dict[str, Any] = dict(
         zip(_SAMPLING, (max_new_tokens, temperature, top_k, top_p, seed, ceiling), strict=True)
     )
-    using = [artifact for _, artifact in options.chosen_with(folders or [], typed, check_generates)]
+    using = [artifact for _, artifact in chosen_with(folders or [], typed, check_generates)]
     analyzer = configure(Generate, "generate", {"using": using, **chosen})
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     deliver(

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,19 +38,19 @@ def check_outputs(json: str | None, html: Path | None, csv: Path | None, source:
 def deliver(results: list["Result"], json: str | None, html: Path | None, csv: Path | None) -> None:
     from interp.store import results_json, safe_csv, write_whole
 
-    blocks = [] if json == "-" and not html else [block for result in results for block in result.view()]
+    blocks = cache(lambda: [block for result in results for block in result.view()])
     document = results_json([result.to_dict() for result in results]) if json else ""
-    try:  # files first: a closed pipe must not cost them
+    try:  # files first: a closed pipe, or a fault in a view, must not cost them
         if json and json != "-":
             say(f"Wrote {write_whole(json, document)}")
-        if html:
-            title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
-            say(f"Wrote {write_whole(html, html_page(title, blocks))}")
         if csv:
             rows = [{"analyzer": result.analyzer, **record} for result in results for record in result.records()]
             say(f"Wrote {write_whole(csv, safe_csv(rows))}")
+        if html:
+            title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
+            say(f"Wrote {write_whole(html, html_page(title, blocks()))}")
     finally:
         if json == "-":
             sys.stdout.write(document)
         else:
-            show(blocks)
+            show(blocks())

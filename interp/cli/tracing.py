@@ -8,6 +8,7 @@ import typer
 
 import interp
 from interp.cli import options
+from interp.cli.choosing import chosen_with
 from interp.cli.output import check_outputs, deliver
 from interp.errors import InterpError
 
@@ -77,8 +78,10 @@ def trace(
         )
     if names_a_file(text):
         raise InterpError(f"{text!r} would be traced as text. To read it, use --prompts {text}.")
-    if task is not None and (answer or contrast or corrupt or chat):
-        raise InterpError("A task writes its own prompts: it takes no --answer, --contrast, --corrupt or --chat.")
+    if task is not None and (answer or contrast or corrupt or chat or score or verbatim):
+        raise InterpError(
+            "A task writes its own prompts: it takes no --answer, --contrast, --corrupt, --chat, --score or --verbatim."
+        )
     if prompts is not None and (answer or contrast or corrupt):
         raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
     if columns and prompts is None:
@@ -90,7 +93,7 @@ def trace(
     given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
-    chosen = options.chosen_with(analyzers or ["acc"], typed, check_traces)
+    chosen = chosen_with(analyzers or ["acc"], typed, check_traces)
     options.check_spreading(workers, ray)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)

@@ -17,10 +17,11 @@ from interp.engine.miniatures import miniature
 from interp.engine.model import Model
 from interp.engine.monitors import Monitor
 from interp.engine.norms import HeadNorm, Norm
+from interp.engine.pooling import Pool
 from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise, unspaced
 from interp.engine.products import FastProducts, product
-from interp.engine.projections import Projection
+from interp.engine.projections import Projection, widened
 from interp.engine.prompts import Prompt, Score, as_prompts
 from interp.engine.replay import Replay
 from interp.engine.residual import Component, Decomposition
@@ -59,6 +60,7 @@ __all__ = [
     "Monitor",
     "Norm",
     "Patch",
+    "Pool",
     "Prediction",
     "Projection",
     "Prompt",
@@ -92,4 +94,5 @@ __all__ = [
     "tolerance",
     "unspaced",
     "untrained_copy",
+    "widened",
 ]

@@ -1,6 +1,5 @@
 """What a capture returns."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from interp.engine.positions import At, is_single
-from interp.engine.sites import MAPS, Site, unalias
+from interp.engine.sites import MAPS, Site, usual_name
 from interp.engine.tokens import Vocabulary
 from interp.errors import MissingError, suggest
 
@@ -62,13 +61,13 @@ class Activations(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str | Site) -> Tensor:
         name = str(name)
-        usual = re.sub(r"(?<=\.)-[0-9]+", lambda back: str(self._layers + int(back[0])), unalias(name), count=1)
+        usual = usual_name(name, self._layers)
         if site := self._sites.get(name) or self._sites.get(usual.removeprefix("module:")):
             return self._tensors[site]
         layer, _, head = usual.rpartition(".")
-        if (site := self._sites.get(layer)) and site.has_head_axis and head.isdecimal():
+        if (site := self._sites.get(layer)) and site.has_head_axis and head.removeprefix("-").isdecimal():
             tensor, axis = self._tensors[site], 1 if site.kind in MAPS or is_single(self.at) else 2
-            if int(head) < tensor.shape[axis]:
+            if -tensor.shape[axis] <= int(head) < tensor.shape[axis]:
                 return tensor.select(axis, int(head))
         raise self._missing(name)
 

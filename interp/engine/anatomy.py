@@ -209,9 +209,9 @@ class Anatomy:
             missing["resid_mid"] = "its attention and MLP run in parallel, and both read 'resid_pre'"
         if family.mlp_norm is not None and family.mlp_norm == family.attn_norm:
             missing["mlp_in"] = "its attention and MLP share one norm, so the MLP has no input of its own"
-        if any(self.find(path, 0) is None for path in (family.mlp_in, family.mlp_proj)):
+        if any(self.find(path, 0) is None for path in (family.mlp_pre, family.mlp_proj)):
             why = (
-                "it has several experts in place of one MLP" if family.mlp_in is None else "its MLP is of another kind"
+                "it has several experts in place of one MLP" if family.mlp_pre is None else "its MLP is of another kind"
             )
             missing |= dict.fromkeys(("mlp_pre", "mlp_post"), why)
         return missing

@@ -28,7 +28,7 @@ GPT2 = Family(
     attn_proj="attn.c_proj",
     mlp_norm="ln_2",
     mlp="mlp",
-    mlp_in="mlp.c_fc",
+    mlp_pre="mlp.c_fc",
     mlp_proj="mlp.c_proj",
 )
 GPTJ = Family(
@@ -47,7 +47,7 @@ GPTJ = Family(
     attn_proj="attn.out_proj",
     mlp_norm="ln_1",
     mlp="mlp",
-    mlp_in="mlp.fc_in",
+    mlp_pre="mlp.fc_in",
     mlp_proj="mlp.fc_out",
 )
 GPT_NEOX = Family(
@@ -65,7 +65,7 @@ GPT_NEOX = Family(
     attn_proj="attention.dense",
     mlp_norm="post_attention_layernorm",
     mlp="mlp",
-    mlp_in="mlp.dense_h_to_4h",
+    mlp_pre="mlp.dense_h_to_4h",
     mlp_proj="mlp.dense_4h_to_h",
 )
 OPT = Family(
@@ -83,7 +83,7 @@ OPT = Family(
     attn_proj="self_attn.out_proj",
     mlp_norm="final_layer_norm",
     mlp=("fc1", "activation_fn", "fc2"),
-    mlp_in="fc1",
+    mlp_pre="fc1",
     mlp_proj="fc2",
 )
 
@@ -100,12 +100,12 @@ LLAMA = Family(
     attn_proj="self_attn.o_proj",
     mlp_norm="post_attention_layernorm",
     mlp="mlp",
-    mlp_in="mlp.gate_proj",
+    mlp_pre="mlp.gate_proj",
     mlp_linear="mlp.up_proj",
     mlp_proj="mlp.down_proj",
 )
 _QK_NORMS = _each("self_attn.{}_norm", "qk")
-_EXPERTS: dict[str, Any] = {"mlp_in": None, "mlp_linear": None, "mlp_proj": None}
+_EXPERTS: dict[str, Any] = {"mlp_pre": None, "mlp_linear": None, "mlp_proj": None}
 _POST_NORMS: dict[str, Any] = {
     "attn_post_norm": "post_attention_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
@@ -132,7 +132,7 @@ _LIKE_LLAMA = (
         name="phi3",
         qkv=("self_attn.qkv_proj",) * 3,
         qkv_layout="stacked",
-        mlp_in="mlp.gate_up_proj",
+        mlp_pre="mlp.gate_up_proj",
         mlp_linear="mlp.gate_up_proj",
     ),
     replace(LLAMA, name="olmo2", attn_norm=None, mlp_norm=None, qk_norms=_QK_NORMS, **_POST_NORMS),
@@ -163,7 +163,7 @@ BERT = Family(
     attn_proj="attention.output.dense",
     mlp_norm="output.LayerNorm",
     mlp=("intermediate", "output.dense"),
-    mlp_in="intermediate.dense",
+    mlp_pre="intermediate.dense",
     mlp_proj="output.dense",
 )
 DISTILBERT = replace(
@@ -176,7 +176,7 @@ DISTILBERT = replace(
     attn_proj="attention.out_lin",
     mlp_norm="output_layer_norm",
     mlp="ffn",
-    mlp_in="ffn.lin1",
+    mlp_pre="ffn.lin1",
     mlp_proj="ffn.lin2",
 )
 VIT = Family(
@@ -192,7 +192,7 @@ VIT = Family(
     attn_proj="attention.o_proj",
     mlp_norm="layernorm_after",
     mlp="mlp",
-    mlp_in="mlp.fc1",
+    mlp_pre="mlp.fc1",
     mlp_proj="mlp.fc2",
 )
 DINOV2 = replace(

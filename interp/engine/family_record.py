@@ -57,10 +57,10 @@ class Family:
     mlp_norm: str | None
     mlp: str | tuple[str, ...]
     """One module, or those that the block calls one after another."""
-    mlp_in: str | None
+    mlp_pre: str | None
     """The projection that feeds the activation function: the gate, in a gated MLP. None with experts."""
     mlp_linear: str | None = None
-    """The other branch of a gated MLP. If it is `mlp_in` too, that gives the gate and then this."""
+    """The other branch of a gated MLP. If it is `mlp_pre` too, that gives the gate and then this."""
     mlp_proj: str | None
     mlp_post_norm: str | None = None
 
@@ -70,4 +70,4 @@ class Family:
 
     @property
     def fuses_gate(self) -> bool:
-        return self.mlp_in is not None and self.mlp_in == self.mlp_linear
+        return self.mlp_pre is not None and self.mlp_pre == self.mlp_linear

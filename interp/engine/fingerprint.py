@@ -34,8 +34,8 @@ class Fingerprint:
     """
 
     tokenizer: str | None
-    precision: float
-    """The machine epsilon of the model's arithmetic."""
+    epsilon: float
+    """That of the model's arithmetic."""
     activations: dict[str, list[list[float]]]
     """For each site, some positions of a fixed input, along a few fixed directions."""
     weights: list[float]
@@ -46,7 +46,7 @@ class Fingerprint:
         sites = sites or (["resid_post.-1"] if model.n_layers else [])
         found = list(model.anatomy.resolve(sites)) if sites and has_sample(model) else []
         acts = capture_sample(model, found, _POSITIONS) if found else None
-        sketches = {_name(site): _sketch(acts[site], site) for site in found if acts is not None}
+        sketches = {site.name: _sketch(acts[site], site) for site in found if acts is not None}
         return cls(_tokenizer_hash(model.tokenizer), torch.finfo(model.precision).eps, sketches, _sampled(model))
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Fingerprint:
             return f"its sites cannot be read here ({str(error).rstrip('.')})"
         if None not in (self.tokenizer, other.tokenizer) and self.tokenizer != other.tokenizer:
             return "its tokenizer has another vocabulary"
-        coarsest = max(self.precision, other.precision)
+        coarsest = max(self.epsilon, other.epsilon)
         same_weights = len(self.weights) == len(other.weights) and torch.allclose(
             torch.tensor(self.weights), torch.tensor(other.weights), rtol=2 * coarsest, atol=1e-7
         )
@@ -79,10 +79,6 @@ class Fingerprint:
             return None
         size = "" if gaps[site] == torch.inf else f" by {gaps[site]:.1%}"
         return f"its activations at '{site}' differ{size}"
-
-
-def _name(site: Site) -> str:
-    return str(site) if site.path is None else f"module:{site}"
 
 
 def _sketch(value: Tensor, site: Site) -> list[list[float]]:

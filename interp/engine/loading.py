@@ -53,6 +53,9 @@ def load(
     find_family(family, None)  # a misspelt name should not cost a download
     hub = {name: loader_arguments[name] for name in _HUB_ARGUMENTS if name in loader_arguments}
     name = wrapper = None
+    on_hub = isinstance(source, str) and not os.path.isdir(os.path.expanduser(source))
+    if revision is not None and not (on_hub or isinstance(source, Model)):
+        raise InterpError("`revision` picks a commit on the Hub, and this model is a folder or a module. Leave it out.")
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         with _explained(name):

@@ -43,7 +43,7 @@ from interp.errors import InterpError, warn
 class Model:
     """`interp.load("gpt2")` returns one. It hooks `module` while a call or a block lasts, and never otherwise.
 
-    One thread uses a model at a time.
+    One thread uses a model at a time. `anatomy`, `wiring` and `accepted` are the engine's own, and may change.
     """
 
     def __init__(
@@ -205,6 +205,14 @@ class Model:
             raise InterpError(f"{self.name} is not a causal language model, so it predicts no next token.")
         return resolve_answers(self.vocabulary, prompt, sequences)
 
+    def resolve(self, sites: SiteNames) -> list[Site]:
+        """The sites that these names, aliases and patterns stand for. One that this model lacks is refused."""
+        return list(self.anatomy.resolve(sites))
+
+    def unedited(self) -> AbstractContextManager[None]:
+        """`with model.unedited():` runs the bare model inside a block that edits or watches it."""
+        return self.wiring.suspended()
+
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
         hooks = frozenset(user_hooks(self.anatomy.module))
@@ -237,6 +245,11 @@ class Model:
     def modality(self) -> str:
         """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
         return self.anatomy.modality
+
+    @property
+    def causal(self) -> bool:
+        """Whether it predicts each next token from the earlier ones."""
+        return self.anatomy.causal
 
     @property
     def processed(self) -> bool:
@@ -315,6 +328,7 @@ class Model:
             "device": str(self.device),
             "attention": getattr(self.anatomy.config, "_attn_implementation", None),
             "bos": self.vocabulary.bos,
+            "adds_bos": bool(self.vocabulary.lead) if self.modality == "text" and self.tokenizer is not None else None,
             **({} if self.module is self.anatomy.module else {"wrapper": type(self.module).__name__}),
             **({"processed": True} if self.processed else {}),
         }

@@ -22,8 +22,13 @@ class Projection:
     bias: Float[Tensor, "*head d_out"]
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def exact(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    return widened(tensor.detach())
 
 
 def read_parameter(module: Any, name: str) -> Any:

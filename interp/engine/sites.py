@@ -62,6 +62,11 @@ class Site:
         return ".".join(str(part) for part in (self.kind, self.layer, self.head) if part is not None)
 
     @property
+    def name(self) -> str:
+        """A spelling that always resolves to it: a module's path could collide with a kind."""
+        return str(self) if self.path is None else f"module:{self.path}"
+
+    @property
     def has_head_axis(self) -> bool:
         return self.kind in PER_HEAD and self.head is None
 
@@ -71,6 +76,14 @@ def unalias(name: str) -> str:
     if (match := re.fullmatch(r"blocks\.([^.]+)\.(.+)", name)) and match[2] in _BLOCK_ALIASES:
         return f"{_BLOCK_ALIASES[match[2]]}.{match[1]}"
     return _TOP_ALIASES.get(name, name)
+
+
+def usual_name(name: str, layers: int) -> str:
+    """Our name for a site that is given by an alias, or with its layer counted from the end."""
+    name = unalias(name)
+    if (match := re.fullmatch(r"(\w+)\.(-[0-9]+)(\..+)?", name)) and -layers <= int(match[2]) < 0:
+        return f"{match[1]}.{layers + int(match[2])}{match[3] or ''}"
+    return name
 
 
 def aliases(layer: str) -> list[str]:

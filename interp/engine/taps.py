@@ -61,7 +61,7 @@ def _within_block(anatomy: Anatomy, site: Site, visit: Visit) -> RemovableHandle
             return _on_input(part(mlp_entry), visit)
         case "mlp_pre":
             gate = through(lambda x: x[..., : x.shape[-1] // 2], visit) if family.fuses_gate else visit
-            return _on_output(projection(family.mlp_in, "hook_out"), site, gate)
+            return _on_output(projection(family.mlp_pre, "hook_out"), site, gate)
         case "mlp_post":
             return _on_input(projection(family.mlp_proj, "hook_in"), visit)
         case _:

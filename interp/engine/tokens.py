@@ -58,6 +58,21 @@ class Vocabulary:
         own = getattr(self.tokenizer, "pad_token_id", None)
         return getattr(self.tokenizer, "eos_token_id", None) if own is None else own
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and those that go after it."""
+        if self.tokenizer is None:
+            return [], []
+        framed, bare = self._from_text(Prompt("a"), "a", "a", templated=False).ids, self.encode("a")
+        start = next(start for start in range(len(framed), -1, -1) if framed[start : start + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    @property
+    def lead(self) -> list[int]:
+        """The BOS token, if texts start with one."""
+        bos = getattr(self.tokenizer, "bos_token_id", None)
+        return [bos] if bos is not None and self.frame[0][:1] == [bos] else []
+
     def tokenize(self, inputs: Any, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
         inputs = [inputs] if isinstance(inputs, Tokenized) else inputs
         if isinstance(inputs, list) and inputs and all(isinstance(item, Tokenized) for item in inputs):

@@ -235,7 +235,7 @@ class Weights:
 
     def mlp(self, layer: int) -> MLPWeights:
         anatomy, family, layer = self._anatomy, self._anatomy.family, self._anatomy.check_layer(layer)
-        if family.mlp_in is None:
+        if family.mlp_pre is None:
             raise InterpError(f"This model has no MLP weights to view: {anatomy.refused['mlp_pre']}.")
         norm = read_norm(anatomy, family.mlp_norm, layer)
 
@@ -249,7 +249,7 @@ class Weights:
         raw = read(family.mlp_proj)
         output = Projection(norm.centre(raw.weight), norm.centre(raw.bias))
         post_norm = None if family.mlp_post_norm is None else read_norm(anatomy, family.mlp_post_norm, layer)
-        return MLPWeights(norm, norm.fold(read(family.mlp_in, gate)), linear, output, raw, post_norm)
+        return MLPWeights(norm, norm.fold(read(family.mlp_pre, gate)), linear, output, raw, post_norm)
 
     def unembedding(self) -> Unembedding:
         return Unembedding(self._anatomy)

@@ -66,4 +66,4 @@ def as_bridged(family: Family) -> Family:
     """A bridge answers to the model's own paths, but splits fused projections and never calls the originals."""
     if family.qkv_layout != "separate":
         family = replace(family, qkv=("attn.q", "attn.k", "attn.v"), qkv_layout="separate", attn_proj="attn.o")
-    return replace(family, mlp_in="mlp.gate", mlp_linear="mlp.in") if family.fuses_gate else family
+    return replace(family, mlp_pre="mlp.gate", mlp_linear="mlp.in") if family.fuses_gate else family

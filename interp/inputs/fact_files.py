@@ -7,9 +7,10 @@ from typing import Any
 from interp.engine import Prompt
 from interp.errors import InterpError
 from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import Row
+from interp.inputs.rows import USUAL_NAMES, Row
 
 _COLUMNS = {"template": (), "subject": (), "answer": ("target",), "relation": ("relation_id",), "stratum": ()}
+_COUNTERPARTS = {"contrast": ("incorrect",), "corrupt": ("corrupted",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +24,15 @@ class Fact(Prompt):
 
 
 def read_facts(source: Any, rename: Mapping[str, str] | None = None) -> list[Fact]:
-    """From the columns `template`, `subject`, `answer`, and optionally `relation` and `stratum`."""
-    return [_fact(row) for row in read_records(source, _COLUMNS, rename=rename)]
+    """From the columns `template`, `subject`, `answer`, and optionally `relation`, `stratum`, `contrast`, `corrupt`."""
+    return [_fact(row) for row in read_records(source, _COLUMNS | _COUNTERPARTS, rename=rename)]
 
 
 def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
     """Whether the first row has a `template` and a `subject`, and no whole prompt."""
     if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
         return "text" not in rename
-    columns = {"template": (), "subject": (), "text": ("prompt", "clean", "messages")}
+    columns = {"template": (), "subject": (), "text": (*USUAL_NAMES["text"], "clean")}
     return first_values(source, columns).keys() == {"template", "subject"}
 
 
@@ -45,4 +46,8 @@ def _fact(row: Row) -> Fact:
     start = template.index("{}")
     labels = {name: str(row.values[name]).strip() or None for name in ("relation", "stratum") if name in row.values}
     spans = {"subject": (start, start + len(subject))}
-    return Fact(template.replace("{}", subject), f" {answer}", spans=spans, **labels)  # type: ignore[arg-type]
+    for name in (name for name in _COUNTERPARTS if not isinstance(row.values.get(name, ""), str)):
+        raise InterpError(f"{row.where}: {name!r} is not text.")
+    contrast = f" {rival}" if (rival := row.values.get("contrast", "").strip()) else None
+    text, corrupt = template.replace("{}", subject), row.values.get("corrupt")
+    return Fact(text, f" {answer}", contrast, corrupt, spans=spans, **labels)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
-from interp.errors import InterpError
+from interp.errors import InterpError, located
 from interp.inputs.fact_files import holds_facts, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
 from interp.inputs.records import first_values, read_records
@@ -46,8 +46,17 @@ def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
 
 
 def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> list[Prompt]:
-    given = [row.values[kind] for row in read_records(source, {kind: USUAL_NAMES[kind]}, rename=rename)]
-    return [Prompt(Path(item) if isinstance(item, str) else item) for item in given]
+    """`answer` and `contrast` are classes, and `corrupt` is a path from the folder of the file that lists it."""
+    columns = {kind: USUAL_NAMES[kind], "answer": (), "contrast": (), "corrupt": _COLUMNS["corrupt"]}
+    listing = Path(source).expanduser() if isinstance(source, str | os.PathLike) else Path()
+    prompts = []
+    for row in read_records(source, columns, rename=rename):
+        given, corrupt = row.values.pop(kind), row.values.pop("corrupt", None)
+        if isinstance(corrupt, str):
+            corrupt = (listing if listing.is_dir() else listing.parent) / Path(corrupt).expanduser()
+        with located(row.where):
+            prompts.append(Prompt(Path(given) if isinstance(given, str) else given, corrupt=corrupt, **row.values))
+    return prompts
 
 
 def names_a_file(text: object) -> bool:
@@ -67,7 +76,5 @@ def _prompt(row: Row) -> Prompt:
             raise InterpError(
                 f"{row.where}: the {name} {given!r} is not text. Write it in quotes, with any leading space."
             )
-    try:
+    with located(row.where):
         return Prompt(**row.values)
-    except InterpError as error:
-        raise InterpError(f"{row.where}: {error}") from None

@@ -56,7 +56,7 @@ def _session(ray: Any, loopback: bool) -> Iterator[None]:
         # Unless clusters are off, Ray swaps loopback for the address that faces a public DNS server. The variable
         # is for the processes that it starts, and the constant for this one.
         private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {}
-        for name, value in (_NO_REPORTS | private).items():
+        for name, value in (_NO_REPORTS | private).items():  # not `patch.dict`, which would undo the user's own changes
             stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
         if loopback:

@@ -6,7 +6,9 @@ Every string in a block is text: nothing in it is read as HTML, as markup or as 
 from interp.report.blocks import Block, Fold, Heading, Note, Table, Tokens
 from interp.report.curves import Curve, Curves
 from interp.report.dendrogram import Dendrogram
+from interp.report.estimates import with_interval
 from interp.report.explorer import Explorer, Network, NetworkEdge, NetworkNode
+from interp.report.figures import figure_url
 from interp.report.graph import Graph, GraphEdge, GraphNode
 from interp.report.heatmap import Heatmap
 from interp.report.page import html_fragment, html_page, svg_file
@@ -37,6 +39,7 @@ __all__ = [
     "Sounds",
     "Table",
     "Tokens",
+    "figure_url",
     "html_fragment",
     "html_page",
     "number",
@@ -47,4 +50,5 @@ __all__ = [
     "quoted",
     "svg_file",
     "token_at",
+    "with_interval",
 ]

@@ -1,12 +1,11 @@
 """Line plots, drawn by matplotlib."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from interp.report.figures import figure_url
 from interp.report.text import printable
 
 _MARKED = 40
@@ -41,34 +40,30 @@ class Curves:
         return None
 
     def data_url(self) -> str:
-        import matplotlib
+        return figure_url(self._draw, (6.4, 3.2))
+
+    def _draw(self, figure: Any) -> None:
         import numpy as np
-        from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-        with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
-            figure = Figure(figsize=(6.4, 3.2), layout="constrained")
-            axes = figure.add_subplot(xlabel=printable(self.x_label), ylabel=printable(self.y_label))
-            lines, dashes = [], cycle(("--", ":", "-."))
-            for curve in self.curves:
-                style = {"color": "#777777", "linestyle": next(dashes)} if curve.control else {}
-                marker = "." if len(curve.x) <= _MARKED else ""
-                lines += axes.plot(curve.x, np.array(curve.y, dtype=float), marker=marker, **style)  # type: ignore[arg-type]
-                if curve.low is not None and curve.high is not None:
-                    low, high = np.array([curve.low, curve.high], dtype=float)
-                    axes.fill_between(curve.x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
-            if self.log_x:
-                axes.set_xscale("log")
-                axes.xaxis.set_minor_formatter(NullFormatter())  # its labels are maths, which is turned off
-                if len(ticks := {x for curve in self.curves for x in curve.x}) <= 10:
-                    axes.set_xticks(sorted(ticks))
-                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-            elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
-                axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-            if self.y_range is not None:
-                axes.set_ylim(*self.y_range)
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False)
-            image = io.BytesIO()
-            figure.savefig(image, format="svg", metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+        axes = figure.add_subplot(xlabel=printable(self.x_label), ylabel=printable(self.y_label))
+        lines, dashes = [], cycle(("--", ":", "-."))
+        for curve in self.curves:
+            style = {"color": "#777777", "linestyle": next(dashes)} if curve.control else {}
+            marker = "." if len(curve.x) <= _MARKED else ""
+            lines += axes.plot(curve.x, np.array(curve.y, dtype=float), marker=marker, **style)
+            if curve.low is not None and curve.high is not None:
+                low, high = np.array([curve.low, curve.high], dtype=float)
+                axes.fill_between(curve.x, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        if self.log_x:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_formatter(NullFormatter())  # its labels are maths, which is turned off
+            if len(ticks := {x for curve in self.curves for x in curve.x}) <= 10:
+                axes.set_xticks(sorted(ticks))
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        if self.y_range is not None:
+            axes.set_ylim(*self.y_range)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False)

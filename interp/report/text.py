@@ -24,4 +24,4 @@ def number(value: float | None, spec: str = ".2f") -> str:
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}" if value >= 0.001 else "<0.1%"
+    return "-" if value is None else "<0.1%" if 0 < value < 0.001 else f"{value:z.1%}"

@@ -2,15 +2,13 @@
 
 from interp.store.checkpoints import Checkpoint
 from interp.store.files import check_writable, write_whole
-from interp.store.manifest import STORE_FORMAT, is_store
+from interp.store.manifest import is_store
 from interp.store.plain import to_plain
 from interp.store.reader import Store
-from interp.store.results import RESULTS_FORMAT, read_results, results_json
+from interp.store.results import read_results, results_json
 from interp.store.spreadsheets import safe_csv
 
 __all__ = [
-    "RESULTS_FORMAT",
-    "STORE_FORMAT",
     "Checkpoint",
     "Store",
     "check_writable",

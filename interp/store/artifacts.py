@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,9 @@ def write_artifact(
     checksum = hashlib.sha256(content).hexdigest()
     file = folder / f"tensors-{checksum[:12]}.safetensors"
     manifest = {"format": ARTIFACT_FORMAT, **record, "tensors": {"file": file.name, "sha256": checksum}}
+    manifest["exports"], earlier = sorted(exports), _exports_of(folder)
+    for name in (name for name in exports if name not in earlier and (folder / name).exists()):
+        raise InterpError(f"{folder / name} is not an artifact's, and would be replaced. Save in another folder.")
     text, existed = json.dumps(manifest, allow_nan=False) + "\n", file.exists()
     write_whole(file, content)
     try:
@@ -51,6 +55,7 @@ def write_artifact(
         if not existed:
             file.unlink()
         raise
+    _remove(folder, earlier)
     for other in folder.iterdir():
         if _TENSORS.fullmatch(other.name) and other != file:
             other.unlink()
@@ -85,6 +90,26 @@ def read_artifact(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[st
         return manifest, safetensors.torch.load(content)
     except safetensors.SafetensorError as error:
         raise _damaged(folder, first_line(error)) from None
+
+
+def _exports_of(folder: Path) -> list[str]:
+    """Those that the artifact in this folder lists, and that lie inside it."""
+    try:
+        listed = json.loads((folder / MANIFEST).read_bytes())["exports"]
+        return [name for name in listed if folder.resolve() in (folder / name).resolve().parents]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _remove(folder: Path, names: list[str]) -> None:
+    for path in (folder / name for name in names):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise InterpError(f"Cannot replace {path}: {error.strerror}.") from None
+        if path.parent != folder:
+            with suppress(OSError):  # it holds other files
+                path.parent.rmdir()
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:

@@ -1,28 +1,36 @@
 """Python values as JSON's: numbers stay numbers, and models and functions become descriptions."""
 
 import hashlib
+import json
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from interp.engine import Activations, Model
 
-_LARGEST_LISTED = 64
+_LARGEST_LISTED, _LONGEST_LISTED = 64, 20_000
+"""In entries, and in characters."""
 
 
 def to_plain(value: Any, brief: bool = False) -> Any:
     """`value` as dicts, lists, strings, finite numbers and None. `brief` is for settings: it names the
-    classes of records, and reduces large tensors to a shape and a checksum."""
+    classes of records, and reduces large tensors and long lists to a size and a checksum."""
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, (list, tuple, range)):
-        return [to_plain(item, brief) for item in value]
+        items = [to_plain(item, brief) for item in value]
+        return _abridged(items) if brief else items
+    if isinstance(value, (set, frozenset)):
+        return to_plain(sorted(value, key=str), brief)
+    if isinstance(value, (torch.dtype, torch.device)):
+        return str(value).removeprefix("torch.")
     if isinstance(value, dict):
         return {str(key): to_plain(item, brief) for key, item in value.items()}
     if isinstance(value, Model):
@@ -31,9 +39,13 @@ def to_plain(value: Any, brief: bool = False) -> Any:
         return {"sites": list(value), "at": value.at, "token_ids": value.token_ids}
     if isinstance(value, Mapping):
         return to_plain(dict(value), brief)
+    if hasattr(value, "columns") or hasattr(value, "column_names"):
+        return _table(value, brief)
     if hasattr(value, "tolist"):
         large = brief and math.prod(getattr(value, "shape", ())) > _LARGEST_LISTED
-        return _fingerprint(torch.as_tensor(value)) if large else to_plain(value.tolist(), brief)
+        if large and (isinstance(value, torch.Tensor) or (numbers := np.asarray(value)).dtype.kind in "biuf"):
+            return _fingerprint(value if isinstance(value, torch.Tensor) else torch.tensor(numbers))
+        return to_plain(value.tolist(), brief)
     if brief and callable(getattr(value, "describe", None)):
         return to_plain(value.describe(), brief)
     if is_dataclass(value) and not isinstance(value, type):
@@ -43,6 +55,21 @@ def to_plain(value: Any, brief: bool = False) -> Any:
         return os.fspath(value)
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"<{getattr(named, '__module__', None)}.{named.__qualname__}>"
+
+
+def _table(table: Any, brief: bool) -> Any:
+    """A DataFrame as its rows. Any other table, which may be larger than memory, by its columns."""
+    if hasattr(table, "itertuples"):
+        return to_plain(table.to_dict("records"), brief)
+    names = getattr(table, "column_names", None)
+    return {"columns": [str(name) for name in (getattr(table, "columns", ()) if names is None else names)]}
+
+
+def _abridged(items: list[Any]) -> Any:
+    """A corpus among the settings does not belong in every file that is made with it."""
+    if len(items) <= _LARGEST_LISTED or len(text := json.dumps(items, sort_keys=True)) <= _LONGEST_LISTED:
+        return items
+    return {"rows": len(items), "sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
 def _fingerprint(tensor: torch.Tensor) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -14,7 +13,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from interp.engine.sites import unalias
+from interp.engine import Fingerprint, Model
+from interp.engine.sites import usual_name
 from interp.errors import InterpError, MissingError, suggest
 from interp.store import summary
 from interp.store.files import write_whole
@@ -87,7 +87,7 @@ class Store:
             _keep(self._ids, shard, [entry.token_ids for entry in entries], _MAPPED_SHARDS)
         return list(self._ids[shard][place])
 
-    def stack(self, site: str) -> Tensor:
+    def read(self, site: str) -> Tensor:
         """A whole site in memory: `[row, ...]` from a pooled store, and else every row's positions end to end."""
         name = self.site_name(site)
         return torch.cat([self._shard(shard, name)[0] for shard in range(len(self.manifest.shard_rows))])
@@ -106,6 +106,14 @@ class Store:
             raise InterpError(f"This store has one vector of {name} for each row, so there is nothing to `skip`.")
         shards = len(self.manifest.shard_rows)
         return shuffled_batches(lambda shard: self._shard(shard, name), shards, size, seed, skip, mix)
+
+    def check(self, model: Model) -> None:
+        """Refuse a model other than the one that made it."""
+        if difference := Fingerprint.from_dict(self.fingerprint).difference(model):
+            raise InterpError(
+                f"This store was made by {self.model.get('name')}, and {model.name} is another model: "
+                f"{difference.rstrip('.')}. Give that model, or none."
+            )
 
     def verify(self) -> None:
         """Check every file against its checksum now."""
@@ -129,7 +137,7 @@ class Store:
     def site_name(self, site: str) -> str:
         """The name in `sites` of a site, which may be given by an alias or with a layer counted from the end."""
         name = str(site)
-        usual = re.sub(r"(?<=\.)-[0-9]+", lambda back: str(self.manifest.layers + int(back[0])), unalias(name), count=1)
+        usual = usual_name(name, self.manifest.layers)
         for spelling in (name, usual, name.removeprefix("module:")):
             if spelling in self.manifest.sites:
                 return spelling

@@ -9,6 +9,8 @@ from typing import Any
 from interp.errors import InterpError
 
 RESULTS_FORMAT = 1
+FIT_SUMMARY = "interp fit summary"
+"""The `kind` of what `interp fit --json` writes."""
 _REQUIRED = {"analyzer": str, "settings": dict, "model": dict}
 
 
@@ -25,6 +27,8 @@ def read_results(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         raise InterpError(f"{path} is not a saved result: it is not JSON, or is cut short ({error}).") from None
     if not isinstance(document, dict) or type(document.get("format")) is not int:
         raise InterpError(f"{path} is not a saved result: it has no 'format' number.")
+    if document.get("kind") == FIT_SUMMARY:
+        raise InterpError(f"{path} only summarises a fit. Open the folder that `interp fit --out` wrote.")
     if document["format"] != RESULTS_FORMAT:
         raise InterpError(
             f"{path} has format {document['format']}, and this version of interp reads format {RESULTS_FORMAT}. "

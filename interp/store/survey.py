@@ -21,7 +21,7 @@ from interp.store.media import MEDIA_TOKENS, checksum, extent, medium
 from interp.store.plain import to_plain
 from interp.store.recipe import Item, Recipe
 from interp.store.texts import Texts, text_item
-from interp.version import __version__
+from interp.version import versions
 
 _SHARD_BYTES = 64_000_000
 
@@ -52,7 +52,6 @@ class Survey:
             (self._read_text if self._is_text else self._read_media)(bar)
 
     def manifest(self) -> Manifest:
-        import transformers
 
         model = self._model
         return Manifest(
@@ -70,7 +69,7 @@ class Survey:
                 "sha256": self.index.digest.hexdigest(),
             },
             shard_rows=self.shard_rows,
-            versions={"interp": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
+            versions=versions(),
         )
 
     def items(self, index: Path, shards: list[int]) -> Iterator[list[Item]]:

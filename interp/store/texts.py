@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from interp.engine import Model, Prompt, Tokenized, locate
 from interp.engine.positions import is_single
@@ -43,7 +42,7 @@ class Texts:
                 "rows with --too-long truncate, or split them with --too-long windows (in Python, too_long=)."
             )
         self.cut += 1
-        before, after = ([], []) if prompt.text is None else self._frame
+        before, after = ([], []) if prompt.text is None else self._vocabulary.frame
         before = before if prompt.ids[: len(before)] == before else []
         after = after if prompt.ids[len(prompt) - len(after) :] == after else []
         body, room = prompt.ids[len(before) : len(prompt) - len(after)], self._limit - len(before) - len(after)
@@ -59,12 +58,6 @@ class Texts:
             text = ids if prompt.text is None else self._vocabulary.decode(ids, after=body[max(start - 4, 0) : start])
             columns = {name: value for name, value in whole.columns.items() if name != "spans"} | {"text": text}
             yield Entry(whole.row, columns, start, [*before, *ids, *after], spans)
-
-    @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        framed, bare = self._vocabulary.tokenize("a")[0].ids, self._vocabulary.encode("a")
-        start = framed.index(bare[0])
-        return framed[:start], framed[start + len(bare) :]
 
     def _kept(self, entry: Entry) -> int:
         at = self._recipe.at

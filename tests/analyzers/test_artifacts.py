@@ -8,6 +8,7 @@ import torch
 
 import interp
 from interp.analyzers import registry
+from interp.analyzers.conformance import sample_model
 from interp.store import artifacts
 from tests.models import ROWS, assert_near, tiny_model, tiny_module
 
@@ -181,3 +182,30 @@ def test_mistakes_are_named(model, centre, tmp_path):
     ]:
         with pytest.raises(interp.InterpError, match=message):
             attempt()
+
+
+def test_another_choice_of_bos_is_refused_by_its_effect():
+    bare = sample_model()
+    with_bos, without = (interp.load(bare.module, tokenizer=bare.tokenizer, bos=bos) for bos in (True, False))
+    rows = [{"text": "Ann", "weight": 1}]
+    interp.trace(without, "Bob", interp.fit(bare, rows, Mean()))  # this tokenizer adds none by itself
+    with pytest.raises(interp.InterpError, match=r"fitted with a BOS.*bos=True"):
+        interp.trace(bare, "Bob", interp.fit(with_bos, rows, Mean()))
+    with pytest.raises(interp.InterpError, match=r"fitted without a BOS.*--no-bos"):
+        interp.trace(with_bos, "Bob", interp.fit(bare, rows, Mean()))
+
+
+def test_an_artifact_takes_its_exports_with_it_and_replaces_no_other_file(model, centre, tmp_path):
+    centre.save(tmp_path)
+    centre.save(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    interp.Artifact.of(Mean(), model).save(tmp_path)
+    assert {path.suffix for path in tmp_path.rglob("*")} == {".json", ".safetensors", ".txt"}
+    assert not (tmp_path / "plain").exists()
+
+    (tmp_path / "plain").mkdir()
+    (tmp_path / "plain/mean.json").write_text("mine")
+    with pytest.raises(interp.InterpError, match="would be replaced"):
+        centre.save(tmp_path)
+    assert (tmp_path / "plain/mean.json").read_text() == "mine"
+    assert interp.open(tmp_path).tensors == {}

@@ -29,7 +29,7 @@ def test_a_heads_part_equals_the_formula(gpt2):
 
 def test_the_name_movers_lead_and_beat_their_control(gpt2):
     """Wang et al.'s ranking is of the mean over IOI prompts; a single prompt need not follow it."""
-    result = interp.trace(gpt2, interp.task("ioi", gpt2, n=16), "attribution")
+    result = interp.trace(gpt2, interp.task(gpt2, "ioi", n=16), "attribution")
     values = result.to_frame().groupby("component", sort=False)["value"].mean()
     assert set(values.filter(like="head").nlargest(3).index) == {"head 9.6", "head 9.9", "head 10.0"}
     assert values["head 9.9"] > result["control"]["high"][values.index.get_loc("head 9.9")] > 0

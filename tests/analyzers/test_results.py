@@ -1,10 +1,14 @@
 import json
 import textwrap
 
+import pandas
 import pytest
+import torch
 
 import interp
 from interp.analyzers.acc import ACC
+from interp.analyzers.registry import analyzer_names, find_analyzer
+from interp.store import to_plain
 from tests.models import IOI, ROWS, tiny_model
 
 PLUG_IN = """
@@ -80,3 +84,30 @@ def test_a_file_that_is_no_result_is_named_as_such(tmp_path, content, message):
     (tmp_path / "result.json").write_text(content)
     with pytest.raises(interp.InterpError, match=message):
         interp.open(tmp_path / "result.json")
+
+
+def test_tables_and_long_lists_among_the_settings_are_recorded_by_size_and_checksum():
+    texts = [f"text {index} " * 50 for index in range(100)]
+    table, listed = to_plain(pandas.DataFrame({"text": texts}), brief=True), to_plain(texts, brief=True)
+    assert table.keys() == listed.keys() == {"rows", "sha256"}
+    assert table["rows"] == 100
+    assert to_plain(pandas.Series(texts), brief=True) == listed != to_plain(texts[::-1], brief=True)
+    assert to_plain([{"b", "a"}, torch.float16], brief=True) == [["a", "b"], "float16"]
+
+
+def test_results_of_different_prompts_are_told_apart_as_settings():
+    first, second = (interp.trace(tiny_model("gpt2"), ids, "lens").describe() for ids in ROWS[:2])
+    assert first != second
+
+
+@pytest.mark.parametrize("name", analyzer_names())
+def test_settings_are_keywords_and_are_checked_when_an_analyzer_is_made(name):
+    with pytest.raises(TypeError, match="positional"):
+        find_analyzer(name)(1)
+    with pytest.raises(interp.InterpError, match="has no setting 'colour'"):
+        find_analyzer(name)(colour=1)
+
+
+def test_a_misspelt_choice_does_not_pick_another_method():
+    with pytest.raises(interp.InterpError, match="signal_frame cannot be 'rotate'"):
+        ACC(signal_frame="rotate")

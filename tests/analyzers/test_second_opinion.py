@@ -123,7 +123,7 @@ def test_what_cannot_be_compared_is_explained(change, settings, message):
 @pytest.mark.real
 def test_on_gpt2_all_four_name_the_name_movers_and_the_direct_methods_miss_the_induction_head(gpt2):
     """Wang et al. 2022: 9.9 and 9.6 write the answer, and 5.5 acts only through other heads."""
-    found = interp.trace(gpt2, interp.task("ioi", gpt2, n=4), "second-opinion", controls=2, steps=2, held_out=0.25)
+    found = interp.trace(gpt2, interp.task(gpt2, "ioi", n=4), "second-opinion", controls=2, steps=2, held_out=0.25)
     naming = {head: {method for method, own in found["heads"].items() if head in own} for head in ("9.9", "5.5")}
     assert naming["9.9"] == {"acc", "attribution", "path-patching", "eap", "pooled"}
     assert "eap" in naming["5.5"]

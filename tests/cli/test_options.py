@@ -4,7 +4,7 @@ import pytest
 
 import interp
 from interp.api.tracing import check_traces
-from interp.cli.options import chosen_with
+from interp.cli.choosing import chosen_with
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,3 +106,9 @@ def test_half_precision_warns_where_logits_are_read(dtype, analyzer):
     with pytest.warns(interp.InterpWarning, match="blurred"):
         result = interp.trace(model, ROWS, analyzer)
     assert "blurred" in result["cautions"][0]
+
+
+def test_a_revision_that_could_not_be_honoured_is_not_recorded(tmp_path):
+    for source in (tiny_module("gpt2"), tmp_path, str(tmp_path)):
+        with pytest.raises(interp.InterpError, match="commit on the Hub"):
+            interp.load(source, revision="step1000")

@@ -139,3 +139,11 @@ def test_an_unknown_family_keeps_blocks_and_says_what_is_missing():
     for refused in (lambda: model.capture(ROWS, "z.0"), lambda: interp.trace(model, ROWS[0], "acc")):
         with pytest.raises(interp.InterpError, match="'xglm' is not a family"):
             refused()
+
+
+def test_a_head_counted_from_the_end_is_not_taken_for_a_layer():
+    acts = tiny_model("gpt2").capture(ROWS, ["z.1", "resid_post.2"], at=-1)  # 3 layers, and 4 heads
+    assert torch.equal(acts["z.1.-1"], acts["z.1"][:, 3])
+    assert torch.equal(acts["z.-2.0"], acts["z.1"][:, 0])
+    assert "resid_post.-1" in acts
+    assert "resid_post.-4" not in acts

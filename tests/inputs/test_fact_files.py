@@ -34,3 +34,16 @@ def test_a_bad_row_is_named(tmp_path, row, message):
     (tmp_path / "facts.csv").write_text(f"template,subject,answer\n{row}\n")
     with pytest.raises(interp.InterpError, match=f"line 2: .*{message}"):
         read_facts(tmp_path / "facts.csv")
+
+
+def test_a_whole_prompt_wins_over_a_template_and_a_fact_keeps_its_counterparts():
+    row = {
+        "template": "{} is in",
+        "subject": "Peru",
+        "answer": " America",
+        "contrast": " Asia",
+        "corrupt": "Iran is in",
+    }
+    (fact,), (prompt,) = interp.prompts([row]), interp.prompts([row | {"sentence": "Well, Peru is in"}])
+    assert (fact.text, prompt.text) == ("Peru is in", "Well, Peru is in")
+    assert (fact.contrast, fact.corrupt) == (prompt.contrast, prompt.corrupt) == (" Asia", "Iran is in")

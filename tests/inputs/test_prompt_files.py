@@ -2,6 +2,7 @@ import json
 
 import pandas as pd
 import pytest
+from PIL import Image
 
 import interp
 from interp import Prompt
@@ -99,3 +100,12 @@ def test_json_lines_hold_alternatives_spans_and_chats(tmp_path):
 def test_what_is_unclear_gets_the_file_the_line_and_the_cause(tmp_path, content, message):
     with pytest.raises(interp.InterpError, match=f"prompts.csv.*{message}"):
         read(tmp_path, content)
+
+
+def test_pictures_keep_their_classes_and_counterparts(tmp_path):
+    for name in ("cat.png", "dog.png"):
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    (tmp_path / "pairs.csv").write_text("image,answer,contrast,corrupt\ncat.png,tabby,pug,dog.png\n")
+    assert interp.prompts(tmp_path / "pairs.csv") == [
+        Prompt(tmp_path / "cat.png", "tabby", "pug", tmp_path / "dog.png")
+    ]

@@ -19,9 +19,9 @@ def words(prompt, corrupt=False):
 def test_prompts_line_up_under_the_raw_tokenizer(real, name):
     if name == "greater-than" and "Smol" in real.name:
         with pytest.raises(interp.InterpError, match=r"spells 1732 as \['1', '7', '3', '2'\]"):
-            interp.task(name, real)
+            interp.task(real, name)
         return
-    prompts = interp.task(name, real, n=24)
+    prompts = interp.task(real, name, n=24)
     assert len({prompt.text for prompt in prompts}) == 24
     for prompt, tokenized in zip(prompts, real.tokenize(prompts), strict=True):
         clean, corrupt = real.tokenizer([prompt.text, prompt.corrupt])["input_ids"]
@@ -35,7 +35,7 @@ def test_prompts_line_up_under_the_raw_tokenizer(real, name):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_gpt2_does_the_task_and_corruption_undoes_it(gpt2, name):
-    prompts = interp.task(name, gpt2, n=6, **({"language": "English"} if name == "ioi-languages" else {}))
+    prompts = interp.task(gpt2, name, n=6, **({"language": "English"} if name == "ioi-languages" else {}))
     corrupted = [interp.Prompt(prompt.corrupt, prompt.answer, prompt.contrast) for prompt in prompts]
     clean, corrupt = (sum(p.logit_diff for p in gpt2.predict(given)) / 6 for given in (prompts, corrupted))
     assert clean > 1
@@ -43,12 +43,12 @@ def test_gpt2_does_the_task_and_corruption_undoes_it(gpt2, name):
 
 
 def test_a_seed_fixes_the_prompts_and_n_only_extends_them(gpt2):
-    assert interp.task("ioi", gpt2, n=5, seed=1) == interp.task("ioi", gpt2, n=9, seed=1)[:5]
-    assert interp.task("ioi", gpt2, n=5, seed=1) != interp.task("ioi", gpt2, n=5, seed=-1)
+    assert interp.task(gpt2, "ioi", n=5, seed=1) == interp.task(gpt2, "ioi", n=9, seed=1)[:5]
+    assert interp.task(gpt2, "ioi", n=5, seed=1) != interp.task(gpt2, "ioi", n=5, seed=-1)
 
 
 def test_ioi_is_balanced_over_many_templates(gpt2):
-    prompts = interp.task("ioi", gpt2, n=200)
+    prompts = interp.task(gpt2, "ioi", n=200)
     abba = [prompt.spans["IO"] < prompt.spans["S1"] for prompt in prompts]
     assert (sum(abba), sum(abba[:100])) == (100, 50)
     assert 35 < sum(abba[::2]) < 65
@@ -65,12 +65,12 @@ def test_ioi_is_balanced_over_many_templates(gpt2):
         named = words(prompt)
         assert (prompt.answer, prompt.contrast, named["S2"]) == (f" {named['IO']}", f" {named['S1']}", named["S1"])
         assert tokenized.spans["S1+1"] == [tokenized.spans["S1"][0] + 1]
-    assert len({len(prompt) for prompt in gpt2.tokenize(interp.task("ioi", gpt2, templates=1))}) == 1
-    assert len({prompt.answer for prompt in interp.task("ioi", gpt2, n=60, names=6)}) == 6
+    assert len({len(prompt) for prompt in gpt2.tokenize(interp.task(gpt2, "ioi", templates=1))}) == 1
+    assert len({prompt.answer for prompt in interp.task(gpt2, "ioi", n=60, names=6)}) == 6
 
 
 def test_each_ioi_corruption_changes_what_it_says(gpt2):
-    sets = [interp.task("ioi", gpt2, corruption=corruption) for corruption in ("abc", "flip", "subject")]
+    sets = [interp.task(gpt2, "ioi", corruption=corruption) for corruption in ("abc", "flip", "subject")]
     for prompts in zip(*sets, strict=True):
         assert len({prompt.text for prompt in prompts}) == 1
         clean, (abc, flip, subject) = words(prompts[0]), (words(prompt, corrupt=True) for prompt in prompts)
@@ -81,15 +81,15 @@ def test_each_ioi_corruption_changes_what_it_says(gpt2):
 
 
 def test_answers_follow_from_the_text(gpt2):
-    for prompt in interp.task("greater-than", gpt2, n=8):
+    for prompt in interp.task(gpt2, "greater-than", n=8):
         start = int(re.search(r"\d\d(\d\d)", prompt.text)[1])
         assert [int(year) for year in prompt.answer] == list(range(start + 1, 100))
         assert [int(year) for year in prompt.contrast] == list(range(start + 1))
-    for prompt in interp.task("induction", gpt2, length=6):
+    for prompt in interp.task(gpt2, "induction", length=6):
         for text, expected in ((prompt.text, prompt.answer), (prompt.corrupt, prompt.contrast)):
             listed = text.partition(":")[2].split()
             assert f" {listed[listed.index(listed[-1]) + 1]}" == expected
-    assert sorted(prompt.answer for prompt in interp.task("pronouns", gpt2, n=8)) == [" he"] * 4 + [" she"] * 4
+    assert sorted(prompt.answer for prompt in interp.task(gpt2, "pronouns", n=8)) == [" he"] * 4 + [" she"] * 4
 
 
 @pytest.mark.parametrize(
@@ -105,18 +105,18 @@ def test_answers_follow_from_the_text(gpt2):
 )
 def test_a_mistake_is_named(gpt2, name, options, message):
     with pytest.raises(interp.InterpError, match=message):
-        interp.task(name, gpt2, **options)
+        interp.task(gpt2, name, **options)
 
 
 def test_a_model_that_cannot_take_a_task_is_told_why(gpt2):
     with pytest.raises(interp.InterpError, match="no tokenizer"):
-        interp.task("ioi", tiny_model("gpt2"))
+        interp.task(tiny_model("gpt2"), "ioi")
     letters = SimpleNamespace(name="letters", vocabulary=SimpleNamespace(encode=list))
     with pytest.raises(interp.InterpError, match=r"5 names of one token, but .* leaves 0"):
         TASKS["ioi"]().prompts(letters)
     short = interp.load(tiny_module("gpt2", vocab_size=50257, max_position_embeddings=8), tokenizer=gpt2.tokenizer)
     with pytest.raises(interp.InterpError, match="context holds 8"):
-        interp.task("ioi", short)
+        interp.task(short, "ioi")
 
 
 def test_the_command_line_draws_and_lists_tasks(gpt2, monkeypatch, capsys):
@@ -128,7 +128,7 @@ def test_the_command_line_draws_and_lists_tasks(gpt2, monkeypatch, capsys):
     monkeypatch.setattr("interp.cli.options.load_model", lambda *_, **__: gpt2)
     settings = ["--set", "task.n=2", "--set", "task.seed=1", "--set", "task.corruption=flip"]
     _, out, _ = run("trace", "--task", "ioi", "--with", "attribution", *settings, "--json", "-")
-    expected = interp.task("ioi", gpt2, 2, 1, corruption="flip")
+    expected = interp.task(gpt2, "ioi", n=2, seed=1, corruption="flip")
     assert [prompt["corrupt"] for prompt in json.loads(out)["results"][0]["prompts"]] == [p.corrupt for p in expected]
     for arguments, message in [
         (["Hello", "--task", "ioi"], "Give one prompt"),

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from interp.stats.permutations import calibrate
+from interp import InterpError
+from interp.stats import calibrate
 
 
 def test_calibration_of_a_worked_example():
@@ -20,3 +21,8 @@ def test_a_score_among_its_nulls_is_calibrated_to_zero_and_ties_count_against_it
 def test_one_null_score_in_twenty_is_called_significant():
     draws = np.random.default_rng(0).random((2000, 40))
     assert np.mean([calibrate(row[0], row[1:]).calibrated > 0 for row in draws]) == pytest.approx(0.05, abs=0.015)
+
+
+def test_nan_is_not_significant():
+    with pytest.raises(InterpError, match="NaN"):
+        calibrate(float("nan"), [0.1] * 19)

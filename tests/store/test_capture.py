@@ -48,7 +48,7 @@ def test_each_row_holds_what_the_model_gives_for_it_alone(tiny, tmp_path):
         ({"pool": "mean"}, lambda acts: acts.mean(0)),
         ({"pool": "model"}, lambda acts: acts[-1]),
         ({"pool": "mean", "at": "start"}, lambda acts: acts[:2].mean(0)),
-        ({"dtype": torch.bfloat16}, lambda acts: acts.bfloat16()),
+        ({"store_dtype": torch.bfloat16}, lambda acts: acts.bfloat16()),
     ],
 )
 def test_positions_pooling_and_dtype_are_chosen(model, tmp_path, options, keep):
@@ -59,7 +59,7 @@ def test_positions_pooling_and_dtype_are_chosen(model, tmp_path, options, keep):
         assert kept["resid_post.-2"].dtype == expected.dtype
         assert store.pooled == (expected.ndim == 1)
         assert store.pool != "model"
-        assert_near(kept["resid_post.1"], expected, 1e-2 if "dtype" in options else 1e-4)
+        assert_near(kept["resid_post.1"], expected, 1e-2 if "store_dtype" in options else 1e-4)
 
 
 def test_a_module_that_shares_a_sites_name_is_not_taken_for_that_site(tmp_path):
@@ -114,7 +114,7 @@ def test_token_batches_hold_each_position_once_in_a_seeded_order(store, skip, mi
 def test_what_is_read_is_a_copy(store):
     before = store[-1]["z.0"].clone()
     store[-1]["z.0"].zero_()
-    store.stack("z.0").zero_()
+    store.read("z.0").zero_()
     assert torch.equal(store[len(store) - 1]["z.0"], before)
 
 
@@ -134,7 +134,7 @@ def test_a_missing_row_or_site_is_named(store):
         ([[1]], {"at": 1}, "row 40: Position 1 is out of range"),
         ([[1, 500]], {}, "row 40: Token id 500"),
         ([], {"sites": "pattern.0"}, "key axis"),
-        ([], {"dtype": "int8"}, "dtype is one of"),
+        ([], {"store_dtype": "int8"}, "dtype is one of"),
         ([], {"max_tokens": 100}, "context holds 64"),
     ],
 )
@@ -150,7 +150,7 @@ def test_a_value_too_large_for_the_dtype_is_not_stored_as_infinity(tmp_path):
     module.transformer.wte.weight.data[3, 0] = -1e5
     data = {"text": [[1, 2], [4, 3]]}
     with pytest.raises(interp.InterpError, match=r"'embed' reaches 1e\+05 for row 1 .* float16 ends at 65504"):
-        interp.capture(module, data, "embed", out=tmp_path, dtype="float16")
+        interp.capture(module, data, "embed", out=tmp_path, store_dtype="float16")
 
 
 def test_long_rows_are_cut_on_request_and_each_part_keeps_the_bos(gpt2, tmp_path):

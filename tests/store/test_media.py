@@ -115,7 +115,7 @@ def test_pictures_are_known_by_their_content_wherever_they_are(vit, pictures, tm
     with pytest.warns(interp.InterpWarning, match="made again"):
         store = capture(pictures.rename(tmp_path / "renamed"))
     assert contents(store.path) == whole
-    assert_near(store.stack(SITE), by_hand(vit).mean(1))
+    assert_near(store.read(SITE), by_hand(vit).mean(1))
 
 
 class Means:

@@ -137,7 +137,7 @@ def test_a_damaged_file_is_refused_and_alone_is_made_again(model, whole, copy, n
 
     def read_all():
         store = interp.Store(copy)
-        return store.rows, store.stack("z.0")
+        return store.rows, store.read("z.0")
 
     with pytest.raises(interp.InterpError, match=f"{name} .*{damage}.*Run the capture"):
         read_all()
@@ -189,7 +189,7 @@ def nudged():
         (lambda: {"data": [*CORPUS[:-1], CORPUS[-1] | {"label": 7}]}, "other data"),
         (lambda: {"sites": "z.0"}, "other settings: sites="),
         (lambda: {"at": -1}, "other settings: at=None, not -1"),
-        (lambda: {"dtype": "float16"}, "other settings: dtype"),
+        (lambda: {"store_dtype": "float16"}, "other settings: dtype"),
         (lambda: {"edit": interp.Ablate("z.0.1")}, "other edits active: none"),
     ],
 )
@@ -207,7 +207,7 @@ def test_a_capture_can_go_on_in_smaller_batches(model, whole, copy):
     (copy / "shard-00001.safetensors").unlink()
     with pytest.warns(interp.InterpWarning, match="is made again"):
         store = capture(model, copy, batch_size=1)
-    torch.testing.assert_close(store.stack("z.0"), interp.open(whole).stack("z.0"))
+    torch.testing.assert_close(store.read("z.0"), interp.open(whole).read("z.0"))
 
 
 def test_an_editing_function_is_known_by_what_it_does(model, tmp_path):

@@ -17,6 +17,7 @@ from interp.analyzers.acc.stream import Batch, Stream
 from interp.analyzers.acc.tracer import Tracer, grow
 from interp.analyzers.acc.view import ACCResult
 from interp.analyzers.predictions import record_prediction
+from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread, spread_width
 from interp.engine import Answers, Model, Prompt, Tokenized, capped
 from interp.errors import InterpError
@@ -36,7 +37,8 @@ class _Start:
     seeds: Seeds
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class ACC:
     """ACC++ circuit: which heads write the answer, and which upstream signals make each attend where it does."""
 

@@ -92,7 +92,7 @@ def signals_of(model: Model, circuit: Mapping[str, Any], edges: Iterable[int]) -
         return {}
     if any(node.layer >= model.n_layers or (node.head or 0) >= model.n_heads for node in nodes):
         raise _another_model(model)
-    with model.wiring.suspended():
+    with model.unedited():
         (stream,) = Batch(model, model.tokenize(circuit["token_ids"])).streams()
     forms: dict[tuple[int, int | None], Form] = {}
     signals = {}

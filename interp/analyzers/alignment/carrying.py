@@ -15,13 +15,13 @@ from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
+from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
-from interp.report import Block, Note, Table, number, percent
-from interp.report.estimates import with_interval
-from interp.stats.estimates import estimate_mean
+from interp.report import Block, Note, Table, number, percent, with_interval
+from interp.stats import estimate_mean
 
 _CONTROLS = {"random": "random directions", "random_maps": "random rotations in place of the map"}
 
@@ -72,6 +72,7 @@ class CarriedDirection(Artifact):
         ]
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Carry:
     """Carries a `direction` through an `alignment` into this model, and tries it beside random ones."""

@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from interp.analyzers.alignment.reading.splitting import Indexes
-from interp.stats import percentile_interval, resampled_means
-from interp.stats.estimates import Estimate
+from interp.stats import Estimate, percentile_interval, resampled_means
 
 Key = TypeVar("Key")
 Vectors = Float[Tensor, "... item r"]

@@ -15,10 +15,10 @@ from interp.analyzers.alignment.reading.pairing import paired
 from interp.analyzers.alignment.reading.sources import Pool, open_features, requests_for
 from interp.analyzers.alignment.reading.splitting import column
 from interp.analyzers.artifact import Artifact
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError, suggest
-from interp.report import Block, Note, Table
-from interp.report.estimates import with_interval
+from interp.report import Block, Note, Table, with_interval
 
 _COSINES = {
     "child_parent": "cos(c, p)",
@@ -55,6 +55,7 @@ class HierarchyReport(Artifact):
         return [*blocks, Note(note)]
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Hierarchy:
     """The parent-child orthogonality check, from the columns `label` and `parent`, beside unrelated parents."""
@@ -99,10 +100,10 @@ class Hierarchy:
                     rows.append((parent, child, random.choice(siblings), stranger, random.choice(families[stranger])))
         if len({row[0] for row in rows}) < _FEWEST_PARENTS:
             raise InterpError(f"Too few families: it takes {_FEWEST_PARENTS} unrelated parents with two children each.")
-        own, child, sibling, stranger, cousin = (vectors[list(indexes)] for indexes in zip(*rows, strict=True))
-        units, samples = np.array(rows)[:, :1], {}
-        for kind, p, other in (("own", own, sibling), ("unrelated", stranger, cousin)):
-            values = (cosine(child, p), cosine(child, other), cosine(child - p, p), cosine(child - p, sibling - p))
+        own, c, sibling, unrelated, cousin = (vectors[list(indexes)] for indexes in zip(*rows, strict=True))
+        units, samples = np.array(rows)[:, :1], dict[tuple[str, str], Samples]()
+        for kind, p, other in (("own", own, sibling), ("unrelated", unrelated, cousin)):
+            values = (cosine(c, p), cosine(c, other), cosine(c - p, p), cosine(c - p, sibling - p))
             samples |= {(kind, key): Samples(value, units) for key, value in zip(_COSINES, values, strict=True)}
         found = estimates(samples, self.seed)
         return {kind: {key: found[kind, key] for key in _COSINES} for kind in ("own", "unrelated")}

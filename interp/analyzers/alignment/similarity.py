@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.progress import progress_bar
-from interp.stats.permutations import calibrate
+from interp.stats import calibrate
 
 REFERENCE_ITEMS = 1024
 MEASURES = ("mutual_knn", "cka", "unbiased_cka")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from interp.analyzers.attribution.view import AttributionResult
 from interp.analyzers.predictions import record_prediction
+from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
 from interp.engine import Answers, Component, Model, Prompt, Tokenized, Unembedding, capped, tolerance
 from interp.errors import InterpError
@@ -23,7 +24,8 @@ _PROMPTS_AT_ONCE = 64
 _CONTROL_DRAWS = 200
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Attribution:
     """Direct logit attribution: what each head and MLP adds to the answer's logit, relative to the contrast."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from interp.analyzers.conformance import conduct, products
 from interp.analyzers.conformance.samples import sample_data, sample_model, sample_prompts
 from interp.analyzers.conformance.trial import Fault, Trial
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.settings import configure
 from interp.engine import as_prompts, load
 from interp.errors import InterpError, first_line
@@ -32,7 +32,7 @@ def check_analyzer(
     By default it runs on `sample_model()`, `sample_prompts()` and `sample_data()` of `interp.analyzers.conformance`.
     """
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
-    name = getattr(chosen, "name", None) or (chosen if isinstance(chosen, type) else type(chosen)).__name__
+    name = name_of(chosen)
     if settings or isinstance(chosen, type):
         chosen = configure(chosen, name, settings)
     handle = sample_model() if model is None else load(model)

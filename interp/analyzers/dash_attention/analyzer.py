@@ -17,6 +17,7 @@ from interp.analyzers.dash_attention.fitting import fit_summary_queries
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.dash_attention.view import DashRoutingResult
 from interp.analyzers.data import Data, needed
+from interp.analyzers.settings import checked
 from interp.engine import Attend, FastProducts, Feed, Model, Prompt, Site, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -27,7 +28,8 @@ _RUNS = 32  # of consecutive tokens, which the bootstrap resamples
 _UNEMBEDDED_TOGETHER = 512
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class DashRouting:
     """DashAttention: the chunks each layer routes to, and loss against sparsity beside top-k blocks."""
 
@@ -80,7 +82,7 @@ class DashRouting:
                         f"reaches only {least:.0%}. The sparsities shown are the measured ones."
                     )
         findings = {"chunk_size": dash.chunk_size, "layers": layers, "tokens": len(dense), "dense_loss": dense.mean()}
-        return DashRoutingResult.of(self, model, tokenized, cautions, **findings, points=points)
+        return DashRoutingResult.of(self, model, tokenized, cautions=cautions, **findings, points=points)
 
     def _targets(self) -> Sequence[float]:
         return self.sparsities if isinstance(self.sparsities, Sequence) else [self.sparsities]

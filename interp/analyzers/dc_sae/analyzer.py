@@ -23,6 +23,7 @@ from interp.analyzers.dc_sae.sampling import checked_sampler
 from interp.analyzers.dc_sae.settings import BRANCHES, Training
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
+from interp.analyzers.settings import checked
 from interp.engine import Fingerprint, Model
 from interp.errors import InterpError, first_line
 from interp.store import Store, to_plain
@@ -30,6 +31,7 @@ from interp.store import Store, to_plain
 _MOSTLY_DEAD = 0.5
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class DCSAE(Training):
     """A sparse autoencoder with one branch for what a thing is, and one for how it is rendered."""

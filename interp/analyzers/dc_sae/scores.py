@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from interp.analyzers.dc_sae.catalogue import Catalogue
-from interp.stats.donors import class_codes
-from interp.stats.estimates import Estimate
-from interp.stats.splits import split_groups
+from interp.stats import Estimate, class_codes, split_groups
 
 Figure = NDArray[np.float64]
 Ints = NDArray[np.int64]

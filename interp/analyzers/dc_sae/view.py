@@ -9,8 +9,7 @@ from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.scores import FIGURES
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.training import HISTORY
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
 
 _NAMES = {"plain": "plain TopK", "alpha-0": "alpha = 0", "shuffled": "shuffled works"}
 _POINTS = 60

@@ -14,6 +14,7 @@ from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
 from interp.analyzers.edges.singles import exact_changes
 from interp.analyzers.edges.trials import Trials, finite
 from interp.analyzers.metrics import Metric, gap_is_negligible
+from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -22,7 +23,8 @@ from interp.stats import mean_interval
 _LISTED = 20
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class EAP:
     """Edge attribution patching: estimates the effect of every edge from gradients, then checks the largest."""
 

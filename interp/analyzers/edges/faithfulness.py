@@ -17,13 +17,15 @@ from interp.analyzers.edges.scores import Array, Scale
 from interp.analyzers.edges.trials import Trials
 from interp.analyzers.metrics import Metric
 from interp.analyzers.result import Result
+from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 
 _DRAWS_FOR_A_CIRCUIT, _DRAWS_FOR_A_RANKING = 20, 5
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Faithfulness:
     """How much of the behaviour a circuit keeps when all else is ablated, beside random circuits of its size."""
 

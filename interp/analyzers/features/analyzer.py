@@ -9,6 +9,7 @@ from torch import Tensor
 from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.features.quality import Quality
 from interp.analyzers.features.view import FeaturesResult
+from interp.analyzers.settings import checked
 from interp.analyzers.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError
@@ -20,7 +21,8 @@ _MOST_FOLLOWED = 32
 _POOR_FIT = 0.5
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class SAEFeatures:
     """An SAE's active features, with their top-activating examples in a corpus."""
 
@@ -69,7 +71,7 @@ class SAEFeatures:
         corpus = None if self.corpus is None else self._search(model, sae, given or _followed(shown))
         cautions = [f"{override}." for override in sae.overrides] + _doubts(fit if corpus is None else corpus["fit"])
         result = FeaturesResult.of(
-            self, model, tokenized, cautions, sae=sae.describe(), fit=fit, features=shown, corpus=corpus
+            self, model, tokenized, cautions=cautions, sae=sae.describe(), fit=fit, features=shown, corpus=corpus
         )
         result.cautions.extend(sae.cautions)  # they were given as warnings when it was attached
         return result

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from interp.interop.saes import AttachedSAE, Features
-from interp.stats.estimates import Estimate, estimate_ratio
+from interp.stats import Estimate, estimate_ratio
 
 _GROUPS = 256
 """Texts are dealt into this many groups, which the bootstrap resamples."""

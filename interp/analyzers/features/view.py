@@ -3,8 +3,7 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Heading, Note, Table, number, quoted
-from interp.report.estimates import with_interval
+from interp.report import Block, Fold, Heading, Note, Table, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
 
 _SHOWN = 8

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from interp.analyzers.lens.view import LensResult
 from interp.analyzers.predictions import record_prediction
+from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
 from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Lens:
     """Logit lens: what the model would predict if it stopped after each layer."""
 

@@ -8,11 +8,13 @@ from interp.analyzers.patching.outputs import patch_outputs
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
 from interp.engine import Model, Patch, Prompt, Replay, Site, Variant
 from interp.errors import InterpError
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ActivationPatching(SweepSettings):
     """Activation patching: the total effect of each head, MLP or residual layer, with everything after it rerun."""
@@ -27,11 +29,12 @@ class ActivationPatching(SweepSettings):
         def variants(_: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
             return (Variant([patch]) for patch in patches)
 
-        if model.modality != "text" or not model.anatomy.causal:
+        if model.modality != "text" or not model.causal:
             return patch_outputs(self, model, prompts)
         return Sweep(self, model, prompts).run(variants, receivers=[], frozen=(), spread=spread)
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class PathPatching(SweepSettings):
     """Path patching: the effect of each head or MLP along paths that reach the receivers through no other head."""
@@ -48,7 +51,7 @@ class PathPatching(SweepSettings):
         self._settle("noising")
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
-        if model.modality != "text" or not model.anatomy.causal:
+        if model.modality != "text" or not model.causal:
             raise InterpError(
                 f"Path patching needs a causal language model. Activation patching works on {model.name}."
             )

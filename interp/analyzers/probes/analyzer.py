@@ -22,6 +22,7 @@ from interp.analyzers.probes.sweep import PENALTIES, Family
 from interp.analyzers.probes.training import Trainer, moments
 from interp.analyzers.probes.transcripts import has_reply
 from interp.analyzers.probes.view import ProbeResult
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -45,7 +46,8 @@ class _Fit:
     cautions: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Probe(Labelling):
     """A probe for a concept, fitted on `text` and `label`. It then gives a probability at every token."""
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.report import Block, Curve, Curves, Note, Table
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Note, Table, with_interval
 
 _CONTROLS = {
     "static": "the static probe (its last value)",

@@ -15,11 +15,11 @@ from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
 from interp.analyzers.probes.spans import THINK_TAGS
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError
-from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, percent
-from interp.report.estimates import with_interval
-from interp.stats.estimates import estimate_mean
+from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, percent, with_interval
+from interp.stats import estimate_mean
 
 Several = Annotated[int, Field(ge=2)]
 _MAPPED = 30
@@ -85,7 +85,8 @@ class CommitmentResult(Result):
         return blocks
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Commitment:
     """How settled the outcome is after each share of the reasoning, from resampled continuations."""
 

@@ -10,9 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from interp.analyzers.probes.features import stretched
 from interp.analyzers.probes.partition import Fold, Indexes, Partition
-from interp.stats import percentile_interval, resampled_means
-from interp.stats.donors import class_codes
-from interp.stats.ranking import Ranking
+from interp.stats import Ranking, class_codes, percentile_interval, resampled_means
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.bool_]

@@ -22,11 +22,11 @@ from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
 from interp.analyzers.probes.states import States, choose_sites, source_of
 from interp.analyzers.probes.transcripts import Transcriber, has_reply
+from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
-from interp.report import Block, Curve, Curves, Note, Table, number, quoted
-from interp.report.estimates import with_interval
-from interp.stats.ranking import Ranking
+from interp.report import Block, Curve, Curves, Note, Table, number, quoted, with_interval
+from interp.stats import Ranking
 
 _PERCENTS = range(0, 101, 10)
 _BEFORE_THINKING = 4
@@ -123,6 +123,7 @@ class FittedFirstToken(Artifact):
         ]
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class FirstToken(Labelling):
     """Predicts a reply's `label` from the last layer's state at its first thinking token."""

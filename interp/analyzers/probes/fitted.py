@@ -149,7 +149,7 @@ class FittedProbe(Artifact):
         ]
         if self.settings.get("chat") and any(isinstance(prompt.prompt.text, str) for prompt in prompts):
             cautions.append("The probe was fitted on chats, and these are plain texts. Give messages, or use --chat.")
-        if not model.anatomy.causal:
+        if not model.causal:
             cautions.append(
                 f"{model.name} is not known to be causal. If its tokens see later ones, only the last value counts."
             )
@@ -157,7 +157,7 @@ class FittedProbe(Artifact):
             self,
             model,
             prompts,
-            cautions,
+            cautions=cautions,
             trajectories=trajectories,
             spans=[example.spans.to_dict() for example in examples],
             first_read=first_read,

@@ -24,12 +24,14 @@ from interp.analyzers.probes.readouts import untrained
 from interp.analyzers.probes.states import States, choose_sites, source_of
 from interp.analyzers.probes.study import Pairs, Study
 from interp.analyzers.probes.view import ProbeResult
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import Store
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Labelling):
     """Predicts a reply's `label` from a probe's trajectory over its reasoning, beside the static probe."""

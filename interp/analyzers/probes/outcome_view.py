@@ -14,8 +14,7 @@ from interp.analyzers.probes.transcripts import Transcriber
 from interp.analyzers.probes.view import ProbeResult
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError
-from interp.report import Block, Curves, Fold, Note, Table, number, percent
-from interp.report.estimates import with_interval
+from interp.report import Block, Curves, Fold, Note, Table, number, percent, with_interval
 
 _CLASSIFIER = "classifier."
 _NAMES = {"forest": "A random forest", "logistic": "An L1 logistic regression", "boosted": "Boosted trees"}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.probes.examples import Example, digest
 from interp.errors import InterpError
-from interp.stats.splits import linked_groups, split_groups
+from interp.stats import linked_groups, split_groups
 
 Indexes = NDArray[np.int64]
 Fold = tuple[Indexes, Indexes]

@@ -20,11 +20,11 @@ from interp.analyzers.probes.profile_view import ProfileResult, profile_map
 from interp.analyzers.probes.profiles import cluster_layers, feature_names, layer_profiles, profile_vectors
 from interp.analyzers.probes.roles import compiled, role_masks, role_of
 from interp.analyzers.probes.rows import unpacked
+from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError
-from interp.report import Block, Note, Table, number
-from interp.report.estimates import with_interval
-from interp.stats.splits import split_groups
+from interp.report import Block, Note, Table, number, with_interval
+from interp.stats import split_groups
 
 _STRENGTHS = (0.01, 0.1, 1.0, 10.0, 100.0)
 _INNER_FOLDS = 3
@@ -65,7 +65,8 @@ class FittedProfile(Artifact):
         ]
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class AttentionProfile:
     """Where decoding attends in the prompt, by cluster of layers, phase and role of token; and a probe on that."""
 

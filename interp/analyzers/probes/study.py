@@ -13,7 +13,7 @@ from interp.analyzers.probes.features import GROUPS, TrajectoryFeatures
 from interp.analyzers.probes.following import Series
 from interp.analyzers.probes.partition import Indexes
 from interp.engine import Model
-from interp.stats.ranking import Ranking
+from interp.stats import Ranking
 
 Pairs = Sequence[tuple[Series, Series]]
 

@@ -23,15 +23,17 @@ from interp.analyzers.probes.states import States, choose_sites
 from interp.analyzers.probes.sweep import Family
 from interp.analyzers.probes.transfer_view import TransferredProbe
 from interp.analyzers.probes.view import ProbeResult
+from interp.analyzers.settings import checked
 from interp.engine import Model, load
 from interp.errors import InterpError
-from interp.stats.splits import split_groups
+from interp.stats import split_groups
 
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FEWEST_GROUPS, _PERMUTATIONS = 12, 3
 _LOW_COVERAGE, _LOW_R2 = 0.8, 0.5
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ProbeTransfer:
     """Moves a linear probe to this model through the part of the state that a bank of probes can see."""

@@ -8,8 +8,7 @@ from interp.analyzers.artifact import Artifact
 from interp.analyzers.probes.boards import band_curves, estimates_curve, scoreboard, sizes_note
 from interp.analyzers.probes.following import Series, series
 from interp.analyzers.probes.spans import Spans
-from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number, with_interval
 
 _SHOWN, _PLOTTED, _LISTED = 12, 6, 50
 _SHADING = "Blue is above one half and red below."

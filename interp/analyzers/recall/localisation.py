@@ -21,17 +21,19 @@ from interp.analyzers.recall.strata import (
     read_cases,
     without_subject,
 )
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
-from interp.stats.estimates import estimate_mean, estimate_ratio
+from interp.stats import estimate_mean, estimate_ratio
 
 _RECEIVERS = 3
 _LEAST_POINTS = 1.0
 """A smaller module effect is not divided by."""
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Localisation:
     """Factual recall: the largest share of the residual's effect that one block sends to one of the last three."""
 
@@ -70,9 +72,9 @@ class Localisation:
                 "Localisation reads each block's contribution from the residual, where an active edit would be "
                 "mistaken for part of it. Run it outside `with model.edit(...)`."
             )
-        cases, checked = read_cases(model, prompts, self.drop_bad)
-        strata, cautions = self._strata(cases), checked.cautions
-        if repeats := len(checked.kept) - len(cases):
+        cases, valid = read_cases(model, prompts, self.drop_bad)
+        strata, cautions = self._strata(cases), valid.cautions
+        if repeats := len(valid.kept) - len(cases):
             cautions.append(f"Left out {repeats} repeated prompt(s).")
         with FastProducts():
             found = [self._stratum(model, name, members) for name, members in strata.items()]
@@ -82,10 +84,10 @@ class Localisation:
             self,
             model,
             [case.prompt for case in cases if case.index in used],
-            cautions,
+            cautions=cautions,
             strata=found,
             left_out=len(cases) - sum(map(len, strata.values())),
-            dropped=checked.dropped,
+            dropped=valid.dropped,
         )
 
     def _strata(self, cases: list[Case]) -> dict[str, list[Case]]:

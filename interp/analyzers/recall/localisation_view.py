@@ -3,8 +3,7 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, quoted
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, quoted, with_interval
 
 _COUNTS = (
     "facts",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.stats.estimates import Estimate, estimate_mean
+from interp.stats import Estimate, estimate_mean
 
 _HELD_OUT = 0.25
 _ITERATIONS = 100

@@ -7,8 +7,7 @@ import torch
 
 from interp.analyzers.recall.collisions import FactTable
 from interp.engine import Model, Replace
-from interp.stats.donors import Donors
-from interp.stats.estimates import Estimate, estimate_mean
+from interp.stats import Donors, Estimate, estimate_mean
 
 VARIANTS = {"A1, M1 and M2": ("A1", "M1", "M2"), "without M2": ("A1", "M1"), "M2 alone": ("M2",)}
 """The paper's test, then ours: M2's donor has the answer already, and might pass the first test by itself."""

@@ -12,10 +12,11 @@ from interp.analyzers.recall.probes import probe
 from interp.analyzers.recall.resampling import scrubbing_test
 from interp.analyzers.recall.study_view import CollisionResult
 from interp.analyzers.recall.two_blocks import MODULES, TwoBlocks
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, load
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats.estimates import Estimate, estimate_mean, estimate_ratio
+from interp.stats import Estimate, estimate_mean, estimate_ratio
 
 _LEAST_POINTS = 1.0
 """A smaller module effect is not divided by."""
@@ -23,7 +24,8 @@ _READINGS = {"strict": True, "recomputed": False}
 _INPUTS_AT_ONCE = 512
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class CollisionStudy:
     """`CollisionStudy().run(network, table)` analyses a `TwoBlocks` that was trained on the table."""
 
@@ -50,7 +52,7 @@ class CollisionStudy:
         cautions = []
         if (accuracy := findings["accuracy"]) < 0.5:
             cautions.append(f"The model knows only {accuracy:.0%} of this table. Was it trained, and on this one?")
-        return CollisionResult.of(self, model, [], cautions, table=table, **findings)
+        return CollisionResult.of(self, model, [], cautions=cautions, table=table, **findings)
 
     def _probes(self, model: Model, table: FactTable) -> dict[str, Any]:
         facts, sites = torch.arange(len(table)), [f"after.{name}" for name in MODULES]

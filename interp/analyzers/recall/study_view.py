@@ -1,8 +1,7 @@
 """The synthetic study as four tables."""
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Note, Table
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Note, Table, with_interval
 
 _SHARES = {
     "strict": "product of edges, strict",

@@ -17,10 +17,11 @@ from interp.analyzers.scrubbing.hypothesis import read_hypothesis
 from interp.analyzers.scrubbing.scrubber import Scrubber
 from interp.analyzers.scrubbing.tree import Node, bind
 from interp.analyzers.scrubbing.view import ScrubbingResult
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats.estimates import estimate_mean, estimate_ratio
+from interp.stats import estimate_mean, estimate_ratio
 
 _TOKENS_AT_ONCE = 2048
 _RUNS = ("scrubbed", "null", "random")
@@ -28,7 +29,8 @@ Scores = dict[str, NDArray[np.float64]]
 """For `clean` and each of the runs, the metric `[draw, prompt]`."""
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Scrubbing:
     """Causal scrubbing: how much of a behaviour is left when all that a hypothesis calls irrelevant is resampled."""
 

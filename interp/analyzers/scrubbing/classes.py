@@ -10,7 +10,7 @@ from interp.analyzers.scrubbing.hypothesis import Feature
 from interp.analyzers.scrubbing.tree import Node
 from interp.engine import Tokenized
 from interp.errors import InterpError, first_line
-from interp.stats.donors import Donors
+from interp.stats import Donors
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Note, Table, number, with_interval
 
 _WORST = 5
 _LABELS = {"clean": "unscrubbed", "scrubbed": "hypothesis", "null": "null: random donors", "random": "a random prompt"}

@@ -13,11 +13,11 @@ from interp.analyzers.registry import find_analyzer
 from interp.analyzers.result import Result
 from interp.analyzers.second_opinion import opinions
 from interp.analyzers.second_opinion.view import POOLED, SecondOpinionResult
-from interp.analyzers.settings import configure
+from interp.analyzers.settings import checked, configure
 from interp.engine import Model, Prompt
 from interp.errors import InterpError, InterpWarning
 from interp.progress import progress_bar
-from interp.stats.splits import split_groups
+from interp.stats import split_groups
 
 _READERS = {
     "acc": opinions.of_circuits,
@@ -28,7 +28,8 @@ _READERS = {
 _USUAL_SIZE, _LEAST_TO_SPLIT, _FEWEST_CONTROLS = 20, 4, 2
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class SecondOpinion:
     """ACC++, attribution, path patching and EAP-IG side by side: which heads each names, and how faithful they are."""
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Heatmap, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Fold, Heatmap, Note, Table, number, with_interval
 
 POOLED = "pooled"
 _LABELS = {"acc": "ACC++", "attribution": "attribution", "path-patching": "path patching", "eap": "EAP-IG"}

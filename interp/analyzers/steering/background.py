@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.analyzers.data import Data
-from interp.analyzers.steering.passages import Passage, label_of, lead_ids, split_of, splits_of, text_ids, windows
+from interp.analyzers.steering.passages import Passage, label_of, split_of, splits_of, text_ids, windows
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES, Row
@@ -34,7 +34,7 @@ class Need:
 
 def read_background(model: Model, source: Any, length: int, needs: Mapping[str, Need]) -> dict[str, Genres]:
     """For each need, its windows by genre. A genre's rows are joined, and read only as far as they are needed."""
-    lead, parts = lead_ids(model), {name: Genres() for name in needs}
+    lead, parts = model.vocabulary.lead, {name: Genres() for name in needs}
     streams = _streams(model, source, length * sum(need.wanted for need in needs.values()))
     for (genre, split), ids in streams.items():
         served = {name: need.wanted for name, need in needs.items() if split in (None, need.split)}

@@ -9,7 +9,7 @@ from interp.analyzers.steering.background import Genres
 from interp.analyzers.steering.scoring import Scorer, Scores
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
-from interp.stats.estimates import Estimate, estimate_mean
+from interp.stats import Estimate, estimate_mean
 
 Effects = Callable[[Sequence[Steer | None]], Sequence[Mapping[str, Any]]]
 """A method's own figures for each of some steers."""

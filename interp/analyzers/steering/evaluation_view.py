@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.report import Table, number
-from interp.report.estimates import with_interval
+from interp.report import Table, number, with_interval
 
 
 def cost_table(outcomes: Mapping[str, Mapping[str, Any]], title: str = "Cost on held-out neutral text") -> Table:

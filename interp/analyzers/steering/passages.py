@@ -37,7 +37,7 @@ def as_fed(ids: Sequence[int]) -> Tokenized:
 
 
 def require_language_model(model: Model) -> Model:
-    if model.modality != "text" or not model.anatomy.causal or "logits" not in model.sites:
+    if model.modality != "text" or not model.causal or "logits" not in model.sites:
         raise InterpError(f"This scores next tokens, and {model.name} is not a causal language model.")
     return model
 
@@ -54,12 +54,6 @@ def text_ids(model: Model, text: Any, where: str) -> list[int]:
     except InterpError as error:
         raise InterpError(f"{where}: {error}") from None
     return content
-
-
-def lead_ids(model: Model) -> list[int]:
-    """The BOS token, if this model's prompts start with one."""
-    bos = getattr(model.tokenizer, "bos_token_id", None)
-    return [bos] if bos is not None and model.tokenize("a")[0].ids[0] == bos else []
 
 
 def windows(

@@ -26,15 +26,11 @@ def other_bos(model: Model, metadata: Any) -> str | None:
     """How the model's treatment of BOS differs from the SAE's training."""
     if metadata.prepend_bos is None or getattr(model.tokenizer, "bos_token_id", None) is None:
         return None
-    if adds_bos(model) == bool(metadata.prepend_bos):
+    if bool(model.vocabulary.lead) == bool(metadata.prepend_bos):
         return None
     if metadata.prepend_bos:
         return "This SAE was trained with a BOS before the text, but the model adds none"
     return "This SAE was trained without a BOS before the text, but the model adds one"
-
-
-def adds_bos(model: Model) -> bool:
-    return model.tokenizer is not None and model.tokenize("a")[0].ids[0] == model.tokenizer.bos_token_id
 
 
 def _owner_and_name(name: str) -> tuple[str, str]:

@@ -28,7 +28,7 @@ def test_a_batch_of_mixed_lengths_gives_the_circuits_of_its_single_prompts(famil
 
 
 def test_gpt2_gives_the_same_circuits_in_a_batch(gpt2):
-    prompts = interp.task("ioi", gpt2, n=4)
+    prompts = interp.task(gpt2, "ioi", n=4)
     together, alone = (interp.trace(gpt2, prompts, batch_size=size)["circuits"] for size in (None, 1))
     assert len({len(circuit["token_ids"]) for circuit in together}) > 1
     for ours, theirs in zip(together, alone, strict=True):

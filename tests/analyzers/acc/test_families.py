@@ -145,9 +145,9 @@ def test_only_correct_answers_count_and_the_report_says_how_many(traced_before):
 
 
 def test_labels_and_roles_of_the_built_in_prompts(gpt2, tmp_path):
-    prompts = gpt2.tokenize(interp.task("ioi-languages", gpt2, n=24))
+    prompts = gpt2.tokenize(interp.task(gpt2, "ioi-languages", n=24))
     assert labels_of(prompts, "language") == ["English", "French", "Spanish", "German"] * 6
-    assert len(set(labels_of(gpt2.tokenize(interp.task("ioi", gpt2, n=120)), "template"))) == 18
+    assert len(set(labels_of(gpt2.tokenize(interp.task(gpt2, "ioi", n=120)), "template"))) == 18
     for prompt, order, roles in zip(prompts, labels_of(prompts, "order"), roles_of(prompts), strict=True):
         answer, contrast = prompt.prompt.answer, prompt.prompt.contrast
         assert (order == "ABBA") == (prompt.ids.index(*gpt2.vocabulary.encode(answer)) < roles.index("S1"))

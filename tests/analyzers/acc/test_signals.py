@@ -147,7 +147,7 @@ def test_gpt2s_previous_token_head_is_described_as_one(gpt2):
     circuit = interp.trace(gpt2, prompt)
     drawn = circuit.circuit()
     edge = next(i for i in drawn.main_edges() if "of head 4.11" in drawn.edge_name(i))
-    corpus = [p.text for name in ("ioi", "facts") for p in interp.task(name, gpt2, n=16)]
+    corpus = [p.text for name in ("ioi", "facts") for p in interp.task(gpt2, name, n=16)]
     (signal,) = interp.trace(gpt2, prompt, "signals", circuit=circuit, edges=edge, corpus=corpus, examples=8)["signals"]
     assert signal["score"]["significant"], signal["description"]
 

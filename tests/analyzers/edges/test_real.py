@@ -8,7 +8,7 @@ ABC = "When Tom and Alice went to the store, Paul gave a drink to"
 
 
 def test_eap_on_gpt2_finds_wang_et_als_name_movers_and_agrees_with_exact_ablation(gpt2):
-    result = interp.trace(gpt2, interp.task("ioi", gpt2, n=4, seed=0, templates=1), "eap", steps=1, verify=4)
+    result = interp.trace(gpt2, interp.task(gpt2, "ioi", n=4, seed=0, templates=1), "eap", steps=1, verify=4)
     frame = result.to_frame()
     assert len(frame) == 32491
     direct = list(frame[frame["receiver"] == "logits"].sort_values("score")["sender"])

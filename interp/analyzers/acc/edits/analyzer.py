@@ -14,13 +14,15 @@ from interp.analyzers.acc.edits.shifts import Scope, is_global, shifts
 from interp.analyzers.acc.edits.view import SignalEditsResult
 from interp.analyzers.acc.given import chosen_edges, circuits_for, refuse_edits
 from interp.analyzers.acc.traced import TracedCircuit
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats.estimates import Estimate, estimate_mean
+from interp.stats import Estimate, estimate_mean
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class SignalEdits:
     """Ablate or boost a circuit's signals: the effect on attention and on the answer, beside random signals."""
 

@@ -6,8 +6,7 @@ from typing import Any
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.traced import Details
 from interp.analyzers.acc.view import CircuitsResult
-from interp.report import Block, Fold, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Fold, Note, Table, number, with_interval
 
 _LISTED, _FOLDED = 16, 500
 

@@ -35,6 +35,7 @@ from interp.analyzers.acc.families.merging import merge, roles_of
 from interp.analyzers.acc.families.similarity import Drives, compare_groups, cosines, drives_of
 from interp.analyzers.acc.families.view import FamiliesResult
 from interp.analyzers.acc.given import circuits_for, refuse_edits
+from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -42,7 +43,8 @@ from interp.progress import progress_bar
 _PREDICTED_AT_ONCE, _COMPARED_LABELS, _FEW = 256, 8, 10
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class CircuitFamilies:
     """Cluster the circuits of many prompts: distances, medoids, a merged graph, and how alike their signals are."""
 
@@ -119,7 +121,7 @@ class CircuitFamilies:
             self,
             model,
             tokenized,
-            _doubts(counts),
+            cautions=_doubts(counts),
             counts=counts,
             counted=counted,
             labels=labels,

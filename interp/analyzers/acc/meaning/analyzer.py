@@ -14,13 +14,15 @@ from interp.analyzers.acc.meaning.projection import project
 from interp.analyzers.acc.meaning.rules import Rule, learn_rule
 from interp.analyzers.acc.meaning.scoring import score_calls, significant
 from interp.analyzers.acc.meaning.view import SignalsResult
+from interp.analyzers.settings import checked
 from interp.analyzers.windows import Corpus
 from interp.engine import Model, Prompt
 from interp.errors import InterpError, first_line
 from interp.progress import progress_bar
 
 
-@dataclass(frozen=True)
+@checked
+@dataclass(frozen=True, kw_only=True)
 class Signals:
     """What a circuit's signals respond to: top token pairs in a corpus, a vocabulary projection and a description."""
 
@@ -81,7 +83,9 @@ class Signals:
                 record |= {**vars(found), "description": None, "score": None, "control": None}
             cautions = self._describe(records, signals, examples, explainer, judge)
             read = {key: getattr(corpus, key) for key in ("rows", "tokens", "complete")} | {"window": width}
-        return SignalsResult.of(self, model, tokenized, cautions, signals=records, corpus=read, circuits=circuits)
+        return SignalsResult.of(
+            self, model, tokenized, cautions=cautions, signals=records, corpus=read, circuits=circuits
+        )
 
     def _describe(
         self,

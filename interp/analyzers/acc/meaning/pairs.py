@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.carried import Signal
+from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.windows import Window
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats.splits import split_groups
+from interp.stats import split_groups
 
 _BATCH_TOKENS = 2048
 _ROWS_TO_SPLIT = 10
@@ -52,7 +53,7 @@ def pair_scores(signal: Signal, queries: Tensor, keys: Tensor) -> Float[Tensor, 
     directions = signal.directions()
     dest, src = (
         x.cpu().double() @ (signal.form.coordinates(side) @ directions[side]).cpu()
-        for side, x in zip(("dest", "src"), (queries, keys), strict=True)  # type: ignore[arg-type]
+        for side, x in zip(SIDE_NAMES, (queries, keys), strict=True)
     )
     return dest[:, :, None] * src[:, None, :]
 

@@ -1,5 +1,6 @@
 """Each signal's description with its score, its tokens, and its examples."""
 
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -127,7 +128,7 @@ def _brief(example: Example) -> str:
     """With the tokens far from both ends left out."""
     near = [any(0 <= end - i < _CONTEXT for end in (example.src, example.dest)) for i in range(len(example.tokens))]
     tokens = [token if near[i] else " …" * near[i + 1] for i, token in enumerate(example.tokens)]
-    return marked(Example(**vars(example) | {"tokens": tokens}))
+    return marked(replace(example, tokens=tokens))
 
 
 def _examples(signal: dict[str, Any]) -> list[Block]:

@@ -18,12 +18,14 @@ from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.reading.sources import Pool, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError
 
 _USUAL_RANK = 256
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Cast:
     """Casts a `shadow` into this model: trains a small adapter and an output head on the source's cached features."""
@@ -57,7 +59,8 @@ class Cast:
     def fit(self, model: Model | None, data: Any) -> FittedCast:
         requests = Request(data, "target", self.site, self.pool), Request(self.shadow, "shadow")
         fusion = self.method == "fusion"
-        cache = Cache.of(*open_features(model, data, *requests), self.held_out, fusion, self.seed)
+        target, source = open_features(model, data, *requests)
+        cache = Cache.of(target, source, self.held_out, fusion, self.seed)
         target, split, task = cache.target, cache.split, self._task(cache)
         rank = checked_rank(self.rank, len(split.fit), min(_USUAL_RANK, len(split.fit) // 8))
         features, (u, held_u) = target.at().float(), cache.source_features()

@@ -7,7 +7,7 @@ import numpy as np
 from interp.analyzers.alignment.reading.features import Features, Matrix
 from interp.analyzers.alignment.reading.pairing import match, mismatch
 from interp.analyzers.alignment.reading.splitting import Indexes, Split, divided, groups_of, split_items
-from interp.stats.donors import class_codes
+from interp.stats import class_codes
 
 _FEWEST_OUTSIDE = 50
 

@@ -45,7 +45,7 @@ class FittedCast(Artifact):
     def edits(self, model: Model) -> list[Adapt]:
         (site, pool), source = self._place(model), self._source()
         adapter = Adapter.stored(self.tensors).to(model.device)
-        return [Adapt(site, adapter, pool, model.anatomy.causal, None if source is None else torch.atleast_2d(source))]
+        return [Adapt(site, adapter, pool, model.causal, None if source is None else torch.atleast_2d(source))]
 
     def findings(self) -> list[Block]:
         return cast_report(self)

@@ -8,6 +8,7 @@ import numpy as np
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.alignment.reading.sources import Pool, Request, open_features
 from interp.analyzers.artifact import Artifact
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.report import Block, Note
@@ -28,6 +29,7 @@ class FittedShadow(Artifact):
         ]
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Shadow:
     """Keeps a model's features of some items, with their ids and hashes, for `cast` to learn from without the model."""

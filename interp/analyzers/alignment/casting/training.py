@@ -46,9 +46,8 @@ class Training:
                 for kept in (False, True)
             ]
             optimiser = torch.optim.AdamW(
-                [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}],
+                [{"params": own, "weight_decay": decay} for own, decay in zip(groups, (_DECAY, 0.0), strict=True)],
                 self.learning_rate,
-                weight_decay=_DECAY,
                 fused=True,
             )
             schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)

@@ -2,8 +2,7 @@
 
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Curve, Curves, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Note, Table, number, with_interval
 
 _ROWS = {
     "cast": "cast, with its head",

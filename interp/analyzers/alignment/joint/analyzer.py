@@ -19,11 +19,13 @@ from interp.analyzers.alignment.reading.splitting import HeldOut, Split, column,
 from interp.analyzers.alignment.rotation import joint_rotation
 from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
 from interp.analyzers.alignment.whitening import at_one_rank, checked_rank
+from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.stats.donors import class_codes
+from interp.stats import class_codes
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class JointAlignment:
     """Rotates a model and all its `targets` into one space, and divides that into a shared and a private part."""
@@ -69,7 +71,7 @@ class JointAlignment:
                 "items": {"fit": len(split.fit), "held_out": len(split.test), "paired_by": matched.by},
                 "probes": self._probes(common, column(sides, "label"), parts, split),
                 "dependence": [
-                    dependence(*(one.test[reference, parts[name]] for name in ("shared", "private")), self.seed)
+                    dependence(one.test[reference, parts["shared"]], one.test[reference, parts["private"]], self.seed)
                     for one in common
                 ],
                 "sweeps": joint.sweeps,

@@ -3,8 +3,7 @@
 from interp.analyzers.alignment.joint.agreement import SHUFFLES
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, with_interval
 
 
 def joint_report(fitted: Artifact) -> list[Block]:

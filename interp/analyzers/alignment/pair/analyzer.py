@@ -12,6 +12,7 @@ from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_it
 from interp.analyzers.alignment.reading.features import Features, Matrix, titled
 from interp.analyzers.alignment.reading.sources import Layers, Pool, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
+from interp.analyzers.settings import checked
 from interp.engine import Model, untrained_copy
 from interp.errors import InterpError
 
@@ -20,6 +21,7 @@ _COPIED_UNASKED = 1e9
 _UNCLEAR = 0.05
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Alignment:
     """How far one rotation carries a model's geometry into that of `target`, on held-out items, layer by layer."""

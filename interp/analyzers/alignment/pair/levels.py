@@ -19,7 +19,7 @@ from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats.donors import class_codes
+from interp.stats import class_codes
 
 USUAL_RANK = 128
 _GRID_FIT, _GRID_TEST = 10_000, 2_000

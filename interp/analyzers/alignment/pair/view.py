@@ -6,8 +6,7 @@ from typing import Any
 from interp.analyzers.alignment.cosines import KINDS
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Fold, Heatmap, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Fold, Heatmap, Note, Table, number, with_interval
 
 _CONDITIONS = {
     "fitted": "fitted map",

@@ -148,7 +148,7 @@ def _usual_site(model: Model, role: str) -> str:
 
 
 def _sites(model: Model, names: Any) -> list[str]:
-    found: list[Site] = list(model.anatomy.resolve(names))
+    found: list[Site] = model.resolve(names)
     for site in (site for site in found if site.kind in ("pattern", "scores")):
         raise InterpError(f"'{site}' has a key axis, so it gives no one vector for each item.")
     return [str(site) if site.path is None else f"module:{site.path}" for site in found]
@@ -179,7 +179,7 @@ def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features
     def read(name: str) -> Tensor:
         if store.manifest.sites[name].positions:
             return torch.stack([_pooled(row[name], pool) for row in store]).flatten(1)
-        values = store.stack(name)
+        values = store.read(name)
         return values.float().mean((2, 3)) if values.ndim == 4 else values.flatten(1)  # a convolutional map
 
     return Features(str(store.model.get("name")), Items.of(rows, store.modality), site, layers, pool, read, store)

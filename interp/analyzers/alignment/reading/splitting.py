@@ -10,7 +10,7 @@ from pydantic import Field, StrictInt
 
 from interp.analyzers.alignment.reading.features import Features
 from interp.errors import InterpError
-from interp.stats.splits import linked_groups, split_groups
+from interp.stats import linked_groups, split_groups
 
 Indexes = NDArray[np.int64]
 HeldOut = Annotated[float, Field(gt=0, lt=1)] | Annotated[StrictInt, Field(gt=0)] | None

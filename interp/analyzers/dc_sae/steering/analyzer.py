@@ -15,14 +15,15 @@ from interp.analyzers.dc_sae.directions import FEATURES, STRENGTH, Directions
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
 from interp.analyzers.dc_sae.steering.fitted import ARMS, VariationSteer
 from interp.analyzers.dc_sae.steering.judge import Judge, Passage
+from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
-from interp.stats.donors import class_codes
-from interp.stats.estimates import Estimate, estimate_ratio
+from interp.stats import Estimate, class_codes, estimate_ratio
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class DCSAESteering:
     """Steers text toward a performer along a DC-SAE's variation features, and scores that beside controls."""
@@ -46,7 +47,7 @@ class DCSAESteering:
 
     def fit(self, model: Model | None, data: Data) -> VariationSteer:
         model, sae = needed(model, "to generate text"), self._opened()
-        if model.modality != "text" or not model.anatomy.causal:
+        if model.modality != "text" or not model.causal:
             raise InterpError(
                 f"Steering is scored on generated text, and {model.name} is not a causal language model. For the edit "
                 "alone, use `artifact.steer(performer)`."

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from interp.analyzers.artifact import Artifact
 from interp.engine import Add, Model
-from interp.report import Block, Fold, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Fold, Note, Table, number, with_interval
 
 ARMS = {
     "unsteered": "unsteered",

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from interp.analyzers.data import Data, needed
+from interp.analyzers.settings import checked
 from interp.analyzers.steering.background import Genres, Need, described, read_background
 from interp.analyzers.steering.contrast.behaviour import Behaviour
 from interp.analyzers.steering.contrast.directions import cosines, organisation, sign_flipped
@@ -30,6 +31,7 @@ _WINDOW = 24
 _RANDOM, _RANDOM_WITH_COST = 20, 3
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Contrast:
     """The direction from `negative` to `positive` prompts, by layer and by group, to steer with or to ablate."""

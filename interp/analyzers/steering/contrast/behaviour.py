@@ -14,8 +14,7 @@ from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer, exact
 from interp.engine import Answers, Model
 from interp.errors import InterpError
-from interp.stats.donors import class_codes
-from interp.stats.estimates import Estimate, estimate_mean
+from interp.stats import Estimate, class_codes, estimate_mean
 
 Gaps = NDArray[np.float64]
 Measure = Callable[[str, Sequence[Steer | None]], list[Gaps]]

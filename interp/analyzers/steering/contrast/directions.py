@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.stats.donors import class_codes
+from interp.stats import class_codes
 
 TOP = (1, 2, 4, 8)
 _PERMUTATIONS = 2000

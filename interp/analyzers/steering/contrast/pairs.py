@@ -12,7 +12,7 @@ from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.inputs import Row
 from interp.inputs.rows import column_key
-from interp.stats.splits import split_groups
+from interp.stats import split_groups
 
 _COLUMNS = {
     "positive": ("high",),

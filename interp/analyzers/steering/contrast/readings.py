@@ -11,8 +11,7 @@ from torch import Tensor
 from interp.analyzers.steering.contrast.directions import top_shares
 from interp.analyzers.steering.contrast.pairs import Pair
 from interp.engine import Model
-from interp.stats.estimates import Estimate
-from interp.stats.ranking import Ranking
+from interp.stats import Estimate, Ranking
 
 
 @dataclass(frozen=True)

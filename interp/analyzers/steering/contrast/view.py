@@ -7,8 +7,7 @@ from typing import Any
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.steering.contrast.directions import TOP
 from interp.analyzers.steering.evaluation_view import cost_table
-from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, with_interval
 
 
 def contrast_report(fitted: Artifact) -> list[Block]:

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from interp.analyzers.data import Data, needed
+from interp.analyzers.settings import checked
 from interp.analyzers.steering.background import Need, described, joined, read_background
 from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
 from interp.analyzers.steering.dial.fitted import FittedDial
@@ -29,6 +30,7 @@ _CLOSED_GATE = -2.0
 _SCALE_PER_RMS = 6.0
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class DIAL:
     """A bounded adapter whose control moves the model between the `negative` and `positive` continuations of `text`."""

@@ -14,7 +14,7 @@ from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES, Row
-from interp.stats.splits import linked_groups, split_groups
+from interp.stats import linked_groups, split_groups
 
 _COLUMNS = {"positive": ("chosen",), "negative": ("rejected",), "text": USUAL_NAMES["text"], "group": (), "split": ()}
 _SIDES = ("positive", "negative")

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from interp.analyzers.steering.dial.training import CONTROLS
 from interp.analyzers.steering.evaluation import Evaluation, Outcome
 from interp.analyzers.steering.steer import Steer, random_steers
-from interp.stats.estimates import estimate_mean
+from interp.stats import estimate_mean
 
 FAR = 1e4
 LEVELS = sorted([0.0, *(sign * level for sign in (-1, 1) for level in (*CONTROLS, FAR))])

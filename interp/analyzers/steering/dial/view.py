@@ -6,8 +6,7 @@ from typing import Any
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.steering.dial.sweep import EDGE
 from interp.analyzers.steering.evaluation_view import cost_table
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
 
 
 def dial_report(dial: Artifact) -> list[Block]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from interp.analyzers.artifact import Artifact
+from interp.analyzers.settings import checked
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDial
 from interp.analyzers.steering.fitted import Steering
@@ -20,6 +21,7 @@ from interp.engine import Edit, Model, Prompt, Tokenized
 from interp.errors import InterpError
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Generate:
     """Continues each prompt with and without the steers in `using`, and follows both with the probes in it."""

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from interp.analyzers.data import Data, needed
+from interp.analyzers.settings import checked
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions, random_outcomes
 from interp.analyzers.steering.export import module_paths
@@ -42,6 +43,7 @@ _COLUMNS = {"text": USUAL_NAMES["text"], "group": ("family",), "split": ()}
 _RANDOM, _GENERATED, _SHOWN = 3, 12, 2
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class GSS(Windowing):
     """Gated Subspace Steering: stops the model from reproducing each `text`, and leaves other text nearly alone."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from interp.analyzers.result import Result
+from interp.analyzers.settings import checked
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.windowing import Windowing
 from interp.analyzers.steering.passages import require_language_model, text_ids
@@ -66,6 +67,7 @@ class MemorisationResult(Result):
         return ShadedRow(tokens[:_TOKENS], values[:_TOKENS], f"text {text}{cut}")
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Memorisation(Windowing):
     """Which windows of these texts the model reproduces word for word. Texts may be longer than its context."""
@@ -97,7 +99,7 @@ class Memorisation(Windowing):
         ]
         findings: dict[str, Any] = {"reproduced": len(chosen), "reference": reference.name, "windows": records}
         result = MemorisationResult.of(
-            replace(self, reference=reference.given), model, [], self.too_short(texts), **findings
+            replace(self, reference=reference.given), model, [], cautions=self.too_short(texts), **findings
         )
         # `of` would refuse a text that is longer than the context.
         given = [

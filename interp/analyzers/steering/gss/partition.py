@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from interp.analyzers.steering.gss.windowing import Window
 from interp.analyzers.steering.passages import Passage, evenly
 from interp.errors import InterpError
-from interp.stats.splits import split_groups
+from interp.stats import split_groups
 
 _SPLITS, _SHARES = ("fit", "validation", "test"), (0.6, 0.2, 0.2)
 _LEAST_GROUPS = 3

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.analyzers.steering.passages import Passage, lead_ids, require_language_model
+from interp.analyzers.steering.passages import Passage, require_language_model
 from interp.analyzers.steering.scoring import score_plainly
 from interp.engine import Fingerprint, Model, load
 from interp.errors import InterpError
@@ -43,7 +43,7 @@ class Reference:
             return score_plainly(self.given, passages).logprob
         if self.given is not None:
             return torch.stack([self._called(passage) for passage in passages])
-        lead = lead_ids(self._model)
+        lead = self._model.vocabulary.lead
         short = [
             Passage.of([*lead, *passage.ids[max(at - 2, len(lead)) : at]], [passage.ids[at]])
             for passage in passages

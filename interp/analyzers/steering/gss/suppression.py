@@ -8,7 +8,7 @@ from interp.analyzers.steering.passages import Passage, as_fed
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
-from interp.stats.estimates import estimate_mean
+from interp.stats import estimate_mean
 
 
 class Suppression:

@@ -7,8 +7,7 @@ from interp.analyzers.artifact import Artifact
 from interp.analyzers.result import Result
 from interp.analyzers.steering.evaluation_view import cost_table
 from interp.analyzers.steering.gss.reference import SHORT_CONTEXT
-from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number
-from interp.report.estimates import with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number, with_interval
 
 _SHADING = "A shaded token is one at which the gate fired; the darker, the further it was moved."
 _SETS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import PositiveInt
 
-from interp.analyzers.steering.passages import Passage, lead_ids, windows
+from interp.analyzers.steering.passages import Passage, windows
 from interp.analyzers.steering.scoring import Scores, score_plainly
 from interp.engine import Model
 from interp.errors import InterpError
@@ -28,7 +28,7 @@ class Windowing:
     stride: PositiveInt = 16
 
     def audit(self, model: Model, texts: Sequence[Sequence[int]]) -> tuple[list[Window], Scores]:
-        lead, length = lead_ids(model), self.prefix + self.continuation
+        lead, length = model.vocabulary.lead, self.prefix + self.continuation
         if model.vocabulary.context and len(lead) + length > model.vocabulary.context:
             raise InterpError(
                 f"A window of {len(lead) + length} tokens does not fit this model's context of "
