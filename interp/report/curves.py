@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from interp.report.figures import figure_url
 from interp.report.text import printable
 
+_LISTED_INSIDE = 4
+"""Curves, above which a legend would cover some of them."""
 _MARKED = 40
 """Points in a curve, above which their markers would hide it."""
 
@@ -40,7 +42,7 @@ class Curves:
         return None
 
     def data_url(self) -> str:
-        return figure_url(self._draw, (6.4, 3.2))
+        return figure_url(self._draw, (8.2 if len(self.curves) > _LISTED_INSIDE else 6.4, 3.2))
 
     def _draw(self, figure: Any) -> None:
         import numpy as np
@@ -66,4 +68,5 @@ class Curves:
         if self.y_range is not None:
             axes.set_ylim(*self.y_range)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False)
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(lines) > _LISTED_INSIDE else {}
+        axes.legend(lines, [printable(curve.name) for curve in self.curves], frameon=False, **beside)
