@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 export WANDB_MODE := disabled
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench install
+.PHONY: demo test notebooks lint bench install
 
 demo: $(READY)
 	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
 
 test: $(READY)
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not notebook"
+
+notebooks: $(READY)
+	$(PYTEST) tests/test_notebooks.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,6 +29,10 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.patching --memory
 	$(BIN)/python -m benchmarks.kernels
+	mkdir -p dist && $(BIN)/python -m benchmarks.acc_families trace dist
+	$(BIN)/python -m benchmarks.probe_costs live
+	$(BIN)/python -m benchmarks.dc_sae_cost step
+	$(BIN)/python -m benchmarks.alignment_costs
 
 install: $(READY)
 

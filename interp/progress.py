@@ -24,4 +24,5 @@ def progress_bar(total: int | None, label: str, unit: str) -> Any:
         mininterval=interval,
         maxinterval=_SECONDS_BETWEEN_LOG_LINES,
         leave=False,
+        position=None if sys.stderr.isatty() else 0,  # a notebook or a log would show the codes that stack bars
     )

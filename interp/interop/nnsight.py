@@ -21,6 +21,8 @@ from interp.engine.wiring import Listener, Wiring
 from interp.errors import InterpError
 from interp.interop.company import refuse_unseen_company
 
+__all__ = ["apply_edits"]
+
 _WORK = compile("work()", "<interp>", "exec")
 
 

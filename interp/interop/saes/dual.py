@@ -21,6 +21,8 @@ from interp.engine import Site
 from interp.engine.sites import NUMBERED, UNNUMBERED
 from interp.interop.transformer_lens.names import hook_name
 
+__all__ = ["DualTopKSAE", "DualTopKSAEConfig"]
+
 ARCHITECTURE = "dc_sae"
 
 
