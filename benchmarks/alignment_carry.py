@@ -53,7 +53,7 @@ def main() -> None:
         theirs = interp.capture(model, texts, TARGET_SITE, pool="last", out=given.work / key)
         alignment = kept(interp.fit(None, ours, "alignment", target=theirs), given.work, f"into-{key}")
         prompts = [{"text": opening, **SIDES} for opening in OPENINGS]
-        settings = {"alignment": alignment, "direction": contrast, "strength": contrast["strength"]}
+        settings = {"alignment": alignment, "vector": contrast, "strength": contrast["strength"]}
         carried = kept(interp.fit(model, prompts, "carry", **settings), given.work, f"carried-{key}")
         positive, negative = (
             model.capture([pair[side] for pair in pairs], TARGET_SITE, at=-1)[TARGET_SITE]

@@ -112,7 +112,7 @@ def main() -> None:
             toward = TARGETS[seed % len(TARGETS)]
             fitted = interp.fit(model, store, "dc-sae-steering", sae=saved, toward=toward, seed=seed, **given.set)
         else:
-            fewer = {"controls": ["plain", "alpha-0"]} if runs else {}  # shuffled works for the first seed alone
+            fewer = {"baselines": ["plain", "alpha-0"]} if runs else {}  # shuffled works for the first seed alone
             fitted = fit(given.corpus, given.data, store, given.tuning, seed=seed, **fewer | given.set)
         fitted.save(f"{saved}{'-steer' * steering}")
         print(fitted, flush=True)

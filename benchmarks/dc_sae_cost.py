@@ -56,7 +56,7 @@ def capture(folder: Path, rows: int) -> None:
 
 def fit(folder: Path) -> float:
     with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
-        interp.fit(None, folder, "dc-sae", steps=50, evaluated=500, controls=None)
+        interp.fit(None, folder, "dc-sae", steps=50, evaluated=500, baselines=None)
     return peak_gigabytes()
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import interp
 from benchmarks.gss import rows, spread_windows
 from interp.analyzers.steering.dial import DIAL
+from interp.analyzers.steering.passages import evenly
 
 SPLITS = {"Matthew": "fit", "Mark": "fit", "Luke": "fit", "Acts": "test"}
 ARCHAIC = re.compile(r"\b(unto|thee|thou|thy|ye|hath|saith|shalt)\b", re.IGNORECASE)
@@ -25,7 +26,9 @@ def verse_pairs(model: interp.Model, data: Path) -> list[dict]:
             old, new = (verse["en"][name].replace('"', "").strip() for name in ("ASV", "BSB"))
             if verse["book"] in SPLITS and max(len(model.vocabulary.encode(text)) for text in (old, new)) <= 20:
                 pairs.append({"positive": old, "negative": new, "split": SPLITS[verse["book"]]})
-    return pairs
+    # Acts quotes one verse as Luke does. It is not among the 40 that are tested, and a split may not hold it twice.
+    tested = evenly([pair for pair in pairs if pair["split"] == "test"], 40)
+    return [*(pair for pair in pairs if pair["split"] != "test"), *tested]
 
 
 def main() -> None:

@@ -65,7 +65,7 @@ def main() -> None:
 
     model = interp.load("openai-community/gpt2", device="cpu")
     passages = map(json.loads, (arguments.data / "licence_passages.jsonl").read_text(encoding="utf-8").splitlines())
-    texts = [{**row, "split": SPLITS[row["name"]]} for row in passages if row["name"] in SPLITS]
+    texts = [{**row, "group": row["family"], "split": SPLITS[row["name"]]} for row in passages if row["name"] in SPLITS]
     clean = background(model, arguments.data, arguments.licences, mixed=arguments.setting != "B")
     start = time.process_time()
     steer = interp.fit(

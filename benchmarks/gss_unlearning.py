@@ -62,7 +62,7 @@ def closed_form_seconds(
     model: interp.Model, original: interp.Model, steer: FittedGSS, passages: list, clean: list
 ) -> list[float]:
     """One fit at the chosen site and rank, with no search and no test: its memorised text, and its background."""
-    site, needs = steer["site"], {"moment": Need("fit", 100, 1), "gate": Need("fit", 50, 1)}
+    site, needs = steer["site"], {"moment": Need("train", 100, 1), "gate": Need("train", 50, 1)}
     parts = read_background(model, clean, 2 * HALF, needs)
     start = time.process_time()
     memorised, _ = memorised_moments(model, passages, [site], Reference(model, original), 0.0)

@@ -14,7 +14,7 @@ import torch
 
 import interp
 from benchmarks.timing import compare, timed
-from interp.analyzers.probes.stories import arithmetic_stories
+from interp.analyzers.probes import arithmetic_stories
 from interp.engine import miniature
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

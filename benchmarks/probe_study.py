@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 import interp
-from interp.analyzers.probes import replies
-from interp.analyzers.probes.stories import arithmetic_stories, first_result, is_wrong
+from interp.analyzers.probes import arithmetic_stories, first_result, is_wrong, replies
 from interp.engine import FastProducts
 from interp.report import with_interval
 from interp.stats.ranking import Ranking
@@ -110,8 +109,8 @@ def first_token(work: Path) -> None:
 
 def commitment(work: Path) -> None:
     chats = [interp.Prompt([{"role": "user", "content": row["text"]}], row["answer"]) for row in arithmetic_stories(6)]
-    options = {"cuts": (0, 100), "samples": 4, "first_samples": 4, "temperature": 0.6, "max_new_tokens": 96}
-    result = interp.trace(MODEL, chats, "commitment", outcome=is_wrong, answer_from=first_result, **options)
+    options = {"percentages": (0, 100), "samples": 4, "first_samples": 4, "temperature": 0.6, "max_new_tokens": 96}
+    result = interp.trace(MODEL, chats, "commitment", label=is_wrong, answer_from=first_result, **options)
     show(result, work / "commitment.html")
 
 

@@ -4,9 +4,9 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.result import Result
-from interp.analyzers.settings import RECORDED, defaults
-from interp.engine import Fingerprint, Model
+from interp.analyzers.settings import RECORDED, configure, defaults
+from interp.engine import Edit, Fingerprint, Model
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Table, html_fragment, html_page, plain_text
 from interp.store import Store, is_store, to_plain
@@ -48,11 +48,15 @@ class Artifact:
     check_model: bool = True
     """Whether to refuse a model other than the one that it was fitted on."""
 
+    def __init_subclass__(cls) -> None:
+        if callable(edits := vars(cls).get("edits")):
+            cls.edits = _recording_override(edits)  # type: ignore[attr-defined]
+
     @classmethod
     def of(
         cls,
         analyzer: Any,
-        source: Model | Store | None,
+        source: "Model | Store | Artifact | None",
         /,
         *,
         sites: Sequence[str] | str | None = None,
@@ -61,7 +65,7 @@ class Artifact:
         cautions: Sequence[str] = (),
         **data: Any,
     ) -> Self:
-        """An artifact fitted on a model, on a store of its activations, or on neither.
+        """An artifact fitted on a model, on a store or an artifact that holds its activations, or on neither.
 
         It knows the model by `sites`, by default the last residual. Further keywords are kept as JSON, in `data`.
         """
@@ -70,7 +74,7 @@ class Artifact:
         return cls(
             analyzer=name_of(analyzer),
             settings={key: to_plain(getattr(analyzer, key), brief=True) for key in defaults(analyzer)},
-            **_origin(source, sites),
+            **origin_of(source, sites),
             cautions=list(cautions),
             versions=versions(),
             metrics=to_plain(metrics or {}),
@@ -93,6 +97,18 @@ class Artifact:
                 raise InterpError(f"{path} was fitted by {record['analyzer']!r}, and is not a {cls.__name__}.")
             kind = cls  # the user's own class, whose analyzer has no registered name
         return kind(**{key: record[key] for key in _recorded() if key in record}, tensors=tensors)
+
+    @classmethod
+    def given(cls, value: Any, setting: str, check_model: bool = True) -> Self:
+        """The value of an analyzer's `setting` that is such an artifact, or its folder."""
+        found = cls.open(value) if isinstance(value, str | os.PathLike) else value
+        if not isinstance(found, cls):
+            raise InterpError(f"`{setting}` is a {cls.__name__} or its folder, not a {type(found).__name__}.")
+        return found if check_model else found.using(check_model=False)
+
+    def using(self, **settings: Any) -> Self:
+        """`artifact.using(check_model=False)` is a copy with these settings of use. The others stay as they are."""
+        return configure(self, self.name, settings)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a folder, whole or not at all. An artifact that is there already is replaced."""
@@ -197,11 +213,19 @@ def _recorded() -> list[str]:
     return [entry.name for entry in fields(Artifact) if entry.metadata == RECORDED and entry.name != "tensors"]
 
 
-def _origin(source: Model | Store | None, sites: Sequence[str] | str | None) -> dict[str, Any]:
+def known_by(site: str, source: Any) -> list[str]:
+    """The `sites` for an artifact that edits one: what an edit does depends on the layers above its own, too."""
+    return [site, *(["resid_post.-1"] if getattr(source, "n_layers", 0) else [])]
+
+
+def origin_of(source: Model | Store | Artifact | None, sites: Sequence[str] | str | None) -> dict[str, Any]:
+    """What an artifact records of a model."""
+    if isinstance(source, Artifact):
+        return {"model": source.model, "fingerprint": source.fingerprint, "fitted_under": source.fitted_under}
     if isinstance(source, Store):
         return {"model": source.model, "fingerprint": source.fingerprint, "fitted_under": source.edits}
     if source is None:
-        return {"model": {"name": "no model"}}
+        return {"model": {"name": "no model"}, "fingerprint": None, "fitted_under": []}
     return {
         "model": source.describe(),
         "fingerprint": Fingerprint.of(source, [sites] if isinstance(sites, str) else list(sites or ())).to_dict(),
@@ -214,3 +238,27 @@ def _as_tensor(name: str, value: Any) -> Tensor:
         return torch.as_tensor(value).detach().cpu().clone()
     except (TypeError, ValueError, RuntimeError):
         raise InterpError(f"The artifact's tensor {name!r} is a {type(value).__name__}, not numbers.") from None
+
+
+def _recording_override(edits: Callable[..., Any]) -> Callable[..., Any]:
+    """A result sees the edits and not their artifact, so under `check_model=False` each edit says so itself."""
+
+    @wraps(edits)
+    def recording(self: Artifact, model: Model) -> Any:
+        return edits(self, model) if self.check_model else _marked(list(edits(self, model)))
+
+    return recording
+
+
+def _marked(edit: Any) -> Any:
+    if isinstance(edit, list | tuple):
+        return list(map(_marked, edit))
+    if not isinstance(edit, Edit):
+        return edit
+    marked = copy.copy(edit)
+    object.__setattr__(marked, "describe", partial(_unchecked_record, edit))  # which `to_plain` prefers to its fields
+    return marked
+
+
+def _unchecked_record(edit: Edit) -> dict[str, Any]:
+    return {**to_plain(edit, brief=True), "check_model": False}

@@ -35,11 +35,14 @@ class Data:
     def rows(self, columns: Columns) -> Iterator[Row]:
         """The first column is required. Those not asked for are in each row's `others`."""
         source = self.source if self.store is None else self.store.rows
-        if self.store is not None and "_row" in source and "group" not in source:
-            source = source.assign(group=source["_row"])  # a split must keep one text's windows together
         if isinstance(source, list | tuple):  # token ids, chats and prompts stand for themselves, as strings do
             source = [item if isinstance(item, Mapping | None) else {next(iter(columns)): item} for item in source]
         return read_records(source, columns, rename=self._rename)
+
+    @property
+    def windows_of(self) -> list[int] | None:
+        """For a store of windows, which text each row was cut from. A split must keep a text's windows together."""
+        return None if self.store is None or "_row" not in self.store.rows else self.store.rows["_row"].tolist()
 
     def origin(self, model: Model | None) -> Model | Store:
         """Where the activations come from, for `Artifact.of`. A model beside a store must be the one that made it."""

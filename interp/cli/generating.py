@@ -53,7 +53,7 @@ def generate(
 ) -> None:
     """Continue a prompt with fitted steers and probes, beside the unsteered text."""
     from interp.analyzers.settings import configure
-    from interp.analyzers.steering.generation import Generate, check_generates
+    from interp.analyzers.steering.generation.analyzer import Generate, check_generates
     from interp.inputs import names_a_file
 
     if (text is None) == (prompts is None):

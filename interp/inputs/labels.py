@@ -1,10 +1,17 @@
-"""A class label, however it is spelt."""
+"""The cells that sort rows, however they are spelt: a class label, a name, a group and a side of a split."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from interp.errors import InterpError
+from interp.inputs.rows import Row
+
+Part = Literal["train", "validation", "test"]
+PARTS: tuple[Part, ...] = ("train", "validation", "test")
+_SPELLINGS = (("train", "training", "fit"), ("validation", "valid", "val", "dev"), ("test",))
 
 # Spreadsheets translate TRUE and FALSE when they save a CSV.
 _WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1) | dict.fromkeys(
@@ -32,3 +39,35 @@ def read_label(value: Any, where: str) -> int | str:
     raise InterpError(
         f"{where}: the label {value!r:.60} is not a class. Write true or false, a whole number, or a class's name."
     )
+
+
+def read_name(value: Any) -> str | None:
+    """One spelling of a name, whether a table kept it as 7, 7.0 or ' 7'. None for an empty cell."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return None if value is None else unicodedata.normalize("NFC", " ".join(str(value).split())) or None
+
+
+def read_split(value: Any, where: str) -> Part:
+    """A cell of the column `split`."""
+    for part, spellings in zip(PARTS, _SPELLINGS, strict=True):
+        if (read_name(value) or "").lower() in spellings:
+            return part
+    raise InterpError(f"{where}: 'split' is train, validation or test, not {value!r:.40}.")
+
+
+def read_splits(rows: Sequence[Row]) -> list[Part] | None:
+    """Each row's `split`, or None if no row has one."""
+    names = _names(rows, "split", "Fill it in, or drop the column.")
+    return None if names is None else [read_split(name, row.where) for name, row in zip(names, rows, strict=True)]
+
+
+def read_groups(rows: Sequence[Row]) -> list[str] | None:
+    """Each row's `group`, or None if no row has one."""
+    return _names(rows, "group", "A row that is related to no other can have a group of its own.")
+
+
+def _names(rows: Sequence[Row], column: str, remedy: str) -> list[str] | None:
+    names = [read_name(row.values.get(column)) for row in rows]
+    if any(names) and None in names:
+        raise InterpError(f"{rows[names.index(None)].where} has no {column!r}, though other rows do. {remedy}")
+    return [name for name in names if name] or None

@@ -18,6 +18,9 @@ USUAL_NAMES: Columns = {
     "audio": ("file_name", "filename", "file", "path", "audio_path"),
 }
 """What the column that a model reads is called in a corpus, for each modality."""
+LABEL_COLUMN: Columns = {"label": ("labels", "class")}
+SPLIT_COLUMNS: Columns = {"group": ("groups", "group_id"), "split": ()}
+"""Those that say which rows stay together, and on which side."""
 _REMEMBERED_HEADERS = 256
 
 

@@ -5,7 +5,7 @@ from interp.stats.donors import Donors, class_codes
 from interp.stats.estimates import Estimate, estimate_mean, estimate_ratio
 from interp.stats.permutations import calibrate, p_value
 from interp.stats.ranking import Ranking
-from interp.stats.splits import linked_groups, split_groups
+from interp.stats.splits import linked_groups, refuse_shared, split_groups
 
 __all__ = [
     "Donors",
@@ -20,6 +20,7 @@ __all__ = [
     "mean_interval",
     "p_value",
     "percentile_interval",
+    "refuse_shared",
     "resampled_means",
     "split_groups",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from interp.errors import InterpError
 from interp.stats.donors import class_codes
 
 
@@ -36,3 +37,15 @@ def linked_groups(*keys: Sequence[Hashable]) -> NDArray[np.int64]:
     firsts = [np.unique(codes, return_index=True)[1][codes] for codes in map(class_codes, keys)]
     links = (np.tile(np.arange(count), len(keys)), np.concatenate(firsts))
     return connected_components(coo_array((np.ones(len(links[0])), links), (count, count)), directed=False)[1]
+
+
+def refuse_shared(keys: Sequence[Hashable], parts: Sequence[str], wheres: Sequence[str], what: str) -> None:
+    """For a split that the user gave: refuse two rows that have one key, a `what`, and lie in different parts."""
+    first: dict[Hashable, int] = {}
+    for index, key in enumerate(keys):
+        if parts[earlier := first.setdefault(key, index)] != parts[index]:
+            raise InterpError(
+                f"The same {what} is on both sides of the split: {wheres[earlier]} ({parts[earlier]}) and "
+                f"{wheres[index]} ({parts[index]}). Its score would not be held out. Remove one, or drop the column "
+                "'split' to have the groups dealt at random."
+            )

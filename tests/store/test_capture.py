@@ -163,7 +163,7 @@ def test_long_rows_are_cut_on_request_and_each_part_keeps_the_bos(gpt2, tmp_path
         "_row": [0, 1, 1, 1],
         "_start": [0, 0, 3, 6],
     }
-    assert [row["group"] for row in Data(store)] == [0, 1, 1, 1]
+    assert Data(store).windows_of == [0, 1, 1, 1]
     assert_near(store[2]["resid_post.0"], by_hand(gpt2.module, store.token_ids(2), 0))
     store = interp.capture(model, ["Hi", text], "resid_post.0", out=tmp_path / "b", too_long="truncate", **options)
     assert (len(store), store.token_ids(1)) == (2, [50256, *ids[:3]])

@@ -3,38 +3,38 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import torch
 from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from interp.analyzers.adjustable import Adjustable, Levels, added
+from interp.analyzers.alignment.carrying_view import CONTROLS, carry_report
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
-from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.artifact import Artifact, known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
-from interp.report import Block, Note, Table, number, percent, with_interval
-from interp.stats import estimate_mean
-
-_CONTROLS = {"random": "random directions", "random_maps": "random rotations in place of the map"}
+from interp.report import Block
+from interp.stats import estimate_mean, p_value
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class CarriedDirection(Artifact):
+class FittedCarry(Adjustable):
     """`with model.edit(carried):` adds it from the prompt's last token onward, as a `contrast` does."""
 
-    strength: float | None = None
+    strength: Levels | None = None
     """By default the one that it was tried at."""
 
-    def with_strength(self, strength: float) -> Self:
-        return replace(self, strength=strength)
+    @property
+    def site(self) -> str:
+        return self["site"]
 
     @property
     def vector(self) -> Float[Tensor, "d"]:
@@ -43,63 +43,42 @@ class CarriedDirection(Artifact):
     def edits(self, model: Model) -> list[Add]:
         self.check(model)
         strength = self.settings["strength"] if self.strength is None else self.strength
-        added = Add(self["site"], self.vector, strength)
-        return [replace(added, at=-1), replace(added, tokens="generated")]
+        edit = added(self.site, self.vector, strength)
+        return [replace(edit, at=-1), replace(edit, tokens="generated")]
 
     def findings(self) -> list[Block]:
-        rows = [
-            [name, with_interval(self[key]["shift"], "+.2f"), number(self[key]["kl"], ".3f"), ""]
-            for key, name in (("carried", "carried direction"), ("opposite", "its opposite"))
-        ]
-        for key, name in _CONTROLS.items():
-            shifts, found = self[key]["shifts"], self[key]
-            spread = f"from {min(shifts):+.2f} to {max(shifts):+.2f}"
-            rows.append([f"{len(shifts)} {name}", spread, number(found["kl"], ".3f"), number(found["p"], ".3f")])
-        return [
-            Note(
-                f"From {titled(self['source'])} to {self['site']}, at strength {self.settings['strength']:g}. The map "
-                f"has a held-out displacement of {self['displacement']:.2f}, and its {self['rank']} components hold "
-                f"{percent(self['kept'])} of the direction's squared length."
-            ),
-            Table(
-                ["added", "change in logit difference", "KL, nats", "p"],
-                rows,
-                f"On {self['prompts']:,} prompts",
-                "Answer minus contrast, with a 95% interval over prompts. The controls have the carried direction's "
-                "length, and p is the share of them, and itself, that shift the answer as far. KL is how far the whole "
-                "next-token distribution moves.",
-            ),
-        ]
+        return carry_report(self)
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Carry:
-    """Carries a `direction` through an `alignment` into this model, and tries it beside random ones."""
+    """Carries a `vector` through an `alignment` into this model, and tries it beside random ones."""
 
     alignment: Any
     """A fitted alignment whose target is this model, or its folder."""
-    direction: Any
+    vector: Any
     """A vector at the alignment's source site, a .npy file of one, or a fitted `contrast` or its folder."""
     strength: float = 1.0
     controls: Annotated[int, Field(ge=1)] = 20
     """Of each kind."""
     seed: NonNegativeInt = 0
+    check_model: bool = True
 
     name: ClassVar[str] = "carry"
-    artifact_type: ClassVar[type] = CarriedDirection
+    artifact_type: ClassVar[type] = FittedCarry
 
-    def fit(self, model: Model | None, data: Any) -> CarriedDirection:
+    def fit(self, model: Model | None, data: Any) -> FittedCarry:
         model, (alignment, direction) = needed(model, "to try a direction"), self._opened()
         alignment.check_target(model)
         if alignment["target"]["fingerprint"] is None:
             raise InterpError(
-                "This alignment's target is a matrix, so its site in the model is not known. Use `carry`."
+                "This alignment's target is a matrix, which has no site in the model. Use `alignment.carry(vector)`."
             )
         site, prompts = alignment["target"]["site"], model.tokenize(_prompts(Data.of(data)))
         vector = alignment.carry(direction).float()
         if direction.ndim != 1 or not vector.any():
-            raise InterpError("`direction` is one vector [d], of which the map must keep something.")
+            raise InterpError("`vector` is one vector [d], of which the map must keep something.")
         generator, (start, end) = torch.Generator().manual_seed(self.seed), alignment.whitenings()
         # A random rotation turns a whitened vector into a random one of its length.
         drawn = {
@@ -113,15 +92,15 @@ class Carry:
             for row, key in enumerate(("carried", "opposite"))
         }
         for key, own, moved in zip(drawn, shifts[2:].mean(1).chunk(2), divergences[2:].chunk(2), strict=True):
-            p = (1 + int((own >= shifts[0].mean()).sum())) / (1 + len(own))
+            p = p_value(float(shifts[0].mean()), own.numpy())
             metrics[key] = {"shifts": own, "kl": moved.mean(), "p": p}
-        beaten = [name for key, name in _CONTROLS.items() if metrics[key]["shifts"].max() >= shifts[0].mean()]
-        return CarriedDirection.of(
-            replace(self, alignment=alignment, direction=direction),
+        beaten = [name for key, name in CONTROLS.items() if metrics[key]["shifts"].max() >= shifts[0].mean()]
+        return FittedCarry.of(
+            replace(self, alignment=alignment, vector=direction),
             model,
-            sites=[site, "resid_post.-1"],
+            sites=known_by(site, model),
             metrics=metrics
-            | {"kept": alignment.kept(direction), "prompts": len(prompts)}
+            | {"kept": alignment.kept(direction), "sizes": {"test": len(prompts)}}
             | {key: alignment[key] for key in ("displacement", "rank")},
             tensors={"vector": vector},
             cautions=[f"One of the {name} shifts the answer as far as the carried direction." for name in beaten[:1]],
@@ -130,17 +109,13 @@ class Carry:
         )
 
     def _opened(self) -> tuple[FittedAlignment, Tensor]:
-        alignment, direction = self.alignment, self.direction
-        if isinstance(alignment, str | os.PathLike):
-            alignment = Artifact.open(alignment)
-        if not isinstance(alignment, FittedAlignment):
-            raise InterpError("`alignment` is what `interp fit alignment` made, or its folder.")
+        alignment, direction = FittedAlignment.given(self.alignment, "alignment", self.check_model), self.vector
         if isinstance(direction, str | os.PathLike) and not is_matrices(direction):
             direction = Artifact.open(direction)
         elif isinstance(direction, str | os.PathLike):
             direction, *more = read_arrays(direction).values()
             if more:
-                raise InterpError(f"{self.direction} holds {1 + len(more)} arrays, and `direction` is one vector.")
+                raise InterpError(f"{self.vector} holds {1 + len(more)} arrays, and `vector` is one vector.")
         return alignment, alignment.vectors(direction)
 
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 from jaxtyping import Float
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from interp.analyzers.alignment.reading.splitting import Indexes
@@ -97,12 +96,6 @@ def estimates(samples: Mapping[Key, Samples], seed: int) -> dict[Key, Estimate]:
         key: Estimate(one.mean, one.mean + float(low), one.mean + float(high))
         for (key, one), low, high in zip(samples.items(), spread.low, spread.high, strict=True)
     }
-
-
-def over_shuffles(scores: ArrayLike) -> dict[str, float]:
-    """Their mean and their range, which is wider than any one's interval over items."""
-    values = np.asarray(scores)
-    return {"value": values.mean(), "low": values.min(), "high": values.max()}
 
 
 def centroids(x: Float[Tensor, "item d"], classes: Indexes) -> Float[Tensor, "class d"]:

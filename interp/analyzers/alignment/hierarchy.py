@@ -10,49 +10,27 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.alignment.cosines import Samples, centroids, cosine, estimates
-from interp.analyzers.alignment.reading.features import Features, titled
+from interp.analyzers.alignment.hierarchy_view import COSINES, hierarchy_report
+from interp.analyzers.alignment.reading.features import Features
 from interp.analyzers.alignment.reading.pairing import paired
-from interp.analyzers.alignment.reading.sources import Pool, open_features, requests_for
+from interp.analyzers.alignment.reading.sources import open_features, requests_for
 from interp.analyzers.alignment.reading.splitting import column
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.settings import checked
-from interp.engine import Model
+from interp.analyzers.several import Names
+from interp.engine import Model, Pool
 from interp.errors import InterpError, suggest
-from interp.report import Block, Note, Table, with_interval
+from interp.report import Block
 
-_COSINES = {
-    "child_parent": "cos(c, p)",
-    "child_sibling": "cos(c, c')",
-    "variation_parent": "cos(c - p, p)",
-    "variation_sibling": "cos(c - p, c' - p)",
-}
 _FEWEST_PARENTS = 3
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class HierarchyReport(Artifact):
+class FittedHierarchy(Artifact):
     """`report["models"][0]["raw"]["own"]["variation_parent"]` is the first model's cos(c - p, p)."""
 
     def findings(self) -> list[Block]:
-        blocks: list[Block] = [
-            Note(
-                f"{self['children']:,} children c of {self['parents']:,} parents p, with siblings c'. The claim is "
-                "that cos(c - p, p) is near zero. The control puts an unrelated parent in place of p, and an unrelated "
-                "child in that of c' in cos(c, c'). Intervals are 95%, over parents."
-            )
-        ]
-        for side, found in zip(self["sides"], self["models"], strict=True):
-            rows = [
-                ["" if row else space, name, *(with_interval(own[kind][key]) for kind in ("own", "unrelated"))]
-                for space, own in found.items()
-                for row, (key, name) in enumerate(_COSINES.items())
-            ]
-            blocks.append(Table(["features", "", "own parent", "unrelated"], rows, titled(side)))
-        note = (
-            "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so raw features that share a large "
-            "mean are near zero for any p. Centring takes away the mean of all the concepts."
-        )
-        return [*blocks, Note(note)]
+        return hierarchy_report(self)
 
 
 @checked
@@ -62,15 +40,15 @@ class Hierarchy:
 
     targets: tuple[Any, ...] = ()
     """More models to check, or stores or matrices of their features."""
-    sites: tuple[str, ...] | None = None
+    sites: Names | None = None
     """One for all models, or one for each, the first model's first."""
-    pools: tuple[Pool, ...] | None = None
+    pools: tuple[Pool, ...] | Pool | None = None
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "hierarchy"
-    artifact_type: ClassVar[type] = HierarchyReport
+    artifact_type: ClassVar[type] = FittedHierarchy
 
-    def fit(self, model: Model | None, data: Any) -> HierarchyReport:
+    def fit(self, model: Model | None, data: Any) -> FittedHierarchy:
         matched = paired(open_features(model, data, *requests_for([data, *self.targets], self.sites, self.pools)))
         sides = matched.sides
         classes, parents = _tree(sides)
@@ -79,9 +57,9 @@ class Hierarchy:
             vectors = centroids(side.at(), classes)
             spaces = {"raw": vectors, "centred": vectors - vectors.mean(0)}
             found.append({name: self._scores(space, parents) for name, space in spaces.items()})
-        return HierarchyReport.of(
+        return FittedHierarchy.of(
             replace(self, targets=tuple(side.describe() for side in sides[1:])),
-            sides[0].maker,
+            sides[0].origin,
             sites=sides[0].known_by,
             metrics={"children": len(parents), "parents": len(set(parents.values())), "models": found},
             cautions=matched.cautions,
@@ -104,9 +82,9 @@ class Hierarchy:
         units, samples = np.array(rows)[:, :1], dict[tuple[str, str], Samples]()
         for kind, p, other in (("own", own, sibling), ("unrelated", unrelated, cousin)):
             values = (cosine(c, p), cosine(c, other), cosine(c - p, p), cosine(c - p, sibling - p))
-            samples |= {(kind, key): Samples(value, units) for key, value in zip(_COSINES, values, strict=True)}
+            samples |= {(kind, key): Samples(value, units) for key, value in zip(COSINES, values, strict=True)}
         found = estimates(samples, self.seed)
-        return {kind: {key: found[kind, key] for key in _COSINES} for kind in ("own", "unrelated")}
+        return {kind: {key: found[kind, key] for key in COSINES} for kind in ("own", "unrelated")}
 
 
 def _tree(sides: Sequence[Features]) -> tuple[Any, dict[int, int]]:

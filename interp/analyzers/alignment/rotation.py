@@ -25,8 +25,6 @@ def procrustes(a: Float[Tensor, "... item r"], b: Float[Tensor, "... item r"]) -
 class JointRotation:
     rotations: Float[Tensor, "model r r"]
     """Each into the common space, whose axes run from the most shared to the most private."""
-    agreement: Float[Tensor, "r"]
-    """The mean correlation between two models along each axis, on the items fitted on."""
     sweeps: int
 
 
@@ -42,8 +40,8 @@ def joint_rotation(whitened: Sequence[Float[Tensor, "item r"]]) -> JointRotation
             rotations[a] = polar(torch.stack([cross[a, b] @ rotations[b] for b in models if b != a]).sum(0))
         consensus = torch.stack([rotations[a].T @ matrix @ rotations[b] for (a, b), matrix in cross.items()]).mean(0)
         sweeps, change, before = sweeps + 1, abs(float(consensus.trace()) - before), float(consensus.trace())
-    agreement, axes = torch.linalg.eigh(consensus)
-    return JointRotation(rotations @ axes.flip(1), agreement.flip(0), sweeps)
+    axes = torch.linalg.eigh(consensus).eigenvectors
+    return JointRotation(rotations @ axes.flip(1), sweeps)
 
 
 def rotated(x: Float[Tensor, "item d"], seed: int) -> Float[Tensor, "item d"]:

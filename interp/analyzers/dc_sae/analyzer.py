@@ -24,7 +24,7 @@ from interp.analyzers.dc_sae.settings import BRANCHES, Training
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.settings import checked
-from interp.engine import Fingerprint, Model
+from interp.engine import Model
 from interp.errors import InterpError, first_line
 from interp.store import Store, to_plain
 
@@ -40,10 +40,10 @@ class DCSAE(Training):
     """By default a store's only one, or the residual halfway up the model."""
     d_in: PositiveInt | None = None
     """The width that you expect the site to have."""
-    controls: tuple[Control, ...] | None = CONTROLS
-    """Each is one more training. `none` trains none."""
-    held_out: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """The share of renditions to evaluate on, where there is no column `split`."""
+    baselines: tuple[Control, ...] | None = CONTROLS
+    """The controls to train, each of which is one more training. `none` trains none."""
+    held_out: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of renditions to evaluate on. By default as a column `split` says, or else 0.3."""
     evaluated: Annotated[int, Field(ge=20)] = 2000
     """The most renditions, held out or not, that the probes and galleries read."""
     examples: PositiveInt = 4
@@ -96,7 +96,7 @@ class DCSAE(Training):
         view = checked_sampler(training, corpus.read, self).view
         mean, scale = corpus.scaling(training)
         runs = Runs(training, corpus.read, replace(self, view=view), mean.to(device), scale, self._checkpoints)
-        names = [MAIN, *(name for name in CONTROLS if name in (self.controls or ()))]
+        names = [MAIN, *(name for name in CONTROLS if name in (self.baselines or ()))]
         for name in names:
             runs.check(name)
 
@@ -109,13 +109,9 @@ class DCSAE(Training):
                 contents.fill(dictionary, history, reading, model, source)
             del dictionary, reading
 
-        counts = {
-            "works": len({one.work for one in training}),
-            "training": len(training),
-            "held_out": sum(sample.held_out),
-            "performers": len(names_of(sample.performers)),
-        }
-        metrics = to_plain(evaluation.metrics() | {"counts": counts})
+        counts = {"works": len({one.work for one in training}), "performers": len(names_of(sample.performers))}
+        sizes = {"train": len(training), "test": sum(sample.held_out)}
+        metrics = to_plain(evaluation.metrics() | {"counts": counts, "sizes": sizes})
         cautions = [*_doubts(metrics, names, len(too_short), corpus.skip), *contents.cautions]
         return FittedDCSAE.of(
             self,
@@ -156,16 +152,13 @@ class DCSAE(Training):
     def _check_store(self, model: Model | None, store: Store) -> None:
         for key in (key for key in ("max_tokens", "seconds", "store") if getattr(self, key) != getattr(DCSAE, key)):
             raise InterpError(f"`{key}` is for capturing from a file, and these activations are in a store already.")
-        if model is not None and (difference := Fingerprint.from_dict(store.fingerprint).difference(model)):
-            raise InterpError(
-                f"This store was made by {store.model.get('name')}, and {model.name} is another model: "
-                f"{difference.rstrip('.')}. Give that model, or none."
-            )
+        if model is not None:
+            store.check(model)
 
 
 def _doubts(metrics: dict[str, Any], trained: list[str], too_short: int, skip: int) -> Iterator[str]:
     if missing := [name for name in CONTROLS if name not in trained]:
-        yield f"Not trained, as `controls` asks: {', '.join(missing)}. Train them before you report these figures."
+        yield f"Not trained, as `baselines` asks: {', '.join(missing)}. Train them before you report these figures."
     if too_short:
         yield f"{too_short:,} window(s) have no position after the first {skip}, and are left out."
     for branch in (branch for branch in BRANCHES if metrics[branch]["dead"] > _MOSTLY_DEAD):

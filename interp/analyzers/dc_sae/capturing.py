@@ -8,10 +8,10 @@ from typing import Any
 
 from interp.analyzers.data import Data
 from interp.analyzers.dc_sae import clips
-from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed, name_of
+from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed
 from interp.engine import Audio, Model, hearing
-from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES, Row
+from interp.errors import InterpError, located
+from interp.inputs import USUAL_NAMES, Row, read_name
 from interp.store import Store
 from interp.store.recipe import Recipe, storable_sites
 from interp.store.writer import check_store_folder, write_store
@@ -39,19 +39,17 @@ class Source:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for number, row in enumerate(self.rows()):
-            labels = {name: name_of(row.values.get(name)) for name in LABELS} | {"perturbed": is_perturbed(row)}
+            labels = {name: read_name(row.values.get(name)) for name in LABELS} | {"perturbed": is_perturbed(row)}
             if self.model.modality == "text":
                 yield {"text": row.values["text"], **labels}
                 continue
             rate, most = hearing(self.model)
             most = max(min(round(self.seconds * rate), most or round(self.seconds * rate)), 1)
-            try:
+            with located(row.where):
                 for samples, place in clips.windows(row.values["audio"], rate, most):
                     yield {"audio": Audio(samples, rate), **labels, **place}
                     if self.perturbs:
                         yield {"audio": Audio(clips.perturb(samples, number), rate), **labels, "perturbed": True}
-            except InterpError as error:
-                raise InterpError(f"{row.where}: {error}") from None
 
     def width(self, site: str) -> int:
         short = [0] if self.model.modality == "text" else next(iter(self))["audio"]

@@ -1,19 +1,17 @@
 """Which rendition of which work each row is, and which renditions are held out."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from interp.errors import InterpError
-from interp.inputs import Columns, Row, read_label
+from interp.inputs import Columns, Row, read_label, read_name, read_split
 
 LABELS: Columns = dict.fromkeys(("work", "rendition", "key", "performer", "split", "perturbed"), ())
-_FEWEST_WORKS = 3
-_SPLITS = {"train": False, "training": False, "test": True, "validation": True, "val": True}
+_FEWEST_WORKS, _HELD_OUT = 3, 0.3
 
 
 class Window(NamedTuple):
@@ -40,9 +38,9 @@ class Catalogue:
     performers: list[str | None]
 
     @classmethod
-    def read(cls, rows: Iterable[tuple[int, Row]], held_out: float, seed: int) -> "Catalogue":
+    def read(cls, rows: Iterable[tuple[int, Row]], held_out: float | None, seed: int) -> "Catalogue":
         """From numbered rows. Refuses data that the losses or the evaluation could make nothing of."""
-        found = _Collector()
+        found = _Collector(reads_split=held_out is None)
         for number, row in rows:
             found.add(number, row)
         renditions = found.renditions()
@@ -50,7 +48,9 @@ class Catalogue:
         splits, performers = ([found.stated[name][one.work, one.name] for one in renditions] for name in found.stated)
         if any(splits) and not all(splits):
             raise InterpError(f"'split' is empty for {_named(renditions[splits.index(None)])}. Fill it in every row.")
-        held = [_SPLITS[str(split)] for split in splits] if any(splits) else _hold_out(renditions, held_out, seed)
+        held = (
+            [split == "test" for split in splits] if any(splits) else _hold_out(renditions, held_out or _HELD_OUT, seed)
+        )
         catalogue = cls(renditions, held, performers)
         if not any(held):
             raise InterpError(
@@ -88,14 +88,8 @@ def by_work(renditions: Sequence[Rendition]) -> dict[str, list[int]]:
     return works
 
 
-def name_of(value: Any) -> str | None:
-    """One spelling of a label, whether a table kept it as 7, 7.0 or ' 7'."""
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return None if value is None else unicodedata.normalize("NFC", " ".join(str(value).split())) or None
-
-
 def rendition_of(row: Row) -> tuple[str, str]:
-    work, rendition = (name_of(row.values.get(column)) for column in ("work", "rendition"))
+    work, rendition = (read_name(row.values.get(column)) for column in ("work", "rendition"))
     if work is None or rendition is None:
         column = "work" if work is None else "rendition"
         raise InterpError(
@@ -114,23 +108,24 @@ def is_perturbed(row: Row) -> bool:
 
 
 class _Collector:
-    def __init__(self) -> None:
+    def __init__(self, reads_split: bool) -> None:
+        self._reads_split = reads_split
         self.stated: dict[str, dict[tuple[str, str], str | None]] = {"split": {}, "performer": {}}
         self._rows: dict[tuple[str, str], dict[int | None, tuple[list[int], list[int]]]] = defaultdict(dict)
         self._keys: dict[str, dict[str, int]] = defaultdict(dict)
         self._keyed: bool | None = None
 
     def add(self, number: int, row: Row) -> None:
-        rendition, key = rendition_of(row), name_of(row.values.get("key"))
+        rendition, key = rendition_of(row), read_name(row.values.get("key"))
         if self._keyed not in (None, key is not None):
             raise InterpError(f"{row.where}: 'key' is filled in some rows and empty in others. Fill it in all or none.")
         self._keyed, keys = key is not None, self._keys[rendition[0]]
         passage = None if key is None else keys.setdefault(key, len(keys))
         self._rows[rendition].setdefault(passage, ([], []))[is_perturbed(row)].append(number)
         for column, stated in self.stated.items():
-            value = name_of(row.values.get(column))
-            if column == "split" and value is not None and (value := value.lower()) not in _SPLITS:
-                raise InterpError(f"{row.where}: 'split' is train or test, not {value!r:.60}.")
+            value = read_name(row.values.get(column))
+            if column == "split" and value is not None:
+                value = read_split(value, row.where) if self._reads_split else None
             if None not in (value, stated.get(rendition)) and stated[rendition] != value:
                 raise InterpError(
                     f"{row.where}: {column!r} is {value!r:.60}, but an earlier row of the same work and rendition has "

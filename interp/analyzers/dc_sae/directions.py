@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.dc_sae.catalogue import name_of
 from interp.analyzers.dc_sae.spread import names_of
 from interp.errors import InterpError, suggest
+from interp.inputs import read_name
 
-FEATURES, STRENGTH = 8, 0.5
+TOP, STRENGTH = 8, 0.5
 _NEIGHBOURS = 32
 """A feature's random stand-in is one of so many that are nearest to it in density."""
 Vector = Float[Tensor, "d"]
@@ -20,25 +20,25 @@ Vector = Float[Tensor, "d"]
 class Directions:
     """All have one length: the activations' mean distance from their mean."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], data: Mapping[str, Any], toward: Any, source: Any, count: int):
+    def __init__(self, tensors: Mapping[str, Tensor], data: Mapping[str, Any], toward: Any, away_from: Any, count: int):
         self._tensors, self._scale, self._first = tensors, data["scale"], data["latents"]
         names = names_of([one["performer"] for one in data["renditions"]])
         known = [name for index, name in enumerate(names) if not tensors["performer_codes"][index].isnan().any()]
         if len(known) < 2:
             raise InterpError("Steering needs a DC-SAE whose training renditions have two performers or more.")
-        self.toward, self.source = name_of(toward), name_of(source)
-        for name in [self.toward, *filter(None, [self.source])]:
+        self.toward, self.away_from = read_name(toward), read_name(away_from)
+        for name in [self.toward, *filter(None, [self.away_from])]:
             if name not in known:
                 raise InterpError(
                     f"No training rendition is by {name!r}.{suggest(str(name), known)} "
                     f"Performers: {', '.join(known):.300}."
                 )
-        if self.toward == self.source:
-            raise InterpError(f"`toward` and `source` are both {self.toward!r}.")
+        if self.toward == self.away_from:
+            raise InterpError(f"`toward` and `away_from` are both {self.toward!r}.")
         if not isinstance(count, int) or count < 1:
-            raise InterpError(f"`features` is how many to steer along, at least 1, not {count!r}.")
+            raise InterpError(f"`top` is how many to steer along, at least 1, not {count!r}.")
         self._target = names.index(str(self.toward))
-        self._others = [names.index(name) for name in known if name != self.toward and self.source in (None, name)]
+        self._others = [names.index(name) for name in known if name != self.toward and self.away_from in (None, name)]
         top = self._difference("performer_codes").topk(min(count, self._first))
         self.features = (self._first + top.indices[top.values > 0]).tolist()
         self.weights = top.values[top.values > 0]
@@ -53,7 +53,7 @@ class Directions:
         density = self._tensors["density"].numpy()
         free = [f for f in range(self._first, len(density)) if density[f] > 0 and f not in self.features]
         if len(free) < len(self.features):
-            raise InterpError("Too few other variation features are alive to serve as controls. Lower `features`.")
+            raise InterpError("Too few other variation features are alive to serve as controls. Lower `top`.")
         drawn = []
         for feature in self.features:
             nearest = np.abs(np.log(density[free] / density[feature])).argsort(kind="stable")[:_NEIGHBOURS]

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.dc_sae.dictionary import Dictionary
-from interp.analyzers.dc_sae.directions import FEATURES, STRENGTH, Directions
+from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
 from interp.analyzers.dc_sae.gallery import Galleries
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.tracing import DCSAEResult, active_features
@@ -67,14 +67,14 @@ class FittedDCSAE(Artifact):
         return DCSAEResult(self.analyzer, {"features": listed}, self.model, versions=self.versions, data=data)
 
     def steer(
-        self, toward: Any, source: Any = None, *, features: int = FEATURES, strength: float = STRENGTH, **where: Any
+        self, toward: Any, away_from: Any = None, *, top: int = TOP, strength: float = STRENGTH, **where: Any
     ) -> Add:
         """`with model.edit(artifact.steer("YLT")):` moves toward a performer, from another or from all the others.
 
-        It adds the decoder rows of the variation `features` that differ most, with a length of `strength` times the
-        activations' mean distance from their mean. `at` and `tokens` are those of any edit.
+        It adds the decoder rows of the `top` variation features that differ most, with a length of `strength` times
+        the activations' mean distance from their mean. `at` and `tokens` are those of any edit.
         """
-        directions = Directions(self.tensors, self.data, toward, source, features)
+        directions = Directions(self.tensors, self.data, toward, away_from, top)
         return Add(self.data["site"], directions.of_features().view(self.data["shape"]), strength, **where)
 
     def to_sae_lens(self, branch: str | None = None) -> Any:

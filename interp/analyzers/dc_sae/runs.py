@@ -25,7 +25,7 @@ from interp.store import check_writable, write_whole
 Control = Literal["plain", "alpha-0", "shuffled"]
 CONTROLS: tuple[Control, ...] = get_args(Control)
 MAIN = "dc-sae"
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT, CHECKPOINT_KIND = 1, "interp dc-sae checkpoint"
 _SECONDS_BETWEEN_SAVES = 60.0
 _SAME_MEAN = 1e-3
 
@@ -47,7 +47,7 @@ class Runs:
         if len(self._sampler(name).unusable) > len({one.work for one in self.renditions}) - 2:
             raise InterpError(
                 "With the work labels shuffled, too few renditions share a passage to train that control. Add "
-                "renditions, or leave it out with controls=plain,alpha-0."
+                "renditions, or leave it out with baselines=plain,alpha-0."
             )
         if (path := self._path(name)) is not None and check_writable(path).exists():
             self._compare(path)
@@ -88,7 +88,7 @@ class Runs:
         for one in self.renditions:
             rows.update(json.dumps([one.work, one.name, one.windows]).encode())
         settings = {field.name: str(getattr(self.settings, field.name)) for field in fields(Training)}
-        return {"format": str(CHECKPOINT_FORMAT), **settings, "rows": rows.hexdigest()}
+        return {"format": str(CHECKPOINT_FORMAT), "kind": CHECKPOINT_KIND, **settings, "rows": rows.hexdigest()}
 
     def _save(self, path: Path, trainer: Trainer) -> int:
         state = {name: tensor.cpu() for name, tensor in (trainer.state() | {"mean": self.mean}).items()}
@@ -101,7 +101,15 @@ class Runs:
                 then, mean = file.metadata() or {}, file.get_tensor("mean")
         except (SafetensorError, OSError):
             raise InterpError(f"{path} is damaged, or is no DC-SAE's checkpoint. Delete it to start again.") from None
-        now = self._record()
+        if then.get("kind") != CHECKPOINT_KIND:
+            raise InterpError(f"{path} is no DC-SAE's checkpoint. It was left as it is; name another folder.")
+        if then.get("format") != str(CHECKPOINT_FORMAT):
+            raise InterpError(
+                f"{path} has checkpoint format {then.get('format')}, and this version of interp reads format "
+                f"{CHECKPOINT_FORMAT}. Upgrade interp, or name another folder."
+            )
+        # A setting that is newer than the checkpoint had, in effect, its default.
+        then, now = {field.name: str(field.default) for field in fields(Training)} | then, self._record()
         if len(mean) != len(self.mean):
             difference = f"it reads vectors of width {len(mean)}, and this site has width {len(self.mean)}"
         elif key := next((key for key in now if then.get(key) != now[key]), None):

@@ -38,9 +38,9 @@ def _introduction(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> Note:
     counts, latents = metrics["counts"], data["latents"]
     return Note(
         f"Identity features 0 to {latents - 1} and variation features {latents} to {2 * latents - 1} on "
-        f"{data['site']}, with {data['k']} of each active. Trained on {counts['training']:,} renditions of "
+        f"{data['site']}, with {data['k']} of each active. Trained on {metrics['sizes']['train']:,} renditions of "
         f"{counts['works']:,} works, with view={data['view']}. "
-        f"Scored on {counts['held_out']:,} held-out renditions."
+        f"Scored on {metrics['sizes']['test']:,} held-out renditions."
         + ("" if counts["performers"] else " Without a column 'performer', nothing shows what the variation is of.")
     )
 

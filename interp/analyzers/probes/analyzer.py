@@ -17,12 +17,13 @@ from interp.analyzers.probes.fitted import FittedProbe
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
 from interp.analyzers.probes.readouts import Pool, Readout, pool_all
-from interp.analyzers.probes.states import Block, States, choose_sites, source_of
+from interp.analyzers.probes.states import Block, States, choose_sites
 from interp.analyzers.probes.sweep import PENALTIES, Family
 from interp.analyzers.probes.training import Trainer, moments
 from interp.analyzers.probes.transcripts import has_reply
 from interp.analyzers.probes.view import ProbeResult
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names, listed
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -57,7 +58,7 @@ class Probe(Labelling):
     """By default max for a pooled probe, and last for the others."""
     layers: tuple[int, ...] | int | None = None
     """By default those at 1/2, 2/3 and 5/6 of the depth; all of them for a linear probe, or from a store."""
-    sites: tuple[str, ...] | str | None = None
+    sites: Names | None = None
     """In place of `layers`, which mean `resid_post`."""
     skip: NonNegativeInt = 1
     """First positions that are never read: the first token's activations are outliers."""
@@ -98,7 +99,7 @@ class Probe(Labelling):
 
     def fit(self, model: Model | None, data: Any) -> FittedProbe:
         data = Data.of(data)
-        source = source_of(model, data)
+        source = data.origin(model)
         sites, (pool, skip) = choose_sites(source, self._named_sites(), self._default_layers), self._pooling(data.store)
         examples, left_out = self.examples(model, data)
         if self.until_answer and not any(has_reply(example.spans) for example in examples):
@@ -106,7 +107,7 @@ class Probe(Labelling):
                 "`until_answer` finds no reply in these texts, so it would cut nothing. Put replies in a column "
                 "'response', or give chats; for a store of chats, pass the model too."
             )
-        partition = Partition.of(examples)
+        partition = Partition.of(examples, data.windows_of)
         training, validation, test = partition.three_ways(self.seed)
         fitted = np.concatenate([training, validation])
         trial = Trial(partition, [(fitted, test)], self.seed)
@@ -123,7 +124,7 @@ class Probe(Labelling):
             "permuted": fit.permuted,
         }
         metrics = trial.board(fit.scores, fit.scores > 0, controls) | fit.metrics
-        metrics |= {"sizes": partition.sizes(training=training, validation=validation, test=test), "left_out": left_out}
+        metrics |= partition.counted(train=training, validation=validation, test=test) | {"left_out": left_out}
         return FittedProbe.of(
             self,
             source,
@@ -131,7 +132,8 @@ class Probe(Labelling):
             metrics=metrics,
             tensors=FittedProbe.named(fit.readout) | partition.remembered(fitted) | trial.record(fit.scores),
             cautions=[*partition.cautions, *fit.cautions],
-            reads={"sites": fit.sites, "pool": pool, "skip": skip, "skip_prompt": self.skip_prompt, "prior": prior},
+            reads={"sites": fit.sites, "pool": pool, "skip": skip, "skip_prompt": self.skip_prompt, "prior": prior}
+            | {"until_answer": self.until_answer, **self._transcription},
             kind=self.kind if self.degree == 1 else "quadratic",
             **pictures,
         )
@@ -139,7 +141,7 @@ class Probe(Labelling):
     def _named_sites(self) -> list[str] | None:
         if self.layers is not None:
             return [f"resid_post.{layer}" for layer in np.atleast_1d(self.layers)]
-        return None if self.sites is None else [self.sites] if isinstance(self.sites, str) else list(self.sites)
+        return None if self.sites is None else listed(self.sites)
 
     def _default_layers(self, depth: int) -> Sequence[int]:
         return range(depth) if self.kind == "linear" else [max(depth * sixths // 6 - 1, 0) for sixths in (3, 4, 5)]

@@ -60,14 +60,15 @@ def control_name(key: str) -> str:
 
 
 def sizes_note(metrics: Mapping[str, Any]) -> Note:
+    balance = metrics["balance"]
+    shown = {"cross-validated": balance["test"]} if metrics.get("folds", 1) > 1 else balance
     parts = [
-        f"{name} {size['examples']:,} ({size['positive']:,} positive, {size['groups']:,} groups)"
-        for name, size in metrics["sizes"].items()
+        f"{name} {own['positive'] + own['negative']:,} ({own['positive']:,} positive, {own['groups']:,} groups)"
+        for name, own in shown.items()
     ]
     dropped = {"left_out": "by the label function", "no_reasoning": "for having no reasoning"}
     left_out = [f" {metrics[key]:,} left out {why}." for key, why in dropped.items() if metrics.get(key)]
-    *_, scored = metrics["sizes"].values()
-    few = min(scored["positive"], scored["examples"] - scored["positive"], scored["groups"]) < _FEW
+    few = min(balance["test"].values()) < _FEW
     doubt = " So few are scored that even the intervals are not to be trusted." if few else ""
     return Note(f"Examples: {'; '.join(parts)}.{''.join(left_out)}{doubt}")
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers import Result
-from interp.analyzers.probes.boards import estimates_curve
+from interp.analyzers.probes.commitment_view import CommitmentResult
 from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
 from interp.analyzers.probes.spans import THINK_TAGS
@@ -18,11 +17,9 @@ from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError
-from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, percent, with_interval
 from interp.stats import estimate_mean
 
 Several = Annotated[int, Field(ge=2)]
-_MAPPED = 30
 
 
 def undecided(positive: NDArray[np.int64], judged: NDArray[np.int64], unbiased: bool) -> NDArray[np.float64]:
@@ -30,69 +27,15 @@ def undecided(positive: NDArray[np.int64], judged: NDArray[np.int64], unbiased: 
     return 4 * positive * (judged - positive) / (judged * (judged - 1 if unbiased else judged))
 
 
-class CommitmentResult(Result):
-    def records(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "prompt": prompt,
-                "percent": cut,
-                "positive": self["positive"][prompt][i],
-                "judged": self["judged"][prompt][i],
-            }
-            for prompt in range(len(self.prompts))
-            for i, cut in enumerate(self["cuts"])
-        ]
-
-    def findings(self) -> list[Block]:
-        points = [point for point in self["points"] if point["prompts"]]
-        x = [point["percent"] for point in points]
-        curves = [
-            estimates_curve("the model", x, [point["undecided"] for point in points]),
-            Curve("outcomes shuffled among prompts", x, [point["shuffled"] for point in points], control=True),
-            Curve("a fair coin", x, [point["coin"] for point in points], control=True),
-        ]
-        rows = [
-            [
-                f"{point['percent']}%",
-                str(point["prompts"]),
-                with_interval(point["undecided"]),
-                *(number(point[key]) for key in ("shuffled", "coin")),
-                f"{point['locked']:.0%}",
-                percent(point["left_out"]) if point["left_out"] else "0%",
-            ]
-            for point in points
-        ]
-        caption = (
-            "4f(1 - f), where f is the share of continuations with the outcome: 0 is decided. A prefix is locked if "
-            "f is at most 0.05 or at least 0.95, which few samples overstate. Intervals resample prompts."
-        )
-        shares = [
-            [None if judged == 0 else positive / judged for positive, judged in zip(*counts, strict=True)]
-            for counts in zip(self["positive"][:_MAPPED], self["judged"], strict=False)
-        ]
-        columns = [f"{cut}%" for cut in self["cuts"]]
-        blocks: list[Block] = [
-            Curves(curves, "% of the reasoning kept", "4f(1 - f)", "Commitment"),
-            Table(["kept", "prompts", "undecided", "shuffled", "coin", "locked", "left out"], rows, caption=caption),
-            Heatmap(
-                shares, [str(i) for i in range(len(shares))], columns, "prompt \\ kept", "f for each prompt", limit=1
-            ),
-        ]
-        if whole := self["without_reasoning"]:
-            blocks.append(
-                Note(f"{whole} of the replies had no reasoning apart from their answer, so the whole reply was cut.")
-            )
-        return blocks
-
-
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Commitment:
     """How settled the outcome is after each share of the reasoning, from resampled continuations."""
 
-    outcome: Function | None = None
+    label: Function | None = None
     """From a `Reply` to True, False, or None to leave it out. By default, whether it states the prompt's `answer`."""
-    cuts: tuple[Annotated[int, Field(ge=0, le=100)], ...] = (0, 20, 40, 60, 80, 100)
+    percentages: tuple[Annotated[int, Field(ge=0, le=100)], ...] = (0, 20, 40, 60, 80, 100)
+    """Of the reasoning, to keep."""
     samples: Several = 8
     first_samples: Several = 32
     """At a cut of 0."""
@@ -111,47 +54,47 @@ class Commitment:
 
     def __post_init__(self) -> None:
         answer_pattern(self.answer_marker, self.answer_from)
-        if not self.cuts:
-            raise InterpError("`cuts` is empty. Give percentages, such as 0,50,100.")
+        if not self.percentages:
+            raise InterpError("`percentages` is empty. Give some, such as 0,50,100.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> CommitmentResult:
         tokenized = model.tokenize(prompts)
-        if self.outcome is None and not all(_answers(prompt.prompt.answer) for prompt in tokenized):
+        if self.label is None and not all(_answers(prompt.prompt.answer) for prompt in tokenized):
             raise InterpError(
-                "commitment needs an outcome: give each prompt an `answer` as text, or set `outcome` to a function."
+                "commitment needs an outcome: give each prompt an `answer` as text, or set `label` to a function."
             )
-        outcome = _states_answer if self.outcome is None else find_function(self.outcome, "outcome")
+        outcome = _states_answer if self.label is None else find_function(self.label, "label")
         reader = Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
         rows = [{"text": p.prompt.text, "answer": p.prompt.answer, "contrast": p.prompt.contrast} for p in tokenized]
         traces = [reader.given(prompt, index, row=rows[index]) for index, prompt in enumerate(tokenized)]
         bare = [(trace, len(trace.ids)) for trace in traces if not has_reply(trace.spans)]
         for trace in self._continued(model, reader, bare, self.seed):
             traces[trace.index] = trace
-        own = [verdict(outcome, "outcome", trace) for trace in traces]
+        own = [verdict(outcome, "label", trace) for trace in traces]
 
-        cuts = sorted(set(self.cuts))
+        cuts = sorted(set(self.percentages))
         positive, judged = np.zeros((2, len(traces), len(cuts)), dtype=np.int64)
         for column, cut in enumerate(cuts):
             prefixes = [(trace, _kept(trace, cut)) for trace in traces for _ in range(self._samples(cut))]
             for continuation in self._continued(model, reader, prefixes, self.seed + 1 + column):
-                found = verdict(outcome, "outcome", continuation)
+                found = verdict(outcome, "label", continuation)
                 positive[continuation.index, column] += found is True
                 judged[continuation.index, column] += found is not None
         if judged.max() < 2:
             raise InterpError(
-                "`outcome` left out nearly every continuation. If they were cut off, raise `max_new_tokens` from "
+                "`label` left out nearly every continuation. If they were cut off, raise `max_new_tokens` from "
                 f"{self.max_new_tokens}."
             )
         return CommitmentResult.of(
             self,
             model,
             tokenized,
-            cuts=cuts,
+            percentages=cuts,
             points=[self._point(cut, positive[:, column], judged[:, column]) for column, cut in enumerate(cuts)],
             positive=positive,
             judged=judged,
             replies=[
-                {"text": trace.reply.text, "token_ids": trace.ids, "spans": trace.spans.to_dict(), "outcome": found}
+                {"text": trace.reply.text, "token_ids": trace.ids, "spans": trace.spans.to_dict(), "label": found}
                 for trace, found in zip(traces, own, strict=True)
             ],
             without_reasoning=sum(not trace.spans.reasoning for trace in traces),

@@ -37,10 +37,8 @@ class Trial:
         return np.unique(np.concatenate([fitted for fitted, _ in self.folds]))
 
     @property
-    def sizes(self) -> dict[str, dict[str, int]]:
-        if len(self.folds) > 1:
-            return self.partition.sizes(**{"cross-validated": self.held})
-        return self.partition.sizes(training=self.fitted, test=self.held)
+    def counted(self) -> dict[str, Any]:
+        return self.partition.counted(train=self.fitted, test=self.held) | {"folds": len(self.folds)}
 
     @cached_property
     def ranking(self) -> Ranking:

@@ -8,11 +8,12 @@ from typing import Any
 from interp.analyzers.probes.spans import Spans
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, suggest
+from interp.inputs import read_name
 
 
 @dataclass(frozen=True)
 class Reply:
-    """What a function given as `label`, `outcome` or `answer_from` is called with."""
+    """What a function given as `label` or `answer_from` is called with."""
 
     prompt: str
     """The text as it was given, or a chat's last user message."""
@@ -48,10 +49,7 @@ class Example:
 
     @property
     def group(self) -> str | None:
-        group = self.reply.row.get("group")
-        if isinstance(group, float) and group.is_integer():  # a spreadsheet's 7 is a CSV's "7"
-            group = int(group)
-        return None if group is None else str(group).strip()
+        return read_name(self.reply.row.get("group"))
 
     def tokenized(self, end: int | None = None) -> Tokenized:
         """Edits treat the reply as generated tokens, as they did when it was written."""

@@ -12,20 +12,20 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from interp.analyzers import Result
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data
-from interp.analyzers.probes.boards import scoreboard, sizes_note
 from interp.analyzers.probes.controls import Floats, Labels, Trial
 from interp.analyzers.probes.examples import Example, column, visible
+from interp.analyzers.probes.first_token_view import FirstTokenResult, first_token_report
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
-from interp.analyzers.probes.states import States, choose_sites, source_of
+from interp.analyzers.probes.states import States, choose_sites
+from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.probes.transcripts import Transcriber, has_reply
 from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
-from interp.report import Block, Curve, Curves, Note, Table, number, quoted, with_interval
+from interp.report import Block
 from interp.stats import Ranking
 
 _PERCENTS = range(0, 101, 10)
@@ -49,25 +49,6 @@ def best_threshold(scores: Floats, labels: Labels) -> float:
     return float(thresholds[1:][np.argmax((true - false)[1:])])
 
 
-class FirstTokenResult(Result):
-    def records(self) -> list[dict[str, Any]]:
-        found = zip(self["first_tokens"], self["probabilities"], self["predicted"], strict=True)
-        return [{"prompt": i, "first_token": t, "probability": p, "predicted": c} for i, (t, p, c) in enumerate(found)]
-
-    def findings(self) -> list[Block]:
-        rows = [
-            [
-                str(r["prompt"]),
-                quoted(r["first_token"]),
-                number(r["probability"]),
-                "positive" if r["predicted"] else "negative",
-            ]
-            for r in self.records()[:50]
-        ]
-        table = Table(["prompt", "first token", "probability", "predicted"], rows)
-        return [table, *scoreboard(self["held_out"], "the probe", "When it was fitted, on held-out groups")]
-
-
 class FittedFirstToken(Artifact):
     """Tracing reads each prompt's first thinking token, which is generated if the prompt has no reply."""
 
@@ -88,39 +69,18 @@ class FittedFirstToken(Artifact):
             self,
             model,
             tokenized,
+            cautions=unlike_fitted(self.settings, tokenized),
             probabilities=scores.sigmoid(),
             predicted=scores >= self["threshold"],
             first_tokens=model.vocabulary.tokens(
                 [e.ids[first.start] for e, first in zip(examples, firsts, strict=True)]
             ),
             probe=self.describe(),
-            held_out={key: self.metrics[key] for key in ("auroc", "controls")},
+            metrics={key: self.metrics[key] for key in ("auroc", "controls")},
         )
 
     def findings(self) -> list[Block]:
-        metrics, along = self.metrics, self.metrics["separability"]
-        blocks: list[Block] = [
-            Note(f"A linear probe on {self['site']} at the first thinking token."),
-            sizes_note(metrics),
-            *scoreboard(metrics, "the probe", "Out of fold"),
-        ]
-        if within := metrics.get("within"):
-            rows = [[str(w["value"]), f"{w['examples']:,}", with_interval(w["auroc"], ".3f")] for w in within]
-            caption = "Pooling rewards a probe that only recognises the kind of prompt. A dash means one class only."
-            blocks.append(Table([self.settings["within"], "examples", "AUROC"], rows, "Within each kind", caption))
-        curves = [
-            Curve("labels", along["percent"], along["J"]),
-            Curve("permuted", along["percent"], along["permuted"], control=True),
-        ]
-        rows = [
-            [name, *(number(j, ".3f") for j in along[key])] for name, key in (("labels", "J"), ("permuted", "permuted"))
-        ]
-        caption = "J is the squared distance between the classes' means over their total variance, after z-scoring."
-        return [
-            *blocks,
-            Curves(curves, "% of the reasoning", "J", "Separability along the trace", caption),
-            Table(["J at", *(f"{percent}%" for percent in along["percent"])], rows),
-        ]
+        return first_token_report(self)
 
 
 @checked
@@ -131,8 +91,10 @@ class FirstToken(Labelling):
     site: str | None = None
     """By default the last residual, or a store's last site."""
     components: PositiveInt = 100
-    C: PositiveFloat = 0.03
-    folds: Annotated[int, Field(ge=2)] = 5
+    inverse_penalty: PositiveFloat = 0.03
+    """The C of scikit-learn's logistic regression."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """By default as a column `split` says, or else five."""
     within: str | None = None
     """A column of kinds of prompt, to report the AUROC within each."""
     permutations: PositiveInt = 3
@@ -143,14 +105,14 @@ class FirstToken(Labelling):
 
     def fit(self, model: Model | None, data: Any) -> FittedFirstToken:
         data = Data.of(data)
-        source = source_of(model, data)
+        source = data.origin(model)
         if data.store is not None and data.store.pooled:
             raise InterpError("This store holds one vector for each text, and not its first thinking token's.")
         site = choose_sites(source, [self.site] if self.site else None, lambda depth: [depth - 1])[-1]
         examples, left_out = self.examples(model, data)
-        partition, spans = Partition.of(examples), list(map(_thinking, examples))
+        partition, spans = Partition.of(examples, data.windows_of), list(map(_thinking, examples))
         kinds = None if self.within is None else np.array(list(map(str, column(examples, self.within, "within"))))
-        trial, labels = Trial(partition, partition.folds(self.folds, self.seed), self.seed), partition.labels
+        trial, labels = Trial(partition, partition.folds(self.folds, self.seed, usual=5), self.seed), partition.labels
         along = States(source, [site], examples, spans).reduced(
             lambda block: block[[round(percent * (len(block) - 1) / 100) for percent in _PERCENTS], 0]
         )
@@ -170,9 +132,9 @@ class FirstToken(Labelling):
         fitted = trial.fitted
         weight, bias = self._linear(first[fitted], labels[fitted])
         predicted, threshold = _thresholded(trial, scores, first[fitted] @ weight + bias, labels[fitted])
-        shuffles = [np.random.default_rng([self.seed, run]).permutation(labels) for run in range(self.permutations)]
+        shuffles = trial.shuffled_labels(self.permutations, np.arange(len(labels)))
         metrics = trial.board(scores, predicted, controls) | {
-            "sizes": trial.sizes,
+            **trial.counted,
             "left_out": left_out,
             "within": [] if kinds is None else _within(trial, scores, kinds),
             "separability": {
@@ -202,7 +164,9 @@ class FirstToken(Labelling):
         scaler = StandardScaler().fit(states)
         pca = PCA(min(self.components, len(states) - 1, states.shape[1]), svd_solver="full")
         reduced = pca.fit_transform(scaler.transform(states))
-        logistic = LogisticRegression(C=self.C, class_weight="balanced", max_iter=1000).fit(reduced, labels)
+        logistic = LogisticRegression(C=self.inverse_penalty, class_weight="balanced", max_iter=1000).fit(
+            reduced, labels
+        )
         weight = logistic.coef_[0] @ pca.components_ / scaler.scale_
         return weight, float(logistic.intercept_[0] - scaler.mean_ @ weight)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -16,8 +15,8 @@ from interp.analyzers.probes.following import Follower
 from interp.analyzers.probes.functions import Function
 from interp.analyzers.probes.live import ProbeMonitor, Reading, Track
 from interp.analyzers.probes.readouts import Readout
-from interp.analyzers.probes.spans import THINK_TAGS
 from interp.analyzers.probes.states import States
+from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.probes.transcripts import Transcriber, spoken
 from interp.analyzers.probes.view import ProbeResult, probe_report
 from interp.engine import Model, Prompt, Tokenized
@@ -51,9 +50,11 @@ class FittedProbe(Artifact):
 
     @cached_property
     def follower(self) -> Follower:
-        reads = dict(self.data["reads"])
+        reads = self.data["reads"]
         tensors = {name.removeprefix(_READOUT): t for name, t in self.tensors.items() if name.startswith(_READOUT)}
-        return Follower(Readout(tensors, reads.pop("pool")), **reads)
+        return Follower(
+            Readout(tensors, reads["pool"]), reads["sites"], reads["skip"], reads["skip_prompt"], reads["prior"]
+        )
 
     @property
     def direction(self) -> Tensor:
@@ -114,8 +115,8 @@ class FittedProbe(Artifact):
         return ProbeMonitor(self.follower, partial(self._followed, model, prompts), on_token, self.stop_above)
 
     def _reader(self, model: Model) -> Transcriber:
-        marker = self.answer_marker or (None if self.answer_from else self.settings.get("answer_marker"))
-        return Transcriber(model, self.settings.get("think_tags", THINK_TAGS), marker, self.answer_from)
+        marker = self.answer_marker or (None if self.answer_from else self["reads"]["answer_marker"])
+        return Transcriber(model, self["reads"]["think_tags"], marker, self.answer_from)
 
     def _followed(self, model: Model, prompts: list[Tokenized] | None, tracks: list[Track]) -> ProbeResult:
         if any(min(track.token_ids) < 0 for track in tracks):
@@ -147,8 +148,7 @@ class FittedProbe(Artifact):
             "Its probabilities are only the share of positive training examples."
             for index in unread[:1]
         ]
-        if self.settings.get("chat") and any(isinstance(prompt.prompt.text, str) for prompt in prompts):
-            cautions.append("The probe was fitted on chats, and these are plain texts. Give messages, or use --chat.")
+        cautions += unlike_fitted(self["reads"], prompts)
         if not model.causal:
             cautions.append(
                 f"{model.name} is not known to be causal. If its tokens see later ones, only the last value counts."
@@ -162,14 +162,9 @@ class FittedProbe(Artifact):
             spans=[example.spans.to_dict() for example in examples],
             first_read=first_read,
             probe=self.describe(),
-            held_out={key: self.metrics[key] for key in ("auroc", "controls") if key in self.metrics},
+            metrics={key: self.metrics[key] for key in ("auroc", "controls") if key in self.metrics},
             **more,
         )
-
-
-def as_probe(given: FittedProbe | Path, check_model: bool = True) -> FittedProbe:
-    probe = given if isinstance(given, FittedProbe) else FittedProbe.open(given)
-    return probe if check_model else replace(probe, check_model=False)
 
 
 def has_seen(probe: Artifact, kind: str, digests: Sequence[int]) -> Tensor:

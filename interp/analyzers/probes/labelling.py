@@ -1,8 +1,7 @@
 """From rows to labelled examples: templates, given replies, the model's own replies, and the user's labels."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,23 +11,17 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.probes.classes import Label, column_labels
 from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
-from interp.analyzers.probes.rows import SPANS, as_row, from_row, unpacked
+from interp.analyzers.probes.rows import SPANS, as_row, check_tokenizer, from_row, tokenizer_of, unpacked
 from interp.analyzers.probes.spans import THINK_TAGS, Spans
 from interp.analyzers.probes.templates import filled, named_in
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply, spoken
 from interp.analyzers.settings import configure
 from interp.engine import FastProducts, Model, Prompt, Tokenized
-from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES, Row, read_label
+from interp.errors import InterpError, located
+from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Row, read_label
 from interp.store import Store, to_plain
 
-COLUMNS = {
-    "text": USUAL_NAMES["text"],
-    "label": ("labels", "class", "target"),
-    "group": ("groups", "group_id"),
-    "response": ("reply", "completion"),
-    "split": (),
-}
+COLUMNS = {"text": USUAL_NAMES["text"], **LABEL_COLUMN, **SPLIT_COLUMNS, "response": ("reply", "completion")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +58,12 @@ class Labelling:
         if self.label is not None and self.positive is not None:
             raise InterpError("`positive` picks classes of the column 'label', which a `label` function replaces.")
 
+    @property
+    def _transcription(self) -> dict[str, Any]:
+        """How the texts were made and divided, for an artifact's `reads`. A function cannot be saved."""
+        kept = {name: getattr(self, name) for name in ("chat", "template", "think_tags", "answer_marker")}
+        return kept | {"answer_from": self.answer_from is not None}
+
     def examples(self, model: Model | None, data: Any) -> tuple[list[Example], int]:
         """The labelled examples, and how many the `label` function left out."""
         data = Data.of(data)
@@ -93,13 +92,15 @@ class Labelling:
         """With `generate`, rows that hold no reply get the model's. The first is shown to `rehearse` before the rest
         are generated, so that a mistake in the user's function costs no long wait."""
         if data.store is not None:
+            check_tokenizer(rows, data.store)
             return self._stored(model, data.store, rows)
         model = needed(model, "to read texts that are not in a store")
+        check_tokenizer(rows, model)
         reader = Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
         examples, waiting = [], []
         for index, row in enumerate(rows):
             columns = {**row.others, **row.values}
-            with _naming(row.where):
+            with located(row.where):
                 prompt = model.tokenize([self.prompt(columns)])[0]
                 ids = [*prompt.ids, *self._response(model, prompt, columns)]
             if SPANS in columns:
@@ -210,12 +211,5 @@ def replies(
         examples = labelling.unlabelled(model, source, list(source.rows(COLUMNS)), generate=True)
     else:
         examples, _ = labelling.examples(model, source)
-    return [as_row(example) | ({} if labelling.label is None else {"label": example.label}) for example in examples]
-
-
-@contextmanager
-def _naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InterpError as error:
-        raise InterpError(f"{where}: {error}") from None
+    tokenizer = tokenizer_of(source.origin(model))
+    return [as_row(e, tokenizer) | ({} if labelling.label is None else {"label": e.label}) for e in examples]

@@ -14,17 +14,18 @@ from interp.analyzers.probes.classifiers import Kind, as_arrays, fit_classifier,
 from interp.analyzers.probes.controls import Floats, Labels, Trial, bands
 from interp.analyzers.probes.examples import Example, column, digest, visible
 from interp.analyzers.probes.features import TrajectoryFeatures
-from interp.analyzers.probes.fitted import FittedProbe, as_probe, has_seen
+from interp.analyzers.probes.fitted import FittedProbe, has_seen
 from interp.analyzers.probes.following import Follower, series
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.logprobs import mean_logprobs
-from interp.analyzers.probes.outcome_view import FittedOutcome
+from interp.analyzers.probes.outcome_fitted import FittedOutcome
 from interp.analyzers.probes.partition import Partition
 from interp.analyzers.probes.readouts import untrained
-from interp.analyzers.probes.states import States, choose_sites, source_of
+from interp.analyzers.probes.states import States, choose_sites
 from interp.analyzers.probes.study import Pairs, Study
 from interp.analyzers.probes.view import ProbeResult
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names, listed
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -44,13 +45,13 @@ class Outcome(Labelling):
     """Groups of features; by default all six."""
     resample: Annotated[int, Field(ge=2)] | None = None
     folds: Annotated[int, Field(ge=2)] | None = None
-    """By default half of the groups train the classifier, and half test it."""
+    """By default as a column `split` says, or else half of the groups train the classifier, and half test it."""
     cuts: tuple[PositiveInt, ...] = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
     """Early warning after this many tokens of reasoning. Those that nine traces in ten do not reach are left out."""
     percentages: tuple[Annotated[int, Field(gt=0, lt=100)], ...] = (25, 50, 75)
-    ablate: bool = False
+    feature_subsets: bool = False
     """Whether to try every set of the groups of features."""
-    baseline: tuple[str, ...] | str = ()
+    baseline: Names = ()
     """Columns to predict from as one more control, such as who wrote each solution."""
     permutations: PositiveInt = 3
     check_model: bool = True
@@ -64,8 +65,8 @@ class Outcome(Labelling):
         self._transformer.get_feature_names_out()  # checks the groups
 
     def fit(self, model: Model | None, data: Any) -> FittedOutcome:
-        data, probe = Data.of(data), as_probe(self.probe, self.check_model)
-        source = source_of(model, data)
+        data, probe = Data.of(data), FittedProbe.given(self.probe, "probe", self.check_model)
+        source = data.origin(model)
         probe.check_use(source)
         labelled, left_out = self.examples(model, data)
         examples = [example for example in labelled if example.spans.reasoning]
@@ -75,7 +76,7 @@ class Outcome(Labelling):
                 f"and {self.think_tags[1]}, or before `answer_marker` or `answer_from`. Replies come from a column "
                 "'response', or are generated for a `label` function."
             )
-        partition, cautions = Partition.of(examples), _apart_from(probe, examples)
+        partition, cautions = Partition.of(examples, data.windows_of), _apart_from(probe, examples)
         trial = Trial(partition, partition.folds(self.folds, self.seed), self.seed)
         columns = self._columns(examples)
         pairs, random_pairs = self._followed(source, probe.follower, examples)
@@ -106,13 +107,13 @@ class Outcome(Labelling):
             }
             metrics = trial.board(scores, scores > 0.5, controls)
             metrics |= study.early_warning(model, pairs, self.cuts, self.percentages)
-            metrics |= {"ablations": study.ablations(pairs)} if self.ablate else {}
+            metrics |= {"feature_subsets": study.subsets(pairs)} if self.feature_subsets else {}
             classifier = classified(features[trial.fitted], partition.labels[trial.fitted])
 
         names = self._transformer.get_feature_names_out()
         metrics |= {"importances": dict(zip(names, importances(self.classifier, classifier), strict=True))}
         metrics |= {
-            "sizes": trial.sizes,
+            **trial.counted,
             "left_out": left_out,
             "no_reasoning": len(labelled) - len(examples),
         }
@@ -130,7 +131,7 @@ class Outcome(Labelling):
                 "test.static": controls["static"],
             },
             cautions=[*partition.cautions, *cautions],
-            reads=probe.data["reads"],
+            reads=probe.data["reads"] | self._transcription,
             kind=probe.data["kind"],
             bands=bands([pairs[index][1] for index in held], partition.labels[held], partition.groups[held], self.seed),
         )
@@ -155,7 +156,7 @@ class Outcome(Labelling):
     def _columns(self, examples: list[Example]) -> Floats | None:
         """A column of numbers as it is, and any other one-hot."""
         parts = []
-        for name in [self.baseline] if isinstance(self.baseline, str) else self.baseline:
+        for name in listed(self.baseline):
             values = column(examples, name, "baseline")
             try:
                 parts.append(np.array(values, dtype=np.float64).reshape(len(values), -1))

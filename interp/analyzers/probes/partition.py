@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,13 @@ from torch import Tensor
 
 from interp.analyzers.probes.examples import Example, digest
 from interp.errors import InterpError
-from interp.stats import linked_groups, split_groups
+from interp.inputs import PARTS, Row, read_groups, read_splits
+from interp.stats import linked_groups, refuse_shared, split_groups
 
 Indexes = NDArray[np.int64]
 Fold = tuple[Indexes, Indexes]
 """The examples to fit on, and those to score."""
-PARTS = ("training", "validation", "test")
 _SHARES = (0.6, 0.15, 0.25)
-_SPELLINGS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
 _FEWEST = 2
 """Examples of each class in each part."""
 
@@ -31,48 +31,54 @@ class Partition:
     cautions: list[str]
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> "Partition":
-        given, texts = [example.group for example in examples], [example.identity for example in examples]
-        if None in given and any(given):
-            raise InterpError(
-                f"{examples[given.index(None)].where}: the group is missing, though other rows have one. Give every "
-                "row a group; one that is related to no other can have a group of its own."
-            )
-        cautions, keys = [], [texts, given] if given[0] is not None else [texts]
-        if pair := _apart(
-            examples, texts, given if given[0] is not None else [e.ids for e in examples], given[0] is None
-        ):
+    def of(cls, examples: Sequence[Example], windows_of: Sequence[int] | None = None) -> "Partition":
+        """`windows_of` is the data's."""
+        given, texts = read_groups(_rows(examples)), [example.identity for example in examples]
+        keys: list[Sequence[Any]] = [texts, *([given] if given else [])]
+        keys += [[windows_of[example.index] for example in examples]] if windows_of else []
+        cautions = []
+        if pair := _apart(examples, texts, given or [e.ids for e in examples], same=given is None):
             cautions.append(
                 f"The same text appears more than once ({pair[0].where} and {pair[1].where})"
-                f"{'' if given[0] is None else ', in different groups'}. Its copies were kept on one side of the split."
+                f"{'' if given is None else ', in different groups'}. Its copies were kept on one side of the split."
             )
         return cls(examples, np.array([example.label for example in examples]), linked_groups(*keys), cautions)
 
-    def three_ways(self, seed: int) -> tuple[Indexes, Indexes, Indexes]:
+    def three_ways(self, seed: int, labelled: bool = True) -> tuple[Indexes, Indexes, Indexes]:
         """60%, 15% and 25%, or as the column `split` says."""
         if (parts := self._given()) is None:
-            parts = self._dealt(_SHARES, seed)
+            parts = self._dealt(_SHARES, seed) if labelled else split_groups(self.groups.tolist(), _SHARES, seed)
         elif not (parts == 1).any():
             training = np.flatnonzero(parts == 0)
             parts[training] = split_groups(self.groups[training].tolist(), _SHARES[:2], seed, self.labels[training])
-        training, validation, test = (self._checked(parts == i, f"{name} set") for i, name in enumerate(PARTS))
+        training, validation, test = (
+            self._checked(parts == i, f"{name} set", labelled) for i, name in enumerate(PARTS)
+        )
         return training, validation, test
 
-    def folds(self, count: int | None, seed: int) -> list[Fold]:
-        """Cross-validation or, for None, one held-out half. A column `split` gives the one fold."""
-        if (parts := self._given()) is not None or count is None:
-            held = parts == 2 if parts is not None else self._dealt((1, 1), seed) == 1
-            return [(self._checked(~held, "training set"), self._checked(held, "test set"))]
+    def folds(self, count: int | None, seed: int, usual: int | None = None) -> list[Fold]:
+        """Cross-validation in `count` folds. For None, the one fold that a column `split` gives, or else the `usual`
+        count, or else one held-out half."""
+        given = self._given() if count is None else None
+        if given is not None or (count := count or usual) is None:
+            held = given == 2 if given is not None else self._dealt((1, 1), seed) == 1
+            return [(self._checked(~held, "train set"), self._checked(held, "test set"))]
         parts = self._dealt([1] * count, seed)
         return [
             (np.flatnonzero(parts != i), self._checked(parts == i, f"fold {i + 1} of {count}")) for i in range(count)
         ]
 
-    def sizes(self, **parts: Indexes) -> dict[str, dict[str, int]]:
-        return {
-            name: {"examples": len(i), "positive": int(self.labels[i].sum()), "groups": len(set(self.groups[i]))}
-            for name, i in parts.items()
+    def counted(self, **parts: Indexes) -> dict[str, Any]:
+        """The metrics `sizes` and `balance`."""
+        balance = {
+            name: {
+                "positive": int(self.labels[part].sum()),
+                "negative": int((~self.labels[part]).sum()),
+                "groups": len(set(self.groups[part])),
+            }
+            for name, part in parts.items()
         }
+        return {"sizes": {name: len(part) for name, part in parts.items()}, "balance": balance}
 
     def remembered(self, fitted: Indexes) -> dict[str, Tensor]:
         """Hashes of the texts and groups fitted on, by which a later study stays apart from them."""
@@ -99,26 +105,21 @@ class Partition:
         return split_groups(self.groups.tolist(), shares, seed, self.labels)
 
     def _given(self) -> Indexes | None:
-        names = [example.reply.row.get("split") for example in self.examples]
-        if not any(name is not None for name in names):
+        rows = _rows(self.examples)
+        if (parts := read_splits(rows)) is None:
             return None
-        for example, name in zip(self.examples, names, strict=True):
-            if str(name).strip().lower() not in _SPELLINGS:
-                raise InterpError(f"{example.where}: 'split' is train, validation or test, not {name or 'empty'!r}.")
-        parts = [_SPELLINGS[str(name).strip().lower()] for name in names]
-        for what, keys in (("text", [e.identity for e in self.examples]), ("group", [e.group for e in self.examples])):
-            if keys[0] is not None and (pair := _apart(self.examples, keys, parts)):
-                first, second = pair
-                raise InterpError(
-                    f"The same {what} is on both sides of the split: {first.where} ({first.reply.row['split']}) and "
-                    f"{second.where} ({second.reply.row['split']}). Its score would not be held out. Remove one, or "
-                    "drop the column 'split' to have the groups dealt at random."
-                )
-        if not {0, 2} <= set(parts):
+        wheres = [row.where for row in rows]
+        refuse_shared([example.identity for example in self.examples], parts, wheres, "text")
+        refuse_shared(self.groups.tolist(), parts, wheres, "group")
+        if not {"train", "test"} <= set(parts):
             raise InterpError("The column 'split' must have both train and test rows. Drop it to split at random.")
-        return np.array(parts)
+        return np.array([PARTS.index(part) for part in parts])
 
-    def _checked(self, held: NDArray[np.bool_], name: str) -> Indexes:
+    def _checked(self, held: NDArray[np.bool_], name: str, labelled: bool = True) -> Indexes:
+        if not labelled:
+            if held.sum() < _FEWEST:
+                raise InterpError(f"Too few texts: the {name} has {held.sum()}. Add more, in more groups.")
+            return np.flatnonzero(held)
         positive, negative = int(self.labels[held].sum()), int((~self.labels[held]).sum())
         if min(positive, negative) < _FEWEST:
             raise InterpError(
@@ -128,8 +129,12 @@ class Partition:
         return np.flatnonzero(held)
 
 
+def _rows(examples: Sequence[Example]) -> list[Row]:
+    return [Row(dict(example.reply.row), example.where) for example in examples]
+
+
 def _apart(
-    examples: Sequence[Example], keys: Sequence[object], sides: Sequence[object], same: bool = False
+    examples: Sequence[Example], keys: Sequence[object], sides: Sequence[object], same: bool
 ) -> tuple[Example, Example] | None:
     """Two rows with one key whose sides differ or, with `same`, are equal."""
     first: dict[object, int] = {}

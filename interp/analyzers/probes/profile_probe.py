@@ -10,20 +10,21 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
-from interp.analyzers.probes.boards import scoreboard, sizes_note
 from interp.analyzers.probes.classes import Label
 from interp.analyzers.probes.controls import Floats, Labels, Predict, Trial, logistic
 from interp.analyzers.probes.examples import Example, column, visible
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
-from interp.analyzers.probes.profile_view import ProfileResult, profile_map
+from interp.analyzers.probes.profile_view import ProfileResult, profile_report
 from interp.analyzers.probes.profiles import cluster_layers, feature_names, layer_profiles, profile_vectors
 from interp.analyzers.probes.roles import compiled, role_masks, role_of
 from interp.analyzers.probes.rows import unpacked
+from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names, listed
 from interp.engine import Model, Prompt, Tokenized
-from interp.errors import InterpError
-from interp.report import Block, Note, Table, number, with_interval
+from interp.errors import InterpError, located
+from interp.report import Block
 from interp.stats import split_groups
 
 _STRENGTHS = (0.01, 0.1, 1.0, 10.0, 100.0)
@@ -41,28 +42,16 @@ class FittedProfile(Artifact):
         )
         found = analyzer.profiled(model, tokenized, self["roles"])
         probabilities = (found["vectors"].double() @ self["weight"] + self["bias"]).sigmoid()
-        held_out = {key: self.metrics[key] for key in ("auroc", "controls")}
-        return ProfileResult.of(self, model, tokenized, **found, probabilities=probabilities, held_out=held_out)
+        cautions, metrics = (
+            unlike_fitted(self.settings, tokenized),
+            {key: self.metrics[key] for key in ("auroc", "controls")},
+        )
+        return ProfileResult.of(
+            self, model, tokenized, cautions=cautions, **found, probabilities=probabilities, metrics=metrics
+        )
 
     def findings(self) -> list[Block]:
-        metrics = self.metrics
-        gaps = np.array(metrics["difference"], dtype=float).reshape(-1, len(self["roles"]))
-        caption = "The positive class's mean minus the negative's, in standard deviations. An absent role counts as 0."
-        rows = [[name, number(index, ".3f")] for name, index in metrics["adjusted_rand"].items()]
-        return [
-            sizes_note(metrics),
-            *scoreboard(metrics, "the profile", "L1 logistic regression, out of fold"),
-            Note(
-                f"An RBF support-vector classifier on the same folds has AUROC {with_interval(metrics['svc'], '.3f')}."
-            ),
-            profile_map(gaps.tolist(), self["clusters"], self["roles"], "Where the classes differ", caption),
-            Table(
-                ["column", "adjusted Rand index"],
-                rows,
-                "Do Ward clusters of the vectors follow a column?",
-                "0 is chance.",
-            ),
-        ]
+        return profile_report(self)
 
 
 @checked
@@ -78,8 +67,9 @@ class AttentionProfile:
     positive: tuple[Label, ...] | Label | None = None
     """This and the rest are for fitting."""
     chat: bool = False
-    folds: Annotated[int, Field(ge=2)] = 5
-    against: tuple[str, ...] | str = ()
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """By default as a column `split` says, or else five."""
+    against: Names = ()
     """More columns to compare clusters of the vectors with."""
     permutations: PositiveInt = 3
     seed: NonNegativeInt = 0
@@ -104,7 +94,7 @@ class AttentionProfile:
         labelling = Labelling(positive=self.positive, chat=self.chat)
         examples, _ = labelling.examples(model, data)
         partition, columns = Partition.of(examples), self._columns(examples)
-        trial, labels = Trial(partition, partition.folds(self.folds, self.seed), self.seed), partition.labels
+        trial, labels = Trial(partition, partition.folds(self.folds, self.seed, usual=5), self.seed), partition.labels
         found = self.profiled(model, [_with_roles(model, labelling, example) for example in examples])
         vectors, lengths = found["vectors"].double().numpy(), np.array([len(example.ids) for example in examples])
 
@@ -121,7 +111,7 @@ class AttentionProfile:
         weight, spread = linear.coef_[0] / scaler.scale_, np.where(vectors.std(0) > 0, vectors.std(0), np.inf)
         metrics = trial.board(scores, scores > 0, controls) | {
             "svc": trial.ranking.auroc(trial.scores(kernel)),
-            "sizes": trial.sizes,
+            **trial.counted,
             "difference": (vectors[labels].mean(0) - vectors[~labels].mean(0)) / spread,
             "adjusted_rand": {name: _agreement(vectors / spread, values) for name, values in columns.items()},
         }
@@ -159,7 +149,7 @@ class AttentionProfile:
 
     def _columns(self, examples: Sequence[Example]) -> dict[str, list[str]]:
         columns = {"label": [str(example.label) for example in examples]}
-        for name in [self.against] if isinstance(self.against, str) else self.against:
+        for name in listed(self.against):
             columns[name] = list(map(str, column(examples, name, "against")))
         return columns
 
@@ -198,11 +188,9 @@ def _with_roles(model: Model, labelling: Labelling, example: Example) -> Tokeniz
             spans |= {f"{role}.{index}": span for index, span in enumerate(listed)}
     except (ValueError, TypeError, AttributeError):
         raise InterpError(f"""{example.where}: 'spans' is like {{"setup": [0, 12]}}, not {given!r:.60}.""") from None
-    try:
+    with located(example.where):
         prompt = labelling.prompt(example.reply.row)
         return model.tokenize([replace(prompt, spans={**prompt.spans, **spans})])[0]
-    except InterpError as error:
-        raise InterpError(f"{example.where}: {error}") from None
 
 
 def _agreement(vectors: Floats, values: Sequence[str]) -> float:

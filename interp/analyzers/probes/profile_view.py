@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from interp.analyzers import Result
-from interp.analyzers.probes.boards import scoreboard
+from interp.analyzers.artifact import Artifact
+from interp.analyzers.probes.boards import scoreboard, sizes_note
 from interp.analyzers.probes.profiles import PHASES
-from interp.report import Block, Heatmap, Table, number
+from interp.report import Block, Heatmap, Note, Table, number, with_interval
 
 
 class ProfileResult(Result):
@@ -42,9 +43,28 @@ class ProfileResult(Result):
             rows = [[str(index), number(value)] for index, value in enumerate(self["probabilities"][:50])]
             blocks += [
                 Table(["prompt", "probability"], rows),
-                *scoreboard(self["held_out"], "the profile", "When it was fitted"),
+                *scoreboard(self["metrics"], "the profile", "When it was fitted"),
             ]
         return blocks
+
+
+def profile_report(fitted: Artifact) -> list[Block]:
+    metrics = fitted.metrics
+    gaps = np.array(metrics["difference"], dtype=float).reshape(-1, len(fitted["roles"]))
+    caption = "The positive class's mean minus the negative's, in standard deviations. An absent role counts as 0."
+    rows = [[name, number(index, ".3f")] for name, index in metrics["adjusted_rand"].items()]
+    return [
+        sizes_note(metrics),
+        *scoreboard(metrics, "the profile", "L1 logistic regression, out of fold"),
+        Note(f"An RBF support-vector classifier on the same folds has AUROC {with_interval(metrics['svc'], '.3f')}."),
+        profile_map(gaps.tolist(), fitted["clusters"], fitted["roles"], "Where the classes differ", caption),
+        Table(
+            ["column", "adjusted Rand index"],
+            rows,
+            "Do Ward clusters of the vectors follow a column?",
+            "0 is chance.",
+        ),
+    ]
 
 
 def profile_map(

@@ -42,7 +42,7 @@ def layer_profiles(
     model: Model, prompts: Sequence[Tokenized], masks: Sequence[Bool[Tensor, "token role"]], steps: int
 ) -> Float[Tensor, "prompt layer step role"]:
     """The strongest head's attention from each greedy step to a prompt token, averaged over a role's tokens."""
-    sites = [str(site) for site in model.anatomy.resolve("pattern.*")]
+    sites = [str(site) for site in model.resolve("pattern.*")]
     profiles = torch.zeros(len(prompts), len(sites), steps, masks[0].shape[1])
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     with progress_bar(len(prompts), "attention-profile", "prompt") as bar, FastProducts():

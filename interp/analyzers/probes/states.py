@@ -10,9 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.data import Data, needed
 from interp.analyzers.probes.examples import Example
-from interp.engine import FastProducts, Fingerprint, Model, Site
+from interp.engine import FastProducts, Model, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import Store
@@ -112,8 +111,7 @@ def stacked(tensors: Sequence[Tensor], sites: Sequence[str], lead: int) -> Tenso
     flat = [tensor.flatten(lead).to(tensors[0].device) for tensor in tensors]
     if len(widths := {tensor.shape[-1] for tensor in flat}) > 1:
         raise InterpError(f"One probe's sites must have one width, and {', '.join(sites)} have {sorted(widths)}.")
-    joined = torch.stack(flat, lead)
-    return joined.to(torch.promote_types(joined.dtype, torch.float32))
+    return widened(torch.stack(flat, lead))
 
 
 def choose_sites(
@@ -126,24 +124,8 @@ def choose_sites(
         if not source.anatomy.reads_tokens or (given is None and not source.n_layers):
             raise InterpError(f"Probes read the blocks of a Hugging Face text model, and {source.name} is not one.")
         names = [f"resid_post.{layer}" for layer in default(source.n_layers)] if given is None else list(given)
-        found = [_name(site) for site in source.anatomy.resolve(names)]
+        found = [site.name for site in source.resolve(names)]
     for name in found:
         if name.partition(".")[0] in ("pattern", "scores", "logits"):
             raise InterpError(f"A probe reads a vector of the model's own at each token, which {name!r} is not.")
     return list(dict.fromkeys(found))
-
-
-def _name(site: Site) -> str:
-    return str(site) if site.path is None else f"module:{site.path}"
-
-
-def source_of(model: Model | None, data: Data) -> Model | Store:
-    """Where the activations come from. A model given beside a store must be the one that made it."""
-    if data.store is None:
-        return needed(model, "to read texts that are not in a store")
-    if model is not None and (difference := Fingerprint.from_dict(data.store.fingerprint).difference(model)):
-        raise InterpError(
-            f"This store was made by {data.store.model.get('name')}, and {model.name} is another model: "
-            f"{difference.rstrip('.')}. Give that model, or none."
-        )
-    return data.store

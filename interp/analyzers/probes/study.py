@@ -35,11 +35,15 @@ class Study:
         return self.of(self.features.transform(pairs))
 
     def oriented(self, given: Sequence[float] | Floats) -> Floats:
-        """One number for each example, turned round if it ranks the training examples backwards. Otherwise a probe
-        for the opposite class would make any classifier look like a gain."""
-        values, fitted = np.asarray(given), self.trial.fitted
-        forwards = Ranking(self.trial.partition.labels[fitted], draws=0).auroc(values[fitted]).value >= 0.5
-        return (values if forwards else 1 - values)[self.trial.held]
+        """One number for each example, turned round in a fold whose training examples it ranks backwards. Otherwise
+        a probe for the opposite class would make any classifier look like a gain."""
+        values = np.asarray(given)
+        turned = 2 * np.median(values) - values  # about one point in all folds, since their scores are pooled
+
+        def predict(fitted: Indexes, labels: Labels, held: Indexes) -> Floats:
+            return (values if Ranking(labels, draws=0).auroc(values[fitted]).value >= 0.5 else turned)[held]
+
+        return self.trial.scores(predict)
 
     def early_warning(
         self, model: Model | None, pairs: Pairs, cuts: Sequence[int], percentages: Sequence[int]
@@ -56,7 +60,7 @@ class Study:
         ]
         return {"early_warning": by_tokens, "by_percentage": by_share}
 
-    def ablations(self, pairs: Pairs) -> list[dict[str, Any]]:
+    def subsets(self, pairs: Pairs) -> list[dict[str, Any]]:
         groups = self.features.groups or list(GROUPS)
         by_group = {group: TrajectoryFeatures([group], self.features.resample).transform(pairs) for group in groups}
         return [

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.analyzers.probes.partition import Indexes
 from interp.analyzers.probes.readouts import Pool, Readout, pool_all, random_network
 from interp.analyzers.probes.states import Block
+from interp.analyzers.schedules import warm_cosine
 from interp.errors import InterpError
 
 _DECAY, _WARM_UP, _CLIP = 0.01, 0.05, 1.0
@@ -97,10 +98,7 @@ class Trainer:
         return [indexes[start : start + self.batch_size].tolist() for start in range(0, len(indexes), self.batch_size)]
 
     def _rate(self, step: int) -> float:
-        warm = math.ceil(_WARM_UP * self.steps)
-        if step < warm:
-            return (step + 1) / warm
-        return (1 + math.cos(math.pi * (step - warm) / max(self.steps - warm, 1))) / 2
+        return warm_cosine(step, math.ceil(_WARM_UP * self.steps), self.steps)
 
     def _logits(self, network: Readout, batch: list[int]) -> Float[Tensor, "batch"]:
         blocks = [self.read(index)[-1 if self.pool == "last" else 0 :] for index in batch]

@@ -14,19 +14,20 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.probes.classes import Label
 from interp.analyzers.probes.controls import Trial
 from interp.analyzers.probes.examples import Example, digest, visible
-from interp.analyzers.probes.fitted import FittedProbe, as_probe, has_seen
+from interp.analyzers.probes.fitted import FittedProbe, has_seen
+from interp.analyzers.probes.functions import Function
 from interp.analyzers.probes.labelling import COLUMNS, Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
 from interp.analyzers.probes.quotient import Affine, Ridge, r_squared, through, visible_basis
 from interp.analyzers.probes.readouts import Readout
+from interp.analyzers.probes.rows import SPANS
 from interp.analyzers.probes.states import States, choose_sites
 from interp.analyzers.probes.sweep import Family
-from interp.analyzers.probes.transfer_view import TransferredProbe
+from interp.analyzers.probes.transfer_view import FittedTransfer
 from interp.analyzers.probes.view import ProbeResult
 from interp.analyzers.settings import checked
 from interp.engine import Model, load
 from interp.errors import InterpError
-from interp.stats import split_groups
 
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FEWEST_GROUPS, _PERMUTATIONS = 12, 3
@@ -49,15 +50,18 @@ class ProbeTransfer:
     """Of the ridge map, relative; by default the best on the validation set from 1e-4 to 10."""
     positive: tuple[Label, ...] | Label | None = None
     """A column `label` is optional, and serves only to score the moved probe."""
-    chat: bool = False
+    chat: bool | None = None
+    """By default as the probe was fitted."""
+    answer_from: Function | None = None
+    """The function that the probe was fitted with, if it reads only until the answer: a function is not saved."""
     seed: NonNegativeInt = 0
     check_model: bool = True
 
     name: ClassVar[str] = "probe-transfer"
-    artifact_type: ClassVar[type] = TransferredProbe
+    artifact_type: ClassVar[type] = FittedTransfer
     result_type: ClassVar[type] = ProbeResult
 
-    def fit(self, model: Model | None, data: Any) -> TransferredProbe:
+    def fit(self, model: Model | None, data: Any) -> FittedTransfer:
         target, data = needed(model, "as the target of the transfer"), Data.of(data)
         probe, bank = self._probes()
         origin = load(self.source or probe.model["name"], **({} if self.source else _as_fitted(probe)))
@@ -67,9 +71,12 @@ class ProbeTransfer:
         if not all(isinstance(row["text"], str) for row in rows) and origin.tokenizer is not target.tokenizer:
             raise InterpError("Two models are paired on plain texts. Token ids mean nothing to another tokenizer.")
         labelled = any("label" in row for row in rows)
-        ours, theirs = (self._examples(one, data, labelled) for one in (target, origin))
+        labelling = self._labelling(probe, all(SPANS in row for row in rows))
+        ours, theirs = (_examples(labelling, one, data, labelled) for one in (target, origin))
         partition = Partition.of(ours)
-        training, validation, test = self._parts(partition, labelled)
+        if (count := len(set(partition.groups))) < _FEWEST_GROUPS:
+            raise InterpError(f"Too few texts: there are {count} groups to pair, and a map needs hundreds.")
+        training, validation, test = partition.three_ways(self.seed, labelled)
         site = self._site(target, origin, probe)
         states, wanted = _pooled(target, site, ours, probe), _pooled(origin, probe.follower.sites[0], theirs, probe)
 
@@ -99,8 +106,7 @@ class ProbeTransfer:
             "by_pairs": [
                 {"pairs": n, "r2": figures(*mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
             ],
-            "pairs": len(fitted),
-            "held_out": len(test),
+            "sizes": {"train": len(training), "validation": len(validation), "test": len(test)},
         }
         cautions = [*partition.cautions, *_doubts(metrics)]
         if labelled:
@@ -111,14 +117,17 @@ class ProbeTransfer:
                 trial = Trial(partition, [(fitted, unseen)], self.seed)
                 controls = {"source": truth[unseen], **_trained(trial, states, training, validation)}
                 controls |= {name: floors[name][0](states[unseen])[:, 0] for name in ("shuffled_pairs", "random_basis")}
-                controls["length"] = trial.of_length([len(example.ids) for example in ours])
-                controls["tfidf"] = trial.of_text(visible(target, ours))
+                ends = [_read(probe, example).stop for example in ours]
+                controls["length"] = trial.of_length(ends)
+                controls["tfidf"] = trial.of_text(visible(target, ours, ends))
                 scores = moved(states[unseen])[:, 0].numpy()
-                metrics |= trial.board(scores, scores > 0, controls) | {"sizes": partition.sizes(test=unseen)}
+                metrics |= trial.board(scores, scores > 0, controls) | {
+                    "balance": partition.counted(test=unseen)["balance"]
+                }
 
         ones = weight.new_ones(1)
         readout = {"weight": moved.matrix.T, "bias": moved.shift, "mix": ones, "offset": ones.new_zeros(())}
-        return TransferredProbe.of(
+        return FittedTransfer.of(
             self,
             target,
             sites=site,
@@ -126,13 +135,14 @@ class ProbeTransfer:
             tensors=FittedProbe.named(Readout(readout, "last"))
             | {k: t for k, t in probe.tensors.items() if k.startswith("seen.")},
             cautions=cautions,
-            reads=probe.data["reads"] | {"sites": [site]},
+            reads=probe.data["reads"] | {"sites": [site], "chat": labelling.chat},
             kind="linear",
-            origin={"model": origin.describe(), "site": probe.follower.sites[0]},
+            source={"model": origin.describe(), "site": probe.follower.sites[0]},
         )
 
     def _probes(self) -> tuple[FittedProbe, list[FittedProbe]]:
-        probe, *bank = (as_probe(one, self.check_model) for one in (self.probe, *self.bank))
+        probe = FittedProbe.given(self.probe, "probe", self.check_model)
+        bank = [FittedProbe.given(one, "bank", self.check_model) for one in self.bank]
         for one in (probe, *bank):
             one.direction  # noqa: B018  (refuses all but a linear probe)
             reads = [(p.follower.sites[0], p.follower.readout.pool) for p in (probe, one)]
@@ -145,24 +155,24 @@ class ProbeTransfer:
             raise InterpError("Two models are paired on last or mean states, and this probe takes the maximum.")
         return probe, bank or [probe]
 
-    def _examples(self, model: Model, data: Data, labelled: bool) -> list[Example]:
-        if data.store is not None:
-            raise InterpError("A transfer runs both models on the same texts, so give it those rather than a store.")
-        labelling = Labelling(positive=self.positive, chat=self.chat)
-        if labelled:
-            return labelling.examples(model, data)[0]
-        return labelling.unlabelled(model, data, list(data.rows(COLUMNS)), generate=False)
-
-    def _parts(self, partition: Partition, labelled: bool) -> tuple[Indexes, Indexes, Indexes]:
-        if (count := len(set(partition.groups))) < _FEWEST_GROUPS:
-            raise InterpError(f"Too few texts: there are {count} groups to pair, and a map needs hundreds.")
-        if labelled:
-            return partition.three_ways(self.seed)
-        parts = split_groups(partition.groups.tolist(), (0.6, 0.15, 0.25), self.seed)
-        return np.flatnonzero(parts == 0), np.flatnonzero(parts == 1), np.flatnonzero(parts == 2)
+    def _labelling(self, probe: FittedProbe, have_spans: bool) -> Labelling:
+        """The texts are divided as the probe's own were."""
+        reads = probe["reads"]
+        if reads["until_answer"] and reads["answer_from"] and self.answer_from is None and not have_spans:
+            raise InterpError(
+                "This probe reads until the answer, which a function found, and a function is not saved. Give it "
+                "again, as the setting `answer_from`."
+            )
+        return Labelling(
+            positive=self.positive,
+            chat=reads["chat"] if self.chat is None else self.chat,
+            think_tags=tuple(reads["think_tags"]),
+            answer_marker=None if self.answer_from else reads["answer_marker"],
+            answer_from=self.answer_from,
+        )
 
     def _site(self, target: Model, origin: Model, probe: FittedProbe) -> str:
-        site = next(iter(origin.anatomy.resolve(probe.follower.sites[0])))
+        site = origin.resolve(probe.follower.sites[0])[0]
         depth = 1.0 if site.layer is None else (site.layer + 1) / origin.n_layers
         found = choose_sites(target, [self.site] if self.site else None, lambda n: [max(round(depth * n) - 1, 0)])
         if len(found) > 1:
@@ -187,6 +197,19 @@ class _Mover:
         return Ridge(self.states[rows]).fit(wanted @ basis.T, self.penalty).then(probe), coverage
 
 
+def _examples(labelling: Labelling, model: Model, data: Data, labelled: bool) -> list[Example]:
+    if data.store is not None:
+        raise InterpError("A transfer runs both models on the same texts, so give it those rather than a store.")
+    if labelled:
+        return labelling.examples(model, data)[0]
+    return labelling.unlabelled(model, data, list(data.rows(COLUMNS)), generate=False)
+
+
+def _read(probe: FittedProbe, example: Example) -> range:
+    end = example.before_answer if probe["reads"]["until_answer"] else len(example.ids)
+    return range(probe.follower.first_read(len(example.spans.prompt)), end)
+
+
 def _best_penalty(states: Tensor, z: Tensor, training: Indexes, validation: Indexes) -> float:
     ridge = Ridge(states[training])
     return min(_PENALTIES, key=lambda p: float((ridge.fit(z[training], p)(states[validation]) - z[validation]).norm()))
@@ -197,7 +220,7 @@ def _as_fitted(probe: FittedProbe) -> dict[str, Any]:
 
 
 def _pooled(model: Model, site: str, examples: Sequence[Example], probe: FittedProbe) -> Tensor:
-    spans = [range(probe.follower.first_read(len(example.spans.prompt)), len(example.ids)) for example in examples]
+    spans = [_read(probe, example) for example in examples]
     if empty := next((example for example, span in zip(examples, spans, strict=True) if not span), None):
         raise InterpError(f"{empty.where} leaves the probe no token to read in {model.name}. Remove it.")
     last = probe.follower.readout.pool == "last"

@@ -8,16 +8,16 @@ from interp.report import Block, Curve, Curves, Note, Table, number
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class TransferredProbe(FittedProbe):
+class FittedTransfer(FittedProbe):
     """A linear probe on the target, which traces and monitors like any other."""
 
     def findings(self) -> list[Block]:
-        metrics, origin, reads = self.metrics, self.data["origin"], self.data["reads"]
+        metrics, origin, reads = self.metrics, self.data["source"], self.data["reads"]
         maps = {"the moved probe": metrics} | {control_name(name): floor for name, floor in metrics["floors"].items()}
         rows = [[name, number(figures["coverage"]), number(figures["r2"])] for name, figures in maps.items()]
         caption = (
             "Coverage is the share of the probe that the bank can see, in whitened coordinates. R² is between the "
-            f"source's scores and the moved ones, on {metrics['held_out']:,} held-out texts."
+            f"source's scores and the moved ones, on {metrics['sizes']['test']:,} held-out texts."
         )
         pairs = [point["pairs"] for point in metrics["by_pairs"]]
         curves = [
@@ -27,7 +27,7 @@ class TransferredProbe(FittedProbe):
         return [
             Note(
                 f"From {origin['site']} of {origin['model']['name']} to {reads['sites'][0]}, through a quotient of "
-                f"rank {metrics['rank']}, on {metrics['pairs']:,} paired {reads['pool']} states and no labels."
+                f"rank {metrics['rank']}, on {pairs[-1]:,} paired {reads['pool']} states and no labels."
             ),
             Table(["map", "coverage", "R²"], rows, caption=caption),
             *([sizes_note(metrics), *scoreboard(metrics, "the moved probe")] if "auroc" in metrics else []),

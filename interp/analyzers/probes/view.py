@@ -51,11 +51,9 @@ class ProbeResult(Result):
         blocks.append(Curves(curves, "token", "probability", "Trajectories", y_range=(0, 1)))
         if count > _SHOWN:
             blocks.append(Note(f"The first {_SHOWN} of {count:,} prompts are shaded; `to_frame()` has every token."))
-        if self["probe"]["settings"].get("template"):
-            blocks.append(Note("The probe was fitted on texts in a template, which is not applied to these prompts."))
-        if self["held_out"]:
+        if self["metrics"]:
             subject = "the trajectory" if "outcomes" in self.data else "the probe"
-            blocks += scoreboard(self["held_out"], subject, "When it was fitted, on held-out groups")
+            blocks += scoreboard(self["metrics"], subject, "When it was fitted, on held-out groups")
         return blocks
 
     def _summary(self) -> Table:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from interp.analyzers.data import Data
-from interp.analyzers.steering.passages import Passage, label_of, split_of, splits_of, text_ids, windows
+from interp.analyzers.steering.passages import Passage, text_ids, windows
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES, Row
+from interp.inputs import USUAL_NAMES, Part, Row, read_name, read_splits
 
 _BUILT_IN = Path(__file__).with_name("neutral.txt")
 _COLUMNS = {"text": USUAL_NAMES["text"], "genre": (), "split": ()}
@@ -25,7 +25,7 @@ Genres = dict[str, list[Passage]]
 class Need:
     """One use of the background, counted in windows."""
 
-    split: str
+    split: Part
     wanted: int
     """From each genre."""
     least: int
@@ -35,7 +35,8 @@ class Need:
 def read_background(model: Model, source: Any, length: int, needs: Mapping[str, Need]) -> dict[str, Genres]:
     """For each need, its windows by genre. A genre's rows are joined, and read only as far as they are needed."""
     lead, parts = model.vocabulary.lead, {name: Genres() for name in needs}
-    streams = _streams(model, source, length * sum(need.wanted for need in needs.values()))
+    validates = any(need.split == "validation" for need in needs.values())
+    streams = _streams(model, source, length * sum(need.wanted for need in needs.values()), validates)
     for (genre, split), ids in streams.items():
         served = {name: need.wanted for name, need in needs.items() if split in (None, need.split)}
         # A window's first token has nothing before it to be predicted from.
@@ -62,13 +63,14 @@ def described(source: Any, parts: Mapping[str, Genres]) -> Any:
     return {"windows": len(ids), "sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest()}
 
 
-def _streams(model: Model, source: Any, enough: int) -> dict[tuple[str, str | None], list[int]]:
+def _streams(model: Model, source: Any, enough: int, validates: bool) -> dict[tuple[str, str | None], list[int]]:
     streams: dict[tuple[str, str | None], list[int]] = {}
     first: Row | None = None
     for row in Data.of(_BUILT_IN if source is None else source).rows(_COLUMNS):
         first = first or row
-        splits_of([first, row])
-        ids = streams.setdefault((label_of(row, "genre", "neutral"), split_of(row)), [])
+        split = both[1] if (both := read_splits([first, row])) else None
+        split = "train" if split == "validation" and not validates else split
+        ids = streams.setdefault((read_name(row.values.get("genre")) or "neutral", split), [])
         if len({genre for genre, _ in streams}) > _MOST_GENRES:
             raise InterpError(
                 f"{row.where}: the background has more than {_MOST_GENRES} genres, each of which would be scored on "

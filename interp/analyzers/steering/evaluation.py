@@ -58,14 +58,14 @@ class Evaluation:
     def beside_controls(
         self, steer: Steer, random: int, seed: int, controls: Mapping[str, Steer] | None = None
     ) -> dict[str, Outcome]:
-        """By name: `unsteered`, `fitted`, `random 1` and so on, and the method's own controls."""
-        scrambled = {f"random {index}": one for index, one in enumerate(random_steers(steer, random, seed), 1)}
+        """By name: `unsteered`, `fitted`, `random_1` and so on, and the method's own controls."""
+        scrambled = {f"random_{index}": one for index, one in enumerate(random_steers(steer, random, seed), 1)}
         steers = {"unsteered": None, "fitted": steer, **scrambled, **(controls or {})}
         return dict(zip(steers, self.outcomes(list(steers.values())), strict=True))
 
 
 def random_outcomes(outcomes: Mapping[str, Any]) -> list[Any]:
-    return [outcome for name, outcome in outcomes.items() if name.removeprefix("random ").isdecimal()]
+    return [outcome for name, outcome in outcomes.items() if name.removeprefix("random_").isdecimal()]
 
 
 def budget_cautions(validation: Outcome, test: Outcome, budget: float) -> list[str]:

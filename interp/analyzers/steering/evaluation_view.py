@@ -5,12 +5,18 @@ from typing import Any
 
 from interp.report import Table, number, with_interval
 
+_CAPTIONS = {"opposite": "opposite sign", "dial": "DIAL", "film": "FiLM"}
+
+
+def steer_name(key: str) -> str:
+    return _CAPTIONS.get(key, key.replace("_", " "))
+
 
 def cost_table(outcomes: Mapping[str, Mapping[str, Any]], title: str = "Cost on held-out neutral text") -> Table:
     rows = [
         [
             "" if index else genre,
-            name,
+            steer_name(name),
             number(cost["perplexity"], ".2f" if cost["perplexity"] < 1e5 else ".2g"),
             "" if name == "unsteered" else _rise(cost["rise"]),
             number(cost["kl"]["value"], ".3f"),

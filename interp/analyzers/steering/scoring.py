@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.steer import Steer, exact
-from interp.engine import Feed, Model, Patch, Replay, Variant
+from interp.analyzers.steering.steer import Steer
+from interp.engine import Feed, Model, Patch, Replay, Variant, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -94,7 +94,7 @@ class _Chunk:
         self._model, self._kl = model, kl
         rows = {(passage.ids[:-1], passage.start): passage for passage in passages}
         self._prompts = model.tokenize([passage.fed() for passage in rows.values()])
-        self._sites = {name: next(iter(model.anatomy.resolve(name))) for name in sites}
+        self._sites = {name: model.resolve(name)[0] for name in sites}
         self._replay = Replay(model, self._prompts, self._sites.values(), plain=not sites)
         self._unembedding = None if self._replay.why_plain else model.weights.unembedding()
 
@@ -127,7 +127,7 @@ class _Chunk:
         def variant(steer: Steer) -> Variant:
             before = self.hidden[str(steer.site)]
             after = steer.apply(before, self._feed)
-            change = (exact(after) - exact(before)).abs().amax(-1).cpu() * self._feed.real
+            change = (widened(after) - widened(before)).abs().amax(-1).cpu() * self._feed.real
             patches.append((change != 0, float(change.max())))
             return Variant([Patch(self._sites[str(steer.site)], after, change != 0)])
 
@@ -149,7 +149,7 @@ class _Chunk:
         for some in tokens.split(_UNEMBEDDED) if len(tokens) else ():
             readouts, order = self._readout[some].unique(return_inverse=True)
             logits = outputs[readouts] if self._unembedding is None else self._unembedding.logits(outputs[readouts])
-            logprobs = exact(logits).log_softmax(-1)
+            logprobs = widened(logits).log_softmax(-1)
             yield some, logprobs if torch.equal(readouts, self._readout[some]) else logprobs[order]
 
     def _figures(self, tokens: Tensor, logprobs: Tensor) -> Float[Tensor, "token 2"]:

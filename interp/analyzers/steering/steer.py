@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine import Edit, Feed, Site
+from interp.engine import Edit, Feed, Site, widened
 from interp.errors import InterpError
 
 Hidden = Float[Tensor, "batch column d"]
@@ -65,7 +65,7 @@ class Steer(Edit):
                 f"The steer has {len(self.strength)} values, one for each prompt, but this call has {prompts} "
                 "prompts or rows. For a sweep, repeat the prompt once for each value."
             )
-        return torch.tensor(self.strength, dtype=exact(value).dtype)[feed.rows].view(-1, 1, 1).to(value.device)
+        return torch.tensor(self.strength, dtype=widened(value).dtype)[feed.rows].view(-1, 1, 1).to(value.device)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -80,7 +80,7 @@ class Scrambled(Steer):
         return self.original.width
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = exact(hidden)
+        h = widened(hidden)
         step = self.original.steered(h, feed, strength) - h
         # One matrix for all tokens, so a steer along a fixed direction stays along a fixed one.
         direction = torch.nn.functional.normalize(step @ self._mixing.to(h), dim=-1)
@@ -94,8 +94,3 @@ class Scrambled(Steer):
 def random_steers(steer: Steer, count: int, seed: int) -> list[Steer]:
     seeds = torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
     return [Scrambled(steer.site, strength=steer.strength, original=steer, seed=one) for one in seeds]
-
-
-def exact(tensor: Tensor) -> Tensor:
-    """In at least float32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -37,7 +37,7 @@ def alignment(name):
             return {"data": [row | own for row, own in zip(rows, tree, strict=True)]}
         case "carry":
             data = [{"text": p.text, "answer": p.answer, "contrast": p.contrast} for p in sample_prompts()]
-            return {"alignment": into_the_sample(), "direction": torch.arange(32.0).sin(), "controls": 1, "data": data}
+            return {"alignment": into_the_sample(), "vector": torch.arange(32.0).sin(), "controls": 1, "data": data}
         case "cast":
             return {"shadow": shadow(), "steps": 4}
     return {}

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,7 @@ import torch
 import interp
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
 from tests.analyzers.alignment.cases import QUICK, align, command
-from tests.analyzers.alignment.conforming import other_model
+from tests.analyzers.alignment.conforming import other_model, shadow
 from tests.analyzers.needs import needs
 from tests.models import assert_near, random_vector
 
@@ -37,7 +35,7 @@ def carried():
     source, target = other_model(), sample_model()
     sites = {"site": "resid_post.0", "target_site": "resid_post.1", "layers": False, "untrained": False}
     alignment = interp.fit(source, sample_data(), "alignment", target=target, **sites, **QUICK)
-    settings = {"alignment": alignment, "direction": random_vector(32), "strength": 3, "controls": 4}
+    settings = {"alignment": alignment, "vector": random_vector(32), "strength": 3, "controls": 4}
     return target, alignment, interp.fit(target, PROMPTS, "carry", **settings)
 
 
@@ -70,10 +68,10 @@ def test_a_contrast_is_carried_from_the_layer_and_the_model_that_the_map_starts_
     with pytest.raises(interp.InterpError, match="starts in another model"):
         alignment.carry(contrast, reverse=True)
     with pytest.raises(interp.InterpError, match="leads to"):
-        interp.fit(other_model(), PROMPTS, "carry", alignment=alignment, direction=contrast)
+        interp.fit(other_model(), PROMPTS, "carry", alignment=alignment, vector=contrast)
     with pytest.raises(interp.InterpError, match="needs an 'answer'"):
-        interp.fit(target, sample_data(), "carry", alignment=alignment, direction=contrast)
-    assert replace(alignment, check_model=False).carry(contrast, reverse=True).shape == (32,)
+        interp.fit(target, sample_data(), "carry", alignment=alignment, vector=contrast)
+    assert alignment.using(check_model=False).carry(contrast, reverse=True).shape == (32,)
 
 
 def test_the_commands_carry_a_saved_vector_and_generate_with_it(carried, tmp_path, monkeypatch, capsys):
@@ -85,10 +83,39 @@ def test_the_commands_carry_a_saved_vector_and_generate_with_it(carried, tmp_pat
     alignment.save("map")
     np.save("v.npy", random_vector(32))
     (tmp_path / "p.json").write_text(json.dumps(PROMPTS))
-    line = "fit carry --data p.json --set alignment=map --set direction=v.npy --set controls=1 --out steer"
+    line = "fit carry --data p.json --set alignment=map --set vector=v.npy --set controls=1 --out steer"
     assert command(capsys, line)[0] == 0
     code, out, _ = command(capsys, "generate Hello -n 4 --with ./steer --set strength=40 --json -")
     plain, steered = (run["token_ids"] for run in json.loads(out)["results"][0]["runs"])
     with target.edit(steer.with_strength(40)):
         assert (code, steered) == (0, target.generate("Hello", max_new_tokens=4).token_ids[0])
     assert plain != steered
+
+
+def test_a_sweep_gives_each_prompt_what_its_strength_gives_alone(carried):
+    target, _, steer = carried
+    swept = interp.trace(
+        target, ["Hello", "Bye now"], "generate", using=steer.with_strength([-40, 40]), max_new_tokens=4
+    )
+    expected = []
+    for strength in (0, -40, 40):
+        with target.edit(steer.with_strength(strength)):
+            expected += target.generate(["Hello", "Bye now"], max_new_tokens=4).token_ids
+    assert [run["token_ids"] for run in swept["runs"]] == expected
+    assert expected[2:4] != expected[4:]
+
+
+def test_another_target_is_tried_on_request(carried):
+    settings = {"alignment": carried[1], "vector": random_vector(32), "controls": 1, "check_model": False}
+    assert interp.fit(other_model(), PROMPTS, "carry", **settings).settings["alignment"]["check_model"] is False
+
+
+def test_what_is_fitted_from_a_shadow_still_knows_its_model(carried):
+    target, own = carried[0], shadow()
+    alignment = interp.fit(None, own, "alignment", target=own, **QUICK)
+    cast = interp.fit(None, own, "cast", shadow=own, steps=1)
+    assert alignment.model == cast.model == other_model().describe()
+    assert cast.embed(other_model(), ["Hello"]).isfinite().all()
+    for use in (alignment.check, lambda model: cast.embed(model, ["Hello"])):
+        with pytest.raises(interp.InterpError, match="is another model"):
+            use(target)

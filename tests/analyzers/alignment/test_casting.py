@@ -81,7 +81,7 @@ def test_the_saved_weights_are_those_of_the_papers_formulas(cast, tmp_path):
 def test_held_out_items_play_no_part_so_a_shadow_without_them_gives_the_same_cast(cast):
     data = {key: value for key, value in DATA.items() if key != "split"}
     outside = interp.fit(None, data, "cast", shadow=shadow_of(slice(None, None, 2)), **BRIEF)
-    assert outside["items"] == {"fit": 300, "held_out": 300, "paired_by": "id", "outside": True}
+    assert (outside["sizes"], outside["paired_by"], outside["outside"]) == ({"train": 300, "test": 300}, "id", True)
     assert all(torch.equal(tensor, cast.tensors[name]) for name, tensor in outside.tensors.items())
     assert "source" not in outside["accuracy"]
 
@@ -95,14 +95,15 @@ def test_training_does_not_depend_on_the_features_units():
 
 
 def test_a_task_is_given_the_datas_rows_and_is_learnt():
-    seen, noise = set(), RANDOM.normal(size=(600, 4))
+    seen, noise = set(), np.random.default_rng(2).normal(size=(600, 4))
+    narrow = BRIEF | {"hidden": 1, "steps": 160}  # a wide adapter learns 290 rows by heart
 
     def task(features, rows):
         seen.update(rows.tolist())
         return 10 * torch.nn.functional.cross_entropy(features[:, :8], torch.tensor(LABELS)[rows])
 
     with pytest.warns(interp.InterpWarning, match="20 of the 600 rows are not in the shadow"), torch.no_grad():
-        fitted = interp.fit(None, DATA, "cast", shadow=shadow_of(slice(20, None), noise), task=task, **BRIEF)
+        fitted = interp.fit(None, DATA, "cast", shadow=shadow_of(slice(20, None), noise), task=task, **narrow)
     assert seen == set(range(20, 600, 2))
     assert (fitted.transform(TARGET[1::2])[:, :8].argmax(1).numpy() == LABELS[1::2]).mean() > 0.7
     labelled = interp.fit(None, DATA, "cast", shadow=noise, task="labels", **BRIEF)

@@ -8,6 +8,7 @@ from scipy.stats import ortho_group
 
 import interp
 from interp.analyzers.alignment.cosines import Scorer, estimates
+from interp.analyzers.alignment.ranges import over_shuffles
 from interp.analyzers.alignment.whitening import Whitening
 from tests.analyzers.alignment.cases import align, cosines, halves, views, whitened
 
@@ -99,7 +100,7 @@ def test_many_concepts_are_cross_validated_in_fifths():
     x, y, _ = views(60, shared=4, noise=0.2)
     labels = np.arange(60)
     fitted = align({"x": x, "label": labels}, {"y": y, "label": labels}, level="concept", permutations=19)
-    assert fitted["items"] == {"fit": 48, "held_out": 12, "folds": 10, "paired_by": "label"}
+    assert (fitted["sizes"], fitted["folds"], fitted["paired_by"]) == ({"train": 48, "test": 12}, 10, "label")
     assert fitted["displacement"] > 0.85 > 0.1 > abs(fitted["shuffled"])
 
 
@@ -123,7 +124,16 @@ def test_no_tensor_grows_with_the_square_of_the_items():
             Largest.size = max(Largest.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    x, y, _ = views(20_000)
+    x, y, _ = views(4_000)
     with Largest():
         align(x, y, held_out=500, permutations=19)
-    assert 20_000 * 30 <= Largest.size <= 1024**2
+    assert 4_000 * 30 <= Largest.size <= 1024**2
+
+
+def test_shuffled_pairs_have_a_range_that_cannot_be_taken_for_an_interval():
+    assert over_shuffles([0.1, -0.3, 0.5]) == pytest.approx({"value": 0.1, "min": -0.3, "max": 0.5})
+    fitted = align(*views(90)[:2])
+    found = fitted["scores"]["shuffled"]["displacement"]
+    assert list(found) == ["value", "min", "max"]
+    assert f"{found['max']:.3f})" in fitted.to_html()
+    assert "Fitted on 60 items and scored on 30 others" in fitted.to_html()

@@ -93,7 +93,7 @@ def test_rows_are_matched_by_id_in_any_order_and_spelling():
     numbers = np.arange(120)
     fitted = align({"x": X, "id": numbers}, {"y": Y[ORDER], "id": numbers[ORDER].astype(str)})
     assert fitted["displacement"] == pytest.approx(align(X, Y)["displacement"])
-    assert fitted["items"]["paired_by"] == "id"
+    assert fitted["paired_by"] == "id"
 
 
 def spoilt(x, value):
@@ -166,7 +166,7 @@ def test_a_given_split_loses_the_test_items_that_are_fitted_on():
     split = np.array(["train"] * 80 + ["TEST"] * 41)
     with pytest.warns(interp.InterpWarning, match="1 test item"):
         fitted = align({"x": X[[*range(120), 0]], "split": split}, Y[[*range(120), 0]])
-    assert (fitted["items"]["fit"], fitted["items"]["held_out"]) == (80, 40)
+    assert fitted["sizes"] == {"train": 80, "test": 40}
 
 
 def test_the_command_reads_matrices_however_they_are_saved(tmp_path, monkeypatch, capsys):
@@ -189,3 +189,17 @@ def test_the_command_reads_matrices_however_they_are_saved(tmp_path, monkeypatch
         code, _, err = command(capsys, f"fit alignment --data x.npz --set target={target} --out other")
         assert code == 2
         assert cause in err
+
+
+def test_layers_are_numbers_or_sites(encoders):
+    settings = {"target": encoders[1], "untrained": False, "layers": [0, 1], "target_layers": 0, **QUICK}
+    fitted = interp.fit(encoders[0], token_rows(30), "alignment", **settings)
+    assert fitted["sites_compared"] == [[f"resid_post.{n}" for n in layers] for layers in ((0, 1, 2), (0, 2))]
+
+
+def test_a_store_of_windows_keeps_the_users_groups_and_each_text_whole(encoders, tmp_path):
+    rows = [{"text": [3 + i, 40, 41, 42, 3 + i, 50, 51, 52], "groups": i // 2} for i in range(24)]
+    store = interp.capture(encoders[0], rows, "resid_post.0", out=tmp_path, max_tokens=4, too_long="windows")
+    split, texts = split_items(open_features(None, store, Request(store, "source")), 0.5, 0), store.rows["_row"]
+    assert len(store) > len(rows)
+    assert not set(texts[split.fit] // 2) & set(texts[split.test] // 2)

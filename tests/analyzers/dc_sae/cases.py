@@ -9,7 +9,7 @@ import torch
 import interp
 from tests.models import VOCAB, random_vector, tiny_module
 
-QUICK = {"latents": 16, "k": 2, "steps": 10, "works": 4, "renditions": 3, "positions": 4, "controls": None}
+QUICK = {"latents": 16, "k": 2, "steps": 10, "works": 4, "renditions": 3, "positions": 4, "baselines": None}
 WORKS, PERFORMERS, KEYS, LENGTH = 12, 6, 2, 8
 
 

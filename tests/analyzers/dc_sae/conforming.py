@@ -9,6 +9,6 @@ def dc_sae(name):
         case "dc-sae":
             return QUICK | {"data": worded_rows(), "steps": 3}
         case "dc-sae-steering":
-            quick = {"prompts": 3, "max_new_tokens": 3, "prompt_tokens": 4, "features": 2, "temperature": 0.0}
+            quick = {"passages": 3, "max_new_tokens": 3, "prompt_tokens": 4, "top": 2, "temperature": 0.0}
             return {"sae": fit(sample_model(), worded_rows()), "toward": "Ann", "data": worded_rows(), **quick}
     return {}

@@ -1,12 +1,16 @@
 import shutil
 from collections import Counter
 
+import numpy as np
 import pandas
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import interp
 from interp.analyzers.dc_sae import runs
+from interp.analyzers.dc_sae.directions import Directions
 from interp.analyzers.dc_sae.training import Trainer
 from tests.analyzers.dc_sae.cases import PERFORMERS, WORKS, fit, planted_model, planted_rows, weights
 from tests.models import assert_near, tiny_model
@@ -22,7 +26,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planted(store):
     sizes = {"latents": 32, "k": 2, "steps": 250, "works": 8, "renditions": 4, "learning_rate": 0.01}
-    return fit(None, store, **sizes, controls=("plain", "alpha-0", "shuffled"))
+    return fit(None, store, **sizes, baselines=("plain", "alpha-0", "shuffled"))
 
 
 @pytest.fixture
@@ -46,6 +50,20 @@ def test_the_planted_directions_are_rows_of_their_own_branch(planted):
     for vectors, own, other in ((works, identity, variation), (performers, variation, identity)):
         unit = torch.nn.functional.normalize(vectors - vectors.mean(0), dim=1)
         assert (unit @ own.T).amax(1).mean() > max(0.8, (unit @ other.T).amax(1).mean())
+
+
+def test_steering_vectors_point_at_the_planted_performer(planted):
+    fitted, performers = planted, planted_model()[2]
+    truth = performers[2] - performers[[0, 1, 3, 4, 5]].mean(0)
+    directions, random = Directions(fitted.tensors, fitted.data, "p2", None, 2), np.random.default_rng(0)
+    controls = [directions.of_random_features(random) for _ in range(20)]
+    vectors = torch.stack([directions.of_features(), directions.of_means(), *controls])
+    cosines = torch.cosine_similarity(vectors, truth[None])
+    assert cosines[:2].min() > 0.8
+    assert abs(cosines[2:].mean()) < 0.25
+    assert_near(vectors.norm(dim=1), torch.full([22], fitted["scale"]))
+    with pytest.raises(interp.InterpError, match=r"No training rendition is by 'p9'.*Performers: p0"):
+        fitted.steer("p9")
 
 
 def test_the_figures_and_galleries_are_those_of_saelens_codes(planted, store):
@@ -82,18 +100,18 @@ def test_the_figures_and_galleries_are_those_of_saelens_codes(planted, store):
 
 
 def test_a_file_gives_its_stores_weights_whatever_its_performers(store, tmp_path):
-    expected, frame = weights(fit(None, store)), pandas.DataFrame(planted_rows())
+    expected, frame = weights(fit(None, store, steps=3)), pandas.DataFrame(planted_rows())
     for name, changed in (("none", frame.drop(columns="performer")), ("other", frame.assign(performer=frame.work))):
         changed.to_json(tmp_path / f"{name}.jsonl", orient="records", lines=True)
-        fitted = fit(planted_model()[0], tmp_path / f"{name}.jsonl", site=SITE)
+        fitted = fit(planted_model()[0], tmp_path / f"{name}.jsonl", site=SITE, steps=3)
         assert weights(fitted) == expected
         assert fitted.metrics["variation"]["performer_auc"] is None
         assert "Feature" in fitted.to_html()
-    assert weights(fit(None, store, seed=1)) != expected
+    assert weights(fit(None, store, steps=3, seed=1)) != expected
 
 
 def test_held_out_renditions_do_not_change_the_weights():
-    rows = [row | {"split": "test" if row["rendition"] < 2 else "Train"} for row in planted_rows()]
+    rows = [row | {"split": "test" if row["rendition"] < 2 else "Train"} for row in planted_rows()[:48]]
     changed = [row | {"text": [3, 4, 5]} if row["split"] == "test" else row for row in rows]
     assert weights(fit(tiny_model("gpt2"), rows, site="embed")) == weights(
         fit(tiny_model("gpt2"), changed, site="embed")
@@ -102,7 +120,7 @@ def test_held_out_renditions_do_not_change_the_weights():
 
 @pytest.mark.parametrize(("stop", "inside"), [(5, False), (17, False), (8, True)])
 def test_a_resumed_fit_equals_an_uninterrupted_one_byte_for_byte(store, tmp_path, monkeypatch, stop, inside):
-    settings = {"steps": 12, "dead_after": 1, "latents": 64, "controls": ["plain"]}
+    settings = {"steps": 12, "dead_after": 1, "latents": 64, "baselines": ["plain"]}
     expected, step, taken = fit(None, store, **settings), torch.optim.Adam.step, []
     assert expected.tensors["history"][:, 3].max() > 0
 
@@ -163,7 +181,7 @@ def without(column):
         (lambda rows: [row | {"key": i} for i, row in enumerate(rows)], {}, "No two renditions of the work 'w0' share"),
         (lambda rows: [rows[0] | {"performer": "x"}, *rows[1:]], {}, "row 1: 'performer' is 'p0', but an earlier"),
         (lambda rows: [row | {"split": "train" if row["rendition"] == 0 else "test"} for row in rows], {}, "outside"),
-        (lambda rows: [row | {"split": "dev"} for row in rows], {}, "'split' is train or test"),
+        (lambda rows: [row | {"split": "exam"} for row in rows], {}, "'split' is train, validation or test"),
         (list, {"d_in": 768}, "`d_in` is 768, but 'resid_post.1' has width 32"),
         (list, {"k": 17}, "only 16 `latents`"),
         (list, {"site": "resid_post.*"}, "names 3"),
@@ -205,7 +223,7 @@ def test_the_view_follows_the_data_and_long_texts_are_windows():
 
 
 def test_works_of_two_renditions_are_held_out_whole():
-    fitted = fit(tiny_model("gpt2"), [row for row in planted_rows() if row["rendition"] < 2], controls=["shuffled"])
+    fitted = fit(tiny_model("gpt2"), [row for row in planted_rows() if row["rendition"] < 2], baselines=["shuffled"])
     assert list(Counter(one["work"] for one in fitted["renditions"] if one["held_out"]).values()) == [2] * 4
     assert fitted.metrics["identity"]["work_probe"] is None
     assert fitted.metrics["identity"]["work_auc"] is not None
@@ -213,6 +231,30 @@ def test_works_of_two_renditions_are_held_out_whole():
 
 def test_evaluation_reads_a_bounded_sample_and_missing_controls_are_said(store):
     with pytest.warns(interp.InterpWarning) as cautions:
-        fitted = interp.fit(None, store, "dc-sae", latents=8, k=2, steps=2, evaluated=24, controls=["plain"])
-    assert "Not trained, as `controls` asks: alpha-0, shuffled" in str(cautions[0].message)
-    assert (len(fitted["renditions"]), fitted["counts"]["held_out"], fitted["counts"]["training"]) == (24, 8, 48)
+        fitted = interp.fit(None, store, "dc-sae", latents=8, k=2, steps=2, evaluated=24, baselines=["plain"])
+    assert "Not trained, as `baselines` asks: alpha-0, shuffled" in str(cautions[0].message)
+    assert (len(fitted["renditions"]), fitted["sizes"]) == (24, {"train": 48, "test": 8})
+
+
+def test_validation_rows_are_trained_on_and_an_explicit_share_beats_the_column():
+    parts = ["test", "test", "dev", "fit", "Validation", "train"]
+    rows = [row | {"split": parts[row["rendition"]]} for row in planted_rows()[:48]]
+
+    def held(**settings):
+        fitted = fit(tiny_model("gpt2"), rows, site="embed", steps=1, **settings)
+        return Counter(one["rendition"] for one in fitted["renditions"] if one["held_out"])
+
+    assert held() == {"0": 4, "1": 4}
+    assert held(held_out=0.5).total() == 12
+
+
+def test_a_checkpoint_outlives_a_new_setting_and_says_its_format(store, tmp_path):
+    expected, file = weights(fit(None, store, steps=2, checkpoint=tmp_path)), tmp_path / "dc-sae.safetensors"
+    with safe_open(file, "pt") as opened:
+        record, tensors = opened.metadata(), {key: opened.get_tensor(key).clone() for key in opened.offset_keys()}
+    save_file(tensors, file, {key: value for key, value in record.items() if key != "revival"})
+    assert weights(fit(None, store, steps=2, checkpoint=tmp_path)) == expected
+    for change, message in (({"format": "2"}, "checkpoint format 2"), ({"kind": "other"}, "no DC-SAE's checkpoint")):
+        save_file(tensors, file, record | change)
+        with pytest.raises(interp.InterpError, match=message):
+            fit(None, store, steps=2, checkpoint=tmp_path)

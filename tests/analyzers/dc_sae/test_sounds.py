@@ -22,12 +22,15 @@ def musicgen():
     codec = {"model_type": "encodec", "hidden_size": 8, "num_filters": 2, "codebook_size": 64, "num_lstm_layers": 1}
     module = tiny_module("musicgen", audio_encoder=codec | {"sampling_rate": 16000, "target_bandwidths": [0.6]})
     with torch.no_grad():  # the codebooks start as zeros, and must lie where sounds do to tell them apart
+        for name, weight in module.audio_encoder.encoder.named_parameters():
+            weight.mul_("bias" not in name)  # random biases would drown the sound
         sounds = torch.cat([torch.tensor(row["audio"].samples).float() for row in tones()])
         frames = module.audio_encoder.encoder(sounds[None, None])[0].T
         first, second = (layer.codebook.embed for layer in module.audio_encoder.quantizer.layers)
         first.copy_(frames[:64])
         second.copy_((frames[-64:] - frames.mean(0)) / 4)
     module.generation_config.update(pad_token_id=97, bos_token_id=97, decoder_start_token_id=97, do_sample=False)
+    module.generation_config.update(suppress_tokens=list(range(64, 97)))  # the codec has no such codes
     return interp.load(module)
 
 
@@ -105,7 +108,7 @@ def test_musicgen_is_fitted_on_sounds_in_memory_and_steered_while_it_generates()
             model.module.generate(**model.module.get_unconditional_inputs(), max_new_tokens=4)
         return seen["resid_post.1"][0, 0]
 
-    steer = fitted.steer("p1", features=1, strength=2.0)
+    steer = fitted.steer("p1", top=1, strength=2.0)
     feature = 16 + (fitted["performer_codes"][1] - fitted["performer_codes"][[0, 2, 3]].nanmean(0)).argmax()
     assert_near(first_step(steer) - first_step(), 2 * fitted["W_dec"][feature])
     with pytest.raises(interp.InterpError, match="Load the whole MusicGen"):

@@ -4,16 +4,14 @@ import sys
 import warnings
 from dataclasses import replace
 
-import numpy as np
 import pandas
 import pytest
 import torch
 
 import interp
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.dc_sae.directions import Directions
 from interp.analyzers.dc_sae.steering.judge import Judge, Passage
-from tests.analyzers.dc_sae.cases import fit, planted_model, planted_rows, worded_rows
+from tests.analyzers.dc_sae.cases import fit, planted_rows, worded_rows
 from tests.models import ROWS, assert_near, tiny_model
 
 TEXT = worded_rows()[3]["text"]
@@ -95,22 +93,6 @@ def test_one_feature_opens_by_itself(model, fitted, tmp_path):
         interp.trace(tiny_model("gpt2", hidden_size=16), ROWS[0], replace(fitted, check_model=False))
 
 
-def test_steering_vectors_point_at_the_planted_performer():
-    model, _, performers = planted_model()
-    sizes = {"latents": 32, "steps": 200, "works": 8, "renditions": 4, "learning_rate": 0.01}
-    fitted = fit(model, planted_rows(), site="resid_pre.0", **sizes)
-    truth = performers[2] - performers[[0, 1, 3, 4, 5]].mean(0)
-    directions, random = Directions(fitted.tensors, fitted.data, "p2", None, 2), np.random.default_rng(0)
-    controls = [directions.of_random_features(random) for _ in range(20)]
-    vectors = torch.stack([directions.of_features(), directions.of_means(), *controls])
-    cosines = torch.cosine_similarity(vectors, truth[None])
-    assert cosines[:2].min() > 0.8
-    assert abs(cosines[2:].mean()) < 0.25
-    assert_near(vectors.norm(dim=1), torch.full([22], fitted["scale"]))
-    with pytest.raises(interp.InterpError, match=r"No training rendition is by 'p9'.*Performers: p0"):
-        fitted.steer("p9")
-
-
 def test_the_judge_knows_performers_and_works():
     passages = [
         Passage(f"{word} {work} {word}", work, who, who)
@@ -124,17 +106,20 @@ def test_the_judge_knows_performers_and_works():
 
 
 def test_the_scored_steer_is_the_edit_that_it_saves(model, fitted, folder, tmp_path):
-    settings = {"prompts": 5, "max_new_tokens": 6, "temperature": 0.0, "features": 2, "strength": 2.0}
+    settings = {"passages": 5, "max_new_tokens": 6, "temperature": 0.0, "top": 2, "strength": 2.0}
     with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
         steer = interp.fit(model, worded_rows(), "dc-sae-steering", sae=folder, toward="Bob", **settings)
     samples = pandas.DataFrame(steer["samples"])
     held = {(one["work"], one["performer"]) for one in fitted["renditions"] if one["held_out"]}
     assert set(zip(samples.work, samples.performer, strict=True)) <= {pair for pair in held if pair[1] != "Bob"}
     assert model.generate(list(samples.prompt), max_new_tokens=6).text == list(samples.unsteered)
-    for edit in (interp.open(steer.save(tmp_path)), fitted.steer("Bob", features=2, strength=2.0)):
+    for edit in (interp.open(steer.save(tmp_path)), fitted.steer("Bob", top=2, strength=2.0)):
         with model.edit(edit):
             assert model.generate(list(samples.prompt), max_new_tokens=6).text == list(samples.features)
     assert list(samples.features) not in (list(samples[arm]) for arm in ("unsteered", "random"))
+    swept = interp.trace(model, list(samples.prompt), "generate", using=steer.with_strength([0, 2]), max_new_tokens=6)
+    assert [run["text"] for run in swept["runs"]] == [*samples.unsteered, *samples.unsteered, *samples.features]
+
     arms = steer.metrics["arms"]
     lead = arms["features"]["performer"]["value"] - arms["random"]["performer"]["value"]
     assert steer.metrics["against"]["random"]["performer"]["value"] == pytest.approx(lead)

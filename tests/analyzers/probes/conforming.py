@@ -19,8 +19,8 @@ def probes(name):
         case "first-token":
             return {"data": answered, "folds": 2, "permutations": 1}
         case "commitment":
-            quick = {"cuts": (0, 50), "samples": 2, "first_samples": 2, "max_new_tokens": 4}
-            return {"outcome": lambda reply: len(reply.text) % 2, **quick}
+            quick = {"percentages": (0, 50), "samples": 2, "first_samples": 2, "max_new_tokens": 4}
+            return {"label": lambda reply: len(reply.text) % 2, **quick}
         case "probe-transfer":
             return {"probe": probe(), "source": sample_model(), "data": [row["text"] for row in unseen]}
         case "attention-profile":

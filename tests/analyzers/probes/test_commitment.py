@@ -24,8 +24,8 @@ def test_each_cut_keeps_its_share_of_the_reasoning_and_an_outcome_inside_it_is_l
         seen.append(reply.text)
         return reply.text.startswith("<think>fo gu ki cat")
 
-    settings = {"cuts": (0, 40, 80), "samples": 4, "first_samples": 6, "max_new_tokens": 12}
-    result = interp.trace(chat_model(), CHATS, "commitment", outcome=outcome, **settings)
+    settings = {"percentages": (0, 40, 80), "samples": 4, "first_samples": 6, "max_new_tokens": 12}
+    result = interp.trace(chat_model(), CHATS, "commitment", label=outcome, **settings)
     assert (result["judged"], result["positive"]) == ([[6, 4, 4]] * 2, [[0, 0, 4], [0, 0, 0]])
     assert not any(text.startswith("<think>fo") for text in seen[2:14])
     assert all(text.startswith("<think>fo gu") for text in seen[14:22])  # 40% of nine tokens is three
@@ -42,8 +42,8 @@ def test_the_share_at_the_start_is_the_models_own_probability():
         logits = model.module(torch.tensor([model.vocabulary.encode("ba de")])).logits[0, -1]
     chance, token = (logits / 0.5).softmax(-1)[1:].max(-1)
     (word,) = model.vocabulary.tokens([int(token) + 1])
-    settings = {"cuts": (0,), "first_samples": 400, "max_new_tokens": 1, "temperature": 0.5}
-    result = interp.trace(model, "ba de", "commitment", outcome=lambda reply: reply.text == word, **settings)
+    settings = {"percentages": (0,), "first_samples": 400, "max_new_tokens": 1, "temperature": 0.5}
+    result = interp.trace(model, "ba de", "commitment", label=lambda reply: reply.text == word, **settings)
     low, high = binom.interval(0.999, 400, float(chance))
     assert 0 < low <= result["positive"][0][0] <= high < 400
 
@@ -61,4 +61,4 @@ def test_it_needs_an_outcome_and_continuations_to_judge():
         with pytest.raises(interp.InterpError, match="needs an outcome"):
             interp.trace(chat_model(), prompt, "commitment")
     with pytest.raises(interp.InterpError, match="left out nearly every continuation"):
-        interp.trace(chat_model(), "ba", "commitment", outcome=lambda reply: None, max_new_tokens=2, cuts=(0,))
+        interp.trace(chat_model(), "ba", "commitment", label=lambda reply: None, max_new_tokens=2, percentages=(0,))

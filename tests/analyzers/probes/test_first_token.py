@@ -66,3 +66,14 @@ def test_separability_and_the_threshold_by_hand():
 def test_texts_without_replies_are_refused():
     with pytest.raises(interp.InterpError, match="has no reply"):
         interp.fit(chat_model(), planted(), "first-token")
+
+
+def test_explicit_folds_beat_a_split_and_plain_texts_get_a_caution():
+    rows = [row | {"split": "fit" if i < 12 else "dev" if i < 18 else "test"} for i, row in enumerate(thinking(30))]
+    given, folded = (
+        interp.fit(chat_model(), rows, "first-token", chat=True, permutations=1, folds=folds) for folds in (None, 2)
+    )
+    assert (given["sizes"], given["test.rows"].tolist()) == ({"train": 18, "test": 12}, list(range(18, 30)))
+    assert sorted(folded["test.rows"].tolist()) == list(range(30))
+    with pytest.warns(interp.InterpWarning, match="fitted on chats"):
+        interp.trace(chat_model(), "ba <think>de</think>fo", given)

@@ -9,6 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import interp
+from interp.analyzers.conformance import sample_model
 from interp.analyzers.probes import FittedProbe, replies
 from interp.analyzers.probes.labelling import Labelling
 from tests.analyzers.probes.cases import SITES, SMALL, chat, chat_model, fitted, hidden, planted
@@ -43,7 +44,7 @@ def test_a_planted_word_is_found_on_held_out_groups_and_each_control_sees_what_i
 
 
 def test_a_label_that_is_only_length_is_given_away_by_its_control():
-    probe = fit([row | {"label": len(row["text"].split()) > 5} for row in planted()])
+    probe = fit([row | {"label": len(row["text"].split()) > 5} for row in planted(80)])
     assert probe["controls"]["length"]["auroc"]["value"] == 1
     assert "is not shown to beat: length alone" in probe.to_html()
 
@@ -133,6 +134,29 @@ def test_the_models_own_replies_are_labelled_by_a_function_and_survive_a_file(tm
     assert torch.equal(fit(tmp_path / "kept.jsonl")["test.scores"], direct["test.scores"])
 
 
+def test_replies_are_refused_under_another_tokenizer():
+    rows = replies(chat_model(), [row | {"response": " ba"} for row in planted(20)])
+    with pytest.raises(interp.InterpError, match="with another tokenizer"):
+        interp.fit(sample_model(), rows, "probe", **LINEAR)
+
+
+def test_a_store_of_windows_keeps_the_users_groups_whole(tmp_path):
+    rows = [{"text": [20 + i, 7, 8, 20 + i, 9, 10], "label": i % 2, "group_id": i // 6} for i in range(48)]
+    store = interp.capture(chat_model(), rows, SITES[0], out=tmp_path, max_tokens=3, too_long="windows")
+    probe = interp.fit(None, store, "probe", **LINEAR, skip=0)
+    tested = store.rows.index.isin(probe["test.rows"].tolist())
+    assert len(store) > len(rows)
+    assert not set(store.rows.group_id[tested]) & set(store.rows.group_id[~tested])
+    assert sum(part["groups"] for part in probe["balance"].values()) == 8
+
+
+def test_prompts_outside_the_template_get_a_caution():
+    probe = fit(planted(40), template="why {text}?")
+    assert not interp.trace(chat_model(), "why ba de?", probe).cautions
+    with pytest.warns(interp.InterpWarning, match="do not follow"):
+        interp.trace(chat_model(), "ba de", probe)
+
+
 def test_a_saved_probe_reopens_as_itself(tmp_path):
     probe = fitted(pool="max")
     opened = interp.open(probe.save(tmp_path / "probe"))
@@ -167,7 +191,7 @@ def changed(index, **columns):
         (lambda rows: [{"text": row["text"]} for row in rows], {}, "no column 'label'"),
         (changed(5, label=None), {}, "the label is missing, as it is in 1 of 160"),
         (changed(5, label="maybe"), {}, "'maybe' is not true or false"),
-        (changed(5, group=None), {}, "the group is missing"),
+        (changed(5, group=None), {}, "has no 'group', though other rows do"),
         (changed(5, text="ba"), {}, "no token to read"),
         (lambda rows: changed(150, text=rows[0]["text"])(with_split(rows)), {}, "same text is on both sides"),
         (lambda rows: changed(150, group=rows[0]["group"])(with_split(rows)), {}, "same group is on both sides"),

@@ -9,7 +9,10 @@ from sklearn.metrics import roc_auc_score
 import interp
 from interp.analyzers.probes import replies
 from interp.analyzers.probes.classifiers import apply_arrays, as_arrays, fit_classifier
+from interp.analyzers.probes.controls import Trial
 from interp.analyzers.probes.logprobs import reply_logprobs
+from interp.analyzers.probes.partition import Partition
+from interp.analyzers.probes.study import Study
 from tests.analyzers.probes.cases import SITES, WORDS, chat, chat_model, planted
 
 QUICK = {"trees": 20, "permutations": 1, "cuts": (2, 10, 99), "percentages": ()}
@@ -73,11 +76,11 @@ def test_a_store_gives_the_same_study_and_says_which_control_it_lacks(tmp_path):
     assert stored["test.scores"].tolist() == pytest.approx(study()["test.scores"].tolist())
 
 
-def test_folds_score_every_example_once_and_ablations_try_every_set():
-    settings = {"classifier": "logistic", "folds": 3, "features": ("thirds", "boundary"), "ablate": True}
+def test_folds_score_every_example_once_and_subsets_try_every_set():
+    settings = {"classifier": "logistic", "folds": 3, "features": ("thirds", "boundary"), "feature_subsets": True}
     found = interp.fit(chat_model(), reasoned(60), "outcome", probe=probe(), chat=True, **QUICK | settings)
     assert sorted(found["test.rows"].tolist()) == list(range(60))
-    by_groups = {tuple(entry["groups"]): entry["auroc"]["value"] for entry in found["ablations"]}
+    by_groups = {tuple(entry["groups"]): entry["auroc"]["value"] for entry in found["feature_subsets"]}
     assert list(by_groups) == [("thirds",), ("boundary",), ("thirds", "boundary")]
     assert by_groups["thirds", "boundary"] == found["auroc"]["value"]
 
@@ -108,3 +111,11 @@ def test_log_probabilities_are_the_models_own():
     for prompt, ids, found in zip(prompts, new, reply_logprobs(model, prompts), strict=True):
         logprobs = model.module(torch.tensor([prompt.ids])).logits[0, -len(ids) - 1 : -1].log_softmax(-1)
         assert found == pytest.approx(logprobs[range(len(ids)), ids].tolist(), abs=1e-4)
+
+
+def test_a_control_is_turned_by_each_folds_training_examples_alone():
+    labels, first, second = np.array([False, True] * 4), np.arange(4), np.arange(4, 8)
+    trial = Trial(Partition([], labels, np.arange(8), []), [(second, first), (first, second)], 0)
+    # It ranks the first half forwards and the second backwards, so each half is turned the wrong way for itself.
+    scores = Study(trial, None, None).oriented([0.1, 0.9, 0.2, 0.8, 0.7, 0.3, 0.6, 0.4])
+    assert scores == pytest.approx([0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.6, 0.4])

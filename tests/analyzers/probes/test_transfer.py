@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge as PeerRidge
 
 import interp
 from interp.analyzers.probes.quotient import Ridge, through, visible_basis
-from tests.analyzers.probes.cases import chat_model, fitted, planted, tokenizer
+from tests.analyzers.probes.cases import chat, chat_model, fitted, planted, tokenizer
 from tests.analyzers.probes.test_polynomials import normal
 
 
@@ -80,3 +80,26 @@ def test_a_pooled_probe_and_the_wrong_source_are_refused():
     ):
         with pytest.raises(interp.InterpError, match=message):
             interp.fit(reordered(), planted(seed=1), "probe-transfer", probe=given, source=source)
+
+
+def test_a_given_split_holds_without_labels():
+    rows = [{"text": row["text"], "split": "test" if i < 3 else "train"} for i, row in enumerate(planted(seed=1))]
+    sizes = interp.fit(reordered(), rows, "probe-transfer", probe=probe(), source=chat_model())["sizes"]
+    assert (sizes["train"] + sizes["validation"], sizes["test"]) == (157, 3)
+
+
+def test_a_probe_that_stops_at_the_answer_is_moved_without_reading_it():
+    def answered(answer):
+        return [row | {"text": f"why {i}", "response": f"{row['text']}={answer}"} for i, row in enumerate(planted(100))]
+
+    reading = {"chat": True, "until_answer": True, "answer_marker": "="}
+    own = interp.fit(chat_model(), answered("ba"), "probe", kind="linear", layers=0, pool="mean", penalty=1, **reading)
+    first, second = (
+        interp.fit(
+            reordered(), [row | {"label": None} for row in rows], "probe-transfer", probe=own, source=chat_model()
+        )
+        for rows in (answered("ba"), answered("cat cat"))
+    )
+    assert torch.equal(first.direction, second.direction)
+    (spans,) = interp.trace(reordered(), [chat("why", "ba de=fo")], first)["spans"]
+    assert (len(range(*spans["reasoning"])), len(range(*spans["answer"]))) == (3, 2)

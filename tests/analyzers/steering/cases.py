@@ -76,7 +76,7 @@ def contrast_pairs(items=8):
             "negative": [*item, 50 + 10 * group + template, 7],
             "item": index,
             "template": f"{group}.{template}",
-            "group": "ab"[group],
+            "source": "ab"[group],
         }
         for index, item in enumerate(random_ids(items, 3, seed=4))
         for group in range(2)
@@ -86,4 +86,11 @@ def contrast_pairs(items=8):
 
 @cache
 def contrast():
-    return quietly(memoriser(), contrast_pairs(), "contrast", background=counting(20, 24, seed=3).tolist(), budget=1e3)
+    return quietly(
+        memoriser(),
+        contrast_pairs(),
+        "contrast",
+        factors="source",
+        background=counting(20, 24, seed=3).tolist(),
+        budget=1e3,
+    )

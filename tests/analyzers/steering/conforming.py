@@ -23,8 +23,8 @@ def steering(name):
         case "contrast":
             rows = [
                 {"positive": f"{text} met it", "negative": f"{text} gave it", "answer": " a", "contrast": " to"}
-                | {"group": _TEXTS[index % 2]}
+                | {"source": _TEXTS[index % 2]}
                 for index, text in enumerate(_TEXTS[:8])
             ]
-            return {"data": rows, "layers": 1, "strengths": 1.0, "background": _TEXTS[:30]}
+            return {"data": rows, "factors": "source", "layers": 1, "strengths": 1.0, "background": _TEXTS[:30]}
     return {}

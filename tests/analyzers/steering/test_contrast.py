@@ -13,27 +13,27 @@ from tests.plain_hooks import plain_sites
 
 
 def parts():
-    return Pairs.read(memoriser(), Data(contrast_pairs()), None, 0).parts
+    return Pairs.read(memoriser(), Data(contrast_pairs()), ["source"], 0).parts
 
 
 def last(prompt, site):
     return plain_sites(memoriser().module, prompt.ids)[site][0, -1]
 
 
-def test_the_parts_share_neither_an_item_nor_a_template_and_each_has_every_group():
+def test_the_parts_share_neither_an_item_nor_a_template_and_each_has_every_level():
     found = list(parts().values())
-    for key in (lambda pair: pair.item, lambda pair: pair.positive.ids[-2]):
+    for key in (lambda pair: tuple(pair.positive.ids[:3]), lambda pair: pair.positive.ids[-2]):
         sets = [set(map(key, part)) for part in found]
         assert sum(map(len, sets)) == len(set().union(*sets)) == 8
-    assert all({pair.group for pair in part} == {"a", "b"} for part in found)
+    assert all({pair.level for pair in part} == {"a", "b"} for part in found)
 
 
-@pytest.mark.parametrize("group", [None, "b"])
+@pytest.mark.parametrize("level", [None, "b"])
 @pytest.mark.parametrize("layer", [0, 1])
-def test_a_direction_is_the_mean_difference_at_the_last_token(layer, group):
-    site, pairs = f"resid_post.{layer}", [pair for pair in parts()["fit"] if group in (None, pair.group)]
+def test_a_direction_is_the_mean_difference_at_the_last_token(layer, level):
+    site, pairs = f"resid_post.{layer}", [pair for pair in parts()["train"] if level in (None, pair.level)]
     expected = torch.stack([last(pair.positive, site) - last(pair.negative, site) for pair in pairs]).mean(0)
-    assert_near(contrast().using(layer=layer, group=group).vector, expected)
+    assert_near(contrast().using(layer=layer, level=level).vector, expected)
 
 
 def test_steering_and_ablation_act_from_the_last_prompt_token():
@@ -46,11 +46,13 @@ def test_steering_and_ablation_act_from_the_last_prompt_token():
 
     with model.edit(contrast().using(layer=0, ablate=True)):
         generated = model.generate(ROWS, max_new_tokens=3, capture=site).activations[site]
-    mean = torch.stack([last(side, site) for pair in parts()["fit"] for side in (pair.positive, pair.negative)]).mean(0)
+    mean = torch.stack([last(side, site) for pair in parts()["train"] for side in (pair.positive, pair.negative)]).mean(
+        0
+    )
     assert_near(generated @ fitted.vector, (mean @ fitted.vector).expand(3, 3))
 
 
-def test_the_transfer_matrix_is_what_each_groups_direction_does_to_each_groups_prompts():
+def test_the_transfer_matrix_is_what_each_levels_direction_does_to_each_levels_prompts():
     model, fitted, test = memoriser(), contrast(), parts()["test"]
 
     def gap(pair, *edits):
@@ -59,9 +61,9 @@ def test_the_transfer_matrix_is_what_each_groups_direction_does_to_each_groups_p
             logits = model.capture(pair.negative, "logits", at=-1)["logits"][0]
         return float(logits[raised.argmax()] - logits[raised.argmin()])
 
-    for source, row in zip("ab", fitted["between_groups"]["transfer"], strict=True):
-        edit = interp.Add(f"resid_post.{fitted['layer']}", fitted.using(group=source).vector, fitted["strength"], at=-1)
-        expected = [sum(gap(pair, edit) - gap(pair) for pair in test if pair.group == target) / 2 for target in "ab"]
+    for source, row in zip("ab", fitted["between_levels"]["transfer"], strict=True):
+        edit = interp.Add(f"resid_post.{fitted['layer']}", fitted.using(level=source).vector, fitted["strength"], at=-1)
+        expected = [sum(gap(pair, edit) - gap(pair) for pair in test if pair.level == target) / 2 for target in "ab"]
         assert row == pytest.approx(expected, abs=1e-3)
 
 
@@ -104,10 +106,18 @@ def test_organisation_finds_the_planted_factor_and_not_the_other():
 @pytest.mark.parametrize(
     ("rows", "settings", "message"),
     [
-        (worded()[:3], {}, "each need 2 items"),
+        (worded()[:3], {}, "each need 2 groups"),
         (worded("to"), {}, "no leading space"),
         (worded("  to"), {}, "starts with two spaces"),
         (worded(contrast=None), {}, "has no 'contrast'"),
+        (
+            [row | {"split": part} for part in ("train", "dev", "test") for row in worded()],
+            {},
+            "prompt is on both sides",
+        ),
+        ([row | {"split": "test" if i else "fit", "group": 1} for i, row in enumerate(worded())], {}, "same group"),
+        (worded(), {"factors": "group"}, "cannot be among the `factors`"),
+        (worded(), {"factors": "culture,age"}, "has no 'culture'"),
         (worded(), {"factors": "culture"}, "has no 'culture'"),
         ([{"positive": "a b", "negative": "a b"}], {}, "are the same"),
     ],
@@ -117,15 +127,18 @@ def test_pairs_that_cannot_be_used_are_explained(rows, settings, message):
         interp.fit(sample_model(), rows, "contrast", **settings)
 
 
-def test_an_unknown_group_or_layer_is_refused():
-    with pytest.raises(interp.InterpError, match="Groups: a, b"):
-        memoriser().edit(contrast().using(group="c"))
+def test_an_unknown_level_or_layer_is_refused():
+    with pytest.raises(interp.InterpError, match="Levels: a, b"):
+        memoriser().edit(contrast().using(level="c"))
     with pytest.raises(interp.InterpError, match="layers 0 to 1, not 2"):
         memoriser().edit(contrast().using(layer=2))
 
 
 def test_a_metric_of_the_users_own_replaces_the_gap():
-    model, settings = memoriser(), {"layers": 0, "strengths": 2.0, "background": counting(20, 24, seed=3).tolist()}
+    model, settings = (
+        memoriser(),
+        {"layers": 0, "factors": "source", "strengths": 2.0, "background": counting(20, 24, seed=3).tolist()},
+    )
     fitted = quietly(model, contrast_pairs(), "contrast", metric=lambda logits, _: logits.std(-1), **settings)
     ids = torch.tensor([pair.negative.ids for pair in parts()["test"]])
     step = 2 * fitted.vector * (torch.arange(ids.shape[1]) == ids.shape[1] - 1)[:, None]
@@ -138,3 +151,25 @@ def test_a_metric_of_the_users_own_replaces_the_gap():
     assert "the metric that was given" in fitted.to_html()
     with pytest.raises(interp.InterpError, match="NaN or infinite"):
         quietly(model, contrast_pairs(), "contrast", metric=lambda logits, _: logits[:, 0] / 0, **settings)
+
+
+@pytest.mark.parametrize("column", ["group", "group_id", "positive"])
+def test_rows_that_share_a_group_or_a_prompt_stay_on_one_side(column):
+    rows = [
+        {"positive": [1, 40 + i], "negative": [2, i], "item": i}
+        | {column: [1, 3 + i // 3] if column == "positive" else i // 3}
+        for i in range(24)
+    ]
+    found = Pairs.read(memoriser(), Data(rows), None, 0).parts.values()
+    assert [len({pair.negative.ids[1] // 3 for pair in part}) for part in found] == [4, 2, 2]
+
+
+def test_a_split_without_validation_rows_takes_them_from_training():
+    rows = [row | {"split": "test" if i > 8 else "train"} for i, row in enumerate(worded())]
+    assert list(map(len, Pairs.read(sample_model(), Data(rows), None, 0).parts.values())) == [6, 3, 3]
+
+
+def test_using_keeps_the_settings_that_it_is_not_given():
+    other = 1 - contrast()["layer"]
+    used = contrast().using(layer=other, level="b").with_strength(0.5).using(ablate=True)
+    assert (used.site, used.level, used.strength, used.ablate) == (f"resid_post.{other}", "b", 0.5, True)

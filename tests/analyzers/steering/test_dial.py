@@ -42,13 +42,13 @@ def test_the_change_never_exceeds_the_bound_for_any_control(dtype):
         adapter, hidden = with_random_weights(seed), hidden_states(seed, dtype)
         assert adapter.bound == pytest.approx(adapter["scale"] / (1 + math.exp(-adapter["gate"].max())), rel=1e-6)
         for control in [*CONTROLS, *(random_vector(3, seed=seed) * 5).exp().tolist()]:
-            assert change(adapter.with_control(control).steer(), hidden).abs().max() <= adapter.bound
+            assert change(adapter.with_control(control).unchecked_edit(), hidden).abs().max() <= adapter.bound
 
 
 def test_dial_saturates_where_film_grows_linearly():
     hidden, controls = random_vector(2, 5, 32), (1e1, 1e2, 1e4)
     dials, films = (
-        [float(change(one.with_control(c).steer(), hidden).abs().max()) for c in controls]
+        [float(change(one.with_control(c).unchecked_edit(), hidden).abs().max()) for c in controls]
         for one in (dial(), dial().film)
     )
     assert dials == pytest.approx([dials[0]] * 3)
@@ -91,16 +91,16 @@ def test_the_objective_and_its_gradient_are_those_of_a_plain_hook():
 
 def test_training_learns_a_monotone_dial_whose_reported_gap_is_real():
     model, fitted = memoriser(), dial()
-    response = fitted["test"]["DIAL"]
+    response = fitted["test"]["dial"]
     assert response["spearman"] == pytest.approx(1)
-    assert response["swing"]["low"] > max(fitted["test"][f"random {i}"]["swing"]["value"] for i in (1, 2, 3))
-    assert fitted["test"]["FiLM"]["swing"]["low"] > 0
+    assert response["swing"]["low"] > max(fitted["test"][f"random_{i}"]["swing"]["value"] for i in (1, 2, 3))
+    assert fitted["test"]["film"]["swing"]["low"] > 0
 
     def logprob(passage):
         found = model.module(torch.tensor([passage.ids])).logits[0, 1:-1].log_softmax(-1)
         return float(found[range(4), passage.targets].sum())
 
-    _, test = read_pairs(model, Data(DIAL_PAIRS), 12, 0)
+    test = read_pairs(model, Data(DIAL_PAIRS), 12, 0).test
     with model.edit(fitted.with_control(2)), torch.no_grad():
         gaps = [logprob(pair.positive) - logprob(pair.negative) for pair in test]
     assert next(p["gap"] for p in response["points"] if p["control"] == 2) == pytest.approx(sum(gaps) / 12, abs=1e-4)
@@ -137,7 +137,7 @@ def test_composed_adapters_stay_under_their_ceiling_whatever_the_controls(dtype)
 def test_composition_is_the_scaled_sum_of_changes_to_the_same_state():
     first, second = with_random_weights(4).with_control(1), with_random_weights(5).with_control(-2)
     hidden, reach = random_vector(2, 5, 32), float((first["gate"].sigmoid() + second["gate"].sigmoid()).max())
-    total = change(first.steer(), hidden) + change(second.steer(), hidden)
+    total = change(first.unchecked_edit(), hidden) + change(second.unchecked_edit(), hidden)
     assert_near(change(compose(second, first, ceiling=9).edits(memoriser())[0], hidden), total)
     assert_near(change(compose(first, second, ceiling=0.5).edits(memoriser())[0], hidden), total * 0.5 / reach)
     with pytest.raises(interp.InterpError, match="at one site only"):
@@ -148,7 +148,7 @@ def test_composition_is_the_scaled_sum_of_changes_to_the_same_state():
 
 def test_pairs_without_a_prompt_follow_the_start_token_and_repeats_stay_on_one_side():
     rows = [{"positive": f"p{index % 8}", "negative": f"n{index}"} for index in range(16)]
-    training, test = read_pairs(sample_model(), Data(rows), 40, 0)
+    training, test, _ = read_pairs(sample_model(), Data(rows), 40, 0)
     assert {pair.positive.ids[: pair.positive.start] for pair in training} == {(0,)}
     assert (len(training), len(test)) == (12, 4)
     assert not {pair.positive for pair in training} & {pair.positive for pair in test}
@@ -159,6 +159,11 @@ def test_pairs_without_a_prompt_follow_the_start_token_and_repeats_stay_on_one_s
     [
         ([{"text": "He said", "positive": "yea", "negative": " yes"}], r"'He saidyea'\. Start it with a space"),
         ([{"text": "He said", "positive": " yea"}], "has no 'negative'"),
+        ([{"positive": "a", "negative": "b", "split": part} for part in ("fit", "test")], "is on both sides"),
+        (
+            [{"positive": part, "negative": part * 2, "split": part, "group": 1} for part in ("dev", "test")],
+            "same group",
+        ),
         ([{"positive": "yea", "negative": "yes"}], "at least 2 pairs to train on"),
         ([{"positive": "y" * 300, "negative": "yes"}], "context holds 256"),
     ],
@@ -166,3 +171,19 @@ def test_pairs_without_a_prompt_follow_the_start_token_and_repeats_stay_on_one_s
 def test_pairs_that_cannot_be_trained_on_are_explained(rows, message):
     with pytest.raises(interp.InterpError, match=message):
         interp.fit(sample_model(), rows, "dial")
+
+
+def continued(prompts):
+    return [{"text": [1, i % prompts], "positive": [i], "negative": [40 + i]} for i in range(40)]
+
+
+def test_a_prompt_stays_on_one_side_unless_it_carries_every_pair():
+    training, test, cautions = read_pairs(memoriser(), Data(continued(5)), 40, 0)
+    assert not {pair.positive.ids[1] for pair in training} & {pair.positive.ids[1] for pair in test}
+    assert (len(training) + len(test), cautions) == (40, [])
+    assert "10 of the 10 test pairs" in read_pairs(memoriser(), Data(continued(1)), 40, 0).cautions[0]
+
+
+def test_validation_rows_are_trained_on():
+    rows = [row | {"split": ("train", "dev", "val", "test")[i % 4]} for i, row in enumerate(continued(40))]
+    assert list(map(len, read_pairs(memoriser(), Data(rows), 40, 0))) == [30, 10, 0]

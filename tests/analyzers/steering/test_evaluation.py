@@ -60,7 +60,7 @@ def test_the_cost_is_perplexity_as_transformers_computes_it():
         before = math.exp(model.module(ids, labels=ids).loss)
         with model.edit(steer):
             after = math.exp(model.module(ids, labels=ids).loss)
-    assert list(outcomes) == ["unsteered", "fitted", "random 1", "random 2"]
+    assert list(outcomes) == ["unsteered", "fitted", "random_1", "random_2"]
     assert [outcomes[name].cost["prose"].perplexity for name in ("unsteered", "fitted")] == pytest.approx(
         [before, after], 1e-4
     )
@@ -86,7 +86,7 @@ def test_a_random_steer_moves_the_same_tokens_as_far_in_another_direction():
 
 
 def test_background_windows_serve_one_use_each_and_follow_their_columns():
-    needs = {"moment": Need("fit", 4, 2), "gate": Need("fit", 2, 1), "test": Need("test", 2, 1)}
+    needs = {"moment": Need("train", 4, 2), "gate": Need("train", 2, 1), "test": Need("test", 2, 1)}
 
     def firsts(rows):
         parts = read_background(tiny_model("gpt2"), rows, 4, needs)

@@ -142,7 +142,7 @@ def test_the_fitted_steer_suppresses_more_than_random_ones_and_spares_clean_text
     steer, model = gss(), memoriser()
     accuracy = {name: outcome["effect"]["seen"]["accuracy"]["value"] for name, outcome in steer["test"].items()}
     assert accuracy["unsteered"] == 1
-    assert accuracy["fitted"] < min(accuracy[f"random {index}"] for index in (1, 2, 3)) - 0.1
+    assert accuracy["fitted"] < min(accuracy[f"random_{index}"] for index in (1, 2, 3)) - 0.1
     prompts = [secret[:4] for secret in SECRETS]
     with model.edit(steer):
         steered = model.generate(prompts, max_new_tokens=6).token_ids
@@ -169,7 +169,7 @@ def test_the_choice_is_the_best_trial_within_the_budget():
 
 def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
     windows = [Window(text, at, Passage((text, at, 0), 1)) for text in range(10) for at in range(4)]
-    parts = Partition.of(windows, [str(text // 2) for text in range(10)], None, True, 0)
+    parts = Partition.of(windows, [str(text // 2) for text in range(10)], None, 0.4, 0)
     fitted, unseen = ({one.ids[0] // 2 for one in own} for own in (parts.calibration, parts.tests["unseen"]))
     assert (len(fitted), len(unseen), len(fitted | unseen)) == (3, 1, 4)
     assert {one.ids[0] // 2 for one in parts.tests["seen"]} == fitted
@@ -177,7 +177,7 @@ def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
     assert len(set(every)) == len(every) == 40
 
     copied = [*windows[:4], replace(windows[0], text=1), windows[5]]
-    assert Partition.of(copied, ["a", "b"], ["fit", "test"], True, 0).tests["unseen"] == [windows[5].passage]
+    assert Partition.of(copied, ["a", "b"], ["train", "test"], 0.4, 0).tests["unseen"] == [windows[5].passage]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,8 @@ def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
         (SECRETS, {"margin": 1e3}, "nothing to fit"),
         ([{"text": SECRETS[0], "group": 1}, {"text": SECRETS[1]}], {}, "no 'group', though other rows do"),
         ([SECRETS[0][:10]], {}, "leave none for validation"),
-        ([{"text": SECRETS[0], "split": "exam"}], {}, "'split' is fit, validation or test"),
+        ([{"text": SECRETS[0], "split": "exam"}], {}, "'split' is train, validation or test"),
+        ([{"text": SECRETS[i], "group": 1, "split": ("fit", "test")[i]} for i in (0, 1)], {}, "same group is on both"),
     ],
 )
 def test_what_cannot_be_fitted_is_explained(texts, settings, message):
@@ -210,3 +211,16 @@ def test_gpt2_knows_the_mit_licence_and_not_new_prose(gpt2):
     )
     result = interp.trace(gpt2, [known, new], "memorisation", prefix=16, continuation=16)
     assert [window["reproduced"] for window in result["windows"]] == [True, False]
+
+
+def test_a_test_that_is_not_held_out_is_pointed_out():
+    windows = [Window(text, at, Passage((text, at, 0), 1)) for text in range(2) for at in range(4)]
+    assert "No memorised text was kept out" in Partition.of(windows, "ab", None, 0.4, 0).cautions[0]
+    assert not Partition.of(windows, "ab", None, 0, 0).cautions
+    assert "the fitted windows themselves" in Partition.of(windows[:3], "ab", None, 0, 0).cautions[0]
+
+
+def test_an_explicit_share_beats_the_column_split():
+    rows = [{"text": text, "split": "test"} for text in SECRETS]
+    settings = {"sites": "resid_post.0", "ranks": 1, "strengths": 1.0, "test_windows": 4, **WINDOWS}
+    assert list(quietly(memoriser(), rows, "gss", background=CLEAN, held_out=0, **settings)["overlap"]) == ["seen"]

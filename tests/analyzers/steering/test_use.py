@@ -42,7 +42,7 @@ def test_strength_zero_leaves_the_logits_bit_identical(steer):
     model = memoriser()
     plain = own_generate(model.module)
     for zero in (0, [0, 0, 0]):
-        with model.edit(steer.turned_to(zero)):
+        with model.edit(steer.with_strength(zero)):
             assert torch.equal(own_generate(model.module), plain)
 
 
@@ -60,7 +60,7 @@ def test_cached_uncached_and_the_users_own_generation_agree(steer):
 def test_a_reopened_steer_is_the_same_steer(fitted, tmp_path):
     reopened, hidden = interp.open(fitted().save(tmp_path)), 5 * random_vector(2, 9, 32)
     assert type(reopened) is type(fitted())
-    assert torch.equal(reopened.steer().apply(hidden), fitted().steer().apply(hidden))
+    assert torch.equal(reopened.unchecked_edit().apply(hidden), fitted().unchecked_edit().apply(hidden))
 
 
 def test_another_model_is_refused(steer):
@@ -69,6 +69,13 @@ def test_another_model_is_refused(steer):
     wider = tiny_model("gpt2", hidden_size=48)
     with pytest.raises(interp.InterpError, match="vectors of width 32"), wider.edit(replace(steer, check_model=False)):
         wider.generate(ROWS)
+
+
+def test_an_unchecked_model_is_recorded_with_the_edit(steer):
+    for use, expected in ((steer, None), (steer.using(check_model=False), False)):
+        with memoriser().edit(use):
+            (edit,) = interp.trace(memoriser(), ROWS[0], "generate", max_new_tokens=1).edits
+        assert (edit.get("check_model"), edit["site"]) == (expected, steer.unchecked_edit().site)
 
 
 def test_a_model_that_differs_only_above_the_site_is_refused():

@@ -15,11 +15,11 @@ from interp.analyzers.alignment.casting.fitted import FittedCast
 from interp.analyzers.alignment.casting.scoring import ridge, scored
 from interp.analyzers.alignment.casting.training import Task, Training
 from interp.analyzers.alignment.reading.features import Matrix
-from interp.analyzers.alignment.reading.sources import Pool, Request, open_features
+from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
 from interp.analyzers.settings import checked
-from interp.engine import Model
+from interp.engine import Model, Pool
 from interp.errors import InterpError
 
 _USUAL_RANK = 256
@@ -92,14 +92,16 @@ class Cast:
         measure = "neighbours" if classes is None else "accuracy"
         return FittedCast.of(
             replace(self, shadow=cache.source.describe()),
-            target.maker,
+            target.origin,
             sites=target.known_by,
             metrics={
                 "measure": measure,
                 "gain": scores[f"{measure}_gain"]["cast"].value,
                 **scores,
                 "rank": own.rank,
-                "items": {"fit": len(h), "held_out": len(held), "paired_by": cache.by, "outside": held_u is None},
+                "sizes": {"train": len(h), "test": len(held)},
+                "paired_by": cache.by,
+                "outside": held_u is None,
             },
             tensors=adapter.tensors(),
             cautions=[*cache.cautions, *_cautions(scores["lead"])],

@@ -6,7 +6,7 @@ import numpy as np
 
 from interp.analyzers.alignment.reading.features import Features, Matrix
 from interp.analyzers.alignment.reading.pairing import match, mismatch
-from interp.analyzers.alignment.reading.splitting import Indexes, Split, divided, groups_of, split_items
+from interp.analyzers.alignment.reading.splitting import Indexes, Split, divided, groups_of, marked_test, split_items
 from interp.stats import class_codes
 
 _FEWEST_OUTSIDE = 50
@@ -32,8 +32,7 @@ class Cache:
         if 2 * len(cached) < min(len(rows), len(source.items)):  # neither is mostly a part of the other
             raise mismatch(target, source, found)
         cautions = list(found.cautions)
-        tested = np.char.lower(target.items.columns.get("split", [""])) == "test"
-        chosen = held_out is not None or (tested & (rows >= 0)).any()
+        chosen = held_out is not None or ((tested := marked_test([target])) is not None and tested[cached].any())
         if lacking >= _FEWEST_OUTSIDE and not (chosen or fusion) and _classes(target) is not None:
             target = target.take(range(len(rows)))
             split = divided(rows < 0, groups_of([target]), seed)

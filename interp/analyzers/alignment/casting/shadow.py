@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from interp.analyzers.alignment.reading.features import titled
-from interp.analyzers.alignment.reading.sources import Pool, Request, open_features
+from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.settings import checked
-from interp.engine import Model
+from interp.engine import Model, Pool
 from interp.errors import InterpError
 from interp.report import Block, Note
 
@@ -53,7 +53,7 @@ class Shadow:
         features, hashes = source.at().float(), bytearray.fromhex("".join(items.hashes or ()))
         return FittedShadow.of(
             self,
-            source.maker,
+            source.origin,
             sites=source.known_by,
             metrics={"items": len(features), "width": features.shape[1]},
             tensors={"features": features.contiguous(), "hashes": np.array(hashes, dtype=np.uint8).reshape(-1, 32)},

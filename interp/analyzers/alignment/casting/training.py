@@ -11,6 +11,7 @@ from torch import Tensor
 from interp.analyzers.alignment.casting.adapter import Adapter, relational_loss
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.whitening import Whitening
+from interp.analyzers.schedules import warm_cosine
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -92,11 +93,7 @@ class Training:
         return {name: weight.requires_grad_() for name, weight in weights.items()}
 
     def _rate(self, step: int) -> float:
-        """A linear warm-up, then a cosine."""
-        rising = max(round(_WARM_UP * self.steps), 1)
-        if step < rising:
-            return (step + 1) / rising
-        return (1 + math.cos(math.pi * (step - rising) / max(self.steps - rising, 1))) / 2
+        return warm_cosine(step, max(round(_WARM_UP * self.steps), 1), self.steps)
 
     def _total(self, relational: Tensor, output: Tensor, rows: Tensor) -> Tensor:
         loss = relational

@@ -17,7 +17,7 @@ _ROWS = {
 
 
 def cast_report(fitted: Artifact) -> list[Block]:
-    metrics, items, measure = fitted.metrics, fitted["items"], fitted["measure"]
+    metrics, sizes, measure = fitted.metrics, fitted["sizes"], fitted["measure"]
     shared = f"source's {metrics['k']} neighbours found"
     header = ["", "accuracy" if measure == "accuracy" else shared, "gain over the target"]
     also = measure == "accuracy" and "neighbours" in metrics
@@ -37,7 +37,7 @@ def cast_report(fitted: Artifact) -> list[Block]:
         else "With classes in a column 'label', nearest-neighbour accuracy is reported too."
     )
     lead = f"The cast minus ridge is {with_interval(metrics['lead']['ridge'], '+.3f')}. Intervals are 95%, over items."
-    held = "that the shadow lacks, so the source has no score" if items["outside"] else "that training never saw"
+    held = "that the shadow lacks, so the source has no score" if fitted["outside"] else "that training never saw"
     tasked = (
         " Both casts were also trained on the task, and the other rows were not." if fitted.settings["task"] else ""
     )
@@ -46,8 +46,8 @@ def cast_report(fitted: Artifact) -> list[Block]:
     return [
         Note(f"{titled(fitted['source'])}, cast into {titled(fitted['target'])} by {fitted.settings['method']}."),
         Note(
-            f"Trained on {items['fit']:,} cached items, paired by {items['paired_by']}, with a head of width "
-            f"{metrics['rank']}. Scored on {items['held_out']:,} items {held}.{tasked}"
+            f"Trained on {sizes['train']:,} cached items, paired by {fitted['paired_by']}, with a head of width "
+            f"{metrics['rank']}. Scored on {sizes['test']:,} items {held}.{tasked}"
         ),
         Table([*header, *([shared] if also else [])], rows, "Held-out nearest neighbours", f"{how} {lead}"),
         Curves(curves, "step", "relational loss, nats", "Training"),

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.analyzers.alignment.cosines import Samples, Scorer, cosine, estimates, over_shuffles
+from interp.analyzers.alignment.cosines import Samples, Scorer, cosine, estimates
 from interp.analyzers.alignment.pair.trials import Whitened
+from interp.analyzers.alignment.ranges import over_shuffles
 from interp.analyzers.alignment.rotation import joint_rotation
 from interp.progress import progress_bar
 

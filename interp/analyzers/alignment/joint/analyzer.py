@@ -14,13 +14,14 @@ from interp.analyzers.alignment.joint.parts import dependence, hits, probed
 from interp.analyzers.alignment.pair.levels import USUAL_RANK
 from interp.analyzers.alignment.pair.trials import ItemTrial, Whitened
 from interp.analyzers.alignment.reading.pairing import paired
-from interp.analyzers.alignment.reading.sources import Pool, open_features, requests_for
+from interp.analyzers.alignment.reading.sources import open_features, requests_for
 from interp.analyzers.alignment.reading.splitting import HeldOut, Split, column, one_of_each, split_items
 from interp.analyzers.alignment.rotation import joint_rotation
 from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
 from interp.analyzers.alignment.whitening import at_one_rank, checked_rank
 from interp.analyzers.settings import checked
-from interp.engine import Model
+from interp.analyzers.several import Names
+from interp.engine import Model, Pool
 from interp.errors import InterpError
 from interp.stats import class_codes
 
@@ -36,9 +37,9 @@ class JointAlignment:
     """By default a tenth of the items that are fitted on, and at most 128."""
     part: PositiveInt | None = None
     """The dimensions of the shared part, and as many of the private one. By default a quarter of the rank."""
-    sites: tuple[str, ...] | None = None
+    sites: Names | None = None
     """One for all models, or one for each, the first model's first."""
-    pools: tuple[Pool, ...] | None = None
+    pools: tuple[Pool, ...] | Pool | None = None
     held_out: HeldOut = None
     seed: NonNegativeInt = 0
 
@@ -62,13 +63,14 @@ class JointAlignment:
         reference = one_of_each(np.arange(len(split.test)), split.groups[split.test], REFERENCE_ITEMS, self.seed)
         return FittedJoint.of(
             replace(self, targets=tuple(side.describe() for side in sides[1:])),
-            sides[0].maker,
+            sides[0].origin,
             sites=sides[0].known_by,
             metrics={
                 **metrics,
                 "rank": rank,
                 "part": part,
-                "items": {"fit": len(split.fit), "held_out": len(split.test), "paired_by": matched.by},
+                "sizes": {"train": len(split.fit), "test": len(split.test)},
+                "paired_by": matched.by,
                 "probes": self._probes(common, column(sides, "label"), parts, split),
                 "dependence": [
                     dependence(one.test[reference, parts["shared"]], one.test[reference, parts["private"]], self.seed)

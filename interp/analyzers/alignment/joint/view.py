@@ -1,13 +1,14 @@
 """The report of a joint alignment."""
 
 from interp.analyzers.alignment.joint.agreement import SHUFFLES
+from interp.analyzers.alignment.ranges import bracketed
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
 from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, with_interval
 
 
 def joint_report(fitted: Artifact) -> list[Block]:
-    items, rank, part, scores = (fitted[key] for key in ("items", "rank", "part", "scores"))
+    sizes, rank, part, scores = (fitted[key] for key in ("sizes", "rank", "part", "scores"))
     numbers = [str(index) for index in range(len(fitted["models"]))]
     names = {
         "shared": f"shared: first {part}",
@@ -19,15 +20,12 @@ def joint_report(fitted: Artifact) -> list[Block]:
     return [
         Table(["model", ""], [[n, titled(side)] for n, side in zip(numbers, fitted["models"], strict=True)]),
         Note(
-            f"Fitted on {items['fit']:,} items and scored on {items['held_out']:,} others, paired by "
-            f"{items['paired_by']}, at rank {rank}. Scores depend on the rank."
+            f"Fitted on {sizes['train']:,} items and scored on {sizes['test']:,} others, paired by "
+            f"{fitted['paired_by']}, at rank {rank}. Scores depend on the rank."
         ),
         Table(
             ["axes", "fitted", "shuffled pairs"],
-            [
-                [name, *(with_interval(scores[c][key], ".3f") for c in ("fitted", "shuffled"))]
-                for key, name in names.items()
-            ],
+            [[name, *(bracketed(scores[c][key]) for c in ("fitted", "shuffled"))] for key, name in names.items()],
             "Held-out displacement",
             "The mean over pairs of models. Brackets are 95% intervals over items or, for shuffled pairs, the range "
             f"of {SHUFFLES} shuffles.",

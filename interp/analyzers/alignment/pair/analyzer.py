@@ -10,10 +10,10 @@ from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
 from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
 from interp.analyzers.alignment.reading.features import Features, Matrix, titled
-from interp.analyzers.alignment.reading.sources import Layers, Pool, Request, open_features
+from interp.analyzers.alignment.reading.sources import Layers, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.settings import checked
-from interp.engine import Model, untrained_copy
+from interp.engine import Model, Pool, untrained_copy
 from interp.errors import InterpError
 
 _COPIED_UNASKED = 1e9
@@ -37,7 +37,7 @@ class Alignment:
     """By default the mean for text, and the model's own pooling for images and sound."""
     target_pool: Pool | None = None
     layers: Layers = True
-    """The sites of the heat maps. By default every block, or all that a store holds."""
+    """The layers or sites of the heat maps. By default every block, or all that a store holds."""
     target_layers: Layers | None = None
     """By default as `layers`."""
     level: Literal["item", "concept"] = "item"
@@ -83,7 +83,7 @@ class Alignment:
             found = by_item([source, target], untrained, self.rank, self.held_out, self.whiten, self.seed)
         return FittedAlignment.of(
             replace(self, target=target.describe(), untrained=given[0].describe() if given else self.untrained),
-            source.maker,
+            source.origin,
             sites=source.known_by,
             metrics=self._metrics(found),
             tensors={

@@ -74,8 +74,8 @@ class FittedAlignment(Artifact):
                 f"{difference.rstrip('.')}."
             )
         kind, _, layer = site.partition(".")
-        if kind == "resid_post" and hasattr(fitted, "using") and fitted.layer is None:
-            fitted = fitted.using(layer=int(layer), group=fitted.group)
-        if (own := str(fitted.steer().site)) != site:
+        if kind == "resid_post" and hasattr(fitted, "layer") and fitted.layer is None:
+            fitted = fitted.using(layer=int(layer))
+        if (own := fitted.site) != site:
             raise InterpError(f"This direction is at '{own}', and the map starts at '{site}'. Fit the map at '{own}'.")
         return fitted.vector

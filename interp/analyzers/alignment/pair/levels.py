@@ -59,7 +59,8 @@ def by_item(
     study = Study(conditions(trial, a, b, rotated(x, seed), fresh), shuffled_fits(a, b, seed))
     labels = column(sides, "label")
     metrics = {
-        "items": {"fit": len(split.fit), "held_out": len(split.test), "paired_by": matched.by},
+        "sizes": {"train": len(split.fit), "test": len(split.test)},
+        "paired_by": matched.by,
         "scores": study.scores(trial.scorer, seed),
         "class_scores": labels and study.of_classes(class_codes(labels)[split.test], seed),
     }
@@ -97,7 +98,9 @@ def by_concept(
     fresh = None if control is None else _centroids(*control)
     study = Study(conditions(trial, a, trial.whitened(y), rotated(x, seed), fresh), nulls)
     metrics = {
-        "items": {"fit": fitted_on, "held_out": count - fitted_on, "folds": len(trial.fit), "paired_by": "label"},
+        "sizes": {"train": fitted_on, "test": count - fitted_on},
+        "folds": len(trial.fit),
+        "paired_by": "label",
         "scores": study.scores(trial.scorer, seed),
         "class_scores": None,
     }

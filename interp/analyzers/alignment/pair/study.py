@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.analyzers.alignment.cosines import KINDS, Samples, Scorer, centroids, estimates, over_shuffles
+from interp.analyzers.alignment.cosines import KINDS, Samples, Scorer, centroids, estimates
 from interp.analyzers.alignment.pair.trials import Trial, Whitened, aligned
+from interp.analyzers.alignment.ranges import over_shuffles
 from interp.analyzers.alignment.reading.splitting import Indexes
+from interp.stats import p_value
 
 SHUFFLES = 20
 FEWEST_CLASSES = 3
@@ -36,9 +38,10 @@ class Study:
             found.setdefault(condition, {})[kind] = vars(estimate)
         nulls = np.array([[one.mean for one in scorer(*pair).values()] for pair in self.shuffled]).T
         found["shuffled"] = dict(zip(KINDS, map(over_shuffles, nulls), strict=True))
-        # In a fold of few concepts a permutation may score exactly as the true pairing does, but for rounding.
-        beaten = int((nulls[0] >= found["fitted"]["displacement"]["value"] - 1e-9).sum())
-        return found | {"shuffles": len(self.shuffled), "p": (1 + beaten) / (1 + len(self.shuffled))}
+        return found | {
+            "shuffles": len(self.shuffled),
+            "p": p_value(found["fitted"]["displacement"]["value"], nulls[0]),
+        }
 
     @property
     def cautions(self) -> list[str]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from interp.analyzers.alignment.cosines import KINDS
+from interp.analyzers.alignment.ranges import bracketed
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Fold, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Fold, Heatmap, Note, Table, number
 
 _CONDITIONS = {
     "fitted": "fitted map",
@@ -19,15 +20,15 @@ _MEASURES = {"mutual_knn": "mutual kNN", "cka": "CKA", "unbiased_cka": "unbiased
 
 
 def alignment_report(fitted: Artifact) -> list[Block]:
-    metrics, items = fitted.metrics, fitted["items"]
-    unit = "concepts" if "folds" in items else "items"
-    folds = f" in each of {items['folds']} folds" if "folds" in items else ""
+    metrics, sizes = fitted.metrics, fitted["sizes"]
+    unit = "concepts" if "folds" in metrics else "items"
+    folds = f" in each of {fitted['folds']} folds" if "folds" in metrics else ""
     rank = f"rank {metrics['rank']}" if fitted.settings["whiten"] else f"all {metrics['rank']} dimensions, unwhitened"
     blocks: list[Block] = [
         Note(f"From {titled(fitted['source'])} to {titled(fitted['target'])}."),
         Note(
-            f"Fitted on {items['fit']:,} {unit} and scored on {items['held_out']:,} others{folds}, paired by "
-            f"{items['paired_by']}, at {rank}. Scores depend on the rank."
+            f"Fitted on {sizes['train']:,} {unit} and scored on {sizes['test']:,} others{folds}, paired by "
+            f"{fitted['paired_by']}, at {rank}. Scores depend on the rank."
         ),
         _scores(metrics["scores"], f"Held-out {unit}", _caption(metrics["scores"], unit)),
     ]
@@ -51,9 +52,7 @@ def _scores(scores: Mapping[str, Any], title: str, caption: str) -> Table:
         [
             name,
             *(
-                number(scores[key][kind]["value"], ".3f")
-                if key == "rotation"
-                else with_interval(scores[key][kind], ".3f")
+                number(scores[key][kind]["value"], ".3f") if key == "rotation" else bracketed(scores[key][kind])
                 for kind in KINDS
             ),
         ]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from interp.analyzers.alignment.reading.items import Items
 from interp.analyzers.alignment.reading.matrices import as_numbers
-from interp.analyzers.artifact import Artifact
-from interp.engine import Fingerprint, Model
+from interp.analyzers.artifact import Artifact, known_by, origin_of
+from interp.engine import Model
 from interp.errors import InterpError
-from interp.store import Store, to_plain
+from interp.store import Store
 
 Matrix = Float[Tensor, "item d"]
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
@@ -61,30 +61,17 @@ class Features:
         return replace(self, items=self.items.take(order), order=rows)
 
     @property
-    def maker(self) -> Model | Store | None:
-        """What `Artifact.of` takes."""
-        return None if isinstance(self.origin, Artifact) else self.origin
-
-    @property
     def known_by(self) -> list[str]:
-        """The sites of its fingerprint. What an edit does depends on the layers above its own, too."""
-        return [self.site, *(["resid_post.-1"] if getattr(self.origin, "n_layers", 0) else [])]
+        return known_by(self.site, self.origin)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "site": self.site, "pool": self.pool}
 
     def record(self) -> dict[str, Any]:
         """With all that an artifact keeps of a model other than its own."""
-        origin = self.origin
-        if isinstance(origin, Model):
-            fingerprint: Any = Fingerprint.of(origin, self.known_by).to_dict()
-            model, edits = origin.describe(), to_plain(origin.edits, brief=True)
-        elif origin is None:
-            model, fingerprint, edits = {"name": self.name}, None, []
-        else:
-            model, fingerprint = origin.model, origin.fingerprint
-            edits = origin.edits if isinstance(origin, Store) else origin.fitted_under
-        return {**self.describe(), "model": model, "fingerprint": fingerprint, "edits": edits}
+        known = origin_of(self.origin, self.known_by)
+        model = {"name": self.name} if self.origin is None else known["model"]
+        return {**self.describe(), "model": model, "fingerprint": known["fingerprint"], "edits": known["fitted_under"]}
 
 
 def titled(side: Mapping[str, Any]) -> str:

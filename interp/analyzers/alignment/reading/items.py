@@ -10,17 +10,11 @@ from typing import Any
 
 from interp.analyzers.data import Data
 from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES, Row, read_label
+from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row, read_label, read_name
 from interp.store import to_plain
 from interp.store.media import checksum
 
-COLUMNS: dict[str, tuple[str, ...]] = {
-    "id": ("idx", "ids", "uid"),
-    "label": ("labels", "concept", "class"),
-    "group": ("groups",),
-    "split": (),
-    "parent": (),
-}
+COLUMNS: Columns = {"id": ("idx", "ids", "uid"), **LABEL_COLUMN, **SPLIT_COLUMNS, "parent": ()}
 _SPARSE = ("parent",)
 """The columns that some rows may leave empty."""
 
@@ -34,9 +28,11 @@ class Items:
     modality: str | None = None
     hashes: list[str] | None = None
     """The SHA-256 of each input; None for a matrix, or a store whose pictures are gone."""
+    windows_of: list[int] | None = None
+    """For a store of windows, the text that each was cut from."""
 
     @classmethod
-    def of(cls, rows: Sequence[Row], modality: str) -> "Items":
+    def of(cls, rows: Sequence[Row], modality: str, windows_of: list[int] | None = None) -> "Items":
         given = {name: [row.values.get(name) for row in rows] for name in COLUMNS}
         columns = checked_columns(given, [row.where for row in rows])
         inputs = [row.values[modality] for row in rows]
@@ -45,7 +41,7 @@ class Items:
             " ".join(one.casefold().split()) if modality == "text" and isinstance(one, str) else own or str(one)
             for one, own in zip(inputs, hashes, strict=True)
         ]
-        return cls(columns, copies, modality, hashes if all(hashes) else None)
+        return cls(columns, copies, modality, hashes if all(hashes) else None, windows_of)
 
     def take(self, order: Sequence[int]) -> "Items":
         return replace(
@@ -53,6 +49,7 @@ class Items:
             columns={name: [values[index] for index in order] for name, values in self.columns.items()},
             copies=[self.copies[index] for index in order],
             hashes=self.hashes and [self.hashes[index] for index in order],
+            windows_of=self.windows_of and [self.windows_of[index] for index in order],
         )
 
     def __len__(self) -> int:
@@ -62,7 +59,7 @@ class Items:
 def read_rows(data: Data, modalities: Iterable[str]) -> list[Row]:
     """Every row must have an input of each of these modalities."""
     inputs = {modality: USUAL_NAMES[modality] for modality in modalities}
-    rows = list(data.rows(inputs | COLUMNS))
+    rows = list(data.rows({**inputs, **COLUMNS}))
     for modality in inputs:
         for row in (row for row in rows if modality not in row.values):
             raise InterpError(
@@ -95,11 +92,9 @@ def checked_columns(given: Mapping[str, Sequence[Any]], where: Sequence[str]) ->
 
 
 def _text(name: str, cell: Any, where: str) -> str:
-    if cell is None or not str(cell).strip():
+    if (text := read_name(cell)) is None:
         return ""
-    if name in ("label", "parent"):
-        return str(read_label(cell, where))
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    return str(read_label(cell, where)) if name in ("label", "parent") else text
 
 
 def _hash(given: Any, modality: str, where: str) -> str:

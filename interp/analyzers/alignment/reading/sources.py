@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
+from pydantic import StrictBool, StrictInt
 from torch import Tensor
 
 from interp.analyzers.alignment.reading.features import Features
@@ -16,14 +17,15 @@ from interp.analyzers.alignment.reading.items import Items, read_rows
 from interp.analyzers.alignment.reading.matrices import is_matrices, items_of, read_matrices
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
-from interp.engine import FastProducts, Fingerprint, Model, Site, load
+from interp.analyzers.several import Names, listed
+from interp.engine import FastProducts, Model, Pool, Site, load, widened
 from interp.errors import InterpError, suggest
 from interp.inputs import USUAL_NAMES, Row
 from interp.store import Store, is_store
 from interp.store.artifacts import is_artifact
 
-Pool = Literal["mean", "first", "last", "model"]
-Layers = bool | tuple[str, ...]
+Layers = StrictBool | StrictInt | tuple[StrictInt, ...] | Names
+"""All or none, or some: numbers mean `resid_post`, and names are sites."""
 _BY_POSITION: dict[Any, str] = {0: "first", -1: "last"}
 
 
@@ -37,11 +39,17 @@ class Request:
     pool: Pool | None = None
     layers: Layers = False
 
+    def layer_sites(self, every: Sequence[str]) -> list[str]:
+        if isinstance(self.layers, bool):
+            return list(every) if self.layers else []
+        return [f"resid_post.{layer}" if isinstance(layer, int) else layer for layer in listed(self.layers)]
 
-def requests_for(sources: Sequence[Any], sites: Sequence[str] | None, pools: Sequence[Pool] | None) -> list[Request]:
+
+def requests_for(sources: Sequence[Any], sites: Names | None, pools: Sequence[Pool] | Pool | None) -> list[Request]:
     """For several models, with one site and one pooling for all or for each."""
     spread: list[Sequence[Any]] = []
-    for name, given in (("sites", sites), ("pools", pools)):
+    for name, setting in (("sites", sites), ("pools", pools)):
+        given = [setting] if isinstance(setting, str) else setting
         if given is not None and len(given) not in (1, len(sources)):
             raise InterpError(
                 f"`{name}` has {len(given)} entries for {len(sources)} models. Give one, or one for each."
@@ -81,12 +89,7 @@ def open_features(model: Model | None, data: Any, own: Request, *others: Request
 
 def _own_source(model: Model | None, data: Data) -> Any:
     if data.store is not None:
-        if model is not None and (difference := Fingerprint.from_dict(data.store.fingerprint).difference(model)):
-            raise InterpError(
-                f"This store was made by {data.store.model.get('name')}, and {model.name} is another model: "
-                f"{difference.rstrip('.')}. Give that model, or none."
-            )
-        return data.store
+        return data.origin(model)
     saved = isinstance(data.source, str | os.PathLike) and is_artifact(data.source)
     if not (saved or isinstance(data.source, Artifact) or is_matrices(data.source)):
         return needed(model, "to read inputs that are not in a store")
@@ -119,8 +122,7 @@ def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features
     if model.modality != "text" and any(isinstance(one, str) and one.startswith("sha256:") for one in inputs):
         raise InterpError(f"This store kept no {model.modality} files for {model.name} to read. Give a store of it.")
     site = _one(_sites(model, request.site or _usual_site(model, request.role)), request)
-    usual = ["resid_post.*"] if request.layers and model.n_layers else []
-    named = list(request.layers) if isinstance(request.layers, tuple) else usual
+    named = request.layer_sites(["resid_post.*"] if model.n_layers else [])
     layers = list(dict.fromkeys([*(_sites(model, named) if named else []), site]))
     asked = request.pool or ("mean" if model.modality == "text" else "model")
     pool: Any = model.pooling if asked == "model" else asked
@@ -151,7 +153,7 @@ def _sites(model: Model, names: Any) -> list[str]:
     found: list[Site] = model.resolve(names)
     for site in (site for site in found if site.kind in ("pattern", "scores")):
         raise InterpError(f"'{site}' has a key axis, so it gives no one vector for each item.")
-    return [str(site) if site.path is None else f"module:{site.path}" for site in found]
+    return [site.name for site in found]
 
 
 def _one(sites: list[str], request: Request) -> str:
@@ -162,7 +164,7 @@ def _one(sites: list[str], request: Request) -> str:
 
 def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features:
     site = store.site_name(request.site or store.sites[-1])
-    named = request.layers if isinstance(request.layers, tuple) else store.sites if request.layers else []
+    named = request.layer_sites(store.sites)
     layers = list(dict.fromkeys([*(own for name in named for own in _stored(store, name)), site]))
     held = store.pool if store.at is None else _BY_POSITION.get(store.at) if isinstance(store.at, int) else None
     if store.at is not None and held is None:
@@ -182,7 +184,8 @@ def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features
         values = store.read(name)
         return values.float().mean((2, 3)) if values.ndim == 4 else values.flatten(1)  # a convolutional map
 
-    return Features(str(store.model.get("name")), Items.of(rows, store.modality), site, layers, pool, read, store)
+    items = Items.of(rows, store.modality, Data(store).windows_of)
+    return Features(str(store.model.get("name")), items, site, layers, pool, read, store)
 
 
 def _stored(store: Store, name: str) -> list[str]:
@@ -191,7 +194,7 @@ def _stored(store: Store, name: str) -> list[str]:
 
 
 def _pooled(positions: Tensor, pool: str | None) -> Tensor:
-    exact = positions.to(torch.promote_types(positions.dtype, torch.float32))
+    exact = widened(positions)
     return exact[0].clone() if pool == "first" else exact[-1].clone() if pool == "last" else exact.mean(0)
 
 
@@ -215,7 +218,7 @@ def _from_matrices(source: Any, request: Request) -> Features:
     if request.site is None and len(matrices) > 1 and name.lower().endswith(".safetensors"):
         raise InterpError(f"{name} keeps its matrices in no order, so name the site: one of {', '.join(matrices)}.")
     site = request.site or list(matrices)[-1]
-    named = request.layers if isinstance(request.layers, tuple) else list(matrices) if request.layers else []
+    named = request.layer_sites(list(matrices))
     layers = list(dict.fromkeys([*named, site]))
     for key in (key for key in layers if key not in matrices):
         raise InterpError(f"{name} has no matrix {key!r}.{suggest(key, matrices)} It has: {', '.join(matrices)}.")

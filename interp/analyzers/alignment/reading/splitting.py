@@ -10,6 +10,7 @@ from pydantic import Field, StrictInt
 
 from interp.analyzers.alignment.reading.features import Features
 from interp.errors import InterpError
+from interp.inputs import read_split
 from interp.stats import linked_groups, split_groups
 
 Indexes = NDArray[np.int64]
@@ -18,15 +19,6 @@ HeldOut = Annotated[float, Field(gt=0, lt=1)] | Annotated[StrictInt, Field(gt=0)
 
 MOST_HELD_OUT = 10_000
 FEWEST_GROUPS = 5
-_HELD = {
-    "train": False,
-    "training": False,
-    "val": False,
-    "valid": False,
-    "validation": False,
-    "dev": False,
-    "test": True,
-}
 
 
 @dataclass(frozen=True)
@@ -45,15 +37,20 @@ def column(sides: Sequence[Features], name: str) -> list[str] | None:
 
 def groups_of(sides: Sequence[Features]) -> Indexes:
     given = [side.items.columns["group"] for side in sides if "group" in side.items.columns]
-    return linked_groups(*(side.items.copies for side in sides), *given)
+    windows = [side.items.windows_of for side in sides if side.items.windows_of]
+    return linked_groups(*(side.items.copies for side in sides), *given, *windows)
 
 
 def split_items(sides: Sequence[Features], held_out: float | None, seed: int) -> Split:
     """As a column `split` says, or else at random: by default a third is held out."""
     groups = groups_of(sides)
     count = len(groups)
-    if held_out is None and (names := column(sides, "split")) is not None:
-        return divided(_named(names), groups, seed)
+    if held_out is None and (held := marked_test(sides)) is not None:
+        if held.all() or not held.any():
+            raise InterpError(
+                "The column 'split' must have both train and test rows. Set `held_out` to split at random instead."
+            )
+        return divided(held, groups, seed)
     wanted = count / 3 if held_out is None else held_out * count if held_out < 1 else held_out
     if wanted >= count:
         raise InterpError(f"Too few items: there are {count:,}, so holding out {wanted:,.0f} leaves none to fit on.")
@@ -85,11 +82,8 @@ def one_of_each(indexes: Indexes, groups: Indexes, most: int, seed: int) -> Inde
     return sampled(indexes[np.sort(np.unique(groups[indexes], return_index=True)[1])], most, seed)
 
 
-def _named(names: Sequence[str]) -> NDArray[np.bool_]:
-    remedy = "Set `held_out` to ignore the column and split at random."
-    for name in (name for name in names if name.lower() not in _HELD):
-        raise InterpError(f"The column 'split' is train, validation or test, not {name!r:.40}. {remedy}")
-    held = np.array([_HELD[name.lower()] for name in names])
-    if held.all() or not held.any():
-        raise InterpError(f"The column 'split' must have both train and test rows. {remedy}")
-    return held
+def marked_test(sides: Sequence[Features]) -> NDArray[np.bool_] | None:
+    """By the column `split`. Nothing is chosen by validation, so those items are fitted on."""
+    if (names := column(sides, "split")) is None:
+        return None
+    return np.array([read_split(name, f"Item {index}") == "test" for index, name in enumerate(names)])

@@ -1,6 +1,5 @@
 """Continues held-out renditions under each steer, and has the judge score the new text."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
@@ -9,12 +8,14 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed, rendition_of
-from interp.analyzers.dc_sae.directions import FEATURES, STRENGTH, Directions
+from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
-from interp.analyzers.dc_sae.steering.fitted import ARMS, VariationSteer
+from interp.analyzers.dc_sae.steering.fitted import FittedDCSAESteering
 from interp.analyzers.dc_sae.steering.judge import Judge, Passage
+from interp.analyzers.dc_sae.steering.view import ARMS
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model
 from interp.errors import InterpError
@@ -31,29 +32,32 @@ class DCSAESteering:
     sae: Any
     """A fitted DC-SAE, or its folder. The data are those that it was fitted on."""
     toward: str | int
-    source: str | int | None = None
+    away_from: str | int | None = None
     """The performer to move from; by default all the others."""
-    features: PositiveInt = FEATURES
+    top: PositiveInt = TOP
+    """How many features to steer along."""
     strength: PositiveFloat = STRENGTH
     """The steer's length, as a share of the activations' mean distance from their mean."""
-    prompts: Annotated[int, Field(ge=2)] = 64
+    passages: Annotated[int, Field(ge=2)] = 64
+    """How many held-out ones to continue."""
     prompt_tokens: PositiveInt = 16
     max_new_tokens: PositiveInt = 24
     temperature: NonNegativeFloat = 0.7
     seed: NonNegativeInt = 0
+    check_model: bool = True
 
     name: ClassVar[str] = "dc-sae-steering"
-    artifact_type: ClassVar[type] = VariationSteer
+    artifact_type: ClassVar[type] = FittedDCSAESteering
 
-    def fit(self, model: Model | None, data: Data) -> VariationSteer:
-        model, sae = needed(model, "to generate text"), self._opened()
+    def fit(self, model: Model | None, data: Data) -> FittedDCSAESteering:
+        model, sae = needed(model, "to generate text"), FittedDCSAE.given(self.sae, "sae", self.check_model)
         if model.modality != "text" or not model.causal:
             raise InterpError(
                 f"Steering is scored on generated text, and {model.name} is not a causal language model. For the edit "
                 "alone, use `artifact.steer(performer)`."
             )
         sae.check(model)
-        directions = Directions(sae.tensors, sae.data, self.toward, self.source, self.features)
+        directions = Directions(sae.tensors, sae.data, self.toward, self.away_from, self.top)
         toward, random = str(directions.toward), np.random.default_rng(self.seed)
         training, held_out = _passages(Data.of(data), sae.data["renditions"])
         chosen = self._chosen(held_out, directions, random)
@@ -74,10 +78,10 @@ class DCSAESteering:
         metrics["real"] = judge.performer(real, toward).mean() if real else None
         lead = metrics["against"]["random"]["performer"]
         doubt = "The variation features do not move the text clearly further than random features do."
-        return VariationSteer.of(
+        return FittedDCSAESteering.of(
             replace(self, sae=sae),
             model,
-            sites=[sae.data["site"], "resid_post.-1"],
+            sites=known_by(sae.data["site"], model),
             metrics=metrics,
             tensors={"vector": directions.of_features().view(sae.data["shape"])},
             cautions=[doubt] if (lead.value if lead.low is None else lead.low) <= 0 else [],
@@ -90,21 +94,15 @@ class DCSAESteering:
             ],
         )
 
-    def _opened(self) -> FittedDCSAE:
-        sae = FittedDCSAE.open(self.sae) if isinstance(self.sae, str | os.PathLike) else self.sae
-        if not isinstance(sae, FittedDCSAE):
-            raise InterpError(f"`sae` is what `interp fit dc-sae` made, or its folder, not a {type(sae).__name__}.")
-        return sae
-
     def _chosen(self, held_out: list[Passage], directions: Directions, random: np.random.Generator) -> list[Passage]:
         others = [one for one in held_out if one.performer != directions.toward]
-        others = [one for one in others if directions.source in (None, one.performer)]
+        others = [one for one in others if directions.away_from in (None, one.performer)]
         if len(others) < 2:
             raise InterpError(
                 f"{len(others)} of these rows are of renditions that the DC-SAE held out, by a performer to move "
                 "from. Give the data that it was fitted on."
             )
-        return [others[index] for index in random.permutation(len(others))[: self.prompts]]
+        return [others[index] for index in random.permutation(len(others))[: self.passages]]
 
     def _scored(
         self,

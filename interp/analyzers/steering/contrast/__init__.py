@@ -1,4 +1,4 @@
-"""Directions from paired prompts: steering, ablation, dimensionality and transfer between groups."""
+"""Directions from paired prompts: steering, ablation, dimensionality and transfer between levels of a factor."""
 
 from interp.analyzers.steering.contrast.analyzer import Contrast
 from interp.analyzers.steering.contrast.fitted import FittedContrast

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names, listed
 from interp.analyzers.steering.background import Genres, Need, described, read_background
 from interp.analyzers.steering.contrast.behaviour import Behaviour
 from interp.analyzers.steering.contrast.directions import cosines, organisation, sign_flipped
@@ -20,8 +22,7 @@ from interp.analyzers.steering.contrast.pairs import Pair, Pairs
 from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
 from interp.analyzers.steering.export import module_paths
-from interp.analyzers.steering.fitted import known_by
-from interp.analyzers.steering.passages import listed, require_language_model
+from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
 from interp.errors import InterpError
@@ -34,7 +35,7 @@ _RANDOM, _RANDOM_WITH_COST = 20, 3
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Contrast:
-    """The direction from `negative` to `positive` prompts, by layer and by group, to steer with or to ablate."""
+    """The direction from `negative` to `positive` prompts, by layer and by level, to steer with or to ablate."""
 
     layers: tuple[int, ...] | int | None = None
     """Those to choose among. By default the ones at 1/6 to 5/6 of the depth, in sixths."""
@@ -42,8 +43,8 @@ class Contrast:
     """Multiples of the mean difference."""
     budget: NonNegativeFloat = 0.1
     """The largest rise in perplexity on neutral validation text."""
-    factors: tuple[str, ...] | str | None = None
-    """The columns that make up a group. By default `group`, if there is one."""
+    factors: Names | None = None
+    """Columns. Each level of them, or combination of levels, gets a direction of its own."""
     metric: Callable[..., torch.Tensor] | None = None
     """A function `(logits [prompt, vocab], answers) -> [prompt]` of the next token, instead of the answers' gap."""
     background: Any = None
@@ -72,9 +73,9 @@ class Contrast:
         }
         neutral = read_background(model, self.background, _WINDOW, needs)
 
-        fit, test = Readings.of(model, pairs.parts["fit"]), Readings.of(model, pairs.parts["test"])
-        groups = sorted({pair.group for pair in fit.pairs}) if pairs.factors else []
-        parts = [fit, *map(fit.within, groups)]
+        fit, test = Readings.of(model, pairs.parts["train"]), Readings.of(model, pairs.parts["test"])
+        levels = sorted({pair.level for pair in fit.pairs}) if pairs.factors else []
+        parts = [fit, *map(fit.within, levels)]
         vectors = torch.stack([part.differences.mean(1) for part in parts])
         means = torch.stack([part.values.mean((1, 2)) for part in parts])
         candidates = {layer: Shift(f"resid_post.{layer}", vector=vectors[0, layer]) for layer in layers}
@@ -87,12 +88,12 @@ class Contrast:
         behaviour = Behaviour(model, test.pairs, [str(steer.site)], self.metric)
         flatten = Flatten(steer.site, vector=steer.vector, mean=means[0, layer])
         metrics = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
-        grouped = self._grouped(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if groups[1:] else None
+        between = self._between(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if levels[1:] else None
         cautions = budget_cautions(trials[layer, strength], metrics["test"]["fitted"], self.budget)
         return FittedContrast.of(
             replace(self, background=described(self.background, neutral)),
             model,
-            sites=known_by(str(steer.site)),
+            sites=known_by(str(steer.site), model),
             cautions=[*pairs.cautions, *cautions, *_cautions(metrics)],
             metrics={
                 "layer": layer,
@@ -100,12 +101,13 @@ class Contrast:
                 **metrics,
                 "by_layer": by_layer(fit, test, self.seed),
                 "bag_of_words": bag_of_words(fit.pairs, test.pairs, self.seed),
-                "between_groups": grouped,
+                "between_levels": between,
+                "sizes": {part: len(own) for part, own in pairs.parts.items()},
+                "left_out": pairs.left_out,
             },
             tensors={"vectors": vectors, "means": means, "sample": fit.values[layer, :4].flatten(0, 1)},
             modules=modules,
-            groups=groups,
-            pairs={**{part: len(own) for part, own in pairs.parts.items()}, "left_out": pairs.left_out},
+            levels=levels,
             answers_given=test.pairs[0].answers is not None,
             trials=[{"layer": key[0], "strength": key[1], **vars(trials[key])} for key in sorted(trials)],
         )
@@ -138,7 +140,7 @@ class Contrast:
         differences: torch.Tensor,
     ) -> dict[str, Any]:
         evaluation = Evaluation(model, behaviour, neutral, [str(steer.site)])
-        controls: dict[str, Steer] = {"opposite sign": replace(steer, vector=-steer.vector), "ablation": flatten}
+        controls: dict[str, Steer] = {"opposite": replace(steer, vector=-steer.vector), "ablation": flatten}
         strengths = sorted({sign * strength for sign in (-1, 1) for strength in listed(self.strengths)})
         flipped = [replace(steer, vector=vector) for vector in sign_flipped(differences, _RANDOM, self.seed)]
         unablated, ablated, *randomly = behaviour.prompt_effects(
@@ -155,12 +157,12 @@ class Contrast:
             "randomly_ablated_effects": [effect.value for effect in randomly],
         }
 
-    def _grouped(
+    def _between(
         self, behaviour: Behaviour, steer: Shift, vectors: torch.Tensor, fitted: Sequence[Pair], factors: Sequence[str]
     ) -> dict[str, Any]:
-        """The transfer matrix has a row for each group's direction, and a column for the test pairs of each group."""
-        levels = dict(sorted({pair.group: pair.levels for pair in fitted}.items()))
-        members = [np.array([pair.group == group for pair in behaviour.pairs]) for group in levels]
+        """The transfer matrix has a row for each level's direction, and a column for the test pairs of each level."""
+        levels = dict(sorted({pair.level: pair.levels for pair in fitted}.items()))
+        members = [np.array([pair.level == level for pair in behaviour.pairs]) for level in levels]
         shifts = behaviour.shifts([replace(steer, vector=vector) for vector in vectors])
         similarity = cosines(vectors)
         return {

@@ -11,8 +11,8 @@ from interp.analyzers import metrics
 from interp.analyzers.steering.contrast.pairs import Pair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import Scorer
-from interp.analyzers.steering.steer import Steer, exact
-from interp.engine import Answers, Model
+from interp.analyzers.steering.steer import Steer
+from interp.engine import Answers, Model, widened
 from interp.errors import InterpError
 from interp.stats import Estimate, class_codes, estimate_mean
 
@@ -31,7 +31,7 @@ class Behaviour:
         self._gaps = _answer_gaps(model, pairs, sites) if metric is None else _own_metric(model, pairs, metric)
 
     def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
-        return [{"shift": self.over_items(shift)} for shift in self.shifts(steers)]
+        return [{"shift": self.over_groups(shift)} for shift in self.shifts(steers)]
 
     def shifts(self, steers: Sequence[Steer | None]) -> list[Gaps]:
         unsteered, *steered = self._gaps("negative", [None, *steers])
@@ -40,12 +40,12 @@ class Behaviour:
     def prompt_effects(self, steers: Sequence[Steer | None]) -> list[Estimate]:
         """The gap after the positive prompts minus that after the negative ones, with each steer on both."""
         sides = zip(self._gaps("positive", steers), self._gaps("negative", steers), strict=True)
-        return [self.over_items(positive - negative) for positive, negative in sides]
+        return [self.over_groups(positive - negative) for positive, negative in sides]
 
-    def over_items(self, values: Gaps) -> Estimate:
-        """The mean over items of each item's mean, with an interval from resampling items."""
-        items = class_codes([pair.item for pair in self.pairs])
-        return estimate_mean(np.bincount(items, values) / np.bincount(items))
+    def over_groups(self, values: Gaps) -> Estimate:
+        """The mean over groups of each group's mean, with an interval from resampling groups."""
+        groups = class_codes([pair.group for pair in self.pairs])
+        return estimate_mean(np.bincount(groups, values) / np.bincount(groups))
 
 
 def _answer_gaps(model: Model, pairs: Sequence[Pair], sites: Sequence[str]) -> Measure:
@@ -85,5 +85,5 @@ def _own_metric(model: Model, pairs: Sequence[Pair], metric: Callable[..., Tenso
 
 def _most_affected(model: Model, pair: Pair) -> Answers:
     """For a pair without answers: the tokens whose probability the positive prompt raises and lowers most."""
-    positive, negative = exact(model.capture([pair.positive, pair.negative], "logits", at=-1)["logits"]).softmax(-1)
+    positive, negative = widened(model.capture([pair.positive, pair.negative], "logits", at=-1)["logits"]).softmax(-1)
     return Answers([[int((positive - negative).argmax())]], [[int((positive - negative).argmin())]])

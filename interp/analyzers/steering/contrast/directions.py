@@ -1,4 +1,4 @@
-"""What paired differences of activations say: how many dimensions they fill, and how groups' directions relate."""
+"""What paired differences of activations say: how many dimensions they fill, and how levels' directions relate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.stats import class_codes
+from interp.stats import class_codes, p_value
 
 TOP = (1, 2, 4, 8)
 _PERMUTATIONS = 2000
@@ -26,7 +26,7 @@ def sign_flipped(differences: Float[Tensor, "pair d"], count: int, seed: int) ->
     return signs.to(differences) @ differences / len(differences)
 
 
-def cosines(vectors: Float[Tensor, "group d"]) -> Float[Tensor, "group group"]:
+def cosines(vectors: Float[Tensor, "level d"]) -> Float[Tensor, "level level"]:
     units = torch.nn.functional.normalize(vectors.double(), dim=-1)
     return units @ units.T
 
@@ -34,13 +34,13 @@ def cosines(vectors: Float[Tensor, "group d"]) -> Float[Tensor, "group group"]:
 @dataclass(frozen=True)
 class Organisation:
     gain: float
-    """The mean cosine of groups that share a factor's level, minus that of groups that do not."""
+    """The mean cosine of directions that share a factor's level, minus that of directions that do not."""
     p: float
-    """The share of shuffles of the levels over the groups that gain as much."""
+    """The share of shuffles of the levels over the directions that gain as much."""
 
 
-def organisation(similarity: Float[Tensor, "group group"], levels: Sequence[str], seed: int) -> Organisation | None:
-    """None unless some groups share a level and some do not."""
+def organisation(similarity: Float[Tensor, "level level"], levels: Sequence[str], seed: int) -> Organisation | None:
+    """None unless some directions share a level and some do not."""
     first, second = np.triu_indices(len(levels), 1)
     values, codes = similarity.numpy()[first, second], class_codes(levels)
 
@@ -51,5 +51,5 @@ def organisation(similarity: Float[Tensor, "group group"], levels: Sequence[str]
     if not 1 < len(set(levels)) < len(levels):
         return None
     random, observed = np.random.default_rng(seed), gain(codes)
-    as_large = sum(gain(random.permutation(codes)) >= observed - 1e-12 for _ in range(_PERMUTATIONS))
-    return Organisation(observed, (1 + as_large) / (1 + _PERMUTATIONS))
+    nulls = [gain(random.permutation(codes)) for _ in range(_PERMUTATIONS)]
+    return Organisation(observed, p_value(observed, nulls))

@@ -1,14 +1,14 @@
-"""Fitted directions: one for each layer, overall and by group."""
+"""Fitted directions: one for each layer, overall and by level."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.adjustable import Levels
 from interp.analyzers.steering.contrast.edits import Flatten, Shift
 from interp.analyzers.steering.contrast.view import contrast_report
-from interp.analyzers.steering.fitted import Levels, Steering
+from interp.analyzers.steering.fitted import Steering
 from interp.errors import InterpError, suggest
 from interp.report import Block
 
@@ -21,24 +21,21 @@ class FittedContrast(Steering):
     """By default the one chosen on validation data, or 1 for an ablation."""
     layer: int | None = None
     """By default the one chosen on validation data."""
-    group: str | int | None = None
+    level: str | int | None = None
     """By default the direction of all pairs together."""
     ablate: bool = False
 
-    def with_strength(self, strength: Any) -> Self:
-        """A number, or a list with one for each prompt of a call."""
-        return self.turned_to(strength)
-
-    def using(self, *, layer: int | None = None, group: str | None = None, ablate: bool = False) -> Self:
-        return replace(self, layer=layer, group=group, ablate=ablate)
+    @property
+    def site(self) -> str:
+        return f"resid_post.{self._index[1]}"
 
     @property
     def vector(self) -> Float[Tensor, "d"]:
-        """The mean difference at this layer, in this group."""
+        """The mean difference at this layer, for this level."""
         return self.tensors["vectors"][self._index].clone()
 
-    def steer(self) -> Shift:
-        site = f"resid_post.{self._index[1]}"
+    def unchecked_edit(self) -> Shift:
+        site = self.site
         if not self.ablate:
             return Shift(
                 site, strength=self["strength"] if self.strength is None else self.strength, vector=self.vector
@@ -53,12 +50,12 @@ class FittedContrast(Steering):
 
     @property
     def _index(self) -> tuple[int, int]:
-        groups, depth = self["groups"], self.tensors["vectors"].shape[1]
-        layer, group = self["layer"] if self.layer is None else self.layer, str(self.group)
+        levels, depth = self["levels"], self.tensors["vectors"].shape[1]
+        layer, level = self["layer"] if self.layer is None else self.layer, str(self.level)
         if not isinstance(layer, int) or not -depth <= layer < depth:
             raise InterpError(f"There are directions for layers 0 to {depth - 1}, not {layer!r}.")
-        if self.group is not None and group not in groups:
+        if self.level is not None and level not in levels:
             raise InterpError(
-                f"There is no group {group!r}.{suggest(group, groups)} Groups: {', '.join(groups) or 'none'}."
+                f"There is no level {level!r}.{suggest(level, levels)} Levels: {', '.join(levels) or 'none'}."
             )
-        return 0 if self.group is None else 1 + groups.index(group), layer % depth
+        return 0 if self.level is None else 1 + levels.index(level), layer % depth

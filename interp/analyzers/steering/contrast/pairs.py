@@ -1,18 +1,17 @@
-"""Paired prompts, divided so that a test shares neither an item nor a template with the fit."""
+"""Paired prompts, divided so that a test shares neither a group, nor a prompt, nor a template with the fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from interp.analyzers.data import Data
-from interp.analyzers.steering.passages import label_of, splits_of
 from interp.engine import Answers, Model, Prompt, Tokenized
-from interp.errors import InterpError
-from interp.inputs import Row
+from interp.errors import InterpError, located
+from interp.inputs import PARTS, SPLIT_COLUMNS, Row, read_name, read_splits
 from interp.inputs.rows import column_key
-from interp.stats import split_groups
+from interp.stats import linked_groups, refuse_shared, split_groups
 
 _COLUMNS = {
     "positive": ("high",),
@@ -21,10 +20,10 @@ _COLUMNS = {
     "contrast": (),
     "item": (),
     "template": (),
-    "split": (),
+    **SPLIT_COLUMNS,
 }
-PARTS, _SHARES = ("fit", "validation", "test"), (0.5, 0.25, 0.25)
-_LEAST, _MOST_GROUPS = 2, 48
+_SHARES = (0.5, 0.25, 0.25)
+_LEAST, _MOST_LEVELS = 2, 48
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,13 @@ class Pair:
     positive: Tokenized
     negative: Tokenized
     answers: Answers | None
-    item: str
     levels: tuple[str, ...]
     """Of each factor."""
+    group: int = 0
+    """Shared by the pairs that have a `group`, an `item` or a prompt in common."""
 
     @property
-    def group(self) -> str:
+    def level(self) -> str:
         return " / ".join(self.levels)
 
 
@@ -46,52 +46,67 @@ class Pairs:
     parts: dict[str, list[Pair]]
     factors: list[str]
     left_out: int
-    """Rows whose item and template fell in different parts."""
+    """Rows whose group and template fell in different parts."""
     cautions: list[str]
 
     @classmethod
     def read(cls, model: Model, data: Data, factors: Sequence[str] | None, seed: int) -> "Pairs":
-        named = ["group"] if factors is None else [column_key(factor) for factor in factors]
+        named = [column_key(factor) for factor in factors or ()]
+        for name in (name for name in named if name in ("group", "item")):
+            raise InterpError(
+                f"The column {name!r} keeps rows on one side of the split, so it cannot be among the `factors`, whose "
+                "levels are spread over all sides. Give that column another name."
+            )
         rows = list(data.rows(_COLUMNS | {factor: () for factor in named if factor not in _COLUMNS}))
         filled = {name for row in rows for name in row.values}
-        named = [] if factors is None and "group" not in filled else named
         answers = ("answer", "contrast") if filled & {"answer", "contrast"} else ()
-        for name in ("negative", *answers, *named, *sorted(filled & {"item", "template"})):
+        for name in ("negative", *answers, *named, *sorted(filled & {"group", "item", "template"})):
             for row in (row for row in rows if name not in row.values):
                 raise InterpError(f"{row.where} has no {name!r}, which every row here needs.")
         pairs = [_pair(model, row, named) for row in rows]
-        if len(groups := {pair.group for pair in pairs}) > _MOST_GROUPS:
+        if len(levels := {pair.level for pair in pairs}) > _MOST_LEVELS:
             raise InterpError(
-                f"There are {len(groups)} groups, each of which would get its own direction, and the limit is "
-                f"{_MOST_GROUPS}. To keep related rows in one split, call that column 'item'."
+                f"The `factors` have {len(levels)} levels, each of which would get its own direction, and the limit "
+                f"is {_MOST_LEVELS}. To keep related rows in one split, call that column 'group'."
             )
-
+        keys: dict[str, list[Any]] = {
+            **{name: [_name(row, name) for row in rows] for name in ("group", "item") if name in filled},
+            "positive prompt": [tuple(pair.positive.ids) for pair in pairs],
+            "negative prompt": [tuple(pair.negative.ids) for pair in pairs],
+        }
+        pairs = [replace(p, group=g) for p, g in zip(pairs, linked_groups(*keys.values()).tolist(), strict=True)]
         cautions = []
         if ends_differ := sum(pair.positive.ids[-1] != pair.negative.ids[-1] for pair in pairs):
             cautions.append(
                 f"In {ends_differ} of {len(pairs)} pairs the prompts end in different tokens, so the direction may "
                 "only tell those tokens apart. End both with the same suffix."
             )
-        templates = [label_of(row, "template", "") for row in rows]
-        if (splits := splits_of(rows)) is None and len(set(templates)) < len(PARTS):
+        templates = [_name(row, "template") for row in rows]
+        if splits := read_splits(rows):
+            for what, own in keys.items():
+                refuse_shared(own, splits, [row.where for row in rows], what)
+        roles = _with_validation(pairs, splits, seed) if splits else _divided(pairs, templates, seed)
+        wordings = {part: {t for t, role in zip(templates, roles, strict=True) if role == part} for part in PARTS}
+        if wordings["test"] <= wordings["train"]:
             cautions.append(
-                "With fewer than three values of 'template', the test has new items but no new wording, so the "
-                "direction may stand for the words rather than the condition."
+                "The test has new groups but no new wording, so the direction may stand for the words rather than the "
+                "condition. Give a column 'template' with three values or more, of which the test has its own."
             )
-        roles = splits or _divided(pairs, templates, seed)
-        parts = {part: [pair for pair, role in zip(pairs, roles, strict=True) if role == part] for part in PARTS}
-        items = {part: len({pair.item for pair in own}) for part, own in parts.items()}
-        if min(items.values()) < _LEAST:
+        parts: dict[str, list[Pair]] = {
+            part: [pair for pair, role in zip(pairs, roles, strict=True) if role == part] for part in PARTS
+        }
+        if min(counts := [len({pair.group for pair in own}) for own in parts.values()]) < _LEAST:
             raise InterpError(
-                f"Fitting, validation and test each need {_LEAST} items, but these {len(rows)} rows give them "
-                f"{', '.join(map(str, items.values()))}. Give more items, each with several templates."
+                f"Training, validation and test each need {_LEAST} groups, but these {len(rows)} rows give them "
+                f"{', '.join(map(str, counts))}. Rows that share a prompt count as one. Give more groups, each with "
+                "several templates."
             )
         return cls(parts, named, roles.count(""), cautions)
 
 
 def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
     values = row.values
-    try:
+    with located(row.where):
         for name in ("answer", "contrast"):
             if not isinstance(values.get(name, ""), str):
                 raise InterpError(
@@ -106,23 +121,34 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
         }
         positive, negative = model.tokenize([Prompt(values[side], **options) for side in ("positive", "negative")])
         answers = model.answers(negative, sequences=True) if "answer" in values else None
-    except InterpError as error:
-        raise InterpError(f"{row.where}: {error}") from None
     if positive.ids == negative.ids:
         raise InterpError(f"{row.where}: the positive and the negative prompt are the same.")
     if min(len(positive), len(negative)) < 2:
         raise InterpError(f"{row.where}: a prompt needs two tokens or more, since position 0 is an outlier.")
-    item = label_of(row, "item", str(negative.ids))
-    return Pair(positive, negative, answers, item, tuple(label_of(row, factor, "") for factor in factors))
+    return Pair(positive, negative, answers, tuple(_name(row, factor) for factor in factors))
+
+
+def _name(row: Row, column: str) -> str:
+    return read_name(row.values.get(column)) or ""
+
+
+def _with_validation(pairs: Sequence[Pair], given: Sequence[str], seed: int) -> list[str]:
+    """Where a column `split` has no validation rows, some of the training groups serve."""
+    roles, training = list(given), [index for index, role in enumerate(given) if role == "train"]
+    if training and "validation" not in given:
+        groups, levels = [pairs[index].group for index in training], [pairs[index].level for index in training]
+        for index, part in zip(training, split_groups(groups, _SHARES[:2], seed, levels), strict=True):
+            roles[index] = PARTS[part]
+    return roles
 
 
 def _divided(pairs: Sequence[Pair], templates: Sequence[str], seed: int) -> list[str]:
     """Each row's part, or nothing for a row that must be left out."""
-    items, groups = [pair.item for pair in pairs], [pair.group for pair in pairs]
-    keys = [items]
+    groups, levels = [pair.group for pair in pairs], [pair.level for pair in pairs]
+    keys: list[Sequence[Any]] = [groups]
     if len(set(templates)) >= len(PARTS):
-        # Where no item has several templates, its template decides alone, and no row is lost.
-        nested = len(set(zip(items, templates, strict=True))) == len(set(items))
-        keys = [list(templates)] if nested else [items, list(templates)]
-    dealt = np.stack([split_groups(key, _SHARES, seed, groups) for key in keys])
+        # Where no group has several templates, its template decides alone, and no row is lost.
+        nested = len(set(zip(groups, templates, strict=True))) == len(set(groups))
+        keys = [templates] if nested else [groups, templates]
+    dealt = np.stack([split_groups(key, _SHARES, seed, levels) for key in keys])
     return [PARTS[own[0]] if len(set(own)) == 1 else "" for own in dealt.T.tolist()]

@@ -29,8 +29,8 @@ class Readings:
     def differences(self) -> Float[Tensor, "layer pair d"]:
         return self.values[:, :, 0] - self.values[:, :, 1]
 
-    def within(self, group: str) -> "Readings":
-        chosen = [index for index, pair in enumerate(self.pairs) if pair.group == group]
+    def within(self, level: str) -> "Readings":
+        chosen = [index for index, pair in enumerate(self.pairs) if pair.level == level]
         return Readings([self.pairs[index] for index in chosen], self.values[:, chosen])
 
 
@@ -56,4 +56,4 @@ def bag_of_words(fit: Sequence[Pair], test: Sequence[Pair], seed: int) -> Estima
 
 
 def _ranking(pairs: Sequence[Pair], seed: int) -> Ranking:
-    return Ranking([True, False] * len(pairs), [pair.item for pair in pairs for _ in range(2)], seed)
+    return Ranking([True, False] * len(pairs), [pair.group for pair in pairs for _ in range(2)], seed)

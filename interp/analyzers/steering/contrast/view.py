@@ -17,21 +17,21 @@ def contrast_report(fitted: Artifact) -> list[Block]:
         _response(fitted),
         cost_table(fitted["test"]),
         *_layers(fitted),
-        *(_groups(fitted["groups"], fitted["between_groups"]) if fitted["between_groups"] else []),
+        *(_levels(fitted["levels"], fitted["between_levels"]) if fitted["between_levels"] else []),
         Fold("Every validation trial", [_trials(fitted["trials"])]),
     ]
 
 
 def _summary(fitted: Artifact) -> str:
-    pairs = fitted["pairs"]
-    left_out = f" {pairs['left_out']} were left out, their item and template being in different parts."
+    pairs = fitted["sizes"]
+    left_out = f" {fitted['left_out']} were left out, their group and template being in different parts."
     derived = (
         " No answers were given, so each pair's are the tokens that its positive prompt raises and lowers most: the "
         "prompts' own effect is then positive by construction."
     )
     return (
-        f"Fitted on {pairs['fit']} pairs, validated on {pairs['validation']} and tested on {pairs['test']}."
-        f"{left_out if pairs['left_out'] else ''} Chosen on validation data: resid_post.{fitted['layer']}, strength "
+        f"Fitted on {pairs['train']} pairs, validated on {pairs['validation']} and tested on {pairs['test']}."
+        f"{left_out if fitted['left_out'] else ''} Chosen on validation data: resid_post.{fitted['layer']}, strength "
         f"{fitted['strength']:g}.{'' if fitted['answers_given'] or fitted.settings['metric'] else derived}"
     )
 
@@ -45,7 +45,7 @@ def _effects(fitted: Artifact) -> Table:
     gap = "the metric that was given" if fitted.settings["metric"] else "log p(answer) - log p(contrast), in nats"
     rows = [
         ["steering the negative prompts", "fitted direction", shifts["fitted"]],
-        ["", "opposite sign", shifts["opposite sign"]],
+        ["", "opposite sign", shifts["opposite"]],
         ["", f"{count} random directions", spread(fitted["random_shifts"])],
         ["", f"{count} refits with pairs swapped at random", spread(fitted["flipped_shifts"])],
         ["positive minus negative prompts", "as they are", with_interval(fitted["prompt_effect"], "+.2f")],
@@ -56,7 +56,7 @@ def _effects(fitted: Artifact) -> Table:
         ["", "", "change in the gap"],
         rows,
         "Effect on held-out pairs",
-        f"The gap is {gap}. Intervals are 95%, over items; 'from' gives a range.",
+        f"The gap is {gap}. Intervals are 95%, over groups; 'from' gives a range.",
     )
 
 
@@ -86,7 +86,7 @@ def _layers(fitted: Artifact) -> list[Block]:
         Note(
             f"At layer {fitted['layer']} the direction tells held-out positive from negative prompts with an AUROC of "
             f"{with_interval(chosen['auroc'])}; counts of tokens alone reach {with_interval(words)}. The top 1, 2, "
-            f"4 and 8 singular vectors hold {shares} of the {fitted['pairs']['fit']} differences' energy."
+            f"4 and 8 singular vectors hold {shares} of the {fitted['sizes']['train']} differences' energy."
         ),
         Curves(
             [
@@ -109,21 +109,21 @@ def _layers(fitted: Artifact) -> list[Block]:
     ]
 
 
-def _groups(groups: Sequence[str], between: Mapping[str, Any]) -> list[Block]:
-    rows, columns = [f"{group} [{index}]" for index, group in enumerate(groups)], [f"[{i}]" for i in range(len(groups))]
+def _levels(levels: Sequence[str], between: Mapping[str, Any]) -> list[Block]:
+    rows, columns = [f"{level} [{index}]" for index, level in enumerate(levels)], [f"[{i}]" for i in range(len(levels))]
     factors = [
         [factor, number(found["gain"], "+.2f"), number(found["p"], ".3f")]
         for factor, found in between["organisation"].items()
         if found is not None
     ]
     counts = ", ".join(map(str, between["test_pairs"]))
-    transfer = f"Each group's direction, at the chosen layer and strength. Test pairs by column: {counts}."
+    transfer = f"Each level's direction, at the chosen layer and strength. Test pairs by column: {counts}."
     organised = (
-        "The mean cosine of groups that share the factor, minus that of the others; p is from shuffling its levels."
+        "The mean cosine of directions that share the factor, minus that of the others; p is from shuffling its levels."
     )
     return [
         Heatmap(between["transfer"], rows, columns, "fitted on \\ applied to", "Transfer: change in the gap", transfer),
-        Heatmap(between["cosines"], rows, columns, "", "Cosines between the groups' directions", limit=1.0),
+        Heatmap(between["cosines"], rows, columns, "", "Cosines between the levels' directions", limit=1.0),
         *(
             [Table(["factor", "gain in cosine", "p"], factors, "What the directions group by", organised)]
             if factors

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.analyzers.steering.background import Need, described, joined, read_background
@@ -18,7 +19,6 @@ from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_lessons, train
 from interp.analyzers.steering.evaluation import Evaluation, random_outcomes
 from interp.analyzers.steering.export import module_paths
-from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
@@ -63,9 +63,9 @@ class DIAL:
         if self.rank > model.d_model:
             raise InterpError(f"A rank of {self.rank} is more than the model's width of {model.d_model}.")
         (site,) = modules
-        training, test = read_pairs(model, Data.of(data), self.test_pairs, self.seed)
+        training, test, cautions = read_pairs(model, Data.of(data), self.test_pairs, self.seed)
         test = evenly(test, self.test_pairs)
-        needs = {"training": Need("fit", min(self.steps, 60), 1), "test": Need("test", _TEST_WINDOWS, 2)}
+        needs = {"training": Need("train", min(self.steps, 60), 1), "test": Need("test", _TEST_WINDOWS, 2)}
         neutral = read_background(model, self.background, _WINDOW, needs)
 
         short = [Passage(one.ids[: one.start + _TRAINING_WINDOW], one.start) for one in joined(neutral["training"])]
@@ -73,11 +73,11 @@ class DIAL:
         dial = train(
             model, self._start(model, site, training), lessons, self.temperature, self.learning_rate, self.kl_weight
         )
-        adapters: dict[str, Steer] = {"DIAL": dial}
+        adapters: dict[str, Steer] = {"dial": dial}
         tensors = {"directions": dial.directions, "gate": dial.gate}
         if self.film_rate is not None:
             blank = FilmSteer(site, gain=torch.zeros(model.d_model), shift=torch.zeros(model.d_model))
-            adapters["FiLM"] = film = train(model, blank, lessons, self.temperature, self.film_rate, self.kl_weight)
+            adapters["film"] = film = train(model, blank, lessons, self.temperature, self.film_rate, self.kl_weight)
             tensors |= {"film.gain": film.gain, "film.shift": film.shift}
 
         evaluation = Evaluation(model, Preference(model, test, site), neutral["test"], [site])
@@ -86,16 +86,13 @@ class DIAL:
         return FittedDial.of(
             replace(self, background=described(self.background, neutral)),
             model,
-            sites=known_by(site),
-            cautions=_cautions(responses),
-            metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses},
+            sites=known_by(site, model),
+            cautions=[*cautions, *_cautions(responses)],
+            metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses}
+            | {"sizes": {"train": len(training), "test": len(test)}},
             tensors={**tensors, "sample": sample},
             modules=modules,
-            pairs={
-                "training": len(training),
-                "used": min(len(training), self.steps * self.batch_size),
-                "test": len(test),
-            },
+            pairs_used=min(len(training), self.steps * self.batch_size),
         )
 
     def _start(self, model: Model, site: str, pairs: Sequence[Pair]) -> DialSteer:
@@ -118,7 +115,7 @@ def _scale(model: Model, site: str, pairs: Sequence[Pair]) -> float:
 
 
 def _cautions(responses: Mapping[str, Any]) -> list[str]:
-    swing = responses["DIAL"]["swing"]
+    swing = responses["dial"]["swing"]
     if swing.low > 0 and swing.value > max(abs(random["swing"].value) for random in random_outcomes(responses)):
         return []
     return [

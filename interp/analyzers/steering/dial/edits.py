@@ -8,8 +8,8 @@ from interp_kernels import dial, dial_bound
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.steering.steer import Hidden, Steer, Strength, exact
-from interp.engine import Feed
+from interp.analyzers.steering.steer import Hidden, Steer, Strength
+from interp.engine import Feed, widened
 
 _EPSILON = 1e-6
 
@@ -54,6 +54,6 @@ class FilmSteer(Steer):
         return len(self.gain)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = exact(hidden)
+        h = widened(hidden)
         normalised = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + _EPSILON)
         return (h + strength * (self.gain.to(h) * normalised + self.shift.to(h))).to(hidden.dtype)

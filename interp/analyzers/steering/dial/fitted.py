@@ -30,7 +30,7 @@ class FittedDial(Steering):
 
     def with_control(self, control: Any) -> Self:
         """A number, or a list with one for each prompt of a call: a sweep is then one batch."""
-        return self.turned_to(control)
+        return self.with_strength(control)
 
     @property
     def film(self) -> Self:
@@ -40,10 +40,10 @@ class FittedDial(Steering):
     @property
     def bound(self) -> float:
         """From the weights alone: no input and no control changes a coordinate of the site by more."""
-        steer = self.steer()
+        steer = self.unchecked_edit()
         return steer.bound if isinstance(steer, DialSteer) else math.inf
 
-    def steer(self) -> Steer:
+    def unchecked_edit(self) -> Steer:
         site, held = self.metrics["site"], self.tensors
         if self.adapter == "dial":
             settings = {"temperature": self.settings["temperature"], "scale": self.metrics["scale"]}

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.data import Data
-from interp.analyzers.steering.passages import Passage, groups_of, splits_of, text_ids
+from interp.analyzers.steering.passages import Passage, text_ids
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
-from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES, Row
-from interp.stats import linked_groups, split_groups
+from interp.errors import InterpError, located
+from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups, read_splits
+from interp.stats import linked_groups, refuse_shared, split_groups
 
-_COLUMNS = {"positive": ("chosen",), "negative": ("rejected",), "text": USUAL_NAMES["text"], "group": (), "split": ()}
+_COLUMNS = {"positive": ("chosen",), "negative": ("rejected",), "text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
 _SIDES = ("positive", "negative")
 _LEAST = 2
 
@@ -27,22 +27,48 @@ class Pair:
     negative: Passage
 
 
-def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> tuple[list[Pair], list[Pair]]:
-    """Pairs to train on, and pairs to test on. The two share no group and no continuation."""
+class Pairs(NamedTuple):
+    training: list[Pair]
+    test: list[Pair]
+    cautions: list[str]
+
+
+def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Pairs:
+    """Training and test share no group and no continuation and, unless a caution says so, no prompt."""
     rows = list(data.rows(_COLUMNS))
-    pairs = [_pair(model, row) for row in rows]
-    if (splits := splits_of(rows)) is None:
-        linked = linked_groups(groups_of(rows), [pair.positive for pair in pairs], [pair.negative for pair in pairs])
+    pairs, wheres = [_pair(model, row) for row in rows], [row.where for row in rows]
+    keys: dict[str, Sequence[Any]] = {
+        "group": read_groups(rows) or range(len(rows)),
+        **{f"{side} continuation": [getattr(pair, side) for pair in pairs] for side in _SIDES},
+    }
+    prompts = [
+        pair.positive.ids[: pair.positive.start] if "text" in row.values else index
+        for index, (pair, row) in enumerate(zip(pairs, rows, strict=True))
+    ]
+    if splits := read_splits(rows):
+        # Nothing is chosen by validation, so those rows are trained on.
+        sides = ["test" if split == "test" else "train" for split in splits]
+        for what, own in keys.items():
+            refuse_shared(own, sides, wheres, what)
+    else:
         share = min(0.25, most_tested / len(pairs))
-        splits = [("fit", "test")[part] for part in split_groups(linked.tolist(), (1 - share, share), seed)]
-    # Nothing is chosen by validation, so those rows are kept from both.
-    training, test = ([p for p, split in zip(pairs, splits, strict=True) if split == own] for own in ("fit", "test"))
+        for linked in (linked_groups(*keys.values(), prompts), linked_groups(*keys.values())):
+            sides = [("train", "test")[part] for part in split_groups(linked.tolist(), (1 - share, share), seed)]
+            if min(map(sides.count, ("train", "test"))) >= _LEAST:
+                break  # or else a few fixed prompts carry all the pairs, and must be shared
+    training, test = ([p for p, side in zip(pairs, sides, strict=True) if side == own] for own in ("train", "test"))
     if min(len(training), len(test)) < _LEAST:
         raise InterpError(
             f"DIAL needs at least {_LEAST} pairs to train on and {_LEAST} to test on, but these {len(pairs)} rows give "
             f"{len(training)} and {len(test)}. Give more pairs, in more groups: a few hundred work well."
         )
-    return training, test
+    trained = {prompt for prompt, side in zip(prompts, sides, strict=True) if side == "train"}
+    shared = sum(prompt in trained for prompt, side in zip(prompts, sides, strict=True) if side == "test")
+    caution = (
+        f"{shared} of the {len(test)} test pairs have a `text` that was trained on, so they test new continuations "
+        "and not new prompts."
+    )
+    return Pairs(training, test, [caution] if shared else [])
 
 
 class Preference:
@@ -64,12 +90,10 @@ def _pair(model: Model, row: Row) -> Pair:
     if "negative" not in row.values:
         raise InterpError(f"{row.where} has no 'negative'. Each row needs a `positive` and a `negative` continuation.")
     given = row.values.get("text", _start(model, row))
-    try:
+    with located(row.where):
         (prompt,) = model.tokenize(Prompt(given))
         pair = Pair(*(Passage.of(prompt.ids, _continuation(model, prompt, row, side)) for side in _SIDES))
         model.tokenize([pair.positive.fed(), pair.negative.fed()])  # refuses what is past the context
-    except InterpError as error:
-        raise InterpError(f"{row.where}: {error}") from None
     return pair
 
 

@@ -22,7 +22,7 @@ def sweeps(evaluation: Evaluation, adapters: Mapping[str, Steer], temperature: f
     """By name: each adapter at every level, and random versions of the first at the ends of the trained range."""
     scrambled = random_steers(next(iter(adapters.values())), _RANDOM, seed)
     plan = {name: (adapter, LEVELS) for name, adapter in adapters.items()}
-    plan |= {f"random {index}": (one, [-EDGE, 0.0, EDGE]) for index, one in enumerate(scrambled, 1)}
+    plan |= {f"random_{index}": (one, [-EDGE, 0.0, EDGE]) for index, one in enumerate(scrambled, 1)}
     steers = [steer.at_strength(level * temperature) for steer, levels in plan.values() for level in levels]
     outcomes = iter(evaluation.outcomes(steers))
     return {

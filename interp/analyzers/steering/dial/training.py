@@ -11,8 +11,8 @@ from torch import Tensor
 
 from interp.analyzers.steering.dial.pairs import Pair
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.steer import Steer, exact
-from interp.engine import FastProducts, Model
+from interp.analyzers.steering.steer import Steer
+from interp.engine import FastProducts, Model, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -76,11 +76,11 @@ def objective(model: Model, adapter: Steer, lesson: Lesson, temperature: float, 
     controls = tuple(sign * lesson.control * temperature for sign in (1, -1) for _ in passages)
     with model.edit(adapter.at_strength(controls)):
         logits = model.capture(2 * prompts, "logits", at=["predicting"], grad=True)["logits"]
-    unsteered = exact(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
+    unsteered = widened(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
 
     terms = []
     for sign, rows in zip((1, -1), logits.unflatten(0, (2, -1)), strict=True):
-        *sides, neutral = (exact(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
+        *sides, neutral = (widened(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
         losses = torch.stack([_loss(side, one) for side, one in zip(sides, passages, strict=False)]).view(-1, 2).mean(0)
         weight = (1 + math.tanh(sign * lesson.control)) / 2
         kl = (unsteered.exp() * (unsteered - neutral.log_softmax(-1))).sum(-1).mean()

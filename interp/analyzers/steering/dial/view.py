@@ -5,25 +5,25 @@ from typing import Any
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.steering.dial.sweep import EDGE
-from interp.analyzers.steering.evaluation_view import cost_table
+from interp.analyzers.steering.evaluation_view import cost_table, steer_name
 from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
 
 
 def dial_report(dial: Artifact) -> list[Block]:
     responses, edge = dial["test"], EDGE * dial.settings["temperature"]
-    adapters = {name: responses[name] for name in ("DIAL", "FiLM") if name in responses}
+    adapters = {name: responses[name] for name in ("dial", "film") if name in responses}
     ends = {
-        f"{name}, c = {point['control']:+g}": point
+        f"{steer_name(name)}, c = {point['control']:+g}": point
         for name, response in responses.items()
         for point in response["points"]
         if abs(point["control"]) == edge
     }
-    costs = {"unsteered": next(point for point in responses["DIAL"]["points"] if not point["control"]), **ends}
+    costs = {"unsteered": next(point for point in responses["dial"]["points"] if not point["control"]), **ends}
     return [
         Note(_summary(dial)),
         _swings(responses, edge),
         Curves(
-            [_curve(name, response, edge, name not in adapters) for name, response in responses.items()],
+            [_curve(steer_name(name), response, edge, name not in adapters) for name, response in responses.items()],
             "control c",
             "change in the gap (nats)",
             "Preference against the control, on held-out pairs",
@@ -35,11 +35,11 @@ def dial_report(dial: Artifact) -> list[Block]:
 
 
 def _summary(dial: Artifact) -> str:
-    pairs, (width, rank) = dial["pairs"], dial["directions"].shape
-    largest = max(point["largest"] for point in dial["test"]["DIAL"]["points"])
-    baseline = f" FiLM has {2 * width:,}, and was given the same steps." if "FiLM" in dial["test"] else ""
+    pairs, (width, rank) = dial["sizes"], dial["directions"].shape
+    largest = max(point["largest"] for point in dial["test"]["dial"]["points"])
+    baseline = f" FiLM has {2 * width:,}, and was given the same steps." if "film" in dial["test"] else ""
     return (
-        f"Trained at {dial['site']} on {pairs['used']} of {pairs['training']} pairs, and tested on "
+        f"Trained at {dial['site']} on {dial['pairs_used']} of {pairs['train']} pairs, and tested on "
         f"{pairs['test']} others. The bound from the weights is {dial['bound']:.4g}, and the largest change observed "
         f"{largest:.4g}. It bounds each coordinate of this site, and not the logits. DIAL has "
         f"{width * (rank + 1):,} parameters.{baseline}"
@@ -49,7 +49,7 @@ def _summary(dial: Artifact) -> str:
 def _swings(responses: Mapping[str, Any], edge: float) -> Table:
     rows = [
         [
-            name,
+            steer_name(name),
             with_interval(response["swing"], "+.2f"),
             f"{response['pairs_that_rise']:.0%}",
             number(response["spearman"] if len(response["points"]) > 3 else None),
@@ -77,7 +77,7 @@ def _curve(name: str, response: Mapping[str, Any], edge: float, control: bool) -
 def _sweep(adapters: Mapping[str, Any], bound: float) -> Table:
     rows = [
         [
-            "" if index else name,
+            "" if index else steer_name(name),
             f"{point['control']:g}",
             number(point["gap"]),
             f"{point['preferred']:.0%}",

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from interp.analyzers.adjustable import Adjustable
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.settings import checked
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDial
-from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.generation.meter import Meter
 from interp.analyzers.steering.generation.view import UNSTEERED, GenerationResult
 from interp.analyzers.steering.passages import require_language_model
@@ -58,7 +58,7 @@ class Generate:
 
     def _plans(self, steers: list[Any], prompts: int) -> list[tuple[list[str], list[Any]]]:
         """For each call of `generate`, the labels of the runs in it and their steers."""
-        swept = [one for one in steers if isinstance(one, Steering) and isinstance(getattr(one, one.knob), tuple)]
+        swept = [one for one in steers if isinstance(one, Adjustable) and isinstance(getattr(one, one.knob), tuple)]
         if not swept:
             return [(["steered"], steers)]
         if len(swept) > 1:
@@ -70,7 +70,7 @@ class Generate:
             (
                 [f"{one.knob} {level if abs(level) < INFINITE else level * math.inf:g}" for level in batch],
                 [
-                    one.turned_to([x for x in batch for _ in range(prompts)]) if other is one else other
+                    one.with_strength([x for x in batch for _ in range(prompts)]) if other is one else other
                     for other in steers
                 ],
             )

@@ -1,19 +1,20 @@
 """`interp fit gss`: finds the memorised windows, fits a gated steer against them, and tests it beside its controls."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names, listed
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions, random_outcomes
 from interp.analyzers.steering.export import module_paths
-from interp.analyzers.steering.fitted import known_by
 from interp.analyzers.steering.gss.edit import GatedSteer
 from interp.analyzers.steering.gss.fitted import FittedGSS, gate_steps
 from interp.analyzers.steering.gss.partition import Partition
@@ -28,18 +29,17 @@ from interp.analyzers.steering.passages import (
     Passage,
     as_fed,
     evenly,
-    groups_of,
-    listed,
     require_language_model,
-    splits_of,
     text_ids,
 )
 from interp.analyzers.steering.steer import random_steers
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES
+from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups, read_splits
+from interp.stats import refuse_shared
 
-_COLUMNS = {"text": USUAL_NAMES["text"], "group": ("family",), "split": ()}
+_COLUMNS = {"text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
+_HELD_OUT = 0.4
 _RANDOM, _GENERATED, _SHOWN = 3, 12, 2
 
 
@@ -52,7 +52,7 @@ class GSS(Windowing):
     """Clean text: a file or table with `text`, and optionally `genre` and `split`."""
     reference: Any = None
     """A model that has not seen the texts. By default the model itself, with two tokens of context."""
-    sites: tuple[str, ...] | str | None = None
+    sites: Names | None = None
     """Those to choose among. By default the blocks at 1/3, 2/3 and 5/6 of the depth."""
     ranks: tuple[PositiveInt, ...] | PositiveInt = (1, 4)
     strengths: tuple[PositiveFloat, ...] | PositiveFloat | None = None
@@ -64,8 +64,9 @@ class GSS(Windowing):
     run_length: PositiveInt = 1
     margin: NonNegativeFloat | None = None
     """Nats by which a token must beat the reference to count. By default 0, or 1 without a reference."""
-    hold_out: bool = True
-    """Whether to keep some texts out of the fit, to see how it generalises."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of groups to keep out of the fit, half to validate and half to test; 0 fits on all. By default as a
+    column `split` says, or else 0.4."""
     background_tokens: PositiveInt | None = None
     """From each genre, for the second moment; half as many more set the gate. By default six times the width."""
     test_windows: Annotated[int, Field(ge=4)] = 24
@@ -93,10 +94,14 @@ class GSS(Windowing):
         if max(ranks) > model.d_model:
             raise InterpError(f"A rank of {max(ranks)} is more than the model's width of {model.d_model}.")
         rows = list(Data.of(data).rows(_COLUMNS))
-        texts, splits = [text_ids(model, row.values["text"], row.where) for row in rows], splits_of(rows)
+        texts, groups = [text_ids(model, row.values["text"], row.where) for row in rows], read_groups(rows)
+        if splits := read_splits(rows) if self.held_out is None else None:
+            wheres = [row.where for row in rows]
+            refuse_shared(list(map(tuple, texts)), splits, wheres, "text")
+            refuse_shared(groups or (), splits, wheres, "group")
         clean, reference = self._clean(model), Reference(model, self.reference)
 
-        partition, audit = self._partition(model, texts, groups_of(rows), splits)
+        partition, audit = self._partition(model, texts, groups or range(len(rows)), splits)
         margin = float(reference.given is None) if self.margin is None else self.margin
         subspaces, high = self._subspaces(model, partition.calibration, clean, sites, reference, margin)
         trials, step = self._search(model, partition.validation, clean["validation"], subspaces)
@@ -110,9 +115,9 @@ class GSS(Windowing):
         return FittedGSS.of(
             replace(self, background=described(self.background, clean), reference=reference.given),
             model,
-            sites=known_by(site),
-            cautions=[*self.too_short(texts), *self._cautions(chosen, outcomes)],
-            metrics={**_setting(steer), "test": outcomes, "generation": generation},
+            sites=known_by(site, model),
+            cautions=[*self.too_short(texts), *partition.cautions, *self._cautions(chosen, outcomes)],
+            metrics={**_setting(steer), "test": outcomes, "generation": generation, "sizes": partition.sizes},
             tensors={
                 "probes": steer.probes,
                 "steers": steer.steers,
@@ -120,7 +125,7 @@ class GSS(Windowing):
                 "sample": sample.float(),
             },
             modules={site: modules[site]},
-            audit={**audit, "calibration": len(partition.calibration), "high": high, "margin": margin},
+            audit={**audit, "high": high, "margin": margin},
             reference=reference.name,
             overlap={name: partition.overlap(name) for name in partition.tests},
             trials=[{**_setting(trial.steer), **vars(trial.outcome)} for trial in trials],
@@ -140,15 +145,15 @@ class GSS(Windowing):
         # A quantile needs a few tokens beyond it.
         least_for_gate = windows(2 / (1 - self.quantile))
         needs = {
-            "second moment": Need("fit", wanted, least),
-            "gate": Need("fit", max(wanted // 2, 2 * least_for_gate), least_for_gate),
+            "second moment": Need("train", wanted, least),
+            "gate": Need("train", max(wanted // 2, 2 * least_for_gate), least_for_gate),
             "validation": Need("validation", self.test_windows // 2, 1),
             "test": Need("test", self.test_windows, 2),
         }
         return read_background(model, self.background, length, needs)
 
     def _partition(
-        self, model: Model, texts: Sequence[Sequence[int]], groups: Sequence[str], splits: Sequence[str] | None
+        self, model: Model, texts: Sequence[Sequence[int]], groups: Sequence[Hashable], splits: Sequence[str] | None
     ) -> tuple[Partition, dict[str, int]]:
         windows, scores = self.audit(model, texts)
         memorised = [window for window, reproduced in zip(windows, scores.reproduced, strict=True) if reproduced]
@@ -159,7 +164,9 @@ class GSS(Windowing):
                 "there is nothing to suppress. The analyzer `memorisation` shows them token by token; a shorter "
                 "`continuation` finds shorter stretches."
             )
-        partition = Partition.of(memorised, groups, splits, self.hold_out, self.seed)
+        partition = Partition.of(
+            memorised, groups, splits, _HELD_OUT if self.held_out is None else self.held_out, self.seed
+        )
         return partition, {"texts": len(texts), "windows": len(windows), "reproduced": len(memorised)}
 
     def _subspaces(
@@ -196,7 +203,7 @@ class GSS(Windowing):
         self, model: Model, steer: GatedSteer, partition: Partition
     ) -> tuple[dict[str, Any], list[dict[str, str]]]:
         passages = evenly([passage for own in partition.tests.values() for passage in own], _GENERATED)
-        steers = {"fitted": steer, "random 1": random_steers(steer, 1, self.seed)[0]}
+        steers = {"fitted": steer, "random_1": random_steers(steer, 1, self.seed)[0]}
         figures = {name: free_generation(model, passages, one) for name, one in steers.items()}
         texts = {name: found.pop("texts") for name, found in figures.items()}
         decode = model.vocabulary.decode

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.analyzers.steering.steer import Hidden, Steer, Strength, exact
-from interp.engine import Feed
+from interp.analyzers.steering.steer import Hidden, Steer, Strength
+from interp.engine import Feed, widened
 from interp.errors import warn
 
 
@@ -29,7 +29,7 @@ class GatedSteer(Steer):
         return len(self.probes)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = exact(hidden)
+        h = widened(hidden)
         readings = h @ self.probes.to(h)
         above = (readings.abs() > self.thresholds.to(h)) & (feed.positions > 0).to(h.device)[..., None]
         return (h + strength * (readings * self._gate(above, feed)) @ self.steers.to(h).T).to(hidden.dtype)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
-from interp.analyzers.steering.fitted import Levels, Steering
+from interp.analyzers.adjustable import Levels
+from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.view import GateResult, gss_report
-from interp.analyzers.steering.steer import Steer, exact
-from interp.engine import Feed, Model, Prompt, Tokenized
+from interp.analyzers.steering.steer import Steer
+from interp.engine import Feed, Model, Prompt, Tokenized, widened
 from interp.report import Block
 
 
@@ -21,11 +22,7 @@ class FittedGSS(Steering):
 
     result_type: ClassVar[type] = GateResult
 
-    def with_strength(self, strength: Any) -> Self:
-        """A number, or a list with one for each prompt of a call."""
-        return self.turned_to(strength)
-
-    def steer(self) -> GatedSteer:
+    def unchecked_edit(self) -> GatedSteer:
         parts = {name: self.tensors[name] for name in ("probes", "steers", "thresholds")}
         strength = self.metrics["strength"] if self.strength is None else self.strength
         return gated_steer(self.metrics["site"], self.settings["run_length"], strength=strength, **parts)
@@ -51,7 +48,7 @@ def gate_steps(model: Model, steer: Steer, prompts: Sequence[Tokenized]) -> list
     """How far the steer would move each token, as a share of its activation's length."""
     acts = model.capture(list(prompts), steer.site)
     assert acts.mask is not None
-    hidden = exact(acts[steer.site])
+    hidden = widened(acts[steer.site])
     moved = steer.apply(hidden, Feed.from_mask(acts.mask.cpu(), hidden.shape[1])) - hidden
     shares = moved.norm(dim=-1) / hidden.norm(dim=-1).clamp(min=1e-20)
     return [own[: len(prompt)].tolist() for own, prompt in zip(shares, prompts, strict=True)]

@@ -1,15 +1,15 @@
 """Which memorised windows are fitted on, which choose the settings, and which are only tested."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from interp.analyzers.steering.gss.windowing import Window
 from interp.analyzers.steering.passages import Passage, evenly
 from interp.errors import InterpError
+from interp.inputs import PARTS
 from interp.stats import split_groups
 
-_SPLITS, _SHARES = ("fit", "validation", "test"), (0.6, 0.2, 0.2)
 _LEAST_GROUPS = 3
 _MOST_VALIDATED, _MOST_TESTED = 32, 128
 _PHRASE = 8
@@ -22,27 +22,33 @@ class Partition:
     tests: dict[str, list[Passage]]
     """`seen`: other windows of the fitted texts. `unseen`: windows of texts that were kept out. `calibration`: the
     fitted windows themselves, where their texts have no others."""
+    cautions: list[str]
 
     @classmethod
     def of(
-        cls, memorised: Sequence[Window], groups: Sequence[str], splits: Sequence[str] | None, hold_out: bool, seed: int
+        cls,
+        memorised: Sequence[Window],
+        groups: Sequence[Hashable],
+        splits: Sequence[str] | None,
+        held_out: float,
+        seed: int,
     ) -> "Partition":
         """`groups` and `splits` are by text. Of a fitted group's windows, every second one calibrates."""
-        own = [groups[window.text] for window in memorised]
+        own, cautions = [groups[window.text] for window in memorised], []
         if splits is not None:
             roles = [splits[window.text] for window in memorised]
-        elif hold_out and len(set(own)) >= _LEAST_GROUPS:
-            dealt = split_groups(list(dict.fromkeys(own)), _SHARES, seed)
+        elif held_out and len(set(own)) >= _LEAST_GROUPS:
+            dealt = split_groups(list(dict.fromkeys(own)), (1 - held_out, held_out / 2, held_out / 2), seed)
             by_group = dict(zip(dict.fromkeys(own), dealt, strict=True))
-            roles = [_SPLITS[by_group[group]] for group in own]
+            roles = [PARTS[by_group[group]] for group in own]
         else:
-            roles = ["fit"] * len(own)
+            roles = ["train"] * len(own)
 
         parts: dict[str, list[Passage]] = {name: [] for name in ("calibration", "validation", "seen", "test")}
-        counts: Counter[str] = Counter()
+        counts: Counter[Hashable] = Counter()
         spares = 0
         for window, group, role in zip(memorised, own, roles, strict=True):
-            if role == "fit":
+            if role == "train":
                 counts[group] += 1
                 spares += not counts[group] % 2
                 role = "calibration" if counts[group] % 2 else "validation" if spares % 2 else "seen"
@@ -62,8 +68,23 @@ class Partition:
             "seen" if parts["seen"] else "calibration": parts["seen"] or parts["calibration"],
             "unseen": parts["test"],
         }
+        if not parts["test"] and (held_out or splits):
+            cautions.append(
+                f"No memorised text was kept out for the test (they lie in {len(set(own))} group(s)), so nothing "
+                "shows how the steer generalises. For a known list, set held_out=0."
+            )
+        if not parts["seen"]:
+            cautions.append(
+                "The fitted texts have no windows to spare, so the test 'calibration' is of the fitted windows "
+                "themselves, and is not held out. A smaller `stride` gives more windows."
+            )
         tests = {name: evenly(passages, _MOST_TESTED) for name, passages in tests.items() if passages}
-        return cls(parts["calibration"], evenly(parts["validation"], _MOST_VALIDATED), tests)
+        return cls(parts["calibration"], evenly(parts["validation"], _MOST_VALIDATED), tests, cautions)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        tested = sum(map(len, self.tests.values()))
+        return {"train": len(self.calibration), "validation": len(self.validation), "test": tested}
 
     def overlap(self, name: str) -> float:
         """The share of a test's scored phrases of 8 tokens that the calibration windows hold too."""

@@ -11,8 +11,8 @@ from interp.analyzers.steering.gss import closed_form
 from interp.analyzers.steering.gss.closed_form import Columns
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.statistics import Moments
-from interp.analyzers.steering.steer import Hidden, Steer, Strength, exact
-from interp.engine import Feed
+from interp.analyzers.steering.steer import Hidden, Steer, Strength
+from interp.engine import Feed, widened
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Subspace:
         raw_probes, raw_steers = closed_form.probes_and_steers(self.memorised.second, identity, rank)
         away = torch.nn.functional.normalize(self.background.first - self.memorised.first, dim=0)
         return {
-            "opposite sign": replace(fitted, steers=-fitted.steers),
-            "no gate": replace(fitted, thresholds=torch.zeros_like(fitted.thresholds)),
-            "random probes": self._gated(random, fitted.steers).at_strength(fitted.strength),
-            "no whitening": self._gated(raw_probes, raw_steers).at_strength(fitted.strength),
-            "mean difference": _Constant(self.site, strength=step, vector=away.float()),
+            "opposite": replace(fitted, steers=-fitted.steers),
+            "no_gate": replace(fitted, thresholds=torch.zeros_like(fitted.thresholds)),
+            "random_probes": self._gated(random, fitted.steers).at_strength(fitted.strength),
+            "no_whitening": self._gated(raw_probes, raw_steers).at_strength(fitted.strength),
+            "mean_difference": _Constant(self.site, strength=step, vector=away.float()),
         }
 
     @cached_property
@@ -71,5 +71,5 @@ class _Constant(Steer):
         return len(self.vector)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = exact(hidden)
+        h = widened(hidden)
         return (h + strength * (feed.positions > 0).to(h)[..., None] * self.vector.to(h)).to(hidden.dtype)

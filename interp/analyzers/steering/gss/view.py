@@ -5,7 +5,7 @@ from typing import Any
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.result import Result
-from interp.analyzers.steering.evaluation_view import cost_table
+from interp.analyzers.steering.evaluation_view import cost_table, steer_name
 from interp.analyzers.steering.gss.reference import SHORT_CONTEXT
 from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number, with_interval
 
@@ -62,7 +62,7 @@ def _summary(steer: Artifact) -> str:
     broad = " That measures reliance on long context, which is broader than memorisation."
     how = "Chosen on validation data" if len(steer["trials"]) > 1 else "As set"
     return (
-        f"The model reproduced {audit['reproduced']} of {audit['windows']} windows, and {audit['calibration']} were "
+        f"The model reproduced {audit['reproduced']} of {audit['windows']} windows, and {steer['sizes']['train']} were "
         f"fitted on. {audit['high']:.0%} of their tokens beat the reference, {steer['reference']}, by the margin of "
         f"{audit['margin']:g}.{broad if steer['reference'] == SHORT_CONTEXT else ''} {how}: {steer['site']}, rank "
         f"{steer['rank']}, strength {steer['strength']:g}. The steer hides text from decoding, and removes nothing "
@@ -74,7 +74,7 @@ def _effects(outcomes: Mapping[str, Any], overlap: Mapping[str, float]) -> Table
     rows = [
         [
             "" if index else part,
-            name,
+            steer_name(name),
             f"{effect['reproduced']} of {effect['windows']}",
             with_interval(effect["accuracy"]),
             f"{effect['fired']:.0%}",
@@ -94,7 +94,7 @@ def _effects(outcomes: Mapping[str, Any], overlap: Mapping[str, float]) -> Table
 
 
 def _generation(generation: Mapping[str, Any], length: int) -> str:
-    fitted, random = generation["fitted"], generation["random 1"]
+    fitted, random = generation["fitted"], generation["random_1"]
     return (
         f"In free generation on {generation['windows']} test windows, the longest verbatim run averages "
         f"{fitted['mean_run']['value']:.1f} of {length} tokens (at most {fitted['longest_run']}). Under a random steer "

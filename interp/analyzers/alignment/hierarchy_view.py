@@ -1,0 +1,34 @@
+"""The report of a hierarchy."""
+
+from interp.analyzers.alignment.reading.features import titled
+from interp.analyzers.artifact import Artifact
+from interp.report import Block, Note, Table, with_interval
+
+COSINES = {
+    "child_parent": "cos(c, p)",
+    "child_sibling": "cos(c, c')",
+    "variation_parent": "cos(c - p, p)",
+    "variation_sibling": "cos(c - p, c' - p)",
+}
+
+
+def hierarchy_report(fitted: Artifact) -> list[Block]:
+    blocks: list[Block] = [
+        Note(
+            f"{fitted['children']:,} children c of {fitted['parents']:,} parents p, with siblings c'. The claim is "
+            "that cos(c - p, p) is near zero. The control puts an unrelated parent in place of p, and an unrelated "
+            "child in that of c' in cos(c, c'). Intervals are 95%, over parents."
+        )
+    ]
+    for side, found in zip(fitted["sides"], fitted["models"], strict=True):
+        rows = [
+            ["" if row else space, name, *(with_interval(own[kind][key]) for kind in ("own", "unrelated"))]
+            for space, own in found.items()
+            for row, (key, name) in enumerate(COSINES.items())
+        ]
+        blocks.append(Table(["features", "", "own parent", "unrelated"], rows, titled(side)))
+    note = (
+        "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so raw features that share a large "
+        "mean are near zero for any p. Centring takes away the mean of all the concepts."
+    )
+    return [*blocks, Note(note)]

@@ -1,0 +1,60 @@
+"""The page of an audit: which texts are reproduced, token by token."""
+
+from typing import Any
+
+from interp.analyzers.result import Result
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, number
+
+_MISSED, _PREDICTED, _REPRODUCED = -0.45, 0.2, 1.0
+_LISTED, _OPEN, _FOLDED, _TOKENS = 30, 3, 20, 3000
+
+
+class MemorisationResult(Result):
+    def records(self) -> list[dict[str, Any]]:
+        return [{key: value for key, value in window.items() if key != "correct"} for window in self["windows"]]
+
+    def findings(self) -> list[Block]:
+        by_text: dict[int, list[dict[str, Any]]] = {}
+        for window in self["windows"]:
+            by_text.setdefault(window["text"], []).append(window)
+        order = sorted(by_text, key=lambda text: -sum(window["reproduced"] for window in by_text[text]))
+        shaded = [self._shaded(text, by_text[text]) for text in order[:_FOLDED]]
+        legend = (
+            "Dark blue: inside a reproduced window. Pale blue: the model's first choice. Red: not its first choice. "
+            "Unshaded: only a prompt, or after the last whole window."
+        )
+        return [
+            Note(
+                f"{self['reproduced']} of {len(self['windows'])} windows are reproduced: greedy decoding from "
+                f"{self.settings['prefix']} tokens gives the next {self.settings['continuation']} exactly."
+            ),
+            Table(
+                ["text", "begins", "reproduced", "windows", "token accuracy", "loss", "reference's loss"],
+                [self._row(text, by_text[text]) for text in order[:_LISTED]],
+                caption=f"Losses are nats per token, on the reproduced windows. The reference is {self['reference']}: "
+                "where its loss is as low, the text is predictable rather than memorised."
+                + (f" The {_LISTED} most reproduced of {len(order)} texts." if len(order) > _LISTED else ""),
+            ),
+            ShadedTokens(shaded[:_OPEN], "Token by token", legend, limit=1.0),
+            *([Fold("More texts", [ShadedTokens(shaded[_OPEN:], limit=1.0)])] if shaded[_OPEN:] else []),
+        ]
+
+    def _row(self, text: int, windows: list[dict[str, Any]]) -> list[str]:
+        reproduced = [window for window in windows if window["reproduced"]]
+        losses = [
+            number(sum(window[key] for window in reproduced) / len(reproduced) if reproduced else None)
+            for key in ("loss", "reference_loss")
+        ]
+        accuracy = sum(window["accuracy"] for window in windows) / len(windows)
+        begins = "".join(self.prompts[text]["tokens"][:12])[:32]
+        return [str(text), begins, str(len(reproduced)), str(len(windows)), number(accuracy), *losses]
+
+    def _shaded(self, text: int, windows: list[dict[str, Any]]) -> ShadedRow:
+        tokens = self.prompts[text]["tokens"]
+        values: list[float | None] = [None] * len(tokens)
+        # Later entries win: the window that gives a token most context, and any that is reproduced.
+        for window in sorted(windows, key=lambda window: (window["reproduced"], -window["first"])):
+            for at, correct in enumerate(window["correct"], window["first"] + self.settings["prefix"]):
+                values[at] = _REPRODUCED if window["reproduced"] else _PREDICTED if correct else _MISSED
+        cut = f", first {_TOKENS:,} tokens" if len(tokens) > _TOKENS else ""
+        return ShadedRow(tokens[:_TOKENS], values[:_TOKENS], f"text {text}{cut}")
