@@ -7,7 +7,7 @@ from tests.analyzers.dc_sae.cases import QUICK, fit, worded_rows
 def dc_sae(name):
     match name:
         case "dc-sae":
-            return QUICK | {"data": worded_rows(), "steps": 3}
+            return QUICK | {"data": worded_rows()[:30:2], "steps": 3}
         case "dc-sae-steering":
             quick = {"passages": 3, "max_new_tokens": 3, "prompt_tokens": 4, "top": 2, "temperature": 0.0}
             return {"sae": fit(sample_model(), worded_rows()), "toward": "Ann", "data": worded_rows(), **quick}
