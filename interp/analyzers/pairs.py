@@ -1,13 +1,15 @@
 """Clean and corrupt prompts, checked to line up wherever they will be patched."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
 from typing import Any
 
+from interp.analyzers.corrupt_spans import carried_spans
 from interp.engine import Answers, At, Model, Prompt, Tokenized, locate, spacing_doubts, unspaced
 from interp.errors import InterpError
+from interp.report import Block, Table
+
+_SHOWN_DROPPED = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ def make_pairs(
     return Pairs(kept, dropped, _doubts(model, [pair.clean for pair in kept if unspaced(pair.clean)]))
 
 
+def show_dropped(dropped: Sequence[Mapping[str, Any]]) -> list[Block]:
+    """A result's `dropped` as a table, if there are any."""
+    rows = [[str(row["index"]), row["reason"].splitlines()] for row in dropped[:_SHOWN_DROPPED]]
+    caption = f"The first {len(rows)} of {len(dropped)}." if len(dropped) > len(rows) else ""
+    return [Table(["prompt", "why it was dropped"], rows, caption=caption)] if rows else []
+
+
 def positions_of(prompt: Tokenized, at: At) -> list[int]:
     """The positions that `at` means in a prompt, leaving aside any forced continuation."""
     return locate(at, len(prompt) - prompt.forced, prompt.spans, f"the prompt {prompt}")
@@ -102,7 +111,7 @@ def _pair(
 
     (corrupt,) = model.tokenize([Prompt(prompt.corrupt, spans=prompt.corrupt_spans, chat=prompt.chat)])
     in_place = clean.spans if len(clean) == len(corrupt) else {}
-    corrupt = replace(corrupt, spans={**in_place, **_carried_spans(model, prompt), **corrupt.spans})
+    corrupt = replace(corrupt, spans={**in_place, **carried_spans(model, prompt), **corrupt.spans})
     if aligned:
         _check_alignment(model, clean, corrupt, at)
     return Pair(index, clean, corrupt, answers)
@@ -134,34 +143,3 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
                 f"the span {item!r} is {ours} token(s) in the clean prompt and {theirs} in the corrupt one. "
                 f"Patch one token of it, such as '{item}[-1]'."
             )
-
-
-def _carried_spans(model: Model, prompt: Prompt) -> dict[str, list[int]]:
-    """The spans in the corrupt text, for those whose ends a word-by-word comparison of the texts can place."""
-    spans = {name: span for name, span in prompt.spans.items() if name not in prompt.corrupt_spans}
-    if not spans or not isinstance(prompt.text, str) or not isinstance(prompt.corrupt, str):
-        return {}
-    ours, theirs = (re.findall(r"\s*\w+|\s*\S|\s+", text) for text in (prompt.text, prompt.corrupt))
-    offsets: dict[int, set[int]] = {}
-    # With as many words, the nth plays the nth's role: two swapped names must not each be followed.
-    same_places = [
-        ("equal" if x == y else "replace", i, i + 1, i, i + 1)
-        for i, (x, y) in enumerate(zip(ours, theirs, strict=False))
-    ]
-    blocks = same_places if len(ours) == len(theirs) else SequenceMatcher(None, ours, theirs, False).get_opcodes()
-    for tag, a, b, c, d in blocks:
-        start, end, their_start, their_end = (
-            len("".join(w[:i])) for w, i in ((ours, a), (ours, b), (theirs, c), (theirs, d))
-        )
-        space = prompt.text[start : start + 1] == prompt.corrupt[their_start : their_start + 1] == " "
-        shared = end - start if tag == "equal" else int(space and tag == "replace")
-        for here, there in [*((start + i, their_start + i) for i in range(shared + 1)), (end, their_end)]:
-            offsets.setdefault(here, set()).add(there)
-    carried: dict[str, list[int]] = {}
-    for name, (start, end) in spans.items():
-        if start in offsets and end in offsets and (span := (max(offsets[start]), min(offsets[end])))[0] < span[1]:
-            try:
-                carried.update(model.tokenize([Prompt(prompt.corrupt, spans={name: span})])[0].spans)
-            except InterpError:  # it cuts a token there; this matters only if the span is patched
-                continue
-    return carried

@@ -43,10 +43,12 @@ _BUILT_IN = {
     "circuit-families": "interp.analyzers.acc:CircuitFamilies",
     "second-opinion": "interp.analyzers.second_opinion:SecondOpinion",
 }
+_UNLISTED_RESULTS = {"collisions": "interp.analyzers.recall:CollisionResult"}
+"""Of studies that take no model and prompts, and so are run only from Python."""
 
 
 def analyzer_names() -> list[str]:
-    return sorted({*_BUILT_IN, *entry_points(group=GROUP).names})
+    return sorted({*_BUILT_IN, *entry_points(group=GROUP).names} - _UNLISTED_RESULTS.keys())
 
 
 def name_of(analyzer: Any) -> str:
@@ -63,7 +65,7 @@ def find_analyzer(name: str) -> type[Any]:
     if name in _BUILT_IN:
         return EntryPoint(name, _BUILT_IN[name], GROUP).load()
     points = {point.value: point for point in entry_points(group=GROUP, name=name)}
-    if not points:
+    if not points or name in _UNLISTED_RESULTS:
         names = analyzer_names()
         raise InterpError(f"There is no analyzer {name!r}.{suggest(name, names)} Analyzers: {', '.join(names)}.")
     if len(points) > 1:
@@ -76,3 +78,13 @@ def find_analyzer(name: str) -> type[Any]:
     if not (isinstance(found, type) and is_dataclass(found)):
         raise InterpError(f"The plug-in {name!r} ({point.value}) is not a dataclass of settings.")
     return found
+
+
+def find_result_type(name: str) -> type[Any] | None:
+    """The class that a saved result reopens as; None if its analyzer names none, or is not installed."""
+    if name in _UNLISTED_RESULTS:
+        return EntryPoint(name, _UNLISTED_RESULTS[name], GROUP).load()
+    try:
+        return getattr(find_analyzer(name), "result_type", None)
+    except InterpError:
+        return None

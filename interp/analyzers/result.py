@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from interp.analyzers.registry import find_analyzer, name_of
+from interp.analyzers.registry import find_result_type, name_of
 from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
@@ -73,10 +73,7 @@ class Result:
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "Result":
         """The inverse of `to_dict`. Where the analyzer is not installed, a plain `Result` holds the data."""
-        try:
-            kind = getattr(find_analyzer(saved["analyzer"]), "result_type", Result)
-        except InterpError:
-            kind = Result
+        kind = find_result_type(saved["analyzer"]) or Result
         provenance = {key: saved[key] for key in _provenance() if key in saved}
         return kind(**provenance, data={key: value for key, value in saved.items() if key not in provenance})
 

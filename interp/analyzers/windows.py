@@ -21,11 +21,11 @@ class Window:
 
 
 class Corpus:
-    def __init__(self, model: Model, source: Any, width: int, max_tokens: int | None) -> None:
-        self._model, self._source, self._width, self._max_tokens = model, source, width, max_tokens
+    def __init__(self, model: Model, source: Any, width: int, limit: int | None) -> None:
+        self._model, self._source, self._width, self._limit = model, source, width, limit
         self.rows = self.tokens = 0
         self.complete = True
-        """False once `max_tokens` has cut the reading short."""
+        """False once the limit has cut the reading short."""
 
     def batches(self) -> Iterator[list[Window]]:
         batch: list[Window] = []
@@ -45,7 +45,7 @@ class Corpus:
             ids = ids[len(before) :] if ids[: len(before)] == before else ids
             ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
             for start in range(0, len(ids), step):
-                room = step if self._max_tokens is None else min(step, self._max_tokens - self.tokens)
+                room = step if self._limit is None else min(step, self._limit - self.tokens)
                 piece = ids[start : start + room]
                 if piece:
                     self.rows, self.tokens = index + 1, self.tokens + len(piece)

@@ -1,5 +1,6 @@
 """Percentile bootstrap intervals for means, and for anything computed from several means."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,3 +37,17 @@ def mean_interval(samples: ArrayLike, seed: int = 0) -> Interval | None:
     """A 95% interval for the mean over the first axis; None for a single sample, which gives no spread."""
     values = np.asarray(samples, dtype=np.float64)
     return percentile_interval(resampled_means(values, seed)) if len(values) > 1 else None
+
+
+def resampled_ratio(
+    above: Sequence[ArrayLike], below: Sequence[ArrayLike], seed: int = 0
+) -> NDArray[np.float64] | None:
+    """`[resample, ...]`: the product of the means `above` `[sample, ...]` over that of the means `below` `[sample]`.
+
+    None for a single sample, and if the denominator could be zero, which is when its own interval holds zero.
+    """
+    top, bottom = (np.prod([resampled_means(samples, seed) for samples in side], axis=0) for side in (above, below))
+    spread = percentile_interval(bottom)
+    if np.size(below[0]) < 2 or spread.low <= 0 <= spread.high:
+        return None
+    return (top[bottom != 0].T / bottom[bottom != 0]).T

@@ -1,13 +1,12 @@
 """One figure with its bootstrap interval: a mean, or any function of several means over the same examples."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from interp.stats.bootstrap import percentile_interval, resampled_means
+from interp.stats.bootstrap import percentile_interval, resampled_ratio
 
 
 @dataclass(frozen=True)
@@ -26,18 +25,14 @@ def estimate_mean(samples: ArrayLike, weights: ArrayLike | None = None, seed: in
 
 
 def estimate_ratio(above: list[Any], below: list[Any], seed: int = 0) -> Estimate:
-    """The product of the means `above` over that of the means `below`, with all resampled together.
+    """The product of the means `above` over that of the means `below`, with the interval of `resampled_ratio`."""
+    top, bottom = (np.prod([np.asarray(one, dtype=np.float64).mean() for one in side]) for side in (above, below))
+    return estimate_from(top / bottom, resampled_ratio(above, below, seed))
 
-    There is no interval if a denominator could be zero, which is when its own interval holds zero.
-    """
 
-    def product(factors: list[Any], mean: Callable[[Any], Any]) -> Any:
-        return np.prod([mean(np.asarray(samples, dtype=np.float64)) for samples in factors], axis=0)
-
-    value = float(product(above, np.mean) / product(below, np.mean))
-    top, bottom = (product(side, lambda samples: resampled_means(samples, seed % 2**64)) for side in (above, below))
-    spread = percentile_interval(bottom)
-    if len(above[0]) < 2 or spread.low <= 0 <= spread.high:
-        return Estimate(value, None, None)
-    interval = percentile_interval(top[bottom != 0] / bottom[bottom != 0])
-    return Estimate(value, float(interval.low), float(interval.high))
+def estimate_from(value: Any, draws: ArrayLike | None) -> Estimate:
+    """A figure with the middle 95% of its draws, if there are several."""
+    if draws is None or np.size(draws) < 2:
+        return Estimate(float(value), None, None)
+    interval = percentile_interval(draws)
+    return Estimate(float(value), float(interval.low), float(interval.high))

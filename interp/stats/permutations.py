@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from interp.errors import InterpError
+from interp.stats.bootstrap import Interval, percentile_interval
 
 ALPHA = 0.05
 _ROUNDING = 1e-9
@@ -20,6 +21,24 @@ class Calibration:
     p: float
     calibrated: float
     """How far the score lies from the threshold towards 1, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    value: float
+    control: Interval
+    """The middle 95% under shuffled labels."""
+    p: float
+
+
+def with_shuffles(labels: NDArray[np.int64], count: int, seed: int) -> NDArray[np.int64]:
+    """The labels, and under them `count` permutations."""
+    return np.vstack([labels, np.random.default_rng(seed).permuted(np.tile(labels, (count, 1)), axis=1)])
+
+
+def against_shuffles(figures: NDArray[np.float64]) -> Tested:
+    """The figure of each row of `with_shuffles`: the first, among the others."""
+    return Tested(float(figures[0]), percentile_interval(figures[1:]), p_value(figures[0], figures[1:]))
 
 
 def p_value(score: float, nulls: ArrayLike) -> float:
