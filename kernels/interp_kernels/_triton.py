@@ -40,7 +40,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 def block_for(size: int) -> int:
     """The least power of two that holds `size` and that `tl.dot` takes."""
-    return max(1 << (size - 1).bit_length(), 16)
+    return max(triton.next_power_of_2(size), 16)
 
 
 def processors(tensor: torch.Tensor) -> int:

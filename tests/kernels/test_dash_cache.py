@@ -70,6 +70,25 @@ def test_reorder_follows_beams():
     check_step((q[beams], k[beams], v[beams], u), cache, 26, 27)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_cache_shared_by_two_layers_or_not_reordered_changes_nothing(padded):
+    (*first, u), (*second, _), cache = attention_inputs(30, batch=2), attention_inputs(30, batch=2), SummaryCache()
+    options = {"valid": spans_mask(30, (3, 30), (3, 30)), "grid": "sequence"} if padded else {}
+    for step in [(0, 26), (26, 27), (27, 28), (10, 11)]:
+        for layer in (first, second):
+            check_step((*layer, u), cache, *step, **options)
+    check_step((*(tensor.flip(0) for tensor in second), u), cache, 11, 12, **options)
+
+
+def test_a_crop_summarises_again_only_what_it_cut(monkeypatch):
+    (q, k, v, u), cache = attention_inputs(30), SummaryCache()
+    dash_attention(q, k, v, u, **SPARSE, cache=cache)
+    made, summarise = [], summaries.summarise
+    monkeypatch.setattr(summaries, "summarise", lambda *given: made.append(summarise(*given)) or made[-1])
+    dash_attention(q[:, :, 18:22], k[:, :, :22], v[:, :, :22], u, **SPARSE, cache=cache)
+    assert [part.shape[2] for part in made] == [1]
+
+
 def test_a_cache_from_another_batch_is_refused():
     cache = SummaryCache()
     check_step(attention_inputs(30), cache, 0, 20)

@@ -19,38 +19,23 @@ SHARED_MEMORY = 99 * 1024  # per block on sm_86 and sm_89; sm_80 and sm_90 have 
 def python(*arguments, interpret):
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", *arguments]
-    return subprocess.Popen(
-        command, cwd=HERE.parents[1], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    done = subprocess.run(command, cwd=HERE.parents[1], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
-@pytest.fixture(scope="module")
-def jobs():
-    """Both at once, since each takes about a minute."""
+def test_every_backend_test_passes_under_the_interpreter():
     selection = ("-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton", "--ignore", __file__, str(HERE))
-    with (
-        python("pytest", *selection, interpret=True) as interpreting,
-        python("tests.kernels.compile_triton", interpret=False) as compiling,
-    ):
-        return {
-            name: (*job.communicate(), job.returncode)
-            for name, job in [("compile", compiling), ("interpret", interpreting)]
-        }
-
-
-def test_every_backend_test_passes_under_the_interpreter(jobs):
-    output, errors, status = jobs["interpret"]
-    assert status == 0, output + errors
+    # The models of tests/conftest.py take seconds to import, and no kernel needs them.
+    output = python("pytest", *selection, "--confcutdir", str(HERE), interpret=True)
     assert int(re.search(r"(\d+) passed", output)[1]) >= 90
 
 
-@pytest.mark.parametrize("target", [80, 90])
-def test_every_kernel_compiles_within_shared_memory_and_without_spills(jobs, target):
-    output, errors, status = jobs["compile"]
-    assert status == 0, errors
-    builds = [build for build in map(json.loads, output.splitlines()) if build["target"] == target]
+def test_every_kernel_compiles_within_shared_memory_and_without_spills():
+    builds = [*map(json.loads, python("tests.kernels.compile_triton", interpret=False).splitlines())]
     sources = "".join(path.read_text() for path in Path(interp_kernels.__file__).parent.glob("*/triton_path.py"))
     launched = set(re.findall(r"launch\(\s*triton_\w+\.(\w+)", sources))
     assert len(launched) == 10
-    assert {build["kernel"].rpartition(".")[2] for build in builds} == launched
+    for target in (80, 90):
+        assert {build["kernel"].rpartition(".")[2] for build in builds if build["target"] == target} == launched
     assert [build for build in builds if build["spilled"] or build["shared"] > SHARED_MEMORY] == []

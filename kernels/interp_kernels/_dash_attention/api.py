@@ -140,5 +140,5 @@ def _summaries(
         raise KernelError(
             f"`cache` must be a SummaryCache, not a {type(cache).__name__}. The KV cache goes in k and v."
         )
-    update = torch.compiler.disable(cache.update) if torch.compiler.is_compiling() else cache.update
+    update = torch.compiler.disable(cache._update) if torch.compiler.is_compiling() else cache._update
     return update(k, summary_query, spans, settings, new)
