@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 
 import interp
-from tests.models import IOI, ROWS, random_vector
+from tests.models import IOI, ROWS, VOCAB, random_vector, tiny_model
 from tests.plain_hooks import plain_sites
 
 MARY = interp.Prompt(IOI, " Mary", " John")
@@ -40,7 +41,7 @@ def test_without_a_contrast_the_logit_is_taken_against_the_mean(tiny):
     for row, values in zip(ROWS, result["values"], strict=True):
         logits = tiny.module(torch.tensor([row])).logits[0, -1]
         assert sum(values) == pytest.approx((logits[[3, 8]].mean() - logits.mean()).item(), abs=1e-4)
-    assert all(low <= mean + 1e-9 for low, mean in zip(result["interval"]["low"], result["mean"], strict=True))
+    assert all(low <= mean + 1e-9 for low, mean in zip(result["mean_interval"]["low"], result["mean"], strict=True))
 
 
 def test_edits_get_a_part_of_their_own(tiny):
@@ -56,3 +57,22 @@ def test_edits_get_a_part_of_their_own(tiny):
     assert values["head 1.2"] == 0
     assert values["edits"] != 0
     assert values.sum() == pytest.approx((logits[3] - logits[4]).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("contrast", [4, None])
+def test_repeating_a_prompt_does_not_narrow_the_control(contrast):
+    model, prompt = tiny_model("gpt2"), interp.Prompt(ROWS[0], 3, contrast)
+    once, often = (interp.trace(model, [prompt] * count, "attribution")["control"] for count in (1, 32))
+    for end in ("low", "high"):
+        assert often[end] == pytest.approx(once[end], abs=1e-4)
+
+
+def test_without_a_contrast_the_control_spans_the_parts_of_the_other_tokens():
+    model = tiny_model("gpt2")
+    parts = np.array(
+        interp.trace(model, [interp.Prompt(ROWS[0], token) for token in range(VOCAB)], "attribution")["values"]
+    )
+    control = interp.trace(model, interp.Prompt(ROWS[0], 3), "attribution")["control"]
+    varying = parts.std(0) > 1e-6
+    inside = (parts >= np.array(control["low"]) - 1e-6) & (parts <= np.array(control["high"]) + 1e-6)
+    assert inside[:, varying].mean() == pytest.approx(0.95, abs=0.02)

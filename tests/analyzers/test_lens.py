@@ -7,7 +7,7 @@ from tests.plain_hooks import plain_sites
 
 
 def test_each_layer_equals_the_models_own_norm_and_head(real):
-    (lens,) = interp.trace(real, interp.Prompt(SHORT, " Paris", " London"), "lens", positions=2)["lenses"]
+    (lens,) = interp.trace(real, interp.Prompt(SHORT, " Paris", " London"), "lens", last=2)["lenses"]
     sites = plain_sites(real.module, real.tokenizer(SHORT).input_ids)
     trunk = real.module.base_model
     norm = next(getattr(trunk, name) for name in ("ln_f", "final_layer_norm", "norm") if hasattr(trunk, name))

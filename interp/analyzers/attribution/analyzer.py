@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.attribution.view import AttributionResult
@@ -31,7 +32,7 @@ class Attribution:
 
     fold_value_biases: bool = True
     """Count the constant part of each head's output with `attn_bias`, as ACC++ and TransformerLens do."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "attribution"
     result_type: ClassVar[type] = AttributionResult
@@ -39,9 +40,7 @@ class Attribution:
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> AttributionResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
-        unembedding, random = model.weights.unembedding(), np.random.default_rng(self.seed % 2**64)
-        drawn = (random.integers(unembedding.vocab_size, size=2 * _CONTROL_DRAWS).tolist() for _ in tokenized)
-        cases = zip(tokenized, answers, drawn, strict=True)
+        unembedding, cases = model.weights.unembedding(), zip(tokenized, answers, strict=True)
         chunks = iter(lambda: list(islice(cases, _PROMPTS_AT_ONCE)), [])
         found = []
         with progress_bar(len(tokenized), "attribution", "prompt") as bar:
@@ -60,22 +59,22 @@ class Attribution:
             "values": by_prompt,
             "totals": totals,
             "mean": by_prompt.mean(0),
-            "interval": mean_interval(by_prompt, self.seed % 2**64),
+            "mean_interval": mean_interval(by_prompt, self.seed),
             "control": percentile_interval(torch.stack(controls).mean(0).numpy()),
         }
         return AttributionResult.of(self, model, tokenized, predictions=predictions, **findings)
 
     def _chunk(
-        self, model: Model, unembedding: Unembedding, cases: list[tuple[Tokenized, Answers, list[int]]]
+        self, model: Model, unembedding: Unembedding, cases: list[tuple[Tokenized, Answers]]
     ) -> list[tuple[Any, ...]]:
         """For each prompt: the components, its prediction, their values, the total, and the control."""
         parts = model.decompose([case[0] for case in cases], folded=self.fold_value_biases, capture=["logits"])
         shares = parts.vectors / unembedding.norm.scale(parts.total)[:, None, None]
         found = []
-        for (prompt, given, drawn), share, logits in zip(cases, shares, parts.activations["logits"], strict=True):
+        for (prompt, given), share, logits in zip(cases, shares, parts.activations["logits"], strict=True):
             target, prediction = record_prediction(model, prompt, given, logits)
             value, total = _attribute(model, unembedding, share, logits, target)
-            found.append((parts.components, prediction, value, total, _random_pairs(unembedding, share, drawn)))
+            found.append((parts.components, prediction, value, total, _control(unembedding, share, target, self.seed)))
         return found
 
 
@@ -84,11 +83,7 @@ def _attribute(
 ) -> tuple[Float[Tensor, "component+1"], float]:
     """Each share's part of the logit difference, then the bias's; and the difference itself."""
     weights = target.readout(len(logits))
-    direction = unembedding.direction(weights)
-    values = torch.cat([shares.to(direction) @ direction, unembedding.bias(weights)[None]]).cpu().double()
-    if unembedding.cap is not None:  # the cap is no sum, so what it takes away is shown by itself
-        uncapped = unembedding.read(shares.sum(0)).cpu().double()
-        values = torch.cat([values[:-1], ((capped(uncapped, unembedding.cap) - uncapped) @ weights)[None], values[-1:]])
+    values = _parts(unembedding, shares, weights)
     total = float(logits.cpu().double() @ weights)
     missing = total - float(values.sum())
     if model.edits:  # those after the last block act on the logits directly
@@ -101,13 +96,41 @@ def _attribute(
     return values, total
 
 
-def _random_pairs(
-    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], drawn: list[int]
+def _parts(
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], weights: Float[Tensor, "vocab"]
+) -> Float[Tensor, "component+1"]:
+    direction = unembedding.direction(weights)
+    values = torch.cat([shares.to(direction) @ direction, unembedding.bias(weights)[None]]).cpu().double()
+    if unembedding.cap is not None:  # the cap is no sum, so what it takes away is shown by itself
+        uncapped = unembedding.read(shares.sum(0)).cpu().double()
+        values = torch.cat([values[:-1], ((capped(uncapped, unembedding.cap) - uncapped) @ weights)[None], values[-1:]])
+    return values
+
+
+def _control(
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], target: Answers, seed: int
 ) -> Float[Tensor, "draw component+1"]:
-    """The same attribution for pairs of tokens drawn uniformly from the vocabulary."""
-    tokens = unembedding.folded(drawn)
+    """The same attribution with random tokens in place of the answer and the contrast.
+
+    An answer has the same stand-ins in every prompt. Drawn afresh, they would average away where it does not.
+    """
+    size = unembedding.vocab_size
+
+    def of_stand_ins(ids: list[int]) -> Tensor:
+        drawn = np.random.default_rng([seed, *sorted(ids)]).integers(size, size=_CONTROL_DRAWS)
+        return _token_parts(unembedding, shares, drawn.tolist())
+
+    if target.contrast_ids:
+        return of_stand_ins(target.answer_ids) - of_stand_ins(target.contrast_ids)
+    evenly = torch.full((size,), 1 / size, dtype=torch.float64)
+    return of_stand_ins(target.answer_ids) - _parts(unembedding, shares, evenly)
+
+
+def _token_parts(
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], ids: list[int]
+) -> Float[Tensor, "token component+1"]:
+    tokens = unembedding.folded(ids)
     read = einsum(shares.to(tokens.weight), tokens.weight, "component d_model, d_model token -> token component")
     uncapped = read.sum(1) + tokens.bias
     cap = [] if unembedding.cap is None else [(capped(uncapped, unembedding.cap) - uncapped)[:, None]]
-    first, second = torch.cat([read, *cap, tokens.bias[:, None]], dim=1).cpu().chunk(2)
-    return first - second
+    return torch.cat([read, *cap, tokens.bias[:, None]], dim=1).cpu().double()

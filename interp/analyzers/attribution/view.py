@@ -55,7 +55,7 @@ class AttributionResult(Result):
         def between(interval: dict[str, list[float]], i: int) -> str:
             return f"{number(interval['low'][i], '+.2f')} to {number(interval['high'][i], '+.2f')}"
 
-        intervals = {"95% interval": self["interval"], "random token pairs": self["control"]}
+        intervals = {"95% interval": self["mean_interval"], "random tokens": self["control"]}
         intervals = {name: interval for name, interval in intervals.items() if interval is not None}
         rows = [
             [str(Component(**self["components"][i])), number(self["mean"][i], "+.2f")]
@@ -64,6 +64,7 @@ class AttributionResult(Result):
         ]
         caption = (
             "Direct effects only, with the final norm's scale frozen. Control: the middle 95% of the same figure "
-            "for random pairs of tokens; a part inside that range is no more about this answer than about any other."
+            "with random tokens in place of each answer and contrast; a part inside that range is no more about this "
+            "answer than about any other."
         )
         return Table(["component", "logits", *intervals], rows, "Largest parts", caption)

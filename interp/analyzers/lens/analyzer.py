@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
+from pydantic import PositiveInt
 from torch import Tensor
 
 from interp.analyzers.lens.view import LensResult
@@ -13,7 +14,6 @@ from interp.analyzers.predictions import record_prediction
 from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
 from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
-from interp.errors import InterpError
 from interp.progress import progress_bar
 
 
@@ -22,15 +22,11 @@ from interp.progress import progress_bar
 class Lens:
     """Logit lens: what the model would predict if it stopped after each layer."""
 
-    positions: int = 1
+    last: PositiveInt = 1
     """For how many of the prompt's last positions to record each layer's top token."""
 
     name: ClassVar[str] = "lens"
     result_type: ClassVar[type] = LensResult
-
-    def __post_init__(self) -> None:
-        if self.positions < 1:
-            raise InterpError(f"lens.positions is at least 1, not {self.positions}.")
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> LensResult:
         tokenized = model.tokenize(prompts)
@@ -53,7 +49,7 @@ class Lens:
             early = unembedding.logits(torch.stack([acts[site].to(model.device) for site in sites[:-1]]))
             return torch.cat([early, acts["logits"][None].to(early)])
 
-        positions = list(range(len(prompt)))[-self.positions :]
+        positions = list(range(len(prompt)))[-self.last :]
         logits = read(model.capture(prompt, sites, at=positions))[:, 0]
         answers, prediction = record_prediction(model, prompt, answers, logits[-1, -1])
         whole = score_sequences(model, prompt, answers, sites, read) if answers.are_sequences else [None] * len(sites)
