@@ -15,6 +15,7 @@ from interp.errors import InterpError
 from interp.store.files import check_writable, write_whole
 
 CHECKPOINT_FORMAT = 1
+_KIND = "interp checkpoint"
 _SECONDS_BETWEEN_SAVES = 10.0
 
 
@@ -56,7 +57,8 @@ class Checkpoint:
     def _save(self) -> None:
         remaining = int(np.isnan(self.table).sum())
         if self._path is not None and remaining < self._remaining:
-            write_whole(self._path, save({"table": self.table}, {"format": str(CHECKPOINT_FORMAT), **self._run}))
+            metadata = {"kind": _KIND, "format": str(CHECKPOINT_FORMAT), **self._run}
+            write_whole(self._path, save({"table": self.table}, metadata))
         self._remaining, self._saved_at = remaining, time.monotonic()
 
     def _resume(self) -> None:
@@ -64,7 +66,9 @@ class Checkpoint:
             with safe_open(str(self._path), "np") as file:
                 recorded, table = file.metadata() or {}, file.get_tensor("table")
         except (SafetensorError, OSError):
-            raise InterpError(f"{self._path} exists and is not a checkpoint; name another file.") from None
+            recorded = {}
+        if recorded.get("kind") != _KIND:
+            raise InterpError(f"{self._path} exists and is not a checkpoint; name another file.")
         if recorded.get("format") != str(CHECKPOINT_FORMAT):
             raise InterpError(f"{self._path} has checkpoint format {recorded.get('format')}, not {CHECKPOINT_FORMAT}.")
         differing = [key for key, digest in self._run.items() if recorded.get(key) != digest]

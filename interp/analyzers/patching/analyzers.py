@@ -67,13 +67,13 @@ class PathPatching(SweepSettings):
             raise InterpError(
                 f"The senders of path patching are heads (site='z') or MLPs (site='mlp_out'), not {kind!r}."
             )
-        model.anatomy.resolve(["z.*", "mlp_out.*"])
+        model.resolve(["z.*", "mlp_out.*"])
         return sweep.run(variants, receivers, frozen, spread)
 
     def _receivers(self, model: Model) -> list[Site]:
         """Empty for the logits."""
         names = self.receivers.split(",") if isinstance(self.receivers, str) else self.receivers
-        sites = list(model.anatomy.resolve([name.strip() for name in names]))
+        sites = model.resolve([name.strip() for name in names])
         if sites == [Site("logits")]:
             return []
         for site in (site for site in sites if site.kind not in ("q", "k", "v", "mlp_in")):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from interp.analyzers.metrics import gap_is_negligible, metric_label
 from interp.analyzers.patching.settings import SweepSettings
-from interp.stats import mean_interval, percentile_interval, resampled_means
+from interp.stats import mean_interval, percentile_interval, resampled_ratio
 
 Scores = NDArray[np.float64]
 
@@ -47,15 +47,11 @@ def summarise_effects(
         findings |= {"effects": ratios.mean(0), "effects_interval": mean_interval(ratios, settings.seed)}
     else:
         findings["effects"] = changes.mean(0) / gaps.mean()
-        drawn_gaps = resampled_means(gaps, settings.seed)
-        gap = percentile_interval(drawn_gaps)
-        if gap.low <= 0 <= gap.high:
+        if (drawn := resampled_ratio([changes], [gaps], settings.seed)) is not None:
+            findings["effects_interval"] = percentile_interval(drawn)
+        elif (gap := mean_interval(gaps, settings.seed)) is not None:
             cautions.append(
                 f"The gap between clean and corrupt {name} ({gaps.mean():.3g}) could be zero (95% interval "
                 f"{gap.low:.3g} to {gap.high:.3g}), so the effects that are divided by it have no interval."
             )
-        elif len(gaps) > 1:
-            with np.errstate(divide="ignore", invalid="ignore"):
-                drawn = resampled_means(changes, settings.seed) / drawn_gaps.reshape(by_prompt)
-            findings["effects_interval"] = percentile_interval(drawn[drawn_gaps != 0])
     return findings, cautions

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, find_senders
-from interp.analyzers.patching.settings import SweepSettings
+from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
 from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
 from interp.errors import InterpError, suggest
@@ -25,8 +25,7 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
     sides = _sides(settings, model, prompts)
     grid = _grid(settings, model, sides["clean"])
     receiving, donating = ("corrupt", "clean") if settings.direction == "denoising" else ("clean", "corrupt")
-    over = settings.mean_over or list(sides)[-1]
-    mean_over = [side for side in sides if over in (side, "both")] if settings.replacement == "mean" else []
+    mean_over = mean_sides(settings, prompts)
     means = _means(model, grid, [given for side in mean_over for given in sides[side]])
     scores = {side: np.empty(len(prompts)) for side in sides}
     patched = np.empty((len(prompts), len(grid.cells)))
@@ -54,6 +53,7 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
         kind=grid.sites[0].kind,
         frozen=[],
         mean_over=mean_over,
+        corrupt_token_ids=None,
         dropped=[],
         why_plain="only causal language models can share work between patches",
     )
@@ -71,8 +71,7 @@ def _sides(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> 
     for name in ("checkpoint", "drop_bad"):
         if getattr(settings, name):
             raise InterpError(f"`{name}` works only with causal language models, and {model.name} is not one.")
-    uses_corrupt = settings.replacement == "corrupt" or settings.mean_over in ("corrupt", "both")
-    for field in (*fields_needed(settings.metric), *["corrupt"] * uses_corrupt):
+    for field in (*fields_needed(settings.metric), *["corrupt"] * needs_corrupt(settings, prompts)):
         for index in (i for i, prompt in enumerate(prompts) if getattr(prompt, field) is None):
             raise InterpError(
                 f"Input {index} has no {field}. Give each as interp.Prompt(clean, answer, contrast, corrupt), "

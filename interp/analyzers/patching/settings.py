@@ -1,11 +1,14 @@
 """The settings that both sweeps have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pydantic import NonNegativeInt, PositiveFloat
+
 from interp.analyzers.metrics import Metric
-from interp.engine import checked_at
+from interp.engine import Prompt, checked_at
 from interp.errors import InterpError
 
 
@@ -29,25 +32,31 @@ class SweepSettings:
     """Leave out, and list, prompts that cannot be used, instead of refusing them all."""
     checkpoint: Path | None = None
     """A file that keeps finished work, so that the same call resumes after an interruption."""
-    memory_gb: float = 0.5
+    memory_gb: PositiveFloat = 0.5
     """About how much to spend on cached activations. It decides how many prompts are worked on at once."""
     plain: bool = False
     """One ordinary pass for each patch, sharing nothing: slow, and a check on the fast path."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Of the bootstrap."""
 
     def _settle(self, usual_direction: str) -> None:
         ablation = self.replacement != "corrupt"
         object.__setattr__(self, "direction", self.direction or ("noising" if ablation else usual_direction))
         object.__setattr__(self, "at", checked_at(self.at))
-        rules = {
-            "direction is 'denoising' or 'noising'": self.direction in ("denoising", "noising"),
-            "replacement is 'corrupt', 'mean' or 'zero'": self.replacement in ("corrupt", "mean", "zero"),
-            "a mean or zero replacement ablates the clean run, so it needs direction='noising'": not ablation
-            or self.direction == "noising",
-            "mean_over needs replacement='mean'": self.mean_over is None or self.replacement == "mean",
-            "memory_gb is positive": self.memory_gb > 0,
-            "seed is 0 or more": self.seed >= 0,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"{getattr(self, 'name', 'patching')}: {rule}.")
+        name = getattr(self, "name", "patching")
+        if ablation and self.direction != "noising":
+            raise InterpError(
+                f"{name}: a mean or zero replacement ablates the clean run, so it needs direction='noising'."
+            )
+        if self.mean_over is not None and self.replacement != "mean":
+            raise InterpError(f"{name}: mean_over needs replacement='mean'.")
+
+
+def mean_sides(settings: SweepSettings, prompts: Sequence[Prompt]) -> list[str]:
+    """Which of `clean` and `corrupt` a mean is taken over."""
+    over = settings.mean_over or ("corrupt" if all(prompt.corrupt is not None for prompt in prompts) else "clean")
+    return [side for side in ("clean", "corrupt") if over in (side, "both") and settings.replacement == "mean"]
+
+
+def needs_corrupt(settings: SweepSettings, prompts: Sequence[Prompt]) -> bool:
+    return settings.replacement == "corrupt" or "corrupt" in mean_sides(settings, prompts)

@@ -14,8 +14,9 @@ from interp.analyzers.patching.donors import Means, locate_place, mean_activatio
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
 from interp.analyzers.patching.rows import Rows
-from interp.analyzers.patching.settings import SweepSettings
+from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.registry import name_of
 from interp.analyzers.settings import defaults
 from interp.analyzers.spreading import Spread, spread_width
 from interp.engine import Activations, FastProducts, Model, Patch, Prompt, Replay, Site, Tokenized, Variant
@@ -37,12 +38,7 @@ class Sweep:
     def __init__(self, settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> None:
         self._settings, self._model = settings, model
         find_senders(model, settings.site)  # a misspelt site is reported before any fault of the prompts
-        have_corrupt = all(prompt.corrupt is not None for prompt in prompts)
-        over = settings.mean_over or ("corrupt" if have_corrupt else "clean")
-        self._mean_over = (
-            [side for side in _BASELINES if over in (side, "both")] if settings.replacement == "mean" else []
-        )
-        uses_corrupt = settings.replacement == "corrupt" or "corrupt" in self._mean_over
+        self._mean_over, uses_corrupt = mean_sides(settings, prompts), needs_corrupt(settings, prompts)
         at = span_names(prompts) if settings.by == "span" and settings.at is None else settings.at
         self._pairs = make_pairs(
             model,
@@ -67,7 +63,7 @@ class Sweep:
         settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
         saved = Checkpoint(settings.checkpoint, self._identity(), (len(_BASELINES) + len(cells), len(kept)))
         means = mean_activations(self.grid, self._captures_for_mean()) if self._mean_over else {}
-        here, label = spread is map, getattr(settings, "name", "patching")
+        here, label = spread is map, name_of(settings)
         with saved, progress_bar(_undone(saved.table), label, " patches") as bar, torch.no_grad():
 
             def advance(count: int) -> None:
@@ -191,17 +187,26 @@ class Sweep:
                 yield prompts, self._model.capture(prompts, self.grid.sites)
 
     def _identity(self) -> dict[str, Any]:
+        """Saved checkpoints hold hashes of this, so it must not change. A setting at its default is left out, so
+        that adding one orphans none of them."""
         settings = {
-            key: getattr(self._settings, key) for key in defaults(self._settings) if key not in _NO_EFFECT_ON_VALUES
+            key: getattr(self._settings, key)
+            for key, default in defaults(self._settings).items()
+            if key not in _NO_EFFECT_ON_VALUES and getattr(self._settings, key) != default
         }
         model = {key: value for key, value in self._model.describe().items() if key in ("name", "revision", "dtype")}
         prompts = [
-            [[side.ids, side.spans] if side else None for side in (pair.clean, pair.corrupt)] + [vars(pair.answers)]
+            [[side.ids, side.spans] if side else None for side in (pair.clean, pair.corrupt)]
+            + [pair.answers.answer, pair.answers.contrast]
             for pair in self._pairs.kept
         ]
-        return to_plain(
-            {"settings": settings, "model": model, "prompts": prompts, "edits": self._model.edits}, brief=True
-        )
+        return {
+            "analyzer": name_of(self._settings),
+            "settings": to_plain(settings, brief=True),
+            "model": to_plain(model),
+            "prompts": to_plain(prompts),
+            "edits": to_plain(self._model.edits, brief=True),
+        }
 
 
 def _undone(table: NDArray[np.float64]) -> int:

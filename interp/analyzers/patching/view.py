@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from interp.analyzers.metrics import metric_label
+from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
 from interp.report import Block, Fold, Heatmap, Note, Table, number
 
@@ -40,12 +41,7 @@ class PatchingResult(Result):
         ]
         if self["why_plain"]:
             blocks.append(Note(f"Each patch took a whole pass, because {self['why_plain']}."))
-        if dropped := self["dropped"]:
-            rows = [[str(row["index"]), row["reason"].split("\n")] for row in dropped]
-            blocks.append(
-                Table(["prompt", "why it was dropped"], rows[:5], caption="The first 5." if len(rows) > 5 else "")
-            )
-        return blocks
+        return [*blocks, *show_dropped(self["dropped"])]
 
     def _method(self) -> str:
         settings = self.settings

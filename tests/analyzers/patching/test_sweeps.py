@@ -1,4 +1,6 @@
 import warnings
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import interp
 from interp import Prompt
 from interp.analyzers.pairs import make_pairs
+from interp.analyzers.patching import ActivationPatching
 from tests.models import IOI, ROWS, footprint, random_vector, tiny_model, tiny_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gap between:interp.errors.InterpWarning")
@@ -41,8 +44,9 @@ def logit_diffs(model, rows):
 def test_activation_patching_equals_the_plain_path(tiny, attention, settings):
     tiny.module.set_attn_implementation(attention)
     before = footprint(tiny.module)
-    assert interp.trace(tiny, PAIRS, "activation-patching", **settings)["why_plain"] is None
-    assert per_prompt(tiny, **settings) == pytest.approx(per_prompt(tiny, plain=True, **settings), abs=1e-4)
+    shared = interp.trace(tiny, PAIRS, "activation-patching", **settings)
+    assert shared["why_plain"] is None
+    assert np.array(shared["per_prompt"]["values"]) == pytest.approx(per_prompt(tiny, plain=True, **settings), abs=1e-4)
     assert footprint(tiny.module) == before
 
 
@@ -229,6 +233,21 @@ def test_an_interrupted_sweep_resumes_where_it_was(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(interp.InterpError, match="not a checkpoint"):
         per_prompt(model, checkpoint=tmp_path / "notes.txt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithAnotherSetting(ActivationPatching):
+    added_later: int = 0
+
+
+@pytest.mark.parametrize("analyzer", [ActivationPatching, WithAnotherSetting])
+def test_a_checkpoint_of_format_1_resumes_also_when_a_setting_has_been_added(analyzer, tmp_path):
+    """The file holds the baselines and the first layer, whose first head was then set to 99."""
+    model, path = tiny_model("gpt2"), tmp_path / "sweep.safetensors"
+    path.write_bytes((Path(__file__).parent / "golden" / "checkpoint.safetensors").read_bytes())
+    expected = per_prompt(model)
+    expected[:, 0, 0] = 99
+    assert per_prompt(model, analyzer(checkpoint=path)) == pytest.approx(expected, abs=1e-4)
 
 
 UNEQUAL = Prompt(
