@@ -24,8 +24,8 @@ def wang(model: interp.Model, count: int, controls: int) -> interp.Result:
     prompts = interp.task(model, "ioi", n=count, seed=1, corruption="abc")
     result = interp.trace(model, prompts, "faithfulness", circuit=heads, replacement="mean", controls=controls)
     print(result)
-    print(f"Prompts in each mean: {result['means']['templates']}")
-    print(f"Wang et al.'s circuit: {result['ratio']:.1%} of the logit difference (published: 87%)")
+    print(f"Prompts in each mean: {result['templates']}")
+    print(f"Wang et al.'s circuit: {result['ratio']['value']:.1%} of the logit difference (published: 87%)")
     return result
 
 

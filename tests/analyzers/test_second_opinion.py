@@ -64,7 +64,7 @@ def test_faithfulness_is_that_of_plain_hooks_on_prompts_that_no_method_saw():
 def test_all_sets_of_one_size_get_the_full_number_of_random_ones():
     heads = opinion()["heads"]["eap"]
     alone = interp.trace(model(), part("tested_on"), "faithfulness", circuit=heads, controls=3)
-    assert opinion()["faithfulness"]["eap"]["random"]["value"] == pytest.approx(alone["control"]["faithfulness"])
+    assert opinion()["faithfulness"]["eap"]["control"] == pytest.approx(alone["control"]["faithfulness"])
 
 
 def test_in_the_last_layer_path_patching_is_the_loss_under_plain_hooks():

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.edges.circuits import are_edges
+from interp.analyzers.edges.graph import ARROW
 from interp.analyzers.edges.heads import Head, parse_heads
+from interp.analyzers.head_counts import head_counts
+from interp.analyzers.metrics import gap_is_negligible
 from interp.analyzers.result import Result
 from interp.errors import InterpError
 from interp.store import read_results
@@ -34,6 +35,8 @@ class Candidate:
     """`[layer, head]` or `[sender, receiver]`, positive where ablation harms the behaviour, NaN where unscored."""
     source: Mapping[str, Any] | None = None
     """The result that it was read from."""
+    doubt: str | None = None
+    """About the sign of `importance`."""
 
     @property
     def places(self) -> list[int | str]:
@@ -46,6 +49,8 @@ def read_candidate(circuit: Any) -> Candidate:
         return _from_result({**vars(circuit), **circuit.data})
     if isinstance(circuit, Mapping) and "analyzer" in circuit:
         return _from_result(circuit)
+    if "nodes" in (one := circuit if isinstance(circuit, Mapping) else _data_of(circuit)):  # one circuit of acc
+        return _from_result({"analyzer": "acc", "circuits": [one], "prompts": [one] if "token_ids" in one else []})
     if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and _is_path(circuit)):
         return _from_file(circuit)
     if isinstance(circuit, str):
@@ -54,7 +59,7 @@ def read_candidate(circuit: Any) -> Candidate:
         raise InterpError(f"A {type(circuit).__name__} is not a circuit. {_FORMS}")
     if not circuit:
         raise InterpError(f"The circuit is empty. {_FORMS}")
-    return Candidate("edge", edges=list(circuit)) if are_edges(circuit) else Candidate("head", parse_heads(circuit))
+    return Candidate("edge", edges=list(circuit)) if _are_edges(circuit) else Candidate("head", parse_heads(circuit))
 
 
 def refuse_numbers(circuit: Any) -> Any:
@@ -62,6 +67,19 @@ def refuse_numbers(circuit: Any) -> Any:
     if any(isinstance(item, int | float) for item in (circuit if isinstance(circuit, list | tuple) else [circuit])):
         raise ValueError("write each head as '9.6' or (9, 6): a number cannot tell 10.1 from 10.10")
     return circuit
+
+
+def _are_edges(items: Collection[Any]) -> bool:
+    """Whether a circuit's items name edges rather than heads."""
+    arrows = {isinstance(item, str) and ARROW in item for item in items}
+    if len(arrows) > 1:
+        raise InterpError("A circuit is made of heads ('9.9') or of edges ('z.9.9->logits'), not of both.")
+    return False not in arrows
+
+
+def _data_of(circuit: Any) -> Mapping[str, Any]:
+    """What a `TracedCircuit` holds."""
+    return data if isinstance(data := getattr(circuit, "data", None), Mapping) else {}
 
 
 def _is_path(text: str) -> bool:
@@ -102,28 +120,34 @@ def _reader(result: Mapping[str, Any]) -> Any:
 
 
 def _from_scores(result: Mapping[str, Any]) -> Candidate:
-    return Candidate("edge", importance=-_higher_is_better(result) * np.array(result["scores"], dtype=float))
+    sign, doubt = _better(result, result["full"], result["empty"])
+    return Candidate("edge", importance=-sign * np.array(result["scores"], dtype=float), doubt=doubt)
 
 
 def _from_sweep(result: Mapping[str, Any]) -> Candidate:
     """A head matters if patching it moves the metric away from the run that is patched, towards the other."""
-    direction = result.get("direction") or result["settings"].get("direction", "noising")
+    direction = result["settings"].get("direction", "noising")
     values = np.array(result["values"], dtype=float)
     moved = values - result["corrupt"] if direction == "denoising" else result["clean"] - values
-    return Candidate("head", importance=_higher_is_better(result) * moved)
+    sign, doubt = _better(result, result["clean"], result["corrupt"])
+    return Candidate("head", importance=sign * moved, doubt=doubt)
 
 
 def _from_firings(result: Mapping[str, Any]) -> Candidate:
     """The heads of ACC++ circuits, those found for the most prompts first. Positions are each prompt's own."""
-    counts: Counter[Head] = Counter()
-    for circuit in result["circuits"]:
-        counts.update(
-            sorted({Head(node["layer"], node["head"]) for node in circuit["nodes"] if node["kind"] == "head"})
-        )
-    if not counts:
+    if not (counts := head_counts(result["circuits"])):
         raise InterpError(f"This result of {result['analyzer']} has no head in any circuit.")
-    return Candidate("head", [head for head, _ in counts.most_common()])
+    return Candidate("head", [Head(*head) for head, _ in counts.most_common()])
 
 
-def _higher_is_better(result: Mapping[str, Any]) -> int:
-    return -1 if result["settings"].get("metric") == "kl" else 1
+def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> tuple[int, str | None]:
+    """1 if the behaviour raises the metric and -1 if it lowers it, by the result's own gap; and any doubt of that."""
+    metric = result["settings"].get("metric", "logit_diff")
+    if broken is not None and not gap_is_negligible(intact, broken, metric):
+        return (1 if intact > broken else -1), None
+    if metric in ("logit_diff", "prob", "kl"):
+        return (-1 if metric == "kl" else 1), None
+    return 1, (
+        "The ranking has no gap between a clean and a corrupt run to tell which way its metric is better, so higher "
+        "was taken to be. If it is a loss, the curve by importance and CPR are wrong: rank by its negative."
+    )

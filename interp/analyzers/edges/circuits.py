@@ -1,6 +1,6 @@
 """Edges and circuits as edits: values that `with model.edit(...)` accepts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, get_args
 
@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.edges.graph import ARROW, EdgeGraph
-from interp.analyzers.edges.heads import KeepHeads, check_heads, parse_heads
-from interp.analyzers.edges.replacements import Donors, Replacement
+from interp.analyzers.edges.candidates import read_candidate
+from interp.analyzers.edges.graph import EdgeGraph
+from interp.analyzers.edges.heads import KeepHeads, check_heads
+from interp.analyzers.edges.replacements import Donors, Replacement, lone_prompts
 from interp.analyzers.edges.routing import Router, Tokens, layers_of
 from interp.analyzers.pairs import make_pairs
 from interp.engine import At, Edit, FastProducts, Model, as_prompts
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class AblateEdges:
         graph = EdgeGraph.of(model)
         mask = _as_mask(graph, self.edges)
         donors = _donors(model, self.corrupt, self.replacement)
-        return Router(model, graph, layers_of(model), mask, donors).edits(self.at, self.tokens)
+        return Router(model, graph, layers_of(model), mask, donors, "AblateEdges").edits(self.at, self.tokens)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,28 +49,32 @@ class Circuit:
     Of edges, every other edge is ablated. Of heads, every other head is, and the MLPs are left alone.
     """
 
-    kept: Collection[Any] | Mapping[Any, Any] | Float[Tensor, "sender receiver"]
-    """Edges, as names or as a mask that is 1 where kept; or heads, such as `["9.9", "5.5@S2"]`."""
+    kept: Any
+    """Edges, as names or as a mask that is 1 where kept; heads, such as `["9.9", "5.5@S2"]`; or the heads of an
+    ACC++ result, its file, or one of its circuits."""
     corrupt: Any = field(default=None, repr=False)
     _: KW_ONLY
     replacement: Replacement = "corrupt"
     tokens: Tokens = "all"
 
     def edits(self, model: Model) -> list[Edit]:
-        kept = [self.kept] if isinstance(self.kept, str) else self.kept
-        if isinstance(kept, Tensor) or are_edges(kept):
-            outside = 1 - _as_mask(EdgeGraph.of(model), kept)
-            return AblateEdges(outside, self.corrupt, replacement=self.replacement, tokens=self.tokens).edits(model)
-        check_heads(model, heads := parse_heads(kept))
-        return [KeepHeads("z.*", tuple(heads), _donors(model, self.corrupt, self.replacement), tokens=self.tokens)]
-
-
-def are_edges(items: Collection[Any]) -> bool:
-    """Whether a circuit's items name edges rather than heads. An empty circuit has no edges."""
-    arrows = {isinstance(item, str) and ARROW in item for item in items}
-    if len(arrows) > 1:
-        raise InterpError("A circuit is made of heads ('9.9') or of edges ('z.9.9->logits'), not of both.")
-    return False not in arrows
+        edges = self.kept
+        empty = isinstance(edges, list | tuple | set | frozenset | dict) and not edges
+        if not (empty or isinstance(edges, Tensor)):
+            candidate = read_candidate(self.kept)
+            if candidate.importance is not None:
+                raise InterpError(
+                    f"This result ranks every {candidate.unit}, and a Circuit needs those to keep. Give a list of "
+                    "them, such as `result.top(300)` of eap."
+                )
+            if candidate.unit == "head":
+                check_heads(model, candidate.heads)
+                donors = _donors(model, self.corrupt, self.replacement)
+                return [KeepHeads("z.*", tuple(candidate.heads), donors, tokens=self.tokens)]
+            edges = candidate.edges
+        graph = EdgeGraph.of(model)
+        outside, donors = 1 - _as_mask(graph, edges), _donors(model, self.corrupt, self.replacement)
+        return Router(model, graph, layers_of(model), outside, donors).edits(tokens=self.tokens)
 
 
 def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor, "sender receiver"]:
@@ -97,5 +102,10 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
         donors = [pair.corrupt for pair in make_pairs(model, prompts).kept if pair.corrupt is not None]
     else:
         donors = model.tokenize(prompts)
+    if replacement == "mean" and (lone := lone_prompts(donors)):
+        warn(
+            f"{len(lone)} of {len(donors)} prompts are alone in their template, so each is its own mean: where that is "
+            "also the prompt that is run, nothing is ablated. Give several of each length and span positions."
+        )
     with FastProducts():
         return Donors.paired(model, donors) if replacement == "corrupt" else Donors.averaged(model, donors)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt
 
 from interp.analyzers.edges.eap_view import EAPResult
 from interp.analyzers.edges.gradients import edge_scores
@@ -18,7 +19,7 @@ from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import mean_interval
+from interp.stats import estimate_mean
 
 _LISTED = 20
 
@@ -28,32 +29,29 @@ _LISTED = 20
 class EAP:
     """Edge attribution patching: estimates the effect of every edge from gradients, then checks the largest."""
 
-    steps: int = 5
+    steps: PositiveInt = 5
     """1 is plain EAP, with the gradient of the clean run. More is EAP-IG: its mean along the input embeddings."""
     metric: Metric = "logit_diff"
     replacement: Replacement = "corrupt"
-    verify: int = 10
+    verify: NonNegativeInt = 10
     """Ablate this many of the largest edges one at a time, and as many random ones."""
     drop_bad: bool = False
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "eap"
     result_type: ClassVar[type] = EAPResult
 
     def __post_init__(self) -> None:
-        rules = {
-            "steps is at least 1": self.steps >= 1,
-            "verify is 0 or more": self.verify >= 0,
-            "seed is 0 or more": self.seed >= 0,
-            "metric='kl' needs steps above 1: on the clean run the KL is at its minimum, so every score would be 0": (
-                self.metric != "kl" or self.steps > 1
-            ),
-            "replacement='zero' needs steps=1: a norm's gradient at a zero embedding would swamp the other steps": (
-                self.replacement != "zero" or self.steps == 1
-            ),
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"eap.{rule}.")
+        if self.metric == "kl" and self.steps == 1:
+            raise InterpError(
+                "eap.metric='kl' needs steps above 1: on the clean run the KL is at its minimum, so every score would "
+                "be 0."
+            )
+        if self.replacement == "zero" and self.steps > 1:
+            raise InterpError(
+                "eap.replacement='zero' needs steps=1: a norm's gradient at a zero embedding would swamp the other "
+                "steps."
+            )
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
         trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
@@ -69,10 +67,8 @@ class EAP:
         def listed(edge: int) -> dict[str, Any]:
             return {
                 "edge": names[edge],
-                "score": mean[edge],
-                "interval": mean_interval(estimates[:, edge], self.seed),
-                "exact": exact[edge].mean() if edge in exact else None,
-                "exact_interval": mean_interval(exact[edge], self.seed) if edge in exact else None,
+                "score": estimate_mean(estimates[:, edge], seed=self.seed),
+                "exact": estimate_mean(exact[edge], seed=self.seed) if edge in exact else None,
             }
 
         def matrix(values: NDArray[Any]) -> NDArray[np.float64]:

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from interp.analyzers.edges.graph import ARROW
-from interp.analyzers.edges.wording import between, dropped_rows, replacement_label
+from interp.analyzers.edges.wording import replacement_label
 from interp.analyzers.metrics import metric_label
+from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, number
+from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, number, with_interval
 
 _DRAWN = 40
 _LINE_STYLES = {"q": 0, "k": 1}
@@ -28,7 +29,7 @@ class EAPResult(Result):
 
     def records(self) -> list[dict[str, Any]]:
         """One row for each edge, the largest first."""
-        exact = {row["edge"]: row["exact"] for row in (*self["largest"], *self["control"])}
+        exact = {row["edge"]: row["exact"]["value"] for row in (*self["largest"], *self["control"]) if row["exact"]}
         senders, receivers, scores, errors = (
             self[key] for key in ("senders", "receivers", "scores", "standard_errors")
         )
@@ -52,7 +53,14 @@ class EAPResult(Result):
             f"{number(self['full'], '+.3g')}, and {number(self['empty'], '+.3g')} with every edge "
             f"{replacement_label(self)}."
         )
-        return [Note(summary), self._largest(metric), *self._check(), self._graph(), self._map(), *dropped_rows(self)]
+        return [
+            Note(summary),
+            self._largest(metric),
+            *self._check(),
+            self._graph(),
+            self._map(),
+            *show_dropped(self["dropped"]),
+        ]
 
     def _scores(self) -> NDArray[np.float64]:
         return np.array(self["scores"], dtype=float)
@@ -63,20 +71,18 @@ class EAPResult(Result):
         return np.argwhere(exists)[np.argsort(-np.abs(scores[exists]), kind="stable")].tolist()
 
     def _largest(self, metric: str) -> Table:
-        spec = "+.3f" if abs(self["largest"][0]["score"]) >= 0.05 else "+.1e"
-        columns = {"estimate": ("score", "interval")}
-        columns |= {"exact": ("exact", "exact_interval")} if self.settings["verify"] else {}
+        spec = "+.3f" if abs(self["largest"][0]["score"]["value"]) >= 0.05 else "+.1e"
+        columns = {"estimate": "score"} | ({"exact": "exact"} if self.settings["verify"] else {})
         several = len(self.prompts) > 1
 
-        def cells(row: Mapping[str, Any]) -> list[str]:
-            pairs = [(number(row[value], spec), between(row[interval], spec)) for value, interval in columns.values()]
-            return [row["edge"], *(cell for pair in pairs for cell in pair[: 1 + several])]
+        def cell(estimate: Mapping[str, Any] | None) -> str:
+            return with_interval(estimate, spec) if several or estimate is None else number(estimate["value"], spec)
 
-        caption = f"The change in the {metric} when one edge is ablated."
+        caption = f"The change in the {metric} when one edge is ablated{', with 95% intervals' * several}."
         if self.settings["steps"] > 1:
             caption += " EAP-IG averages the gradient between the two inputs, so it need not match one edge alone."
-        titles = [title for name in columns for title in (name, "95% interval")[: 1 + several]]
-        return Table(["edge", *titles], [*map(cells, self["largest"])], "Largest edges", caption)
+        rows = [[row["edge"], *(cell(row[key]) for key in columns.values())] for row in self["largest"]]
+        return Table(["edge", *columns], rows, "Largest edges", caption)
 
     def _check(self) -> list[Block]:
         checked = [row for row in self["largest"] if row["exact"] is not None]
@@ -85,7 +91,7 @@ class EAPResult(Result):
         rows = []
         for name, group in (("largest", checked), ("random", self["control"])):
             if group:
-                estimates, exact = np.array([[row["score"], row["exact"]] for row in group]).T
+                estimates, exact = np.array([[row["score"]["value"], row["exact"]["value"]] for row in group]).T
                 sizes = (np.abs(estimates).mean(), np.abs(exact).mean(), np.abs(exact).max())
                 agreed = int((np.sign(estimates) == np.sign(exact)).sum())
                 rows.append([f"{len(group)} {name}", *(f"{size:.2g}" for size in sizes), f"{agreed} of {len(group)}"])

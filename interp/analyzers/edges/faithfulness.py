@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.edges import scores
 from interp.analyzers.edges.candidates import Candidate, read_candidate, refuse_numbers
@@ -15,6 +15,7 @@ from interp.analyzers.edges.replacements import Replacement
 from interp.analyzers.edges.roster import Roster
 from interp.analyzers.edges.scores import Array, Scale
 from interp.analyzers.edges.trials import Trials
+from interp.analyzers.guards import model_doubts
 from interp.analyzers.metrics import Metric
 from interp.analyzers.result import Result
 from interp.analyzers.settings import checked
@@ -31,27 +32,21 @@ class Faithfulness:
 
     circuit: Annotated[Any, AfterValidator(refuse_numbers)]
     """Heads (`"9.9"`, `(9, 9)`, `"5.5@S2"`), edges, or a result of eap, acc or a sweep over heads, or its path."""
-    size: int | None = None
+    size: PositiveInt | None = None
     """Score only this many of a result's largest edges or heads. By default a ranking gets curves, CPR and CMD."""
     metric: Metric = "logit_diff"
     replacement: Replacement = "corrupt"
-    controls: int | None = None
+    controls: Annotated[int, Field(ge=2)] | None = None
     """How many random circuits to draw: by default 20, or for a ranking 5 at each size."""
     drop_bad: bool = False
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "faithfulness"
     result_type: ClassVar[type] = FaithfulnessResult
 
     def __post_init__(self) -> None:
-        rules = {
-            "size is at least 1": self.size is None or self.size >= 1,
-            "controls is at least 2": self.controls is None or self.controls >= 2,
-            "seed is 0 or more": self.seed >= 0,
-            "size picks from a result, not from a list": read_candidate(self.circuit).source or self.size is None,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"faithfulness.{rule}.")
+        if read_candidate(self.circuit).source is None and self.size is not None:
+            raise InterpError("faithfulness.size picks from a result, not from a list.")
         if isinstance(self.circuit, Mapping) and "analyzer" in self.circuit:  # recorded briefly, as a Result is
             object.__setattr__(self, "circuit", Result.from_dict(self.circuit))
         elif isinstance(self.circuit, set | frozenset):
@@ -67,6 +62,7 @@ class Faithfulness:
         scale = self._scales(roster)["faithfulness"]
         overlap = _overlap(candidate, trials)
         cautions = [*trials.cautions, *_cautions(candidate, trials, scale, overlap)]
+        cautions += [candidate.doubt] if whole_ranking and candidate.doubt else []
         source = candidate.source and {key: candidate.source.get(key) for key in ("analyzer", "settings", "model")}
         findings |= {"unit": candidate.unit, "total": roster.total, "source": source, "overlap": overlap}
         findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **trials.record}
@@ -104,20 +100,13 @@ class Faithfulness:
             ]
 
         def area(of: Callable[[Array], Array], order: str) -> dict[str, Any] | None:
-            scale, values = scales["faithfulness"], roster.values(ranked[order])
-            ours, resampled, controls = scale.of(values), scale.resampled(values), scale.of(roster.values(draws))
-            if ours is None or controls is None:
-                return None
-            return {
-                "value": of(ours),
-                "interval": None if resampled is None else scores.spread(of(resampled)),
-                "control": of(controls).mean(),
-                "control_interval": scores.spread(of(controls)),
-            }
+            scale = scales["faithfulness"]
+            ours = scale.over_prompts(roster.values(ranked[order]), of)
+            return None if ours is None else {**vars(ours), "control": scale.over_draws(roster.values(draws), of)}
 
         curves = {order: curve(entries, scores.scored) for order, entries in ranked.items()}
         return {
-            "curves": {**curves, "random": curve(draws.T, scores.scored_draws)},
+            "curves": {**curves, "control": curve(draws.T, scores.scored_draws)},
             "cpr": area(scores.cpr, "importance"),
             "cmd": area(scores.cmd, "magnitude"),
         }
@@ -144,9 +133,7 @@ def _cautions(candidate: Candidate, trials: Trials, scale: Scale, overlap: int |
             f"The circuit was found on {overlap} of these {len(trials.prompts)} prompts, which flatters it. "
             "Score it on held-out prompts."
         )
-    theirs, ours = candidate.source["model"] if candidate.source else None, trials.model.describe()
-    if theirs and not any(ours[key] and theirs.get(key) == ours[key] for key in ("name", "revision")):
-        cautions.append(f"The circuit was found on the model {theirs.get('name')!r}, not on {ours['name']!r}.")
+    cautions += model_doubts((candidate.source or {}).get("model"), trials.model)
     gap = f"The whole model scores {scale.full.mean():.4g} and the empty circuit {scale.floor.mean():.4g}"
     if not scale.defined:
         cautions.append(f"{gap}. That gap is too near zero to divide by, so there is no normalised faithfulness.")

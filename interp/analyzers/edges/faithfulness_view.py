@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.analyzers.edges.wording import between, dropped_rows, replacement_label
+from interp.analyzers.edges.wording import replacement_label
 from interp.analyzers.metrics import metric_label
+from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number
+from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
 
-_ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "random": "random"}
+_ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "control": "random"}
 _INTERVALS = "Intervals are 95%: over prompts for the circuit, and over the draws for random ones."
 _LISTED_MEMBERS = 500
 
@@ -20,7 +21,7 @@ class FaithfulnessResult(Result):
         """One row for each circuit, with the random ones of a size as one."""
         if "curves" in self.data:
             return [_record(order, point) for order, curve in self["curves"].items() for point in curve]
-        return [_record("given", self.data), _record("random", {"size": self["size"], **self["control"]})]
+        return [_record("given", self.data), _record("control", {"size": self["size"], **self["control"]})]
 
     def findings(self) -> list[Block]:
         unit, metric = self["unit"], metric_label(self.settings["metric"])
@@ -34,12 +35,12 @@ class FaithfulnessResult(Result):
         elif self["overlap"] is None:
             summary += " The circuit does not say which prompts it was found on; these should be others."
         shown = self._ranking() if "curves" in self.data else self._single(metric)
-        return [Note(summary), *shown, *dropped_rows(self)]
+        return [Note(summary), *shown, *show_dropped(self["dropped"])]
 
     def _single(self, metric: str) -> list[Block]:
         control, members = self["control"], self["members"]
         rows = [
-            [name, number(row["value"], "+.3g"), _with_interval(row, "faithfulness"), _with_interval(row, "ratio")]
+            [name, number(row["value"], "+.3g"), with_interval(row["faithfulness"]), with_interval(row["ratio"])]
             for name, row in (("circuit", self.data), (f"{len(control['values'])} random", control))
         ]
         title = f"{self['size']:,} of {self['total']:,} {self['unit']}s"
@@ -53,7 +54,7 @@ class FaithfulnessResult(Result):
         key = "faithfulness" if defined else "value"
         label = "faithfulness" if defined else metric_label(self.settings["metric"])
         rows = [
-            [f"{points[0]['share'] * 100:g}%", f"{points[0]['size']:,}", *(_with_interval(p, key) for p in points)]
+            [f"{points[0]['share'] * 100:g}%", f"{points[0]['size']:,}", *(_cell(point, key) for point in points)]
             for points in zip(*(curves[order] for order in _ORDERS), strict=True)
         ]
         caption = f"By importance, {units} that oppose the behaviour come last, so a circuit can beat the model."
@@ -68,12 +69,12 @@ class FaithfulnessResult(Result):
         rows = [
             [
                 name,
-                _with_interval(self[key], "value", "interval", ".3f"),
-                _with_interval(self[key], "control", spec=".3f"),
+                with_interval(self[key], ".3f"),
+                with_interval(self[key]["control"], ".3f"),
             ]
             for key, name in (("cpr", "CPR (higher is better)"), ("cmd", "CMD (lower is better)"))
         ]
-        draws = len(self["curves"]["random"][0]["values"])
+        draws = len(self["curves"]["control"][0]["values"])
         caption = (
             "CPR is the area under the curve by importance, and CMD the area between 1 and the curve by magnitude. "
             "Their axis is linear, so shares of 10% and more carry 90% of the area: read the curves too."
@@ -82,19 +83,18 @@ class FaithfulnessResult(Result):
 
     def _curve(self, order: str, key: str) -> Curve:
         points = self["curves"][order]
-        low, high = ([(point.get(f"{key}_interval") or {}).get(end) for point in points] for end in ("low", "high"))
-        x, y = [point["share"] * 100 for point in points], [point[key] for point in points]
-        return Curve(_ORDERS[order], x, y, low, high, control=order == "random")
+        figures = [{"value": point[key]} if key == "value" else point[key] for point in points]
+        y, low, high = ([figure.get(part) for figure in figures] for part in ("value", "low", "high"))
+        return Curve(_ORDERS[order], [point["share"] * 100 for point in points], y, low, high, order == "control")
 
 
-def _with_interval(row: Mapping[str, Any], key: str, interval: str = "", spec: str = ".2f") -> str:
-    ends = row.get(interval or f"{key}_interval")
-    return number(row[key], spec) + (f" ({between(ends, spec)})" if ends else "")
+def _cell(point: Mapping[str, Any], key: str) -> str:
+    return number(point[key]) if key == "value" else with_interval(point[key])
 
 
 def _record(circuit: str, row: Mapping[str, Any]) -> dict[str, Any]:
     record = {"circuit": circuit, **{key: row[key] for key in ("share", "size", "kept", "value") if key in row}}
     for key in ("faithfulness", "ratio"):
-        ends = row[f"{key}_interval"] or {}
-        record |= {key: row[key], f"{key}_low": ends.get("low"), f"{key}_high": ends.get("high")}
+        figure = row[key] or {}
+        record |= {key: figure.get("value"), f"{key}_low": figure.get("low"), f"{key}_high": figure.get("high")}
     return record

@@ -79,7 +79,8 @@ class KeepHeads(Edit):
         return torch.where(keep[..., None].to(value.device), value, replacement)
 
     def describe(self) -> dict[str, Any]:
-        return {"type": "KeepHeads", "site": self.site, "kept": [*map(str, self.kept)], "tokens": self.tokens}
+        kept = [*map(str, self.kept)]
+        return {"type": "Circuit", "site": self.site, "kept": kept, "tokens": self.tokens, **self.donors.describe()}
 
     def __repr__(self) -> str:
-        return f"KeepHeads({len(self.kept)} heads)"
+        return f"Circuit({len(self.kept)} heads)"

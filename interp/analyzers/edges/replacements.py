@@ -1,9 +1,11 @@
 """What an ablated sender says instead: its output on the corrupt prompt, its mean over a template, or zero."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float, Int
@@ -26,12 +28,16 @@ class Donors:
     of_prompt: Int[Tensor, "prompt"] | None = None
     unchanged: Int[Tensor, "prompt"] | None = None
     """How many tokens at the start of each prompt are known to equal their replacement."""
+    replacement: Replacement = "zero"
+    sha256: str | None = None
+    """Of the donors' tokens and spans."""
 
     @classmethod
     def paired(cls, model: Model, donors: Sequence[Tokenized]) -> "Donors":
         """One donor for each prompt."""
         acts = model.capture(list(donors), SENDER_SITES)
-        return cls(dict(acts), torch.tensor([len(donor) for donor in donors]), torch.arange(len(donors)))
+        lengths = torch.tensor([len(donor) for donor in donors])
+        return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_digest(donors))
 
     @classmethod
     def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "Donors":
@@ -48,7 +54,10 @@ class Donors:
                     means[site] = value.new_zeros(len(groups), int(lengths.max()), *value.shape[2:])
                 size = sizes[of_prompt[rows]].to(value).view(-1, *[1] * (value.ndim - 1))
                 means[site][:, : value.shape[1]].index_add_(0, of_prompt[rows].to(value.device), value / size)
-        return cls(means, lengths, of_prompt)
+        return cls(means, lengths, of_prompt, replacement="mean", sha256=_digest(donors))
+
+    def describe(self) -> dict[str, Any]:
+        return {"replacement": self.replacement, "donors_sha256": self.sha256}
 
     def narrow(self, rows: Sequence[int]) -> "Donors":
         """The donors of a call with only these prompts."""
@@ -88,3 +97,13 @@ def template(prompt: Tokenized) -> tuple[int, tuple[tuple[str, tuple[int, ...]],
 
 def template_sizes(prompts: Sequence[Tokenized]) -> list[int]:
     return sorted(Counter(map(template, prompts)).values())
+
+
+def lone_prompts(prompts: Sequence[Tokenized]) -> list[int]:
+    """The indexes of those whose template holds no other tokens, so that each is its own mean."""
+    different = Counter(key for key, _ in {(template(prompt), tuple(prompt.ids)) for prompt in prompts})
+    return [index for index, prompt in enumerate(prompts) if different[template(prompt)] == 1]
+
+
+def _digest(donors: Sequence[Tokenized]) -> str:
+    return hashlib.sha256(json.dumps([[list(donor.ids), template(donor)] for donor in donors]).encode()).hexdigest()

@@ -83,10 +83,11 @@ class Router:
         layers: list[Layer],
         mask: Float[Tensor, "sender receiver"],
         donors: Donors,
+        name: str = "Circuit",
     ) -> None:
         self._model, self._graph, self._layers, self._mask, self._donors = model, graph, layers, mask, donors
         self._tokens: Tokens = "all"
-        self.device = model.device
+        self.device, self.name = model.device, name
 
     def edits(self, at: At | None = None, tokens: Tokens = "all") -> list[Edit]:
         self._tokens = tokens
@@ -96,7 +97,8 @@ class Router:
 
     def describe(self) -> dict[str, Any]:
         ablated = (self._mask.detach().cpu() * self._graph.exists).double()
-        return {"edges": int(ablated.count_nonzero()), "sha256": hashlib.sha256(ablated.numpy().tobytes()).hexdigest()}
+        digest = hashlib.sha256(ablated.numpy().tobytes()).hexdigest()
+        return {"ablated": int(ablated.count_nonzero()), "ablated_sha256": digest, **self._donors.describe()}
 
     def visit(self, value: Tensor, site: Site, feed: Feed) -> Tensor:
         assert site.layer is not None
@@ -145,7 +147,7 @@ class Router:
                 "Give `model.edit` the edges last, and all of them as one set."
             )
         for edit in (edit for edit in others if not isinstance(edit, Add)):
-            for site in self._model.anatomy.resolve(edit.site):
+            for site in self._model.resolve(edit.site):
                 if site.kind in _MIXED_KINDS and site != Site("resid_pre", 0):
                     raise InterpError(
                         f"{edit!r} rewrites a sum of several senders, so the edges from each can no longer be told "
@@ -199,8 +201,12 @@ class EdgeAblation(Edit):
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         return self.router.visit(value.to(self.router.device), site, feed).to(value.device)
 
+    def describe(self) -> dict[str, Any]:
+        where = {"site": self.site, "at": self.at, "tokens": self.tokens}
+        return {"type": self.router.name, **where, **self.router.describe()}
+
     def __repr__(self) -> str:
-        return f"EdgeAblation({self.site!r})"
+        return f"{self.router.name}({self.site!r})"
 
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:

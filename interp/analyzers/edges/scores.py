@@ -1,5 +1,6 @@
 """Faithfulness, CPR and CMD (Mueller et al. 2025) from each prompt's metric. Nothing here runs a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from interp.analyzers.metrics import Metric, gap_is_negligible
-from interp.stats import Interval, percentile_interval, resampled_means
+from interp.stats import Estimate, estimate_from, resampled_ratio
 
 Array = NDArray[np.float64]
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -44,8 +45,7 @@ class Scale:
     @property
     def steady(self) -> bool:
         """Whether the gap keeps its sign when the prompts are resampled. If not, a ratio has no finite interval."""
-        gaps = resampled_means(self.full - self.floor, self.seed)
-        return len(self.full) > 1 and self.defined and bool((gaps * gaps.mean() > 0).mean() >= 0.975)
+        return self.resampled(self.full) is not None
 
     def of(self, values: Array) -> Array | None:
         """`[...]` from `[..., prompt]`."""
@@ -53,29 +53,28 @@ class Scale:
 
     def resampled(self, values: Array) -> Array | None:
         """`[resample, ...]`: the same for each bootstrap sample of the prompts."""
-        if not self.steady:
+        gains = np.moveaxis(values - self.floor, -1, 0)
+        return resampled_ratio([gains], [self.full - self.floor], self.seed) if self.defined else None
+
+    def over_prompts(self, values: Array, figure: Callable[[Array], Array] = np.asarray) -> Estimate | None:
+        """A figure of `[..., prompt]` on this scale, with an interval over the prompts."""
+        if (scaled := self.of(values)) is None:
             return None
-        gains = resampled_means(np.moveaxis(values - self.floor, -1, 0), self.seed)
-        gaps = resampled_means(self.full - self.floor, self.seed)
-        return (gains[gaps != 0].T / gaps[gaps != 0]).T
+        resampled = self.resampled(values)
+        return estimate_from(figure(scaled), None if resampled is None else figure(resampled))
 
-
-def spread(draws: Array | None) -> Interval | None:
-    """The middle 95% over the first axis, if there are several draws."""
-    return None if draws is None or len(draws) < 2 else percentile_interval(draws)
+    def over_draws(self, values: Array, figure: Callable[[Array], Array] = np.asarray) -> Estimate | None:
+        """Its mean for random circuits' `[draw, ..., prompt]`, with an interval over the draws."""
+        scaled = self.of(values)
+        return None if scaled is None else estimate_from(figure(scaled).mean(), figure(scaled))
 
 
 def scored(values: Array, scales: dict[str, Scale]) -> dict[str, Any]:
-    """One circuit's `[prompt]` on each scale, with intervals over prompts."""
-    found: dict[str, Any] = {"value": values.mean()}
-    for name, scale in scales.items():
-        found |= {name: scale.of(values), f"{name}_interval": spread(scale.resampled(values))}
-    return found
+    """One circuit's `[prompt]` on each scale."""
+    return {"value": values.mean(), **{name: scale.over_prompts(values) for name, scale in scales.items()}}
 
 
 def scored_draws(values: Array, scales: dict[str, Scale]) -> dict[str, Any]:
-    """Random circuits' `[draw, prompt]` on each scale: their mean, with an interval over the draws."""
-    found: dict[str, Any] = {"value": values.mean(), "values": values.mean(-1)}
-    for name, scale in scales.items():
-        found |= {name: scale.of(values.mean(0)), f"{name}_interval": spread(scale.of(values))}
-    return found
+    """Random circuits' `[draw, prompt]` on each scale."""
+    estimates = {name: scale.over_draws(values) for name, scale in scales.items()}
+    return {"value": values.mean(), "values": values.mean(-1), **estimates}

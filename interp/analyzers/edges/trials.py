@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
 from interp.analyzers.edges.heads import Head, KeepHeads
-from interp.analyzers.edges.replacements import Donors, Replacement, template_sizes
+from interp.analyzers.edges.replacements import Donors, Replacement, lone_prompts, template_sizes
 from interp.analyzers.edges.routing import Router, layers_of
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.pairs import Pair, Pairs, make_pairs
 from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized
@@ -27,6 +29,10 @@ LAST = "resid_post.-1"
 _BYTES_OF_DIFFERENCES = 250_000_000
 """What a pass may hold for its senders: 520 tokens of GPT-2."""
 _FEW_DONORS = 4
+_ALONE = (
+    "no other prompt has its length and span positions, so it is its own mean and nothing would be ablated. Give "
+    "several of each template, or corrupt prompts."
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +75,7 @@ class Trials:
         drop_bad: bool,
         at: At | None = None,
     ) -> None:
-        if model.edits:
-            raise InterpError(
-                f"{name} takes apart the model's own computation, so it cannot run with {model.edits[0]!r} active. "
-                "Trace outside the `with model.edit(...)` block."
-            )
+        refuse_edits(model, name)
         self.model, self.graph, self.layers = model, EdgeGraph.of(model), layers_of(model)
         self._metric, self._replacement = metric, replacement
         given = any(prompt.corrupt is not None for prompt in prompts)
@@ -84,13 +86,19 @@ class Trials:
         self.pairs = make_pairs(model, prompts, needs=needs, drop_bad=drop_bad)
         if at:  # whole prompts must line up, as checked above, and must also have these places
             self.pairs = self._having(prompts, at, needs, drop_bad)
+        if replacement == "mean" and not self._uses_corrupt:
+            self.pairs = self._without_lone(drop_bad)
         self.prompts = [pair.clean for pair in self.pairs.kept]
 
     @property
     def record(self) -> dict[str, Any]:
         """The findings that say what was run."""
-        means = {"of": "corrupt" if self._uses_corrupt else "clean", "templates": template_sizes(self.prompts)}
-        return {"dropped": self.pairs.dropped, "means": means if self._replacement == "mean" else None}
+        averaged = self._replacement == "mean"
+        return {
+            "dropped": self.pairs.dropped,
+            "mean_over": ["corrupt" if self._uses_corrupt else "clean"] if averaged else [],
+            "templates": template_sizes(self.prompts) if averaged else None,
+        }
 
     @property
     def cautions(self) -> list[str]:
@@ -164,6 +172,15 @@ class Trials:
         if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
             raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
         return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
+
+    def _without_lone(self, drop_bad: bool) -> Pairs:
+        lone = {self.pairs.kept[row].index for row in lone_prompts([pair.clean for pair in self.pairs.kept])}
+        kept = [pair for pair in self.pairs.kept if pair.index not in lone]
+        if lone and not (drop_bad and kept):
+            others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=true to leave them out." if kept else ""
+            raise InterpError(f"Prompt {min(lone)}: {_ALONE}{others}")
+        dropped = [*self.pairs.dropped, *({"index": index, "reason": _ALONE} for index in lone)]
+        return replace(self.pairs, kept=kept, dropped=sorted(dropped, key=itemgetter("index")))
 
 
 def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.pairs import Pair, make_pairs
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.result import Result
@@ -48,11 +49,7 @@ class SecondOpinion:
     result_type: ClassVar[type] = SecondOpinionResult
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> SecondOpinionResult:
-        if model.edits:
-            raise InterpError(
-                f"{self.name} takes apart the model's own computation, so it cannot run with {model.edits[0]!r} "
-                "active. Trace outside the `with model.edit(...)` block."
-            )
+        refuse_edits(model, self.name)
         model.weights  # noqa: B018  (refuses a model that cannot be taken apart)
         shape, total = (model.n_layers, model.n_heads), model.n_layers * model.n_heads
         if (size := self.size or max(min(_USUAL_SIZE, total // 4), 1)) >= total:
@@ -127,11 +124,12 @@ class SecondOpinion:
 
 
 def _faithfulness(tests: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
-    def estimate(scored: Any) -> dict[str, Any]:
-        return {"value": scored["faithfulness"], **(scored["faithfulness_interval"] or {"low": None, "high": None})}
-
+    unknown = dict.fromkeys(("value", "low", "high"))
     controls = {test["size"]: test["control"] for test in reversed(list(tests.values()))}
-    return {method: {**estimate(test), "random": estimate(controls[test["size"]])} for method, test in tests.items()}
+    return {
+        method: {**(test["faithfulness"] or unknown), "control": controls[test["size"]]["faithfulness"]}
+        for method, test in tests.items()
+    }
 
 
 def _passed_on(results: Sequence[Result]) -> list[str]:

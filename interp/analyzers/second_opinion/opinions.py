@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from interp.analyzers.head_counts import head_shares
 from interp.analyzers.result import Result
 
 Grid = NDArray[np.float64]
@@ -34,15 +35,13 @@ class Opinion:
 
 def of_circuits(result: Result, shape: tuple[int, int]) -> Opinion:
     """The share of the prompts whose circuit holds the head. Among equals, the one on more edges comes first."""
-    found, edges = np.zeros(shape), np.zeros(shape)
+    edges = np.zeros(shape)
     for circuit in result["circuits"]:
         heads = {i: (node["layer"], node["head"]) for i, node in enumerate(circuit["nodes"]) if node["kind"] == "head"}
-        for head in set(heads.values()):
-            found[head] += 1
         for end in (edge[key] for edge in circuit["edges"] for key in ("upstream", "downstream")):
             if end in heads:
                 edges[heads[end]] += 1
-    return Opinion(found / len(result["circuits"]), edges)
+    return Opinion(head_shares(result["circuits"], shape), edges)
 
 
 def of_attribution(result: Result, shape: tuple[int, int]) -> Opinion:

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
+from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Heatmap, Note, Table, number, with_interval
 
 POOLED = "pooled"
 _LABELS = {"acc": "ACC++", "attribution": "attribution", "path-patching": "path patching", "eap": "EAP-IG"}
@@ -36,7 +37,7 @@ class SecondOpinionResult(Result):
                 record = {"layer": layer, "head": head, "named_by": len(self._naming(layer, head))}
                 for method in _LABELS:
                     record |= {method: self["scores"][method][layer][head]}
-                    record |= {f"{method} rank": self["ranks"][method][layer][head]}
+                    record |= {f"{method}_rank": self["ranks"][method][layer][head]}
                 rows.append(record)
         return sorted(rows, key=lambda row: (-row["named_by"], -abs(row["eap"])))
 
@@ -49,7 +50,6 @@ class SecondOpinionResult(Result):
             f"{sum(row['named_by'] == len(_LABELS) for row in named)} are named by all four, and "
             f"{sum(row['named_by'] == 1 for row in named)} by one alone."
         )
-        dropped = [[str(row["index"]), row["reason"].splitlines()] for row in self["dropped"]]
         return [
             Note(summary),
             self._faithfulness(),
@@ -57,7 +57,7 @@ class SecondOpinionResult(Result):
             self._differences(named),
             self._heads(named),
             self._agreement(),
-            *([Fold("Dropped prompts", [Table(["prompt", "reason"], dropped)])] if dropped else []),
+            *show_dropped(self["dropped"]),
         ]
 
     def _naming(self, layer: int, head: int) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class SecondOpinionResult(Result):
         for method, heads in self["heads"].items():
             found = self["faithfulness"].get(method)
             label = _LABELS.get(method, "all four, pooled")
-            rows.append([label, str(len(heads)), with_interval(found), with_interval(found and found["random"])])
+            rows.append([label, str(len(heads)), with_interval(found), with_interval(found and found["control"])])
         caption = (
             "Every other head gets its corrupt output, and MLPs are left alone: 1 is the whole model's logit "
             "difference, and 0 that with no head. Intervals are 95%, over prompts, and over the draws for random "
@@ -104,7 +104,7 @@ class SecondOpinionResult(Result):
 
     def _heads(self, named: list[dict[str, Any]]) -> Table:
         def cell(row: dict[str, Any], method: str) -> str:
-            score, rank = number(row[method], "+.2f" if method in _SIGNED else ".0%"), row[f"{method} rank"]
+            score, rank = number(row[method], "+.2f" if method in _SIGNED else ".0%"), row[f"{method}_rank"]
             return f"{score} ({rank:.0f})" if _name(row) in self["heads"][method] else score
 
         def signs(row: dict[str, Any]) -> str:

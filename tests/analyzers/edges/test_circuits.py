@@ -39,6 +39,7 @@ def test_ablating_all_of_a_senders_edges_patches_its_output(tiny, sender, site):
     assert_near(logits(tiny, AblateEdges(edges, CORRUPT)), patched)
 
 
+@pytest.mark.filterwarnings("ignore:2 of 4 prompts are alone")
 @pytest.mark.parametrize("replacement", ["corrupt", "mean", "zero"])
 def test_any_fractional_mask_agrees_with_brute_force(tiny, replacement):
     graph = EdgeGraph.of(tiny)
@@ -107,7 +108,7 @@ def test_other_edits_are_honoured_or_refused_and_the_edges_are_recorded(tiny):
         assert_near(logits(tiny, full), logits(tiny, rows=CORRUPT))
     with tiny.edit(full):
         recorded = interp.trace(tiny, ROWS, "attribution").edits
-    assert recorded[0]["router"]["edges"] == len(EdgeGraph.of(tiny))
+    assert recorded[0]["ablated"] == len(EdgeGraph.of(tiny))
     with pytest.raises(InterpError, match="opened inside a set of ablated edges"):
         logits(tiny, full, interp.Ablate("z.0.1"))
     for outer in (interp.Ablate("q.1"), interp.Ablate("resid_post.0"), full):
@@ -141,3 +142,21 @@ def test_generated_tokens_have_no_corrupt_value():
     with model.edit(Circuit([], CORRUPT, tokens="prompt")):
         first = [ids[:1] for ids in model.generate(ROWS, max_new_tokens=2).token_ids]
     assert first == model.generate(CORRUPT, max_new_tokens=1).token_ids
+
+
+def test_a_mean_over_one_prompt_is_pointed_out():
+    model = tiny_model("gpt2")
+    with pytest.warns(interp.InterpWarning, match="3 of 3 prompts are alone in their template"):
+        assert_near(logits(model, Circuit(["0.0"], ROWS, replacement="mean")), logits(model), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "members"), [(Circuit, ["0.1"]), (Circuit, ["embed->logits"]), (AblateEdges, ["embed->logits"])]
+)
+def test_a_result_records_the_public_name_the_replacement_and_the_donors(kind, members):
+    model, records = tiny_model("gpt2"), []
+    for corrupt, replacement in [(CORRUPT, "corrupt"), (CORRUPT, "corrupt"), (ROWS, "corrupt"), (None, "zero")]:
+        with model.edit(kind(members, corrupt, replacement=replacement)):
+            records.append(interp.trace(model, ROWS, "attribution").edits)
+        assert {(edit["type"], edit["replacement"]) for edit in records[-1]} == {(kind.__name__, replacement)}
+    assert records[0] == records[1] != records[2]

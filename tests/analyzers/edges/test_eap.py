@@ -67,7 +67,7 @@ def test_identical_prompts_score_zero_and_say_so(tiny):
     with pytest.warns(InterpWarning, match="moves the metric by only"):
         result = interp.trace(tiny, [replace(pair, corrupt=pair.text) for pair in PAIRS], "eap", steps=2, verify=2)
     assert not scores_of(result).any()
-    assert [row["exact"] for row in result["control"]] == [0, 0]
+    assert [row["exact"]["value"] for row in result["control"]] == [0, 0]
     assert "Largest edges" in result.to_html()
 
 
@@ -77,10 +77,8 @@ def test_the_shortlist_and_random_edges_are_ablated_exactly(tiny):
     assert not {row["edge"] for row in result["control"]} & set(result.top(3))
     for row in (*result["largest"][:3], *result["control"]):
         changes = [reference.logit_diff(tiny.module, p, [row["edge"]]) - float(logit_diffs(tiny, [p])) for p in PAIRS]
-        assert row["exact"] == pytest.approx(np.mean(changes), abs=1e-4)
-        assert (
-            min(changes) - 1e-4 <= row["exact_interval"]["low"] <= row["exact_interval"]["high"] <= max(changes) + 1e-4
-        )
+        assert row["exact"]["value"] == pytest.approx(np.mean(changes), abs=1e-4)
+        assert min(changes) - 1e-4 <= row["exact"]["low"] <= row["exact"]["high"] <= max(changes) + 1e-4
 
 
 def test_chunking_changes_nothing_and_errors_are_over_prompts(monkeypatch):

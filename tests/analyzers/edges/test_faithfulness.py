@@ -52,8 +52,8 @@ def test_a_list_of_edges_is_scored_as_brute_force_scores_it(tiny):
         for ablated in (set(edges) - set(kept), [], edges)
     )
     assert (result["value"], result["full"], result["empty"]) == pytest.approx((value, full, empty), abs=1e-4)
-    assert result["faithfulness"] == pytest.approx((value - empty) / (full - empty), abs=1e-3)
-    assert result["ratio"] == pytest.approx(value / full, abs=1e-3)
+    assert result["faithfulness"]["value"] == pytest.approx((value - empty) / (full - empty), abs=1e-3)
+    assert result["ratio"]["value"] == pytest.approx(value / full, abs=1e-3)
 
 
 def test_heads_outside_take_the_mean_of_their_template_and_mlps_are_left_alone(tiny):
@@ -74,8 +74,8 @@ def test_heads_outside_take_the_mean_of_their_template_and_mlps_are_left_alone(t
         means = tiny.capture([pair.corrupt for pair in group], "z.*").stack("z").mean(1)
         kept = [(2 + template, 1), (slice(None), 0), (-1, 3)]
         values.append(mean_under(tiny, group, [interp.Apply(f"z.{i}", patch(means[i], kept[i])) for i in range(3)]))
-    assert result["ratio"] == pytest.approx(np.mean(values) / mean_under(tiny, pairs), abs=1e-4)
-    assert result["means"] == {"of": "corrupt", "templates": [4, 4]}
+    assert result["ratio"]["value"] == pytest.approx(np.mean(values) / mean_under(tiny, pairs), abs=1e-4)
+    assert (result["mean_over"], result["templates"]) == (["corrupt"], [4, 4])
     assert result["members"] == ["0.1@S", "2.3@-1", "1.0"]
 
 
@@ -87,12 +87,14 @@ def test_curves_keep_the_top_edges_and_give_the_areas(model, found):
     for order, edges in (("magnitude", frame["edge"]), ("importance", frame.sort_values("score")["edge"])):
         values = [mean_under(model, pairs, Circuit(list(edges[:n]), pairs)) for n in scores.sizes(len(frame))]
         curves[order] = (np.array(values) - empty) / (full - empty)
-        assert [point["faithfulness"] for point in result["curves"][order]] == pytest.approx(curves[order], abs=1e-4)
+        assert [point["faithfulness"]["value"] for point in result["curves"][order]] == pytest.approx(
+            curves[order], abs=1e-4
+        )
     shares = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
     assert result["cpr"]["value"] == pytest.approx(np.trapezoid(curves["importance"], shares), abs=1e-4)
     assert result["cmd"]["value"] == pytest.approx(np.trapezoid(abs(1 - curves["magnitude"]), shares), abs=1e-4)
-    assert result["cmd"]["interval"]["low"] < result["cmd"]["value"] < result["cmd"]["interval"]["high"]
-    assert result["cmd"]["value"] < result["cmd"]["control_interval"]["low"]
+    assert result["cmd"]["low"] < result["cmd"]["value"] < result["cmd"]["high"]
+    assert result["cmd"]["value"] < result["cmd"]["control"]["low"]
     assert result["overlap"] == 0
     assert len(result.to_frame()) == 30
 
@@ -104,7 +106,7 @@ def test_random_circuits_have_the_circuits_size_and_positions(model):
     singles = [mean_under(model, pairs, Circuit([head], pairs)) for head in heads]
     control = score(model, pairs, heads[:1], controls=6)["control"]
     assert all(min(abs(value - single) for single in singles) < 1e-4 for value in control["values"])
-    assert control["faithfulness_interval"]["low"] < control["faithfulness"] < control["faithfulness_interval"]["high"]
+    assert control["faithfulness"]["low"] < control["faithfulness"]["value"] < control["faithfulness"]["high"]
 
 
 def test_a_saved_result_is_read_and_overlap_is_noticed(model, found, tmp_path):
@@ -115,7 +117,7 @@ def test_a_saved_result_is_read_and_overlap_is_noticed(model, found, tmp_path):
         assert result["members"] == found.top(40)
         assert "scores" not in str(result.settings)
     assert interp.open(result.save(tmp_path / "out.json")).to_html() == result.to_html()
-    assert list(result.to_frame()["circuit"]) == ["given", "random"]
+    assert list(result.to_frame()["circuit"]) == ["given", "control"]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,8 @@ def test_a_saved_result_is_read_and_overlap_is_noticed(model, found, tmp_path):
         ({"direction": "denoising"}, 3, 1, [[1.5, 0.0]]),
         ({"direction": "noising"}, 3, 1, [[2.5, 4.0]]),
         ({"direction": "denoising", "metric": "kl"}, 0, 2, [[1.5, 3.0]]),
+        ({"direction": "denoising", "metric": "<a.loss>"}, 1, 3, [[2.5, 4.0]]),
+        ({"direction": "noising", "metric": "logit_diff"}, -3, -1, [[-2.5, -4.0]]),
     ],
 )
 def test_a_sweep_ranks_heads_that_help_above_heads_that_oppose(settings, clean, corrupt, values):
@@ -199,3 +203,50 @@ def test_a_ranking_from_a_model_of_another_shape_is_refused(found):
     other = tiny_model("gpt_neox")
     with pytest.raises(InterpError, match="a model of another shape"):
         score(other, random_pairs(other, 2, seed=0), found)
+
+
+@pytest.mark.parametrize(("finder", "settings"), [("eap", {"steps": 1, "verify": 0}), ("activation-patching", {})])
+def test_a_metric_and_its_negative_give_the_same_areas(model, finder, settings):
+    ranked_on, tested_on = (steered(model, seed) for seed in (1, 2))
+    areas = []
+    for sign in (1, -1):
+
+        def metric(logits, answers, sign=sign):
+            return sign * logits[:, 3]
+
+        found = interp.trace(model, ranked_on, finder, metric=metric, **settings)
+        result = score(model, tested_on, found, metric=metric)
+        areas.append([result["cpr"]["value"], result["cmd"]["value"]])
+    assert areas[0] == pytest.approx(areas[1], abs=1e-6)
+
+
+def steered(model, seed):
+    """Pairs whose clean prompt gives token 3 the higher logit."""
+    pairs = random_pairs(model, 6, seed=seed)
+    clean, corrupt = (
+        model.capture([getattr(p, side) for p in pairs], "logits", at=-1)["logits"][:, 3]
+        for side in ("text", "corrupt")
+    )
+    return [
+        p if ahead else replace(p, text=p.corrupt, corrupt=p.text)
+        for p, ahead in zip(pairs, clean > corrupt, strict=True)
+    ]
+
+
+def test_a_function_without_a_gap_gets_a_caution_about_its_sign(model):
+    ranked_on = [replace(pair, corrupt=None) for pair in random_pairs(model, 2, seed=1)]
+    found = interp.trace(model, ranked_on, "activation-patching", replacement="zero", metric=lambda x, _: x[:, 3])
+    with pytest.warns(InterpWarning, match="which way its metric is better"):
+        score(model, random_pairs(model, 6, seed=2), found)
+
+
+@pytest.mark.filterwarnings("ignore:The whole model scores")
+def test_a_prompt_that_would_be_its_own_mean_is_refused_or_dropped(model):
+    alike = [replace(pair, corrupt=None) for pair in random_pairs(model, 4, seed=2)]
+    alone = [replace(random_pairs(model, 1, seed=2, length=length)[0], corrupt=None) for length in (3, 4, 4)]
+    with pytest.raises(InterpError, match=r"(?s)Prompt 0: .* its own mean.*3 prompt.*drop_bad"):
+        score(model, alone + alike, ["0.1"], replacement="mean")
+    with pytest.warns(InterpWarning, match=r"Dropped 3 of 7 prompts \(0, 1, 2\)"):
+        result = score(model, alone + alike, ["0.1"], replacement="mean", drop_bad=True)
+    with model.edit(Circuit(["0.1"], alike, replacement="mean")):
+        assert result["value"] == pytest.approx(float(logit_diffs(model, alike).mean()), abs=1e-4)

@@ -14,7 +14,7 @@ def test_eap_on_gpt2_finds_wang_et_als_name_movers_and_agrees_with_exact_ablatio
     direct = list(frame[frame["receiver"] == "logits"].sort_values("score")["sender"])
     assert (set(direct[:3]), direct[-1]) == ({"z.9.9", "z.9.6", "z.10.0"}, "z.10.7")
     for row in result["largest"][:4]:  # edges into the logits pass only the final norm, so they are nearly linear
-        assert row["score"] == pytest.approx(row["exact"], rel=0.05)
+        assert row["score"]["value"] == pytest.approx(row["exact"]["value"], rel=0.05)
 
 
 def test_ablating_every_edge_of_gpt2_gives_the_corrupt_logits(gpt2):

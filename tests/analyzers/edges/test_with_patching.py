@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import interp
-from interp.analyzers.edges import AblateEdges
+from interp.analyzers.edges import AblateEdges, Circuit
 from tests.analyzers.edges.cases import logit_diffs, random_pairs
 from tests.models import tiny_model
 
@@ -38,3 +38,20 @@ def test_the_heads_of_an_acc_result_are_a_circuit():
     result = interp.trace(model, random_pairs(model, 6, seed=1), "faithfulness", circuit=found, controls=2)
     nodes = [node for circuit in found["circuits"] for node in circuit["nodes"] if node["kind"] == "head"]
     assert set(result["members"]) == {f"{node['layer']}.{node['head']}" for node in nodes}
+
+
+def test_a_result_of_acc_and_one_of_its_circuits_are_kept_like_the_list_of_their_heads():
+    model = tiny_model("llama")
+    pairs = random_pairs(model, 3, seed=0)
+    found = interp.trace(model, pairs[0], "acc", seeding="prob", tau=1.0)
+    heads = {(node["layer"], node["head"]) for node in found["circuits"][0]["nodes"] if node["kind"] == "head"}
+    kept = []
+    for circuit in (heads, found, found.circuit(0)):
+        with model.edit(Circuit(circuit, pairs)):
+            kept.append(float(logit_diffs(model, pairs).mean()))
+    assert kept == [kept[0]] * 3
+    with pytest.warns(interp.InterpWarning, match="found on 1 of these 3|within the noise"):
+        scored = interp.trace(model, pairs, "faithfulness", circuit=found.circuit(0), controls=2)
+    assert (scored["value"], scored["overlap"]) == (pytest.approx(kept[0], abs=1e-4), 1)
+    with pytest.raises(interp.InterpError, match=r"ranks every edge.*top\(300\)"):
+        model.edit(Circuit(interp.trace(model, pairs, "eap", steps=1, verify=0), pairs))
