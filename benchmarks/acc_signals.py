@@ -9,7 +9,7 @@ from interp.report import with_interval
 WAYS = {
     "local": {},
     "global": {"scope": "global"},
-    "source": {"keys": "source"},
+    "source": {"keys": "src"},
 }
 
 
@@ -30,7 +30,7 @@ def edits(model: interp.Model, count: int, ways: list[str], controls: int, out: 
         print(f"{way}, {len(result['trials'])} firings")
         print(*(f"  {key}: {with_interval(summary[key], '.1%')}" for key in ("beats_mean", "beats_all")), sep="\n")
         for name in ("attention", "answer"):
-            signal, random = (with_interval(summary[name][key], "+.3f") for key in ("signal", "random"))
+            signal, random = (with_interval(summary[name][key], "+.3f") for key in ("signal", "control"))
             print(f"  {name}: {signal}; random {random}", flush=True)
         if out:
             result.save(out / f"edits-{way}.json")
@@ -38,7 +38,7 @@ def edits(model: interp.Model, count: int, ways: list[str], controls: int, out: 
 
 def describe(model: interp.Model, arguments: argparse.Namespace) -> None:
     prompts, traced = circuits(model, arguments.prompts)
-    settings = {key: getattr(arguments, key) for key in ("corpus", "explainer", "top", "examples", "max_tokens")}
+    settings = {key: getattr(arguments, key) for key in ("corpus", "explainer", "top", "examples", "corpus_tokens")}
     result = interp.trace(model, prompts, "signals", circuit=traced, **settings)
     print(result)
     if arguments.out:
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--explainer", help="a chat model; by default rules are learnt")
     parser.add_argument("--top", type=int, default=25)
     parser.add_argument("--examples", type=int, default=20)
-    parser.add_argument("--max-tokens", type=int, default=32768)
+    parser.add_argument("--corpus-tokens", type=int, default=32768)
     parser.add_argument("--out", type=Path, help="a folder for the results")
     arguments = parser.parse_args()
     model = interp.load(arguments.model, device="cpu")

@@ -9,6 +9,7 @@ import pytest
 
 import interp
 from interp.analyzers.acc import TracedCircuit
+from interp.analyzers.acc.drawing import network
 from tests.models import IOI
 from tests.report.browser import chromium, opened
 
@@ -108,8 +109,8 @@ def test_tokens_run_across_and_layers_up(visit):
 def test_the_threshold_and_the_bias_switch_draw_the_edges_that_still_reach_the_output(visit):
     circuit = made_up(200)
     page = visit(circuit.to_html())
-    steps, counts = sorted({0.0, *circuit.network().reach}), set()
-    assert page.locator("path").count() == expected_edges(circuit, circuit.network().first_threshold, False) <= 70
+    steps, counts = sorted({0.0, *network(circuit).reach}), set()
+    assert page.locator("path").count() == expected_edges(circuit, network(circuit).first_threshold, False) <= 70
     for biases in (False, True):
         page.get_by_label("bias nodes").set_checked(biases)
         for step in (0, len(steps) // 2, len(steps) - 1):

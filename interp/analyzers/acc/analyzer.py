@@ -2,29 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from interp.analyzers.acc.batches import plan_batches
-from interp.analyzers.acc.circuit import Firing, Node, to_plain_graph
+from interp.analyzers.acc.circuit import Node, to_plain_graph
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.signals import Frame
 from interp.analyzers.acc.stream import Batch, Stream
 from interp.analyzers.acc.tracer import Tracer, grow
 from interp.analyzers.acc.view import ACCResult
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.predictions import record_prediction
 from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread, spread_width
 from interp.engine import Answers, Model, Prompt, Tokenized, capped
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import mean_interval
+from interp.stats import estimate_mean
 
 _CONTROL_DRAWS = 8
+_Share = Annotated[float, Field(gt=0, le=1)]
 
 
 @dataclass(frozen=True)
@@ -44,63 +47,45 @@ class ACC:
 
     seeding: Literal["linear", "prob"] | None = None
     """Start from the logit difference, or from the answer's probability. None: linear if there is a contrast."""
-    tau: float = 0.8
+    tau: _Share = 0.8
     """With `prob`: the share of the gain in log-probability that removing the seeds must undo."""
-    top_k: int | None = None
+    top_k: PositiveInt | None = None
     """With `prob` and no answer: explain this many of the likeliest tokens."""
-    top_p: float | None = None
+    top_p: _Share | None = None
     """Or the fewest tokens that hold this much probability."""
-    direction: Tensor | None = None
+    vector: Tensor | None = None
     """Start from this direction of the residual stream, such as a probe's, instead of the logits."""
     layer: int = -1
-    """The layer after which `direction` is read."""
-    threshold_scale: float = 2.5
+    """The layer after which `vector` is read."""
+    threshold_scale: PositiveFloat = 2.5
     """A firing is explained once its weight is under this many times uniform attention."""
-    threshold: float | Callable[[int], float] | None = None
+    threshold: _Share | Callable[[int], float] | None = None
     """Or under this constant, or this function of the destination's position."""
-    ig_steps: int = 64
-    max_removals: int = 1000
+    ig_steps: PositiveInt = 64
+    max_removals: Annotated[int, Field(ge=2)] = 1000
     signals: bool = False
     """Record each edge's signal and partner as vectors, not only the signal's norm."""
     signal_frame: Frame = "rotated"
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Of the random channels in the control."""
-    batch_size: int | None = None
+    batch_size: PositiveInt | None = None
     """How many prompts to trace together; by default as many as take about half a gigabyte."""
 
     name: ClassVar[str] = "acc"
     result_type: ClassVar[type] = ACCResult
 
     def __post_init__(self) -> None:
-        tokens_chosen = self.top_k is not None or self.top_p is not None
-        rules = {
-            "seeding is 'linear' or 'prob'": self.seeding in (None, "linear", "prob"),
-            "tau is above 0 and at most 1": 0 < self.tau <= 1,
-            "top_k is at least 1": self.top_k is None or self.top_k >= 1,
-            "top_p is above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
-            "top_k and top_p exclude each other": self.top_k is None or self.top_p is None,
-            "top_k and top_p need seeding='prob'": not tokens_chosen
-            or (self.seeding != "linear" and self.direction is None),
-            "direction needs seeding='linear'": self.direction is None or self.seeding != "prob",
-            "layer needs a direction": self.layer == -1 or self.direction is not None,
-            "threshold_scale is positive": self.threshold_scale > 0,
-            "threshold is above 0 and at most 1": self.threshold is None
-            or callable(self.threshold)
-            or 0 < self.threshold <= 1,
-            "ig_steps is at least 1": self.ig_steps >= 1,
-            "max_removals is at least 2": self.max_removals >= 2,
-            "seed is 0 or more": self.seed >= 0,
-            "batch_size is at least 1": self.batch_size is None or self.batch_size >= 1,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"acc.{rule}.")
+        if self.top_k and self.top_p:
+            raise InterpError("acc.top_k and top_p exclude each other.")
+        if (self.top_k or self.top_p) and (self.seeding == "linear" or self.vector is not None):
+            raise InterpError("acc.top_k and top_p need seeding='prob'.")
+        if self.vector is not None and self.seeding == "prob":
+            raise InterpError("acc.vector needs seeding='linear'.")
+        if self.vector is None and self.layer != -1:
+            raise InterpError("acc.layer needs a vector.")
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> ACCResult:
-        if model.edits:
-            raise InterpError(
-                f"ACC++ takes apart the model's own computation, so it cannot run with {model.edits[0]!r} active. "
-                "Trace outside the `with model.edit(...)` block."
-            )
+        refuse_edits(model, self.name)
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
         if (self.top_k or self.top_p) and any(given.answer for given in answers):
@@ -134,7 +119,7 @@ class ACC:
                 "token_ids": prompt.ids,
                 "prediction": start.prediction,
                 "seeding": start.seeding,
-                "directed": self.direction is not None,
+                "directed": self.vector is not None,
                 "seed_total": start.seeds.total,
                 **to_plain_graph(tracer.attention, tracer.edges, tracer.firings),
                 "rows": tracer.rows(),
@@ -151,7 +136,7 @@ class ACC:
         if self.top_k or self.top_p:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
         answers, prediction = record_prediction(model, prompt, answers, logits)
-        seeding = self.seeding or ("linear" if answers.contrast or self.direction is not None else "prob")
+        seeding = self.seeding or ("linear" if answers.contrast or self.vector is not None else "prob")
         layers = model.anatomy.check_layer(self.layer) + 1
 
         def node(component: int) -> Node:
@@ -172,10 +157,10 @@ class ACC:
         node: Callable[[int], Node],
     ) -> Seeds:
         unembedding, last = stream.unembedding, stream.residual(layers)[-1]
-        if self.direction is not None:
-            if self.direction.shape != last.shape:
-                raise InterpError(f"acc.direction has shape {list(self.direction.shape)}, not {list(last.shape)}.")
-            return linear_seeds(stream.read_last(layers, unembedding.norm.centre(self.direction.to(last))))
+        if self.vector is not None:
+            if self.vector.shape != last.shape:
+                raise InterpError(f"acc.vector has shape {list(self.vector.shape)}, not {list(last.shape)}.")
+            return linear_seeds(stream.read_last(layers, unembedding.norm.centre(self.vector.to(last))))
         scale = float(unembedding.norm.scale(last))
 
         def contributions(direction: Tensor) -> Tensor:
@@ -212,18 +197,16 @@ class ACC:
         ]
         if not rows:
             return None
-        weights = np.array(rows)
-        means = dict(zip(("attention", "after", "control"), weights.mean(0), strict=True))
-        return {**means, "sides": len(rows), "control_interval": mean_interval(weights[:, 2], self.seed)}
+        attention, after, control = np.array(rows).T
+        means = {"attention": attention.mean(), "after": after.mean()}
+        return {**means, "control": estimate_mean(control, seed=self.seed), "sides": len(rows)}
 
     def _notes(self, seeds: Seeds, seeding: str, answers: Answers, tracer: Tracer) -> list[str]:
         notes = []
         kinds = {node.kind for node in tracer.attention}
         if not seeds.weights:
-            favoured = "the direction" if self.direction is not None else "the answer"
-            favoured += (
-                " over the contrast" if answers.contrast and seeding == "linear" and self.direction is None else ""
-            )
+            favoured = "the direction" if self.vector is not None else "the answer"
+            favoured += " over the contrast" if answers.contrast and seeding == "linear" and self.vector is None else ""
             notes.append(
                 f"There is no circuit: the model's components do not favour {favoured} (together they give "
                 f"{seeds.total:+.2f}), so there is nothing to explain."
@@ -241,13 +224,9 @@ class ACC:
             )
         if seeds.exhausted:
             notes.append(f"Removing every helpful component undoes less than tau={self.tau} of the answer's gain.")
-        if unsolved := sum(map(_unsolved_sides, tracer.firings)):
+        if unsolved := [side.removals for f in tracer.firings for side in (f.dest, f.src) if side.after is None]:
             notes.append(
-                f"{unsolved} side(s) of a firing stayed above the threshold through {self.max_removals - 1} removals, "
+                f"{len(unsolved)} side(s) of a firing stayed above the threshold through {max(unsolved)} removals, "
                 "and have no edges."
             )
         return notes
-
-
-def _unsolved_sides(firing: Firing) -> int:
-    return (firing.dest.after is None) + (firing.src.after is None)

@@ -41,6 +41,7 @@ class Outcome:
     """What removing one side's signals did to a firing's attention weight."""
 
     removals: int
+    """How many it took, or else how many were tried."""
     after: float | None
     """None when the weight stayed at or above the threshold up to the limit of removals."""
     control: float | None

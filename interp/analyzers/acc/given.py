@@ -5,31 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from interp.analyzers.acc.analyzer import ACC
+from interp.analyzers.acc.flows import main_edges
 from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import CircuitsResult
+from interp.analyzers.guards import model_doubts
 from interp.analyzers.result import Result
 from interp.engine import Model, Tokenized
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 from interp.store import read_results
 
 
-def refuse_edits(model: Model, name: str) -> None:
-    if model.edits:
-        raise InterpError(
-            f"{name} studies circuits of the bare model, so it cannot run with {model.edits[0]!r} active. Run it "
-            "outside the `with model.edit(...)` block."
-        )
-
-
 def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list[dict[str, Any]]:
-    """One for each prompt. `given` is a result, its file, an `ACC` to trace with, or None for the default one."""
+    """One for each prompt. `given` is what `given_circuits` takes, an `ACC` to trace with, or None for the default."""
     if given is None or isinstance(given, ACC):
         return (given or ACC()).run(model, [prompt.prompt for prompt in prompts])["circuits"]
-    result = as_result(given)
-    if (theirs := result.model.get("name")) != model.name:
-        raise InterpError(f"These circuits were traced on {theirs}, not on {model.name}. Trace them again.")
     by_tokens: dict[tuple[int, ...], list[dict[str, Any]]] = {}
-    for circuit in result["circuits"]:
+    for circuit in given_circuits(model, given):
         by_tokens.setdefault(tuple(circuit["token_ids"]), []).append(circuit)
     found = []
     for prompt in prompts:
@@ -50,7 +41,19 @@ def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list
     return found
 
 
-def as_result(given: Any) -> CircuitsResult:
+def given_circuits(model: Model, given: Any) -> list[Any]:
+    """Those of a result or its file, or a single `TracedCircuit`."""
+    if isinstance(given, TracedCircuit):
+        if "roles" in given.data:
+            raise InterpError("A merged graph belongs to no prompt, so it has no signals. Use one prompt's circuit.")
+        return [given.data]
+    result = _as_result(given)
+    for doubt in model_doubts(result.model, model):  # `signals_of` refuses it if its numbers differ too
+        warn(doubt)
+    return result["circuits"]
+
+
+def _as_result(given: Any) -> CircuitsResult:
     results = [given]
     if isinstance(given, str | os.PathLike):
         results = [Result.from_dict(saved) for saved in read_results(given)]
@@ -60,13 +63,13 @@ def as_result(given: Any) -> CircuitsResult:
     held = " and ".join(
         f"a result of {r.analyzer}" if isinstance(r, Result) else f"a {type(r).__name__}" for r in results
     )
-    raise InterpError(f"Circuits come from a result of acc, or its JSON file. This is {held}.")
+    raise InterpError(f"Circuits come from a result of acc, its JSON file, or `result.circuit(i)`. This is {held}.")
 
 
 def chosen_edges(circuit: dict[str, Any], edges: int | list[int] | None, top: int | None, prompts: int) -> list[int]:
     """Those that were named, or else the `top` that lead most strongly to the output."""
     if edges is None:
-        return TracedCircuit(circuit, [], "", "").main_edges()[:top]
+        return main_edges(circuit)[:top]
     if prompts > 1:
         raise InterpError(f"`edges` are indexes into one circuit, but there are {prompts} prompts. Use `top`.")
     return [edges] if isinstance(edges, int) else list(dict.fromkeys(edges))

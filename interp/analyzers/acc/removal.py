@@ -55,11 +55,10 @@ def remove_until_below(
     threshold: float,
     ranking: Float[Tensor, "component channel"],
     effects: Callable[[Int[Tensor, "chosen"]], Float[Tensor, "chosen key"]],
-    limit: int,
+    most: int,
     softmax: Softmax,
 ) -> Removal | None:
-    """Remove the highest-ranked candidates, fewer than `limit`; None if that is not enough."""
-    most = min(limit - 1, ranking.numel())
+    """Remove the highest-ranked candidates, at `most` so many; None if that is not enough."""
     for count in sorted({min(_FIRST_TRY, most), most}):
         order = _highest(ranking, count)
         removed = effects(order)

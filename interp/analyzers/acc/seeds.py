@@ -75,5 +75,5 @@ def probability_seeds(
 
 def likeliest_tokens(logits: Float[Tensor, "vocab"], top_k: int | None, top_p: float | None) -> list[int]:
     """The `top_k` likeliest, or the fewest whose probability reaches `top_p`."""
-    probabilities, order = logits.double().softmax(0).sort(descending=True)
+    probabilities, order = logits.cpu().double().softmax(0).sort(descending=True)
     return order[: top_k if top_p is None else int((probabilities.cumsum(0) < top_p).sum()) + 1].tolist()

@@ -77,11 +77,11 @@ class Tracer:
         threshold, gradient = self._threshold(node), path_gradient(scores, node.src, self.rule, reader.softmax)
         outcomes = []
         for side in (DestSide(reader, node.dest), SourceSide(reader, node.dest, node.src)):
-            removal = remove_until_below(
-                scores, node.src, threshold, side.ranking(gradient), side.effects, self.max_removals, reader.softmax
-            )
+            ranking = side.ranking(gradient)
+            most = min(self.max_removals - 1, ranking.numel())
+            removal = remove_until_below(scores, node.src, threshold, ranking, side.effects, most, reader.softmax)
             if removal is None:
-                outcomes.append(Outcome(self.max_removals, None, None))
+                outcomes.append(Outcome(most, None, None))
                 continue
             rivals_only = self._add_edges(reader, node, side, removal)
             control = self._control(reader, scores, node, side, removal)

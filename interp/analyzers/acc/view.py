@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from interp.analyzers.acc.circuit import SIDE_NAMES
-from interp.analyzers.acc.traced import Details, TracedCircuit, explorer
+from interp.analyzers.acc.drawing import explorer
+from interp.analyzers.acc.flows import incoming
+from interp.analyzers.acc.traced import Details, TracedCircuit
 from interp.analyzers.predictions import list_predictions, name_options, show_prediction
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Note, Table, number, token_at
+from interp.report import Block, Fold, Note, Table, number, token_at, with_interval
 
 SHOWN_PROMPTS = 24
 _SEEDS, _FIRINGS, _CAUSES, _LISTED_EDGES = 8, 8, 3, 1000
@@ -79,7 +81,7 @@ class ACCResult(CircuitsResult):
 class _CircuitView:
     def __init__(self, circuit: TracedCircuit) -> None:
         self.traced, self.circuit, self.tokens = circuit, circuit.data, circuit.tokens
-        self.nodes, self.edges, self.incoming = circuit.nodes, circuit.edges, circuit.incoming
+        self.nodes, self.edges, self.incoming = circuit.nodes, circuit.edges, incoming(circuit.data)
         self._name = circuit.node_name
 
     def prediction(self) -> list[Block]:
@@ -141,10 +143,8 @@ class _CircuitView:
         if control := self.circuit["control"]:
             text += (
                 f" Removing a side's signals takes attention from {number(control['attention'])} to "
-                f"{number(control['after'])} on average; random channels leave {number(control['control'])}"
+                f"{number(control['after'])} on average; random channels leave {with_interval(control['control'])}."
             )
-            ends = control["control_interval"]
-            text += f" (95% interval {number(ends['low'])} to {number(ends['high'])})." if ends else "."
         return text
 
     def _all_edges(self) -> Fold:

@@ -124,7 +124,7 @@ def test_signal_frames_differ_by_the_rotation_and_the_scale(tiny):
 
 def test_a_direction_seeds_a_circuit_below_its_layer(tiny):
     stream = plain_sites(tiny.module, LONG_ROW)["resid_post.1"][0, -1]
-    circuit = circuit_of(tiny, LONG_ROW, direction=stream, layer=1)
+    circuit = circuit_of(tiny, LONG_ROW, vector=stream, layer=1)
     assert circuit["seed_total"] == pytest.approx(
         tiny.weights.final_norm().centre(stream).square().sum().item(), rel=1e-4
     )
@@ -146,7 +146,10 @@ def test_without_an_answer_the_top_prediction_is_traced(gpt2):
 def test_a_side_that_hits_the_limit_is_recorded(gpt2):
     circuit = circuit_of(gpt2, MARY, max_removals=3)
     lost = [(f["node"], side) for f in circuit["firings"] for side in ("dest", "src") if f[side]["after"] is None]
-    assert f"{len(lost)} side(s)" in circuit["notes"][0]
+    assert f"{len(lost)} side(s) of a firing stayed above the threshold through 2 removals" in circuit["notes"][0]
+    assert {
+        f[side]["removals"] for f in circuit["firings"] for side in ("dest", "src") if (f["node"], side) in lost
+    } == {2}
     assert not {(edge["downstream"], edge["side"]) for edge in circuit["edges"]} & set(lost)
 
 
@@ -189,9 +192,9 @@ def test_a_window_that_the_attention_module_hides_is_refused():
     [
         ({"seeding": "lineer"}, "'linear' or 'prob'"),
         ({"sedding": "prob"}, "Did you mean 'seeding'"),
-        ({"tau": 2}, "tau is above 0"),
+        ({"tau": 2}, "tau cannot be 2"),
         ({"top_k": 2, "seeding": "linear"}, "need seeding='prob'"),
-        ({"direction": torch.ones(3)}, r"shape \[3\]"),
+        ({"vector": torch.ones(3)}, r"shape \[3\]"),
     ],
 )
 def test_wrong_settings_are_refused(settings, message):

@@ -9,10 +9,11 @@ from sklearn.metrics import adjusted_rand_score
 
 import interp
 from interp.analyzers.acc import ACC
-from interp.analyzers.acc.families.clusters import adjusted_rand, against_null, grow_tree, separation, with_shuffles
+from interp.analyzers.acc.families.clusters import adjusted_rand, grow_tree, separation
 from interp.analyzers.acc.families.grains import GRAINS, as_set
 from interp.analyzers.acc.families.labels import labels_of
 from interp.analyzers.acc.families.merging import merge, roles_of
+from interp.stats import against_shuffles, with_shuffles
 from tests.analyzers.acc.cases import WIDE, random_rows, selective
 
 LABELS = ["a", "b"] * 4
@@ -125,8 +126,8 @@ def test_a_stray_does_not_take_the_place_of_a_cluster_and_unrelated_labels_are_n
     draws = with_shuffles(labels, 199, 0)
     figures = adjusted_rand(tree.clusters, draws)
     assert figures[:20] == pytest.approx([adjusted_rand_score(tree.clusters, row) for row in draws[:20]])
-    assert against_null(figures).p == against_null(separation(distances, draws)).p == 1 / 200
-    chance = [against_null(adjusted_rand(tree.clusters, with_shuffles(row, 99, 1))).p for row in draws[1:]]
+    assert against_shuffles(figures).p == against_shuffles(separation(distances, draws)).p == 1 / 200
+    chance = [against_shuffles(adjusted_rand(tree.clusters, with_shuffles(row, 99, 1))).p for row in draws[1:]]
     assert np.mean(np.array(chance) <= 0.05) < 0.1
 
 

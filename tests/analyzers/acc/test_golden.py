@@ -58,7 +58,7 @@ def test_the_circuit_is_the_authors(name):
     assert agreement["channels"] >= 0.98
     assert agreement["weight"] <= (1e-3 if name.startswith("gpt2") else 2e-2)
     assert agreement["norm"] <= 2e-2
-    assert circuit["control"]["after"] < circuit["control"]["control_interval"]["low"]
+    assert circuit["control"]["after"] < circuit["control"]["control"]["low"]
 
 
 def test_seeds_that_are_all_mlps_are_shown_with_the_reason():

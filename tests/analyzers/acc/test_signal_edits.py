@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -74,7 +76,7 @@ def test_what_a_global_edit_writes_becomes_the_traced_signal_after_the_models_ow
     model, ids, result, circuit = traced(family)
     index, writer, node = first_edge(circuit, side)
     site = {"head": "attn_out", "mlp": "mlp_out", "embed": "resid_pre"}[writer["kind"]] + f".{writer['layer']}"
-    with model.edit(interp.SignalEdit(result, index, scope="global", scale=1.0, keys="source")):
+    with model.edit(interp.SignalEdit(result, index, scope="global", scale=1.0, keys="src")):
         edited = model.capture(ids, site)[site][0]
     added, at = edited - plain_sites(model.module, ids)[site][0], node[side]
     assert (added.abs().amax(1) > 1e-6).nonzero().flatten().tolist() == [at]
@@ -99,7 +101,10 @@ def test_the_edit_acts_alike_in_the_users_own_call_in_a_padded_batch_and_with_a_
     clean = model.capture([*ids, 5], "logits")["logits"][0]
     with model.edit(edit):
         ours = model.capture([[*ids, 5], [*ids, 5, 6, 7]], "logits")["logits"][0, : len(ids) + 1]
-        assert_near(model.module(torch.tensor([[*ids, 5]])).logits[0].detach(), ours, 1e-6)
+        with pytest.warns(interp.InterpWarning, match="cannot see the tokens of your own call") as caught:
+            theirs = [model.module(torch.tensor([[*ids, 5]])).logits[0].detach() for _ in range(2)]
+        assert len(caught) == 1
+        assert_near(theirs[1], ours, 1e-6)
         out = model.generate(ids, max_new_tokens=2, capture="logits", stop_ids=[])
         assert_near(out.activations["logits"][0], model.capture(ids + out.token_ids[0], "logits")["logits"][0, -2:])
     assert (ours - clean).abs().max() > 1e-3
@@ -139,8 +144,8 @@ def test_the_analyzer_reports_what_the_edit_does(scope, scale, tmp_path):
         with model.edit(interp.SignalEdit(saved, trial["edges"], scope=scope, scale=scale)):
             assert seen["after"] == pytest.approx(attention(model, ids, node), abs=1e-6)
             assert trial["answer"]["after"] == pytest.approx(model.predict(prompt)[0].logit_diff, abs=1e-6)
-        assert seen["after"] not in seen["random"]
-        wins += scale * (seen["after"] - np.mean(seen["random"])) > 0
+        assert seen["after"] not in seen["control"]
+        wins += scale * (seen["after"] - np.mean(seen["control"])) > 0
     assert result["summary"]["beats_mean"]["value"] == wins / 3
 
 
@@ -156,6 +161,7 @@ def test_another_prompt_another_model_and_a_seed_are_refused():
         model.capture(ids[::-1], "logits")
     with model.edit(interp.SignalEdit(result, index, check_prompt=False)):
         model.capture(ids[::-1], "logits")
+        model.module(torch.tensor([ids[::-1]]))
     with pytest.raises(interp.InterpError, match="another model"):
         tiny_model("gpt2", seed=1).edit(interp.SignalEdit(result, index))
     for edges, message in [(0, "is a seed"), (10**6, "no edge 1000000"), ([], "no edge"), ("9.9", "no edge '9.9'")]:
@@ -175,3 +181,22 @@ def test_a_shared_keys_edit_refuses_a_later_change_of_its_query():
         model.capture(ids, "logits")
     with model.edit(edits[::-1]):
         model.capture(ids, "logits")
+
+
+def test_one_circuit_is_studied_like_its_result_and_its_edits_are_recorded_by_their_public_name():
+    model, ids, result, circuit = traced("llama")
+    whole, one = (
+        interp.trace(model, ids, "signal-edits", circuit=given, top=1, controls=1)
+        for given in (result, result.circuit())
+    )
+    assert one["trials"] == whole["trials"]
+    assert one.settings["circuit"].keys() == {"type", "title", "sha256"}
+    with model.edit(interp.SignalEdit(result, [first_edge(circuit, side)[0] for side in ("src", "dest")])):
+        assert {edit["type"] for edit in interp.trace(model, ids, "lens").edits} == {"SignalEdit"}
+
+
+def test_a_circuit_serves_its_model_under_another_name():
+    model, ids, result, _ = traced("gpt2")
+    renamed = replace(result, model=result.model | {"name": "a copy"})
+    with pytest.warns(interp.InterpWarning, match="found on the model 'a copy'"):
+        assert interp.trace(model, ids, "signal-edits", circuit=renamed, top=1, controls=1)["trials"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
 from scipy.stats import binomtest
 
 from interp.analyzers.acc.carried import Signal, signals_of
@@ -12,8 +13,9 @@ from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.edits.edit import Keys, at_keys
 from interp.analyzers.acc.edits.shifts import Scope, is_global, shifts
 from interp.analyzers.acc.edits.view import SignalEditsResult
-from interp.analyzers.acc.given import chosen_edges, circuits_for, refuse_edits
-from interp.analyzers.acc.traced import TracedCircuit
+from interp.analyzers.acc.flows import incoming, main_firings
+from interp.analyzers.acc.given import chosen_edges, circuits_for
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
@@ -27,10 +29,10 @@ class SignalEdits:
     """Ablate or boost a circuit's signals: the effect on attention and on the answer, beside random signals."""
 
     circuit: Any = None
-    """A result of acc, its file, or an `ACC` to trace with; by default the prompts are traced."""
+    """A result of acc, its file, one circuit, or an `ACC` to trace with; by default the prompts are traced."""
     unit: Literal["edge", "side", "firing"] = "edge"
     """What is changed at once: one edge, all into a firing's query or into its key, or all into a firing."""
-    top: int | None = 8
+    top: PositiveInt | None = 8
     """How many edges, or else firings, of each circuit: those that lead most strongly to the output. None: all."""
     edges: int | list[int] | None = None
     """The edges to change, instead of the `top` ones."""
@@ -38,23 +40,18 @@ class SignalEdits:
     """The multiple of the signal to add: -1 ablates it, and 1 doubles it."""
     scope: Scope = "local"
     keys: Keys = "all"
-    controls: int = 8
+    controls: PositiveInt = 8
     """Random signals for each."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "signal-edits"
     result_type: ClassVar[type] = SignalEditsResult
 
     def __post_init__(self) -> None:
-        rules = {
-            "top is at least 1": self.top is None or self.top >= 1,
-            "controls is at least 1": self.controls >= 1,
-            "scale is not 0": self.scale != 0,
-            "edges needs unit='edge'": self.edges is None or self.unit == "edge",
-            "seed is 0 or more": self.seed >= 0,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"signal-edits.{rule}.")
+        if self.scale == 0:
+            raise InterpError("signal-edits.scale cannot be 0, which changes nothing. To ablate, give -1.")
+        if self.edges is not None and self.unit != "edge":
+            raise InterpError("signal-edits.edges needs unit='edge'.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> SignalEditsResult:
         refuse_edits(model, self.name)
@@ -79,10 +76,10 @@ class SignalEdits:
     def _groups(self, circuit: dict[str, Any], prompts: int) -> list[list[int]]:
         if self.unit == "edge":
             return [[edge] for edge in chosen_edges(circuit, self.edges, self.top, prompts)]
-        graph = TracedCircuit(circuit, [], "", "")
-        groups = [graph.incoming[node] for node in graph.main_firings()[: self.top]]
+        into, edges = incoming(circuit), circuit["edges"]
+        groups = [into[node] for node in main_firings(circuit)[: self.top]]
         if self.unit == "side":
-            groups = [[i for i in group if graph.edges[i]["side"] == side] for group in groups for side in SIDE_NAMES]
+            groups = [[i for i in group if edges[i]["side"] == side] for group in groups for side in SIDE_NAMES]
         return [group for group in groups if group]
 
     def _measure(
@@ -109,8 +106,8 @@ class SignalEdits:
             "attention": acts[pattern][:, 0, firing.src].tolist(),
             "answer": (answer.mean(1) - contrast.mean(1) if contrast.numel() else answer.logsumexp(1)).tolist(),
         }
-        found = {name: {"before": row[0], "after": row[1], "random": row[2:]} for name, row in readings.items()}
-        return {**found, "metric": "logit difference" if contrast.numel() else "log-probability"}
+        found = {name: {"before": row[0], "after": row[1], "control": row[2:]} for name, row in readings.items()}
+        return {**found, "metric": "logit_diff" if contrast.numel() else "log_prob"}
 
     def _summary(self, trials: list[dict[str, Any]]) -> dict[str, Any] | None:
         """A trial beats its random signals if it moves attention further in the direction of `scale`."""
@@ -118,7 +115,7 @@ class SignalEdits:
             return None
         summary: dict[str, Any] = {}
         for name in ("attention", "answer"):
-            rows = np.array([[t[name]["before"], t[name]["after"], *t[name]["random"]] for t in trials])
+            rows = np.array([[t[name]["before"], t[name]["after"], *t[name]["control"]] for t in trials])
             changes = rows[:, 1:] - rows[:, :1]
             if name == "attention":
                 ahead = np.sign(self.scale) * (changes[:, :1] - changes[:, 1:])
@@ -126,7 +123,7 @@ class SignalEdits:
             if name == "attention" or len({trial["metric"] for trial in trials}) == 1:
                 summary[name] = {
                     "signal": estimate_mean(changes[:, 0], seed=self.seed),
-                    "random": estimate_mean(changes[:, 1:].mean(1), seed=self.seed),
+                    "control": estimate_mean(changes[:, 1:].mean(1), seed=self.seed),
                 }
         return summary
 

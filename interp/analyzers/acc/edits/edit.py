@@ -8,12 +8,11 @@ from typing import Any, Literal, get_args
 
 from interp.analyzers.acc.carried import Signal, signals_of
 from interp.analyzers.acc.edits.shifts import Scope, shifts
-from interp.analyzers.acc.given import as_result
-from interp.analyzers.acc.traced import TracedCircuit
+from interp.analyzers.acc.given import given_circuits
 from interp.engine import Edit, Model
 from interp.errors import InterpError
 
-Keys = Literal["all", "source"]
+Keys = Literal["all", "src"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,33 +34,29 @@ class SignalEdit:
     keys: Keys = "all"
     """Where a key's signal is changed: at every key up to the destination, as it was traced, or at the source."""
     check_prompt: bool = True
+    """Refuse other tokens than those traced. In the user's own calls they cannot be seen, and it warns instead."""
 
     def __post_init__(self) -> None:
         if self.scope not in get_args(Scope):
             raise InterpError(f"`scope` is 'local' or 'global', not {self.scope!r}.")
         if self.keys not in get_args(Keys):
-            raise InterpError(f"`keys` is 'all' or 'source', not {self.keys!r}.")
+            raise InterpError(f"`keys` is 'all' or 'src', not {self.keys!r}.")
         if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
             raise InterpError(f"`scale` is a number, such as -1 to ablate or 1 to double, not {self.scale!r}.")
 
     def edits(self, model: Model) -> list[Edit]:
-        circuit = self.circuit
-        if not isinstance(circuit, TracedCircuit):
-            result = as_result(circuit)
-            if (count := len(result["circuits"])) > 1:
-                raise InterpError(
-                    f"This result has {count} circuits. Give SignalEdit one, such as `result.circuit(0)`."
-                )
-            circuit = result.circuit()
-        if circuit.roles:
-            raise InterpError("A merged graph belongs to no prompt, so it has no signals. Use one prompt's circuit.")
+        circuit, *others = given_circuits(model, self.circuit)
+        if others:
+            raise InterpError(
+                f"This result has {len(others) + 1} circuits. Give SignalEdit one, such as `result.circuit(0)`."
+            )
         given: Any = [self.edges] if isinstance(self.edges, Integral | str) else self.edges
-        signals = signals_of(model, circuit.data, [int(i) if isinstance(i, Integral) else i for i in given])
+        signals = signals_of(model, circuit, [int(i) if isinstance(i, Integral) else i for i in given])
         if not signals:
             raise InterpError("SignalEdit was given no edge.")
         terms = [(at_keys(signal, self.keys), self.scale) for signal in signals.values()]
-        return shifts(model, [terms], self.scope, circuit.data["token_ids"] if self.check_prompt else None)
+        return shifts(model, [terms], self.scope, circuit["token_ids"] if self.check_prompt else None)
 
 
 def at_keys(signal: Signal, keys: Keys) -> Signal:
-    return signal.alone() if keys == "source" else signal
+    return signal.alone() if keys == "src" else signal

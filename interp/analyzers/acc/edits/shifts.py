@@ -11,32 +11,52 @@ from torch import Tensor
 
 from interp.analyzers.acc.carried import Signal
 from interp.engine import Edit, Feed, Model, Site, capped
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 
 Scope = Literal["local", "global"]
 Term = tuple[Signal, float]
 """A signal, and the multiple of it to add."""
 
 
+@dataclass
+class Traced:
+    """The tokens that the prompts must begin with. The edits of one `SignalEdit` share it, and so warn once."""
+
+    ids: list[int]
+    warned: bool = False
+
+    def check(self, feed: Feed) -> None:
+        if feed.prompts is None:
+            if not self.warned:
+                self.warned = True
+                warn(
+                    "SignalEdit cannot see the tokens of your own call, and its vectors are right only for the prompt "
+                    "that was traced. Use the model's `capture`, `predict` or `generate`, or give check_prompt=False."
+                )
+            return
+        for prompt in (feed.prompts[row] for row in feed.rows.tolist()):
+            if prompt.ids[: len(self.ids)] != self.ids:
+                raise InterpError(
+                    f"This signal was traced on other tokens than those of the prompt {prompt}. To add the same "
+                    "vectors at the same positions anyway, give check_prompt=False."
+                )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Shift(Edit):
     table: Float[Tensor, "variant position width"]
     """One variant for every prompt of the call, or one for all."""
-    token_ids: Sequence[int] | None
-    """What the prompts must begin with."""
+    traced: Traced | None
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         return value + self._lookup(feed, feed.positions).to(value)
 
+    def describe(self) -> dict[str, Any]:
+        return {"type": "SignalEdit", "site": self.site, "vectors": self.table, "check_prompt": bool(self.traced)}
+
     def _lookup(self, feed: Feed, positions: Int[Tensor, "batch column"]) -> Float[Tensor, "batch column width"]:
-        for row in feed.rows.tolist() if feed.prompts is not None and self.token_ids is not None else ():
-            assert feed.prompts is not None
-            assert self.token_ids is not None
-            if feed.prompts[row].ids[: len(self.token_ids)] != list(self.token_ids):
-                raise InterpError(
-                    f"This signal was traced on other tokens than those of the prompt {feed.prompts[row]}. To add the "
-                    "same vectors at the same positions anyway, give check_prompt=False."
-                )
+        if self.traced is not None:
+            self.traced.check(feed)
         inside = (positions >= 0) & (positions < self.table.shape[1])
         return self.table[feed.rows[:, None] % len(self.table), positions * inside] * inside[..., None]
 
@@ -50,6 +70,9 @@ class NoteQueries(Edit):
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         self.noted[:] = [value]
         return value
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": "SignalEdit", "site": self.site, "vectors": None}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +96,7 @@ class ShiftOwnKeys(Shift):
     def _refuse_later_queries(self, site: Site) -> None:
         active = self.model.edits
         for edit in active[active.index(self.queries) + 1 :]:
-            sites = () if isinstance(edit, NoteQueries) else self.model.anatomy.resolve(edit.site)
+            sites = () if isinstance(edit, NoteQueries) else self.model.resolve(edit.site)
             if any((s.kind, s.layer) == ("rot_q", site.layer) and s.head in (None, site.head) for s in sites):
                 raise InterpError(
                     f"A key's signal of head {site.layer}.{site.head} would meet the query as it is before {edit!r}. "
@@ -95,7 +118,7 @@ def shifts(model: Model, variants: Sequence[Sequence[Term]], scope: Scope, ids: 
             table[row, : len(vectors)] += multiple * vectors.cpu()
             positions[site].update([signal.position] if signal.side == "dest" else range(len(vectors)))
             forms[site] = signal.form
-    traced = None if ids is None else tuple(ids[:length])
+    traced = None if ids is None else Traced(list(ids[:length]))
     edits: list[Any] = []
     for site in sorted(tables, key=lambda site: site.startswith("scores")):  # queries are changed before they are noted
         table = tables[site].to(torch.promote_types(model.dtype, torch.float32))

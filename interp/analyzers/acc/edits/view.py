@@ -9,10 +9,11 @@ from interp.analyzers.acc.view import CircuitsResult
 from interp.report import Block, Fold, Note, Table, number, with_interval
 
 _LISTED, _FOLDED = 16, 500
+_METRICS = {"logit_diff": "logit difference", "log_prob": "log-probability"}
 
 
 class SignalEditsResult(CircuitsResult):
-    """Each of `trials` has `attention` and `answer`, as `before`, `after` and under each `random` signal."""
+    """Each trial has `attention` and `answer`, as `before`, `after` and `control`: under each random signal."""
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -21,7 +22,7 @@ class SignalEditsResult(CircuitsResult):
                 **{
                     f"{name}_{key}": trial[name][key] for name in ("attention", "answer") for key in ("before", "after")
                 },
-                **{f"{name}_random": fmean(trial[name]["random"]) for name in ("attention", "answer")},
+                **{f"{name}_control": fmean(trial[name]["control"]) for name in ("attention", "answer")},
             }
             for trial in self["trials"]
         ]
@@ -41,9 +42,9 @@ class SignalEditsResult(CircuitsResult):
             f"on average: {with_interval(summary['beats_mean'], '.0%')}. {every} beat all {settings['controls']} of "
             "theirs."
         )
-        names = {"attention": "attention", "answer": trials[0]["metric"]}
+        names = {"attention": "attention", "answer": _METRICS[trials[0]["metric"]]}
         rows = [
-            [label, *(with_interval(summary[name][key], "+.3f") for key in ("signal", "random"))]
+            [label, *(with_interval(summary[name][key], "+.3f") for key in ("signal", "control"))]
             for name, label in names.items()
             if name in summary
         ]
@@ -71,7 +72,7 @@ class SignalEditsResult(CircuitsResult):
             what = f"prompt {trial['prompt']}, {what}" if len(self.prompts) > 1 else what
             cells = [cell for name in ("attention", "answer") for cell in _cells(trial[name])]
             rows.append([[what, f"into {target}"], *cells])
-        metrics = " or ".join(sorted({trial["metric"] for trial in trials}))
+        metrics = " or ".join(sorted({_METRICS[trial["metric"]] for trial in trials}))
         caption = f"The answer is scored by its {metrics}. Random: the mean of {self.settings['controls']} signals."
         return Table(["signal", "attention", "after", "random", "answer", "after", "random"], rows, caption=caption)
 
@@ -81,7 +82,10 @@ class SignalEditsResult(CircuitsResult):
         return {
             trial["edges"][0]: [
                 (label, "{} to {} (random: {})".format(*_cells(trial[name])))
-                for name, label in (("attention", f"{self._action()}: attention"), ("answer", trial["metric"]))
+                for name, label in (
+                    ("attention", f"{self._action()}: attention"),
+                    ("answer", _METRICS[trial["metric"]]),
+                )
             ]
             for trial in self["trials"]
             if trial["prompt"] == prompt
@@ -89,4 +93,4 @@ class SignalEditsResult(CircuitsResult):
 
 
 def _cells(reading: dict[str, Any]) -> list[str]:
-    return [number(value) for value in (reading["before"], reading["after"], fmean(reading["random"]))]
+    return [number(value) for value in (reading["before"], reading["after"], fmean(reading["control"]))]

@@ -4,20 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.acc.analyzer import ACC
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.families.clusters import (
     Codes,
     adjusted_rand,
-    against_null,
     grow_tree,
     highest_cuts,
     separation,
-    with_shuffles,
 )
 from interp.analyzers.acc.families.grains import (
     GRAINS,
@@ -33,12 +32,15 @@ from interp.analyzers.acc.families.grains import (
 from interp.analyzers.acc.families.labels import labels_of
 from interp.analyzers.acc.families.merging import merge, roles_of
 from interp.analyzers.acc.families.similarity import Drives, compare_groups, cosines, drives_of
-from interp.analyzers.acc.families.view import FamiliesResult
-from interp.analyzers.acc.given import circuits_for, refuse_edits
+from interp.analyzers.acc.families.view import CircuitFamiliesResult
+from interp.analyzers.acc.given import circuits_for
+from interp.analyzers.guards import refuse_edits
+from interp.analyzers.head_counts import head_shares
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
+from interp.stats import against_shuffles, with_shuffles
 
 _PREDICTED_AT_ONCE, _COMPARED_LABELS, _FEW = 256, 8, 10
 
@@ -56,30 +58,19 @@ class CircuitFamilies:
     """The prompts that count: the answer is the top prediction, or only beats its contrast, or all of them."""
     grain: Grain = "channels"
     """That of the dendrogram, the clusters and the medoids. The labels are tested at all three."""
-    clusters: int | None = None
+    clusters: Annotated[int, Field(ge=2)] | None = None
     """By default the tree is cut where the silhouette is best. Neither way looks at the labels."""
-    min_share: float = 0.2
+    min_share: Annotated[float, Field(ge=0, le=1)] = 0.2
     """A merged graph keeps the edges that this share of its circuits have."""
-    members: int = 5
+    members: PositiveInt = 5
     """How many of each group's most central circuits have their signals compared."""
-    permutations: int = 1000
-    seed: int = 0
+    permutations: PositiveInt = 1000
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "circuit-families"
-    result_type: ClassVar[type] = FamiliesResult
+    result_type: ClassVar[type] = CircuitFamiliesResult
 
-    def __post_init__(self) -> None:
-        rules = {
-            "clusters is at least 2": self.clusters is None or self.clusters >= 2,
-            "min_share is between 0 and 1": 0 <= self.min_share <= 1,
-            "members is at least 1": self.members >= 1,
-            "permutations is at least 1": self.permutations >= 1,
-            "seed is 0 or more": self.seed >= 0,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"circuit-families.{rule}.")
-
-    def run(self, model: Model, prompts: Sequence[Prompt]) -> FamiliesResult:
+    def run(self, model: Model, prompts: Sequence[Prompt]) -> CircuitFamiliesResult:
         refuse_edits(model, self.name)
         tokenized = model.tokenize(prompts)
         labels = labels_of(tokenized, self.labels)
@@ -117,7 +108,7 @@ class CircuitFamilies:
             }
             for members in clusters
         ]
-        return FamiliesResult.of(
+        return CircuitFamiliesResult.of(
             self,
             model,
             tokenized,
@@ -129,7 +120,7 @@ class CircuitFamilies:
             grains=grains,
             clusters=families,
             merged=merge(circuits, roles, self.min_share),
-            head_shares=_head_shares(model, circuits),
+            head_shares=head_shares(circuits, (model.n_layers, model.n_heads)),
             similarity=self._similarity(model, circuits, clusters, by_label),
         )
 
@@ -159,12 +150,12 @@ class CircuitFamilies:
         if 1 < labels < len(codes):
             draws = with_shuffles(codes, self.permutations, self.seed)
             tests = {
-                "ari": against_null(adjusted_rand(tree.clusters, draws)),
+                "ari": against_shuffles(adjusted_rand(tree.clusters, draws)),
                 # Each shuffle gets its own best cut too, so the choice is paid for.
-                "best_ari": against_null(
+                "best_ari": against_shuffles(
                     np.max([adjusted_rand(cut, draws) for cut in highest_cuts(tree.linkage, labels)], 0)
                 ),
-                "separation": against_null(separation(distances, draws)),
+                "separation": against_shuffles(separation(distances, draws)),
             }
         return {**vars(tree), "tests": tests, "label_distances": mean_distances(distances, codes, labels)}
 
@@ -193,14 +184,6 @@ class CircuitFamilies:
                 for side in SIDE_NAMES
             }
         return similarity
-
-
-def _head_shares(model: Model, circuits: list[dict[str, Any]]) -> Floats:
-    counts = np.zeros((model.n_layers, model.n_heads))
-    for circuit in circuits:
-        for head in {(node["layer"], node["head"]) for node in circuit["nodes"] if node["kind"] == "head"}:
-            counts[head] += 1
-    return counts / len(circuits)
 
 
 def _doubts(counts: list[dict[str, Any]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Average-linkage clusters, and whether they follow the labels more than shuffled labels."""
+"""Average-linkage clusters, and figures of how well they follow labels."""
 
 from dataclasses import dataclass
 
@@ -23,15 +23,6 @@ class Tree:
     main: int
     """How many of them are more than strays."""
     cut: float
-
-
-@dataclass(frozen=True)
-class Tested:
-    value: float
-    null_low: float
-    null_high: float
-    """The middle 95% under shuffled labels."""
-    p: float
 
 
 def grow_tree(distances: Floats, count: int | None) -> Tree:
@@ -86,17 +77,6 @@ def separation(distances: Floats, labels: Codes) -> Floats:
     same = (sizes * (sizes - 1)).sum()
     within = sum((((labels == label) @ distances) * (labels == label)).sum(1) for label in range(len(sizes)))
     return (total - within) / (count * (count - 1) - same) - within / same
-
-
-def with_shuffles(labels: Codes, count: int, seed: int) -> Codes:
-    """The labels, and under them `count` permutations."""
-    return np.vstack([labels, np.random.default_rng(seed).permuted(np.tile(labels, (count, 1)), axis=1)])
-
-
-def against_null(figures: Floats) -> Tested:
-    """The first figure among those of the shuffles."""
-    low, high = np.quantile(figures[1:], [0.025, 0.975])
-    return Tested(float(figures[0]), float(low), float(high), float((figures >= figures[0] - 1e-12).mean()))
 
 
 def _by_size(clusters: Codes) -> Codes:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.acc.drawing import explorer, head_label
 from interp.analyzers.acc.families.grains import GRAINS, Floats, Grain, jaccard_distances
-from interp.analyzers.acc.traced import TracedCircuit, explorer
+from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import traced
 from interp.analyzers.result import Result
 from interp.errors import InterpError
@@ -16,7 +17,7 @@ _FIRINGS, _PAIRED_LABELS = 12, 8
 _CORRECT = {"top": "the answer is the top prediction", "contrast": "the answer beats its contrast"}
 
 
-class FamiliesResult(Result):
+class CircuitFamiliesResult(Result):
     """`counted` lists the prompts that everything else is about, and `to_frame()` has one row for each prompt."""
 
     def distances(self, grain: Grain | None = None) -> Floats:
@@ -35,7 +36,7 @@ class FamiliesResult(Result):
         """The graph of the whole task, or of one cluster, over the roles of the tokens."""
         graph = self["merged"] if cluster is None else self._cluster(cluster)["merged"]
         title = f"all {len(self['counted'])} circuits" if cluster is None else f"cluster {cluster}"
-        return TracedCircuit(graph, graph["roles"], f"{title}, merged", "the answer", roles=True)
+        return TracedCircuit(graph, graph["roles"], f"{title}, merged", "the answer")
 
     def records(self) -> list[dict[str, Any]]:
         clusters = dict(zip(self["counted"], self._tree["clusters"], strict=True))
@@ -96,7 +97,7 @@ class FamiliesResult(Result):
         for grain in GRAINS:
             for key, name in names.items():
                 test, spec = self["grains"][grain]["tests"][key], ".3f" if key == "separation" else ".2f"
-                null = f"{number(test['null_low'], spec)} to {number(test['null_high'], spec)}"
+                null = " to ".join(number(test["control"][end], spec) for end in ("low", "high"))
                 rows.append([grain * (key == "ari"), name, number(test["value"], spec), null, number(test["p"], ".3f")])
         caption = (
             "ARI: the adjusted Rand index of the clusters and the labels. The cut is chosen without the labels, and "
@@ -172,7 +173,7 @@ class FamiliesResult(Result):
                 [table["cosines"][table["rows"].index(r)][table["columns"].index(c)] for c in columns] for r in rows
             ]
             ours = [medoids[0].node_name(node).removeprefix("head ") for node in rows]
-            theirs = [medoids[1].head_label(node) for node in columns]
+            theirs = [head_label(medoids[1], node) for node in columns]
             if rows and columns:
                 maps.append(Heatmap(values, ours, theirs, "0 \\ 1", f"Into the {SIDE_NAMES[side]}", limit=1))
         return [Fold("Cosines between the signals of the first two medoids' main firings", maps)] if maps else []

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.acc.carried import Signal, signals_of
-from interp.analyzers.acc.given import chosen_edges, circuits_for, refuse_edits
+from interp.analyzers.acc.given import chosen_edges, circuits_for
 from interp.analyzers.acc.meaning.explainers import Writer, as_writer
 from interp.analyzers.acc.meaning.pairs import Examples, Sample, find_examples
 from interp.analyzers.acc.meaning.projection import project
 from interp.analyzers.acc.meaning.rules import Rule, learn_rule
 from interp.analyzers.acc.meaning.scoring import score_calls, significant
 from interp.analyzers.acc.meaning.view import SignalsResult
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.settings import checked
 from interp.analyzers.windows import Corpus
 from interp.engine import Model, Prompt
@@ -29,8 +31,8 @@ class Signals:
     corpus: Any = None
     """A file, a table or a list of texts. Without one there is only the projection."""
     circuit: Any = None
-    """A result of acc, its file, or an `ACC` to trace with; by default the prompts are traced."""
-    top: int | None = 8
+    """A result of acc, its file, one circuit, or an `ACC` to trace with; by default the prompts are traced."""
+    top: PositiveInt | None = 8
     """How many edges of each circuit: those that lead most strongly to the output. None: all."""
     edges: int | list[int] | None = None
     """The edges to study, instead of the `top` ones."""
@@ -38,27 +40,19 @@ class Signals:
     """A chat model, its name, or a function from a request to a reply. By default a rule is learnt instead."""
     judge: Any = None
     """The same, to apply descriptions to unseen examples; by default the explainer."""
-    examples: int = 20
+    examples: Annotated[int, Field(ge=2)] = 20
     """Top pairs, and as many random ones, to describe from; and as many again to score on."""
-    window: int = 32
-    max_tokens: int | None = 32768
-    """Stop reading the corpus after this many."""
-    seed: int = 0
+    window: Annotated[int, Field(ge=3)] = 32
+    corpus_tokens: PositiveInt | None = 32768
+    """Stop reading the corpus after this many tokens."""
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "signals"
     result_type: ClassVar[type] = SignalsResult
 
     def __post_init__(self) -> None:
-        rules = {
-            "top is at least 1": self.top is None or self.top >= 1,
-            "examples is at least 2": self.examples >= 2,
-            "window is at least 3": self.window >= 3,
-            "max_tokens is at least 1": self.max_tokens is None or self.max_tokens >= 1,
-            "explainer and judge need a corpus": self.corpus is not None or self.explainer is self.judge is None,
-            "seed is 0 or more": self.seed >= 0,
-        }
-        for rule in (rule for rule, kept in rules.items() if not kept):
-            raise InterpError(f"signals.{rule}.")
+        if self.corpus is None and not (self.explainer is self.judge is None):
+            raise InterpError("signals.explainer and judge need a corpus.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> SignalsResult:
         refuse_edits(model, self.name)
@@ -66,7 +60,7 @@ class Signals:
         explainer = None if self.explainer is None else as_writer(self.explainer, "explainer")
         judge = explainer if self.judge is None else as_writer(self.judge, "judge")
         width = min(self.window, model.vocabulary.context or self.window)
-        corpus = None if self.corpus is None else Corpus(model, self.corpus, width, self.max_tokens)
+        corpus = None if self.corpus is None else Corpus(model, self.corpus, width, self.corpus_tokens)
         windows = [] if corpus is None else [window for batch in corpus.batches() for window in batch]
 
         circuits, random = circuits_for(model, tokenized, self.circuit), np.random.default_rng(self.seed)

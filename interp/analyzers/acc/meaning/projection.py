@@ -16,7 +16,7 @@ _TOKENS, _RANDOM_SIGNALS = 8, 8
 def project(model: Model, signal: Signal, random: np.random.Generator) -> dict[str, Any]:
     """The tokens that it and its partner raise most, in standard deviations over the vocabulary.
 
-    Any direction has a top token, so `random` is how far the top token stands out for random signals.
+    Any direction has a top token, so `control` is how far the top token stands out for random signals.
     """
     unembedding = model.weights.unembedding()
     drawn = (signal.at_random(random).in_stream(signal.side) for _ in range(_RANDOM_SIGNALS))
@@ -30,4 +30,4 @@ def project(model: Model, signal: Signal, random: np.random.Generator) -> dict[s
         name: {"token_ids": ids, "tokens": model.vocabulary.tokens(ids), "deviations": values}
         for name, ids, values in zip(("signal", "partner"), best.indices.tolist(), best.values.tolist(), strict=False)
     }
-    return {**found, "random": float(best.values[2:, 0].mean())}
+    return {**found, "control": float(best.values[2:, 0].mean())}

@@ -93,7 +93,7 @@ class SignalsResult(CircuitsResult):
                 name,
                 [f"{role}: {_listed(signal, role)}" for role in ("signal", "partner")],
                 [number(signal["vocabulary"][role]["deviations"][0], ".1f") for role in ("signal", "partner")],
-                number(signal["vocabulary"]["random"], ".1f"),
+                number(signal["vocabulary"]["control"], ".1f"),
             ]
             for signal, name in zip(signals, names, strict=True)
         ]
@@ -113,7 +113,7 @@ def _facts(signal: dict[str, Any]) -> list[tuple[str, str]]:
         score, control = (number((signal[key] or {}).get("accuracy")) for key in ("score", "control"))
         facts.append(("fires when", f"{signal['description']} (accuracy {score}, control {control})"))
     facts += [("pair", _brief(Example(**example))) for example in signal.get("shown", {}).get("top", [])[:2]]
-    top, random = signal["vocabulary"]["signal"]["deviations"][0], signal["vocabulary"]["random"]
+    top, random = signal["vocabulary"]["signal"]["deviations"][0], signal["vocabulary"]["control"]
     return [
         *facts,
         ("raises", f"{_listed(signal, 'signal')} ({number(top, '.1f')} sd, random {number(random, '.1f')})"),
