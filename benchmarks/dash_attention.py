@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import interp
-from interp.analyzers.dash_attention import DashAttention, fit_summary_queries
+from interp.analyzers.dash_attention import DashAttention
 
 
 def windows(model: interp.Model, path: Path, tokens: int, count: int) -> list[list[int]]:
@@ -50,7 +50,7 @@ def main() -> None:
     if options.part == "dense":
         compare_with_dense(model, prompts[0])
     elif options.part == "fit":
-        queries = fit_summary_queries(model, prompts)
+        queries = interp.fit(model, prompts, "dash-attention")
         fitted, mean_keys = (
             queries.metrics["by_layer"][name] for name in ("held_out_loss", "held_out_loss_of_mean_keys")
         )

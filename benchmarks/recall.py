@@ -12,7 +12,8 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from interp.analyzers.recall import PATTERNS, CollisionStudy, FactTable, TwoBlocks, train
+from interp.analyzers.recall import CollisionStudy, FactTable, TwoBlocks, train
+from interp.analyzers.recall.collisions import PATTERNS
 
 _CONVERGED = 0.97
 

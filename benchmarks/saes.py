@@ -51,7 +51,7 @@ def train(model: interp.Model, text: Path, folder: Path, tokens: int = 32_000, s
 def measure(model: interp.Model, text: Path, folder: Path) -> None:
     for tokens, centre in ((10_000, False), (10_000, None)):
         result = interp.trace(
-            model, PROMPTS, "sae-features", sae=folder, corpus=text, max_tokens=tokens, centre=centre, top=3
+            model, PROMPTS, "sae-features", sae=folder, corpus=text, corpus_tokens=tokens, centre=centre, top=3
         )
         print(f"centre={centre}: {result['corpus']['fit']}", flush=True)
     result.save(folder / "features.html")

@@ -8,7 +8,8 @@ import torch
 from sklearn.metrics import r2_score
 
 import interp
-from interp.analyzers.features import SAEFeatures, windows
+from interp.analyzers import windows
+from interp.analyzers.features import SAEFeatures
 from interp.analyzers.features.gallery import Gallery
 from tests.interop.peers import TEXTS, random_sae, raw
 
@@ -50,8 +51,8 @@ def test_streamed_examples_and_figures_equal_those_of_the_whole_corpus(monkeypat
         assert [one["activation"] for one in gallery["top"]] == pytest.approx(sorted(peaks.values())[:-4:-1], rel=1e-4)
         assert gallery["active"] == features[:, feature].count_nonzero()
         for one in gallery["top"] + gallery["random"]:
-            assert one["activation"] == pytest.approx(values[one["row"], one["token"]], rel=1e-4)
-            assert one["token_ids"][one["index"]] == raw().vocabulary.encode(CORPUS[one["row"]])[one["token"]]
+            assert one["activation"] == pytest.approx(values[one["row"], one["position"]], rel=1e-4)
+            assert one["token_ids"][one["index"]] == raw().vocabulary.encode(CORPUS[one["row"]])[one["position"]]
 
 
 def test_the_random_examples_are_uniform_over_active_tokens():
@@ -74,7 +75,7 @@ def test_an_sae_that_fits_beats_its_control():
         sae.W_enc.copy_(sae.W_dec.T)
         sae.b_enc.zero_()
         sae.b_dec.copy_(x.mean(0))
-    fit = SAEFeatures(sae, features=0, corpus=CORPUS).run(raw(), [])["corpus"]["fit"]
+    fit = SAEFeatures(sae=sae, features=0, corpus=CORPUS).run(raw(), [])["corpus"]["fit"]
     power = torch.linalg.svdvals(x - x.mean(0)).square()
     assert fit["explained_variance"]["value"] == pytest.approx(float(power[:8].sum() / power.sum()), rel=1e-3)
     assert fit["control"]["value"] == pytest.approx(8 / 32, abs=0.1)
@@ -90,12 +91,12 @@ def test_a_prompts_strongest_features_leave_out_its_first_token(at):
     assert [abs(one["activation"]) for one in shown] == pytest.approx(expected.values.tolist())
 
 
-def test_max_tokens_stops_the_reading():
+def test_corpus_tokens_stops_the_reading():
     def endless():
         while True:
             yield " it met a bird"
 
-    result = interp.trace(raw(), TEXTS, "sae-features", sae=random_sae(), corpus=endless(), max_tokens=50)
+    result = interp.trace(raw(), TEXTS, "sae-features", sae=random_sae(), corpus=endless(), corpus_tokens=50)
     assert (result["corpus"]["fit"]["tokens"], result["corpus"]["complete"]) == (50, False)
     assert "the first" in repr(result)
 

@@ -3,8 +3,7 @@
 from interp.analyzers.dash_attention.analyzer import DashRouting
 from interp.analyzers.dash_attention.calibration import calibrate
 from interp.analyzers.dash_attention.edit import DashAttention
-from interp.analyzers.dash_attention.fitting import fit_summary_queries
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.dash_attention.view import DashRoutingResult
 
-__all__ = ["DashAttention", "DashRouting", "DashRoutingResult", "SummaryQueries", "calibrate", "fit_summary_queries"]
+__all__ = ["DashAttention", "DashRouting", "DashRoutingResult", "SummaryQueries", "calibrate"]

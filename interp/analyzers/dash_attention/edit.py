@@ -24,13 +24,13 @@ class DashAttention:
     real token, so padding changes nothing. The settings are those of `interp_kernels.dash_attention`.
     """
 
-    gamma: float | Mapping[int, float] = 1.0
-    """Larger is sparser, and 0 is dense. One number, or one for each layer, as `calibrate` finds them."""
+    gamma: float | Sequence[float] | Mapping[int, float] = 1.0
+    """Larger is sparser, and 0 is dense. One number, a list that goes with `layers`, or `{layer: gamma}`."""
     _: KW_ONLY
-    layers: Sequence[int] | None = None
+    layers: Sequence[int] | int | None = None
     """By default those that have a gamma of their own, or else all."""
     summary_queries: SummaryQueries | None = None
-    """From `fit_summary_queries`. Without them a chunk's summary is its mean key."""
+    """From `interp.fit(model, texts, "dash-attention")`. Without them a chunk's summary is its mean key."""
     chunk_size: int = 64
     alpha: float = 1.5
     prior: Literal["centered", "raw"] = "centered"
@@ -42,7 +42,7 @@ class DashAttention:
     def __post_init__(self) -> None:
         if not isinstance(self.summary_queries, SummaryQueries | None):
             raise InterpError(
-                f"`summary_queries` come from `fit_summary_queries` or `interp.open`, and are not a "
+                f"`summary_queries` come from `interp.fit` or `interp.open`, and are not a "
                 f"{type(self.summary_queries).__name__}."
             )
         if self.summary_queries is not None and self.summary_queries.chunk_size != self.chunk_size:
@@ -51,13 +51,13 @@ class DashAttention:
                 f"{self.chunk_size}. Pass that chunk size, or fit them again."
             )
         nothing = torch.zeros(0, 1, 1, 1)  # the kernel checks its settings, and then has no work
+        given: Any = list(self.gamma.values()) if isinstance(self.gamma, Mapping) else self.gamma
         with _as_interp_error():
-            for gamma in self.gamma.values() if isinstance(self.gamma, Mapping) else [self.gamma]:
+            for gamma in given if isinstance(given, list | tuple) else [given]:
                 dash_attention(nothing, nothing, nothing, torch.zeros(1, 1), gamma=gamma, **self._kernel_settings())
 
     def edits(self, model: Model) -> list["DashLayer"]:
-        gammas = self.gamma if isinstance(self.gamma, Mapping) else dict.fromkeys(range(model.n_layers), self.gamma)
-        gammas = dict(zip(layer_numbers(model, list(gammas)), gammas.values(), strict=True))
+        gammas = self._gammas(model)
         layers = layer_numbers(model, list(gammas) if self.layers is None else self.layers)
         if self.summary_queries is None:
             vectors = dict.fromkeys(layers, torch.zeros(model.n_kv_heads, model.d_head))
@@ -72,24 +72,38 @@ class DashAttention:
         checked = self.check_model and (self.summary_queries is None or self.summary_queries.check_model)
         return [DashLayer(f"z.{n}", gammas[n], vectors[n], settings, checked) for n in sorted(layers)]
 
+    def _gammas(self, model: Model) -> dict[int, float]:
+        if isinstance(self.gamma, Mapping):
+            layers = layer_numbers(model, list(self.gamma), "`gamma` by layer")
+            return dict(zip(layers, self.gamma.values(), strict=True))
+        layers = layer_numbers(model, self.layers)
+        if not isinstance(self.gamma, Sequence):
+            return dict.fromkeys(layers, self.gamma)
+        if len(self.gamma) != len(layers):
+            raise InterpError(
+                f"`gamma` lists {len(self.gamma)} number(s) for {len(layers)} layer(s). Give the `layers` that it goes "
+                "with."
+            )
+        return dict(zip(layers, self.gamma, strict=True))
+
     def _kernel_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("chunk_size", "alpha", "prior", "sigma", "backend")}
 
 
-def layer_numbers(model: Model, layers: Sequence[int] | None) -> list[int]:
+def layer_numbers(model: Model, layers: Sequence[int] | int | None, setting: str = "`layers`") -> list[int]:
     """Counted from 0; a negative one counts from the end, and None means all."""
     if layers is None:
         return list(range(model.n_layers))
-    count = model.n_layers
+    count, layers = model.n_layers, [layers] if isinstance(layers, int) else layers
     if (
         not isinstance(layers, Sequence)
         or not layers
         or not all(type(n) is int and -count <= n < count for n in layers)
     ):
-        raise InterpError(f"`layers` is a list of numbers from 0 to {count - 1} for {model.name}, not {layers!r}.")
+        raise InterpError(f"{setting} takes layer numbers from 0 to {count - 1} for {model.name}, not {layers!r}.")
     numbers = [layer % count for layer in layers]
     if len(set(numbers)) < len(numbers):
-        raise InterpError(f"`layers` names a layer twice: {layers!r}.")
+        raise InterpError(f"{setting} names a layer twice: {layers!r}.")
     return numbers
 
 
@@ -118,7 +132,7 @@ class DashLayer(Attend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["memories"] = WeakKeyDictionary()  # not a field, since it is no part of the edit's record
+        vars(self)["memories"] = WeakKeyDictionary()  # not a field, since no caller gives it
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
         return self.attend_with(self.gamma, query, key, value, scale, feed)
@@ -137,6 +151,10 @@ class DashLayer(Attend):
             # Under autocast the rotation leaves queries and keys wider than the values.
             out = dash_attention(query.to(value), key.to(value), value, memory.summary_query, gamma=gamma, **options)
         return out.transpose(1, 2).contiguous()
+
+    def describe(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("site", "gamma", "summary_query", "check_model")}
+        return {"type": "DashAttention", **own, **self.settings}
 
     def routing(self, gamma: float, query: Tensor, key: Tensor, scale: float, feed: Feed) -> Routing:
         keys, valid = _filled(feed)

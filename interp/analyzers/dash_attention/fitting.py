@@ -35,7 +35,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class _Settings:
-    layers: Sequence[int] | None
+    layers: Sequence[int] | int | None
     chunk_size: int
     steps: int
     seed: int
@@ -47,20 +47,18 @@ def fit_summary_queries(
     model: Model,
     prompts: Any,
     *,
-    layers: Sequence[int] | None = None,
+    layers: Sequence[int] | int | None = None,
     chunk_size: int = 64,
     steps: int = 40,
     seed: int = 0,
 ) -> SummaryQueries:
-    """`fit_summary_queries(model, texts)` learns how each layer should pool a chunk's keys for routing.
+    """Learns how each layer should pool a chunk's keys for routing.
 
     It minimises the cross-entropy from the dense model's attention on earlier chunks to a softmax of the
     routing scores. The last quarter of the prompts, and at least one, is held out: `metrics` has the loss there
     beside that of mean keys. A few long prompts are enough, and all their keys are held in memory.
     """
     DashAttention(chunk_size=chunk_size)  # checks it
-    if type(steps) is not int or steps < 1:
-        raise InterpError(f"`steps` is a whole number above 0, not {steps!r}.")
     chosen = sorted(layer_numbers(model, layers))
     usable = [prompt for prompt in model.tokenize(prompts) if len(prompt) > 2 * chunk_size]
     if len(usable) < 2:

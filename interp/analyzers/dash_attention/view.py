@@ -1,7 +1,5 @@
 """Loss against sparsity as a table and a plot, and a routing map for each layer."""
 
-import base64
-import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number
+from interp.report import Block, Curve, Curves, Fold, Note, Table, figure_url, number, with_interval
 
 _METHODS = {"dash": "DashAttention", "top_k": "top-k blocks"}
 
 
 class DashRoutingResult(Result):
-    """`points[i]["dash"]` and `points[i]["top_k"]` score one target sparsity; `points[i]["maps"]` go with `layers`."""
+    """Each of `points` scores `dash` and `top_k` at one target sparsity. Its `gammas` and `maps` go with `layers`."""
 
     def records(self) -> list[dict[str, Any]]:
         dense = {"method": "dense", "target": 0.0, "sparsity": 0.0, "loss": self["dense_loss"]}
@@ -51,9 +49,18 @@ class DashRoutingResult(Result):
         rows = [["dense", "0.0%", *scores(self["dense_loss"]), "", ""]]
         for point in self["points"]:
             for method, name in _METHODS.items():
-                found, versus = point[method], _interval(point["dash_over_top_k"]) if method == "dash" else ""
+                found, versus = (
+                    point[method],
+                    with_interval(point["dash_over_top_k"], "+.3f") if method == "dash" else "",
+                )
                 rows.append(
-                    [name, f"{found['sparsity']:.1%}", *scores(found["loss"]), _interval(found["over_dense"]), versus]
+                    [
+                        name,
+                        f"{found['sparsity']:.1%}",
+                        *scores(found["loss"]),
+                        with_interval(found["over_dense"], "+.3f"),
+                        versus,
+                    ]
                 )
         caption = (
             "Sparsity is the measured share of visible chunks skipped in the sparse layers. Top-k reads as many chunks "
@@ -68,7 +75,7 @@ class DashRoutingResult(Result):
         curves = []
         for method, name in _METHODS.items():
             found = [point[method] for point in self["points"]]
-            mean, low, high = ([0.0, *(one["over_dense"][part] for one in found)] for part in ("mean", "low", "high"))
+            mean, low, high = ([0.0, *(one["over_dense"][part] for one in found)] for part in ("value", "low", "high"))
             curves.append(
                 Curve(name, [0.0, *(100 * one["sparsity"] for one in found)], mean, low, high, method == "top_k")
             )
@@ -88,7 +95,7 @@ class DashRoutingResult(Result):
         rows = [
             [
                 str(layer),
-                *(f"{p['gammas'][str(layer)]:.3g}, {p['dash']['sparsity_by_layer'][i]:.1%}" for p in self["points"]),
+                *(f"{p['gammas'][i]:.3g}, {p['dash']['sparsity_by_layer'][i]:.1%}" for p in self["points"]),
             ]
             for i, layer in enumerate(self["layers"])
         ]
@@ -113,12 +120,11 @@ class RoutingMaps:
 
     def data_url(self) -> str:
         import matplotlib
-        from matplotlib.figure import Figure
 
         columns = min(len(self.maps), 6)
         rows = -(-len(self.maps) // columns)
-        with matplotlib.rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "interp"}):
-            figure = Figure(figsize=(1.4 * columns + 1.4, 1.45 * rows + 0.6), layout="constrained")
+
+        def draw(figure: Any) -> None:
             grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
             for axes in grid.flat[len(self.maps) :]:
                 axes.set_visible(False)
@@ -131,15 +137,10 @@ class RoutingMaps:
             figure.supxlabel(self.x_label)
             figure.supylabel(self.y_label)
             figure.colorbar(picture, ax=grid, label="share of tokens that read the chunk", shrink=min(2 / rows, 1))
-            image = io.BytesIO()
-            figure.savefig(image, format="svg", dpi=150, metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+        with matplotlib.rc_context({"font.size": 8, "savefig.dpi": 150}):
+            return figure_url(draw, (1.4 * columns + 1.4, 1.45 * rows + 0.6))
 
 
 def _perplexity(loss: float | None) -> float | None:
     return None if loss is None or loss > 700 else math.exp(loss)
-
-
-def _interval(difference: Mapping[str, float | None]) -> str:
-    mean, low, high = (number(difference[part], "+.3f") for part in ("mean", "low", "high"))
-    return f"{mean} ({low} to {high})"

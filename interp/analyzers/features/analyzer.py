@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from interp.analyzers.features.gallery import Gallery
@@ -31,16 +32,16 @@ class SAEFeatures:
     sae_id: str | None = None
     at: int | str | list[int | str] | None = None
     """Where in each prompt to look for its strongest features; by default everywhere but the first token."""
-    top: int = 5
+    top: PositiveInt = 5
     """How many features to show for each prompt."""
     features: int | list[int] | None = None
     """The features to show, instead of the strongest."""
     corpus: Any = None
     """A file, a table or a list of texts in which to find examples."""
-    examples: int = 5
-    max_tokens: int | None = None
-    """Stop reading the corpus after this many."""
-    seed: int = 0
+    examples: PositiveInt = 5
+    corpus_tokens: PositiveInt | None = None
+    """Stop reading the corpus after this many tokens."""
+    seed: NonNegativeInt = 0
     site: str | None = None
     centre: bool | None = None
     check_model: bool = True
@@ -48,11 +49,6 @@ class SAEFeatures:
 
     name: ClassVar[str] = "sae-features"
     result_type: ClassVar[type] = FeaturesResult
-
-    def __post_init__(self) -> None:
-        for name in ("top", "examples", "max_tokens"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise InterpError(f"sae-features.{name} is at least 1, not {value}.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FeaturesResult:
         if not prompts and (self.features is None or self.corpus is None):
@@ -110,9 +106,9 @@ class SAEFeatures:
             raise InterpError("No feature is active in these prompts, so name the `features` to find in the corpus.")
         width = sae.sae.cfg.metadata.context_size or _USUAL_CONTEXT
         width = min(width, model.vocabulary.context or width)
-        corpus = Corpus(model, self.corpus, width, self.max_tokens)
+        corpus = Corpus(model, self.corpus, width, self.corpus_tokens)
         quality, gallery = Quality(sae, self.seed), Gallery(features, self.examples, self.seed)
-        with progress_bar(self.max_tokens, "examples", "token") as bar:
+        with progress_bar(self.corpus_tokens, "examples", "token") as bar:
             for windows in corpus.batches():
                 found = sae.capture([Prompt(window.ids) for window in windows], features=features)
                 counted = _counted(sae, found)

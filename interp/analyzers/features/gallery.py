@@ -27,7 +27,7 @@ class _Example:
 class Gallery:
     def __init__(self, features: Sequence[int], size: int, seed: int) -> None:
         self._features, self._size = list(features), size
-        self._generator = torch.Generator().manual_seed(seed % 2**63)
+        self._generator = torch.Generator().manual_seed(seed)
         self._top: list[list[_Example]] = [[] for _ in features]
         self._random: list[list[_Example]] = [[] for _ in features]
         self._active = torch.zeros(len(features), dtype=torch.long)
@@ -48,7 +48,7 @@ class Gallery:
             return [
                 {
                     "row": example.where[0],
-                    "token": example.where[1],
+                    "position": example.where[1],
                     "activation": example.values[example.index],
                     "token_ids": example.ids,
                     "tokens": spell(example.ids),

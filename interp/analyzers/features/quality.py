@@ -65,5 +65,5 @@ class Quality:
         }
 
     def _shuffled(self, vectors: Tensor, mean: Tensor) -> Tensor:
-        order = torch.randperm(len(mean), generator=torch.Generator().manual_seed(self._seed % 2**63))
+        order = torch.randperm(len(mean), generator=torch.Generator().manual_seed(self._seed))
         return mean + (vectors - mean)[..., order.to(vectors.device)]

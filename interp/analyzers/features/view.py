@@ -22,7 +22,7 @@ class FeaturesResult(Result):
             for one in features
         ]
         return rows + [
-            {"source": kind, "row": one["row"], "feature": gallery["feature"], "position": one["token"]}
+            {"source": kind, "row": one["row"], "feature": gallery["feature"], "position": one["position"]}
             | {"token": one["tokens"][one["index"]], "activation": one["activation"]}
             for gallery in self._galleries
             for kind in ("top", "random")

@@ -1,20 +1,18 @@
 """Factual recall: a synthetic study of colliding facts, and localisation in a pretrained model."""
 
-from interp.analyzers.recall.collisions import PATTERNS, FactTable
+from interp.analyzers.recall.collisions import FactTable
 from interp.analyzers.recall.localisation import Localisation
 from interp.analyzers.recall.localisation_view import LocalisationResult
 from interp.analyzers.recall.study import CollisionStudy
 from interp.analyzers.recall.study_view import CollisionResult
-from interp.analyzers.recall.two_blocks import Training, TwoBlocks, train
+from interp.analyzers.recall.two_blocks import TwoBlocks, train
 
 __all__ = [
-    "PATTERNS",
     "CollisionResult",
     "CollisionStudy",
     "FactTable",
     "Localisation",
     "LocalisationResult",
-    "Training",
     "TwoBlocks",
     "train",
 ]

@@ -1,6 +1,6 @@
 """Synthetic tables of facts whose subjects, relations or answers collide, after Lee and Kim."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -24,6 +24,7 @@ class FactTable:
     """
 
     pattern: Pattern
+    _: KW_ONLY
     k: int | None = None
     """By default 2, or 4 for `answer`."""
     strength: float = 0.9

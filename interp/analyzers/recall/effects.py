@@ -13,6 +13,8 @@ from interp.engine import Add, Edit, Model, Replace
 
 Points = NDArray[np.float64]
 """For each pair, a rise in the clean answer's probability, in percentage points."""
+LEAST_POINTS = 1.0
+"""A smaller module effect is not divided by."""
 
 
 class Effects:

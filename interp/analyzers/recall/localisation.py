@@ -8,8 +8,11 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt
 
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.recall.blocks import Route, route_effects
+from interp.analyzers.recall.effects import LEAST_POINTS
 from interp.analyzers.recall.localisation_view import LocalisationResult
 from interp.analyzers.recall.strata import (
     Case,
@@ -28,8 +31,6 @@ from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
 
 _RECEIVERS = 3
-_LEAST_POINTS = 1.0
-"""A smaller module effect is not divided by."""
 
 
 @checked
@@ -43,23 +44,23 @@ class Localisation:
     """Use only these."""
     facts: int = 100
     """The most known facts to use in each stratum."""
-    donors: int = 20
+    donors: PositiveInt = 20
     """The most donors for each fact."""
     min_facts: int = 20
     """A stratum with fewer known facts that have a donor gets counts only."""
     balance: bool = True
     """Weight facts so that every answer counts equally."""
     drop_bad: bool = False
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "localisation"
     result_type: ClassVar[type] = LocalisationResult
 
     def __post_init__(self) -> None:
-        if not (4 <= self.min_facts <= self.facts and self.donors >= 1):
+        if not 4 <= self.min_facts <= self.facts:
             raise InterpError(
-                "localisation needs 4 <= min_facts <= facts, to choose on one half and report on the other, and at "
-                f"least 1 donor; not min_facts={self.min_facts}, facts={self.facts} and donors={self.donors}."
+                "localisation needs 4 <= min_facts <= facts, to choose on one half and report on the other; not "
+                f"min_facts={self.min_facts} and facts={self.facts}."
             )
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> LocalisationResult:
@@ -67,11 +68,7 @@ class Localisation:
             raise InterpError(
                 f"Localisation needs two blocks or more, and interp finds {model.n_layers} in {model.name}."
             )
-        if model.edits:
-            raise InterpError(
-                "Localisation reads each block's contribution from the residual, where an active edit would be "
-                "mistaken for part of it. Run it outside `with model.edit(...)`."
-            )
+        refuse_edits(model, self.name)
         cases, valid = read_cases(model, prompts, self.drop_bad)
         strata, cautions = self._strata(cases), valid.cautions
         if repeats := len(valid.kept) - len(cases):
@@ -79,7 +76,9 @@ class Localisation:
         with FastProducts():
             found = [self._stratum(model, name, members) for name, members in strata.items()]
         cautions += [f"{stratum['name']}: {stratum['caution']}" for stratum in found if stratum["caution"]]
-        used = {index for stratum in found for index in stratum["used"]}
+        used = {index: row for row, index in enumerate(sorted(i for stratum in found for i in stratum["used"]))}
+        for stratum in found:  # from places among the prompts that were given, to places among the result's
+            stratum |= {key: [used[index] for index in stratum[key]] for key in ("used", "held_out")}
         return LocalisationResult.of(
             self,
             model,
@@ -118,7 +117,7 @@ class Localisation:
             "known_answers": dict(Counter(str(case.prompt.prompt.answer) for case in kept).most_common()),
             "known_without_subject": len(recalled & unprompted),
             "guessed_without_subject": len(guessed),
-            **dict.fromkeys(("localisation", "null", "in_sample", "sender", "receiver", "modules", "edges")),
+            **dict.fromkeys(("localisation", "control", "in_sample", "sender", "receiver", "modules", "edges")),
             "used": [],
             "held_out": [],
             "effective_facts": 0,
@@ -136,7 +135,7 @@ class Localisation:
     def _measure(
         self, model: Model, donors: dict[Case, list[Case]], split: tuple[list[int], list[int]], bar: Any
     ) -> dict[str, Any]:
-        cases, layers, seed = list(donors), model.n_layers, self.seed % 2**63
+        cases, layers, seed = list(donors), model.n_layers, self.seed
         choosing, held = split
         receivers = range(max(layers - _RECEIVERS, 1), layers)
         edges = [Route(sender, receiver) for receiver in receivers for sender in range(receiver)]
@@ -167,19 +166,19 @@ class Localisation:
         route = edges[chosen[0]]
         found |= {"sender": route.sender, "receiver": route.receiver}
         module = weights * by_module[held, route.sender]
-        if (points := module.sum() / weights.sum()) < _LEAST_POINTS:
+        if (points := module.sum() / weights.sum()) < LEAST_POINTS:
             weak = f"block {route.sender} was chosen, but its held-out module effect is {points:.2f} points, below 1."
             return found | {"caution": weak}
 
-        control = Route(route.sender, route.receiver, random=True)
-        null = route_effects(model, {cases[row]: donors[cases[row]] for row in held}, [control], seed, bar.update)
+        aimless = Route(route.sender, route.receiver, random=True)
+        control = route_effects(model, {cases[row]: donors[cases[row]] for row in held}, [aimless], seed, bar.update)
         few = (
             f"thin. Balanced by answer, the {len(held)} held-out facts count as {found['effective_facts']:.1f}, so "
             "the interval is itself uncertain."
         )
         return found | {
             "localisation": estimate_ratio([weights * by_edge[held, chosen[0]]], [module], seed),
-            "null": estimate_ratio([weights * null[:, 0]], [module], seed),
+            "control": estimate_ratio([weights * control[:, 0]], [module], seed),
             "caution": few if found["effective_facts"] < self.min_facts // 2 else None,
         }
 
@@ -192,5 +191,5 @@ def largest_ratio(
 ) -> tuple[int, float] | None:
     """Which edge has the largest effect relative to its sender's module effect, and that ratio."""
     module, edge = (np.average(effects, axis=0, weights=weights) for effects in (by_module, by_edge))
-    ratios = [(i, edge[i] / module[e.sender]) for i, e in enumerate(edges) if module[e.sender] >= _LEAST_POINTS]
+    ratios = [(i, edge[i] / module[e.sender]) for i, e in enumerate(edges) if module[e.sender] >= LEAST_POINTS]
     return max(ratios, key=lambda found: found[1], default=None)

@@ -20,7 +20,7 @@ _COUNTS = (
 class LocalisationResult(Result):
     """`strata[i]["localisation"]` is a `value`, `low` and `high`; or None, and then its `caution` says why.
 
-    `used` and `held_out` are indexes among the prompts that were given. `prompts` holds the used ones.
+    `used` and `held_out` are indexes into `prompts`, which holds only the facts that were used.
     """
 
     def records(self) -> list[dict[str, Any]]:
@@ -29,7 +29,7 @@ class LocalisationResult(Result):
             | {key: stratum[key] for key in _COUNTS}
             | {
                 f"{figure}{suffix}": (stratum[figure] or {}).get(key)
-                for figure in ("localisation", "null")
+                for figure in ("localisation", "control")
                 for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high"))
             }
             for stratum in self["strata"]
@@ -87,7 +87,7 @@ class LocalisationResult(Result):
                 s["name"],
                 "-" if s["sender"] is None else f"{s['sender']} → {s['receiver']}",
                 with_interval(s["localisation"]),
-                with_interval(s["null"]),
+                with_interval(s["control"]),
                 number(s["in_sample"]),
             ]
             for s in strata

@@ -20,7 +20,7 @@ class Scrubbed:
     variant: str
     unscrubbed: Estimate
     scrubbed: Estimate
-    null: Estimate
+    control: Estimate
     gap: Estimate
 
 
@@ -56,7 +56,9 @@ def scrubbing_test(model: Model, table: FactTable, count: int, seed: int) -> lis
     anyone = outputs({name: torch.from_numpy(random.integers(len(table), size=count)) for name in agreeing})
     unscrubbed, found = correct([]), []
     for variant, names in VARIANTS.items():
-        scrubbed, null = (correct([edits[name] for name in names]) for edits in (agreeing, anyone))
-        accuracies = (estimate_mean(samples, seed=seed) for samples in (unscrubbed, scrubbed, null, scrubbed - null))
+        scrubbed, control = (correct([edits[name] for name in names]) for edits in (agreeing, anyone))
+        accuracies = (
+            estimate_mean(samples, seed=seed) for samples in (unscrubbed, scrubbed, control, scrubbed - control)
+        )
         found.append(Scrubbed(variant, *accuracies))
     return found

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field, NonNegativeInt
 
 from interp.analyzers.recall.collisions import FactTable
-from interp.analyzers.recall.effects import Effects, Points
+from interp.analyzers.recall.effects import LEAST_POINTS, Effects, Points
 from interp.analyzers.recall.probes import probe
 from interp.analyzers.recall.resampling import scrubbing_test
 from interp.analyzers.recall.study_view import CollisionResult
@@ -18,8 +19,6 @@ from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import Estimate, estimate_mean, estimate_ratio
 
-_LEAST_POINTS = 1.0
-"""A smaller module effect is not divided by."""
 _READINGS = {"strict": True, "recomputed": False}
 _INPUTS_AT_ONCE = 512
 
@@ -29,16 +28,12 @@ _INPUTS_AT_ONCE = 512
 class CollisionStudy:
     """`CollisionStudy().run(network, table)` analyses a `TwoBlocks` that was trained on the table."""
 
-    pairs: int = 200
-    scrubbed: int = 2000
+    pairs: Annotated[int, Field(ge=2)] = 200
+    scrubbed: Annotated[int, Field(ge=2)] = 2000
     """The inputs of the scrubbing test."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "collisions"
-
-    def __post_init__(self) -> None:
-        if min(self.pairs, self.scrubbed) < 2 or self.seed < 0:
-            raise InterpError(f"`pairs` and `scrubbed` are at least 2 and `seed` at least 0, unlike in {self}.")
 
     def run(self, network: TwoBlocks, table: FactTable) -> CollisionResult:
         if not isinstance(network, TwoBlocks) or not network.fits(table):
@@ -88,7 +83,7 @@ class CollisionStudy:
             return estimate_mean(points, seed=self.seed)
 
         def share(above: list[Points], below: list[Points]) -> Estimate | None:
-            divisible = all(points.mean() >= _LEAST_POINTS for points in below)
+            divisible = all(points.mean() >= LEAST_POINTS for points in below)
             return estimate_ratio(above, below, self.seed) if divisible else None
 
         pairs = table.pairs(self.pairs, torch.Generator().manual_seed(self.seed)).to(model.device)
@@ -104,10 +99,12 @@ class CollisionStudy:
             for reading in _READINGS
         }
         chain["joint"] = share([effects.chain()], [modules["A1"]])
-        chain["joint_null"] = share([control.chain()], [modules["A1"]])
+        chain["joint_control"] = share([control.chain()], [modules["A1"]])
         return {
             "total_effect": mean(effects.total()),
-            "modules": {name: {"effect": mean(modules[name]), "null": mean(control.module(name))} for name in MODULES},
+            "modules": {
+                name: {"effect": mean(modules[name]), "control": mean(control.module(name))} for name in MODULES
+            },
             "edges": [
                 {"sender": sender, "receiver": receiver}
                 | {reading: mean(edges[sender, receiver, reading]) for reading in _READINGS}

@@ -7,7 +7,7 @@ _SHARES = {
     "strict": "product of edges, strict",
     "recomputed": "product of edges, recomputed",
     "joint": "joint",
-    "joint_null": "joint, from a third subject (control)",
+    "joint_control": "joint, from a third subject (control)",
 }
 
 
@@ -33,7 +33,7 @@ class CollisionResult(Result):
         rows = [
             [name]
             + [with_interval(self["probes"][name][key], ".1%") for key in ("balanced", "shuffled")]
-            + [with_interval(patched[key], ".1f") for key in ("effect", "null")]
+            + [with_interval(patched[key], ".1f") for key in ("effect", "control")]
             for name, patched in self["modules"].items()
         ]
         first, second = (with_interval(gap, "+.1%") for gap in self["probe_gaps"])
@@ -54,7 +54,7 @@ class CollisionResult(Result):
         curves = [
             curve("probe accuracy", [found["balanced"] for found in probes], 100),
             curve("patch effect", [found["effect"] for found in modules], 1),
-            curve("patch from a third subject", [found["null"] for found in modules], 1, control=True),
+            curve("patch from a third subject", [found["control"] for found in modules], 1, control=True),
         ]
         return Curves(curves, "module: A1, M1, A2, M2", "percent, or points")
 
@@ -78,7 +78,7 @@ class CollisionResult(Result):
 
     def _scrubbing(self) -> Table:
         rows = [
-            [test["variant"], *(with_interval(test[key], ".1%") for key in ("scrubbed", "null", "gap"))]
+            [test["variant"], *(with_interval(test[key], ".1%") for key in ("scrubbed", "control", "gap"))]
             for test in self["scrubbing"]
         ]
         caption = "Donors share the subject's class (A1), class and relation (M1), or the answer (M2)."

@@ -50,7 +50,7 @@ class TwoBlocks(nn.Module):
     computes only the last.
     """
 
-    def __init__(self, table: FactTable, width: int = 128, heads: int = 4, hidden: int = 512, seed: int = 0) -> None:
+    def __init__(self, table: FactTable, *, width: int = 128, heads: int = 4, hidden: int = 512, seed: int = 0) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -85,14 +85,14 @@ def train(
     table: FactTable,
     steps: int = 8000,
     *,
-    batch: int = 128,
-    rate: float = 1e-3,
+    batch_size: int = 128,
+    learning_rate: float = 1e-3,
     stop_at: float | None = None,
     bfloat16: bool = False,
     seed: int = 0,
 ) -> Training:
     """AdamW on facts drawn uniformly, until `steps` or an accuracy of `stop_at`. The weights stay float32."""
-    optimiser = torch.optim.AdamW(network.parameters(), lr=rate, weight_decay=0.01, fused=True)
+    optimiser = torch.optim.AdamW(network.parameters(), lr=learning_rate, weight_decay=0.01, fused=True)
     random, device = torch.Generator().manual_seed(seed), network.readout.weight.device
     accuracies: list[float] = []
     taken = 0
@@ -100,7 +100,7 @@ def train(
         while taken < steps and not (accuracies and stop_at is not None and accuracies[-1] >= stop_at):
             correct = []
             for _ in range(min(_WINDOW, steps - taken)):
-                facts = torch.randint(len(table), (batch,), generator=random)
+                facts = torch.randint(len(table), (batch_size,), generator=random)
                 answers = table.answer(facts).to(device)
                 with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
                     logits = network(table.inputs(facts, random).to(device)).float()

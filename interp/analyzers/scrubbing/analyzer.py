@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from interp.analyzers.guards import refuse_edits
 from interp.analyzers.metrics import Metric, Scorer, fields_needed, gap_is_negligible, metric_label
 from interp.analyzers.pairs import make_pairs
 from interp.analyzers.scrubbing.classes import Layout, describe, layouts
@@ -19,12 +21,11 @@ from interp.analyzers.scrubbing.tree import Node, bind
 from interp.analyzers.scrubbing.view import ScrubbingResult
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
-from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
 
 _TOKENS_AT_ONCE = 2048
-_RUNS = ("scrubbed", "null", "random")
+_RUNS = ("scrubbed", "control", "random")
 Scores = dict[str, NDArray[np.float64]]
 """For `clean` and each of the runs, the metric `[draw, prompt]`."""
 
@@ -37,28 +38,22 @@ class Scrubbing:
     hypothesis: Any
     """The output's claimed parents: a list of `Claim`s or of dicts with their fields, or the path of a JSON file."""
     metric: Metric = "logit_diff"
-    draws: int = 10
-    seed: int = 0
+    draws: PositiveInt = 10
+    seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "scrubbing"
     result_type: ClassVar[type] = ScrubbingResult
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hypothesis", read_hypothesis(self.hypothesis))
-        if self.draws < 1:
-            raise InterpError(f"scrubbing.draws is at least 1, not {self.draws}.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ScrubbingResult:
         unembedding = model.weights.unembedding()
-        if model.edits:
-            raise InterpError(
-                "Scrubbing splits the residual among paths, and cannot tell which of them an active edit belongs to. "
-                "Run it outside `with model.edit(...)`."
-            )
+        refuse_edits(model, self.name)
         roots = bind(model, self.hypothesis)
         examples = make_pairs(model, prompts, needs=fields_needed(self.metric), aligned=False).kept
         groups = layouts(examples, roots)
-        random = np.random.default_rng(self.seed % 2**64)
+        random = np.random.default_rng(self.seed)
         scores = {run: np.empty((1 if run == "clean" else self.draws, len(examples))) for run in ("clean", *_RUNS)}
         with FastProducts(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
             for layout in groups:
@@ -81,10 +76,10 @@ class Scrubbing:
         # All three runs share these donors, so a hypothesis about parts that do nothing recovers exactly zero.
         rest = layout.anyone.draw(rows, random)
         found = {"clean": [scrubber.unscrubbed(own)], "random": [scrubber.unscrubbed(rest)]}
-        for run in ("scrubbed", "null"):
+        for run in ("scrubbed", "control"):
             for start in range(0, len(rows), size):
                 chunk = slice(start, start + size)
-                found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], null=run == "null"))
+                found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], control=run == "control"))
                 advance(len(found[run][-1]))
         return {run: torch.cat(chunks).unflatten(0, (-1, len(own))) for run, chunks in found.items()}
 
@@ -101,13 +96,13 @@ class Scrubbing:
         else:
             gap = values["clean"] - values["random"]
             recovered = {
-                run: estimate_ratio([values[run] - values["random"]], [gap], self.seed) for run in ("scrubbed", "null")
+                run: estimate_ratio([values[run] - values["random"]], [gap], self.seed)
+                for run in ("scrubbed", "control")
             }
             if recovered["scrubbed"].low is None:
                 cautions.append("The prompts do not score reliably above random donors, so the share has no interval.")
         return {
             "cautions": cautions,
-            "metric": metric_label(self.metric),
             "recovered": recovered,
             "means": {run: estimate_mean(samples, seed=self.seed) for run, samples in values.items()},
             "mean_absolute_changes": {run: estimate_mean(samples, seed=self.seed) for run, samples in changes.items()},

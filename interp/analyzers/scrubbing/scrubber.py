@@ -35,20 +35,20 @@ class Scrubber:
         """The last residual at the last position."""
         return self._plain[self._final][rows, -1]
 
-    def scrubbed(self, rows: Rows, rest: Rows, null: bool) -> Float[Tensor, "row d_model"]:
-        """The same under the hypothesis or, as its `null`, with the same tree and every donor drawn at random.
+    def scrubbed(self, rows: Rows, rest: Rows, control: bool) -> Float[Tensor, "row d_model"]:
+        """The same under the hypothesis or, as its `control`, with the same tree and every donor drawn at random.
 
         `rest` are the donors of the output's unclaimed parents.
         """
-        parents = {root: self._outputs(root, rows, null) for root in self._roots}
+        parents = {root: self._outputs(root, rows, control) for root in self._roots}
         return self._stream(self._final, rest, parents)[:, -1]
 
-    def _outputs(self, node: Node, rows: Rows, null: bool) -> Outputs:
-        donors = (self._layout.anyone if null else self._layout.donors[node]).draw(rows, self._random)
+    def _outputs(self, node: Node, rows: Rows, control: bool) -> Outputs:
+        donors = (self._layout.anyone if control else self._layout.donors[node]).draw(rows, self._random)
         if not node.parents:
             return {part: self._plain[part][donors] for part in node.parts}
         rest = self._layout.anyone.draw(donors, self._random)
-        parents = {parent: self._outputs(parent, donors, null) for parent in node.parents}
+        parents = {parent: self._outputs(parent, donors, control) for parent in node.parents}
         return {part: self._recomputed(part, rest, parents) for part in node.parts}
 
     def _recomputed(self, part: Site, rest: Rows, parents: dict[Node, Outputs]) -> Tensor:

@@ -58,7 +58,7 @@ def _check_paths(model: Model, parent: Node, child: Node) -> None:
 
 def _parts(model: Model, claim: Claim) -> dict[Site, list[int]]:
     heads: dict[Site, set[int]] = defaultdict(set)
-    for site in model.anatomy.resolve(claim.site):
+    for site in model.resolve(claim.site):
         if site.kind not in _KINDS:
             raise InterpError(f"A claim is about what writes to the residual ({', '.join(_KINDS)}), not '{site}'.")
         for part in _writers(site):

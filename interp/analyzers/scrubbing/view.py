@@ -1,14 +1,20 @@
-"""The share that a hypothesis recovers, beside its null, and the prompts that it explains worst."""
+"""The share that a hypothesis recovers, beside its control, and the prompts that it explains worst."""
 
 from typing import Any
 
 import numpy as np
 
+from interp.analyzers.metrics import metric_label
 from interp.analyzers.result import Result
 from interp.report import Block, Curve, Curves, Note, Table, number, with_interval
 
 _WORST = 5
-_LABELS = {"clean": "unscrubbed", "scrubbed": "hypothesis", "null": "null: random donors", "random": "a random prompt"}
+_LABELS = {
+    "clean": "unscrubbed",
+    "scrubbed": "hypothesis",
+    "control": "control: random donors",
+    "random": "a random prompt",
+}
 
 
 class ScrubbingResult(Result):
@@ -31,10 +37,14 @@ class ScrubbingResult(Result):
         if not shares:
             return blocks
         verdict = (
-            f"The hypothesis recovers {shares['scrubbed']} of the {self['metric']}; with random donors the same tree "
-            f"recovers {shares['null']}. Passing does not prove a hypothesis."
+            f"The hypothesis recovers {shares['scrubbed']} of the {self._metric}; with random donors the same tree "
+            f"recovers {shares['control']}. Passing does not prove a hypothesis."
         )
         return [Note(verdict), *blocks]
+
+    @property
+    def _metric(self) -> str:
+        return metric_label(self.settings["metric"])
 
     def _runs(self, shares: dict[str, str]) -> Table:
         changes = self["mean_absolute_changes"]
@@ -51,7 +61,7 @@ class ScrubbingResult(Result):
             f"{len(self.prompts)} prompts, {self.settings['draws']} draws; 95% intervals over prompts. Errors of "
             "opposite sign cancel in the mean, but not in the absolute change from each prompt's own value."
         )
-        return Table(["run", self["metric"], "absolute change", "recovered"], rows, caption=caption)
+        return Table(["run", self._metric, "absolute change", "recovered"], rows, caption=caption)
 
     def _claims(self) -> Table:
         rows = [
@@ -73,8 +83,8 @@ class ScrubbingResult(Result):
     def _changes(self) -> Curves:
         ranks = list(range(1, len(self.prompts) + 1))
         curves = [
-            Curve(_LABELS[run], ranks, np.sort(self["absolute_changes"][run]).tolist(), control=run == "null")
-            for run in ("scrubbed", "null")
+            Curve(_LABELS[run], ranks, np.sort(self["absolute_changes"][run]).tolist(), control=run == "control")
+            for run in ("scrubbed", "control")
         ]
         return Curves(curves, "prompts, in order of change", "absolute change", "Change in each prompt")
 

@@ -4,8 +4,8 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import interp
 from interp.analyzers.dash_attention import DashAttention, DashRouting, DashRoutingResult
-from interp.analyzers.dash_attention.analyzer import routing_map
 from interp.analyzers.dash_attention.chunks import attend_to, top_k_selection
+from interp.analyzers.dash_attention.measuring import routing_map
 from tests.models import VOCAB, assert_near, random_vector, tiny_model
 
 IDS = torch.randint(VOCAB, (2, 64), generator=torch.Generator().manual_seed(0))
@@ -22,21 +22,19 @@ def test_losses_are_the_models_own_and_both_methods_skip_the_same_share(tiny):
     nothing, point = result["points"]
     assert result["dense_loss"] == pytest.approx(own_loss(tiny), abs=1e-5)
     assert [nothing[method]["loss"] for method in ("dash", "top_k")] == pytest.approx([own_loss(tiny)] * 2, abs=1e-5)
-    with tiny.edit(
-        DashAttention({int(n): gamma for n, gamma in point["gammas"].items()}, chunk_size=result["chunk_size"])
-    ):
+    with tiny.edit(DashAttention(point["gammas"], layers=result["layers"], chunk_size=result["chunk_size"])):
         assert point["dash"]["loss"] == pytest.approx(own_loss(tiny), abs=1e-5)
     assert point["dash"]["sparsity_by_layer"] == pytest.approx([0.6] * 3, abs=2e-3)
     assert point["top_k"]["sparsity_by_layer"] == pytest.approx(point["dash"]["sparsity_by_layer"], abs=1e-3)
     gap = point["dash_over_top_k"]
-    assert gap["low"] < gap["mean"] == pytest.approx(point["dash"]["loss"] - point["top_k"]["loss"])
+    assert gap["low"] < gap["value"] == pytest.approx(point["dash"]["loss"] - point["top_k"]["loss"])
 
 
 @pytest.mark.parametrize("site", ["resid_post.1", "logits"])
 def test_active_edits_are_honoured(site):
     model = tiny_model("llama")
     with model.edit(interp.Apply(site, lambda x: x * 0.5)):
-        result = interp.trace(model, ROWS, "dash-attention", sparsities=0.5, layers=[-1])
+        result = interp.trace(model, ROWS, "dash-attention", sparsities=0.5, layers=-1)
         assert result["dense_loss"] == pytest.approx(own_loss(model), abs=1e-5)
     assert result["layers"] == [2]
     assert len(result.edits) == 1

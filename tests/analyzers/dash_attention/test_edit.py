@@ -132,7 +132,9 @@ def test_beam_search_and_padding_between_tokens_are_refused():
         ({"layers": []}, "from 0 to 2"),
         ({"layers": [2, -1]}, "twice"),
         ({"gamma": {0: 1.0}, "layers": [0, 1]}, "no gamma for layer 1"),
-        ({"summary_queries": torch.zeros(2, 8)}, "fit_summary_queries"),
+        ({"summary_queries": torch.zeros(2, 8)}, "come from `interp.fit`"),
+        ({"gamma": [1.0, 2.0]}, r"lists 2 number\(s\) for 3 layer"),
+        ({"gamma": {"0": 1.0}}, "`gamma` by layer takes layer numbers"),
     ],
 )
 def test_wrong_settings_name_their_cause(settings, message):
@@ -164,3 +166,13 @@ def test_a_sparsity_out_of_reach_is_refused_with_the_most_there_is():
     with pytest.raises(interp.InterpError, match="share of chunks"):
         calibrate(model, row(20), 75)
     assert calibrate(model, row(20), 0).gamma == {0: 0.0, 1: 0.0, 2: 0.0}
+
+
+def test_a_list_of_gammas_goes_with_the_layers_and_is_recorded():
+    model = tiny_model("llama")
+    with model.edit(DashAttention([3.0, 1.0], layers=[-1, 0], chunk_size=4)):
+        recorded = interp.trace(model, row(9), "lens").edits
+    assert [(edit["type"], edit["site"], edit["gamma"]) for edit in recorded] == [
+        ("DashAttention", "z.0", 1.0),
+        ("DashAttention", "z.2", 3.0),
+    ]

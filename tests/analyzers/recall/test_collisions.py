@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.recall import PATTERNS, CollisionStudy, FactTable, TwoBlocks, train
+from interp.analyzers.recall import CollisionResult, CollisionStudy, FactTable, TwoBlocks, train
+from interp.analyzers.recall.collisions import PATTERNS
 from interp.analyzers.recall.effects import Effects
 from interp.analyzers.recall.probes import probe
 from interp.analyzers.recall.resampling import donor_facts
@@ -17,7 +18,7 @@ SMALL = FactTable("subject", strength=1.0, subjects=24, relations=8, answers=12,
 @pytest.fixture(scope="module")
 def network():
     network = TwoBlocks(SMALL, width=32, hidden=64)
-    assert train(network, SMALL, 2000, batch=64, rate=3e-3, stop_at=0.85).steps < 2000
+    assert train(network, SMALL, 2000, batch_size=64, learning_rate=3e-3, stop_at=0.85).steps < 2000
     return network
 
 
@@ -115,16 +116,16 @@ def test_a_probe_is_class_balanced_and_scored_on_held_out_rows():
 
 
 def test_the_small_study_separates_each_finding_from_its_control(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("interp.analyzers.recall.study._LEAST_POINTS", -np.inf)  # so small a model hardly uses M1
+    monkeypatch.setattr("interp.analyzers.recall.study.LEAST_POINTS", -np.inf)  # so small a model hardly uses M1
     before = footprint(network)
     result = CollisionStudy(pairs=100, scrubbed=400).run(network, SMALL)
     assert result["accuracy"] > 0.95
     assert result["probes"]["M2"]["balanced"]["low"] > result["probes"]["M2"]["shuffled"]["high"]
     # Only attention can bring the subject to the last position; which layer does so is the model's choice.
     assert any(
-        result["modules"][name]["effect"]["low"] > result["modules"][name]["null"]["high"] for name in ("A1", "A2")
+        result["modules"][name]["effect"]["low"] > result["modules"][name]["control"]["high"] for name in ("A1", "A2")
     )
-    assert result["scrubbing"][0]["scrubbed"]["low"] > result["scrubbing"][0]["null"]["high"]
+    assert result["scrubbing"][0]["scrubbed"]["low"] > result["scrubbing"][0]["control"]["high"]
     edges = {(edge["sender"], edge["receiver"]): edge["strict"]["value"] for edge in result["edges"]}
     a1, m1 = (result["modules"][name]["effect"]["value"] for name in ("A1", "M1"))
     assert result["chain_share"]["strict"]["value"] == pytest.approx(edges["A1", "M1"] * edges["M1", "M2"] / (a1 * m1))
@@ -132,7 +133,8 @@ def test_the_small_study_separates_each_finding_from_its_control(network, tmp_pa
     assert result["chain_share"]["joint"]["value"] == pytest.approx(edges["M1", "M2"] / a1, abs=1e-3)
     assert "Probes against patching" in result.to_html()
     assert len(result.to_frame()) == 4
-    assert interp.open(result.save(tmp_path / "study.json")).data == result.data
+    reopened = interp.open(result.save(tmp_path / "study.json"))
+    assert (type(reopened), reopened.data) == (CollisionResult, result.data)
     assert footprint(network) == before
 
 

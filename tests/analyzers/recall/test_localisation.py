@@ -101,23 +101,25 @@ def test_a_module_effect_below_one_point_is_not_divided_by():
 def test_gpt2_is_measured_where_it_knows_enough_and_counted_where_not(gpt2, tmp_path):
     template = "He moved to {} and learned to speak"
     prompts = [fact(s, a, template, relation="speaks", stratum="rich") for s, a in LANGUAGES.items()]
-    prompts += [fact(s, "zebra", relation="other", stratum="thin") for s in ("Peru", "Chile")]
-    prompts += [fact("Mali", "French", relation="other"), prompts[0]]
+    prompts = [*(fact(s, "zebra", relation="other", stratum="thin") for s in ("Peru", "Chile")), *prompts]
+    prompts += [fact("Mali", "French", relation="other"), prompts[2]]
     with pytest.warns(interp.InterpWarning, match="too thin|repeated"):
         result = interp.trace(gpt2, prompts, "localisation", min_facts=4, donors=2)
     rich, thin = result["strata"]
     assert (thin["facts"], thin["known"], thin["localisation"], result["left_out"]) == (2, 0, None, 1)
     assert any(caution.startswith("thin: too thin") for caution in result.cautions)
-    assert rich["known"] == sum(prediction.answer_rank == 1 for prediction in gpt2.predict(prompts[:10])) >= 6
+    assert rich["known"] == sum(prediction.answer_rank == 1 for prediction in gpt2.predict(prompts[2:12])) >= 6
     assert rich["known_without_subject"] <= 1
     assert (rich["guessed_without_subject"], thin["guessed_without_subject"]) == (
         1,
         2,
     )  # one answer each, and one for all
     assert len(rich["held_out"]) == len(rich["used"]) // 2
-    assert rich["localisation"]["low"] > rich["null"]["high"]
+    assert rich["localisation"]["low"] > rich["control"]["high"]
     # The last residual is the whole clean output, and no donor gives the answer much probability.
-    clean = np.mean([p.answer_prob for p in gpt2.predict([prompts[i] for i in rich["used"]])])
+    assert sorted(rich["used"]) == list(range(len(result.prompts)))
+    used = [interp.Prompt(result.prompts[i]["text"], result.prompts[i]["answer"]) for i in rich["used"]]
+    clean = np.mean([p.answer_prob for p in gpt2.predict(used)])
     assert rich["modules"][-1]["value"] == pytest.approx(100 * clean, abs=3)
     reopened = interp.open(result.save(tmp_path / "out.json"))
     assert isinstance(reopened, LocalisationResult)

@@ -33,12 +33,12 @@ def scrub(hypothesis, prompts=PROMPTS, **settings):
 
 
 @pytest.mark.parametrize("metric", ["logit_diff", "prob", "kl"])
-def test_the_true_circuit_recovers_every_prompt_and_its_null_nothing(metric):
+def test_the_true_circuit_recovers_every_prompt_and_its_control_nothing(metric):
     before = footprint(MODEL.module)
     result = scrub(xor_of(copies("z.0.0", 0), copies("z.0.1", 1)), metric=metric)
     assert result["recovered"]["scrubbed"] == pytest.approx({"value": 1, "low": 1, "high": 1}, abs=1e-4)
     assert max(result["absolute_changes"]["scrubbed"]) < 1e-4
-    assert abs(result["recovered"]["null"]["value"]) < 0.15
+    assert abs(result["recovered"]["control"]["value"]) < 0.15
     assert footprint(MODEL.module) == before
 
 
@@ -90,7 +90,7 @@ def scrubbed_with_shifts(model, claims, claimed, rest):
     (layout,) = layouts(make_pairs(model, [interp.Prompt(row) for row in ROWS], needs=()).kept, roots)
     layout = replace(layout, donors=dict.fromkeys(layout.donors, shift(claimed)), anyone=shift(rest))
     rows = np.arange(len(ROWS))
-    return Scrubber(model, roots, layout, None).scrubbed(rows, layout.anyone.draw(rows, None), null=False)
+    return Scrubber(model, roots, layout, None).scrubbed(rows, layout.anyone.draw(rows, None), control=False)
 
 
 def test_claiming_every_path_with_the_prompt_as_its_own_donor_gives_the_model(tiny):
@@ -179,7 +179,7 @@ def test_a_mistaken_hypothesis_is_named(hypothesis, message):
 def test_parallel_blocks_and_active_edits_are_refused_where_they_would_mislead():
     with pytest.raises(interp.InterpError, match="never reads"):
         bind(tiny_model("gpt_neox"), [Claim("mlp_out.1", [], [Claim("z.1.0", [])])])
-    with MODEL.edit(interp.Ablate("z.1.0")), pytest.raises(interp.InterpError, match="active edit"):
+    with MODEL.edit(interp.Ablate("z.1.0")), pytest.raises(interp.InterpError, match="cannot run with Ablate"):
         scrub(Claim("mlp_out.0", "answer"))
 
 
@@ -206,4 +206,4 @@ def test_gpt2s_late_heads_carry_most_of_the_answer_from_the_command_line(gpt2, t
         main(["trace", "--with", "scrubbing", *arguments])
     recovered = json.loads(capsys.readouterr().out)["results"][0]["recovered"]
     assert recovered["scrubbed"]["value"] > 0.5
-    assert recovered["scrubbed"]["low"] > recovered["null"]["high"]
+    assert recovered["scrubbed"]["low"] > recovered["control"]["high"]
