@@ -11,17 +11,51 @@ import typer
 from interp.analyzers.registry import _BUILT_IN, find_analyzer
 from interp.analyzers.settings import defaults
 from interp.cli.app import app
-from interp.inputs import TASKS, find_task
+from interp.inputs.tasks import TASKS, find_task
 
 RECORD = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]
 MODULES = [
     "interp",
-    *(f"interp.{name}" for name in ("engine", "report", "stats", "analyzers", "analyzers.conformance")),
+    *(f"interp.{name}" for name in ("engine", "inputs", "report", "stats", "analyzers", "analyzers.conformance")),
     *sorted({target.partition(":")[0] for target in _BUILT_IN.values()}),
     *(f"interp.interop.{name}" for name in ("nnsight", "saes", "saes.dual", "transformer_lens")),
     "interp_kernels",
 ]
+RETURNED = [
+    "Activations",
+    "Answers",
+    "AttachedSAE",
+    "AttentionWeights",
+    "Check",
+    "Component",
+    "Composition",
+    "Decomposition",
+    "Features",
+    "Feed",
+    "Fingerprint",
+    "Generation",
+    "HeadNorm",
+    "MLPWeights",
+    "Model",
+    "Norm",
+    "Prediction",
+    "ProbeMonitor",
+    "Projection",
+    "Reading",
+    "Reply",
+    "Rotary",
+    "Routing",
+    "Row",
+    "Softmax",
+    "Tokenized",
+    "TracedCircuit",
+    "Unembedding",
+    "Vocabulary",
+    "Watch",
+    "Weights",
+]
+"""Classes that interp makes, as it does results and artifacts. How they are constructed may change."""
 
 
 def shown(default):
@@ -57,16 +91,16 @@ def members(name, kind):
 
 def surface():
     """Each line, with the member's name if it is a member of a class."""
-    seen, analyzers = set(), set(map(find_analyzer, _BUILT_IN))
+    seen, analyzers = set(), {id(find_analyzer(name)) for name in _BUILT_IN}
     for module in map(importlib.import_module, MODULES):
         for key in module.__all__:
             name, found = f"{module.__name__}.{key}", getattr(module, key)
-            if id(found) in seen or found in analyzers or not is_ours(found):
+            if id(found) in seen or id(found) in analyzers or not is_ours(found):
                 yield None, name
             elif not inspect.isclass(found):
                 yield None, name + (signature(found) if callable(found) else "")
             else:
-                made_by_users = "__init__" in vars(found) and not hasattr(found, "findings")
+                made_by_users = "__init__" in vars(found) and not hasattr(found, "findings") and key not in RETURNED
                 yield None, name + (signature(found) if made_by_users else "")
                 for base in filter(is_ours, found.__mro__):
                     if id(base) not in seen:

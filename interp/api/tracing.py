@@ -12,8 +12,9 @@ from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
 from interp.errors import InterpError, warn
-from interp.inputs import TASKS, find_task, names_a_file, read_prompts
 from interp.inputs.folders import SUFFIXES
+from interp.inputs.prompt_files import names_a_file, read_prompts
+from interp.inputs.tasks import TASKS, find_task
 from interp.interop.ray_pool import check_workers, spreading
 
 

@@ -13,7 +13,7 @@ from interp.report import Table
 def list_all() -> None:
     """List the analyzers, plug-ins included, and the tasks, with their settings."""
     from interp.analyzers.registry import analyzer_names
-    from interp.inputs import TASKS
+    from interp.inputs.tasks import TASKS
 
     analyzers = Table(
         ["analyzer", "verb", "what it finds"],

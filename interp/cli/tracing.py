@@ -14,7 +14,7 @@ from interp.errors import InterpError
 
 if TYPE_CHECKING:
     from interp import Result
-    from interp.inputs import Task
+    from interp.inputs.tasks import Task
 
 
 def trace(
@@ -69,7 +69,7 @@ def trace(
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
     from interp.api.tracing import check_traces, run_analyzer
-    from interp.inputs import names_a_file
+    from interp.inputs.prompt_files import names_a_file
     from interp.interop.ray_pool import spreading
 
     if [text, prompts, task].count(None) != 2:
@@ -115,7 +115,7 @@ def _one(values: list[str] | None) -> Any:
 def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[str, str]]:
     """The task with its `task.` settings, and the settings that are left."""
     from interp.analyzers.settings import configure
-    from interp.inputs import find_task
+    from interp.inputs.tasks import find_task
 
     own = {key: value for key, value in typed.items() if key.startswith("task.")}
     if name is None and own:

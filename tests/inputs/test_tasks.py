@@ -6,7 +6,7 @@ import pytest
 
 import interp
 from interp.cli import main
-from interp.inputs import TASKS
+from interp.inputs.tasks import TASKS
 from tests.models import tiny_model, tiny_module
 
 

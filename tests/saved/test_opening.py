@@ -1,0 +1,60 @@
+"""What an earlier version wrote must open, whole. The sweep's checkpoint is in tests/analyzers/patching/golden."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import interp
+from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
+from interp.analyzers.dc_sae.training import Trainer
+from interp.analyzers.registry import find_analyzer
+from tests.models import assert_near
+from tests.saved.write import SITE, fit_dc_sae
+
+pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
+SAVED = Path(__file__).parent / "format-1"
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_result_opens_as_its_class_and_draws_itself(path):
+    result = interp.open(path)
+    assert type(result) is find_analyzer(path.stem).result_type
+    assert [result.to_dict()] == json.loads(path.read_bytes())["results"]
+    assert "Settings and provenance" in result.to_html()
+    assert len(result.to_frame()) == len(result.records())
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*/artifact.json")), ids=lambda path: path.parent.name)
+def test_an_artifact_opens_as_its_class_and_still_works_on_its_model(path):
+    artifact, manifest, model = interp.open(path.parent), json.loads(path.read_bytes()), sample_model()
+    assert type(artifact) is find_analyzer(path.parent.name).artifact_type
+    assert artifact.to_dict().items() <= manifest.items()
+    expected = safetensors.torch.load_file(path.parent / manifest["tensors"]["file"])
+    torch.testing.assert_close(artifact.tensors, expected, rtol=0, atol=0, equal_nan=True)
+    assert "Settings and provenance" in artifact.to_html()
+    artifact.check(model)
+    if hasattr(artifact, "run"):
+        assert len(interp.trace(model, sample_prompts(), artifact).prompts) == 4
+    if hasattr(artifact, "edits"):
+        with model.edit(artifact):
+            assert model.capture(sample_prompts(), "logits", at=-1)["logits"].isfinite().all()
+
+
+def test_a_store_holds_what_its_model_computes():
+    store, model = interp.open(SAVED / "store"), sample_model()
+    store.verify()
+    assert store.rows.to_dict("records") == sample_data()[:3]
+    for index, row in enumerate(store):
+        hidden = model.module(torch.tensor([store.token_ids(index)]), output_hidden_states=True).hidden_states
+        assert_near(row[SITE], hidden[2][0].detach())
+
+
+def test_a_finished_dc_sae_checkpoint_is_not_trained_again(tmp_path, monkeypatch):
+    expected = fit_dc_sae(None)
+    monkeypatch.delattr(Trainer, "step")
+    resumed = fit_dc_sae(shutil.copytree(SAVED / "dc-sae-checkpoint", tmp_path / "run"))
+    assert_near(resumed["W_dec"], expected["W_dec"], 1e-3)
