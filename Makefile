@@ -31,8 +31,10 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.kernels
 	mkdir -p dist && $(BIN)/python -m benchmarks.acc_families trace dist
 	$(BIN)/python -m benchmarks.probe_costs live
+	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.dc_sae_cost step
 	$(BIN)/python -m benchmarks.alignment_costs
+	$(if $(DATA),$(BIN)/python -m benchmarks.corpora $(DATA))
 
 install: $(READY)
 

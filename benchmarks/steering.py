@@ -1,8 +1,13 @@
-"""What steering adds to the time of generation: `python -m benchmarks.steering FOLDER...`, for fitted steers."""
+"""What steering adds to the time of generation: `python -m benchmarks.steering [FOLDER...]`.
+
+Without folders, a steer of each kind is fitted briefly on GPT-2. How well one was fitted does not change its cost.
+"""
 
 import argparse
+import warnings
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 
@@ -12,8 +17,23 @@ from benchmarks.timing import compare, seconds
 PROMPT = "Permission is hereby granted, free of charge, to any person"
 
 
-def measure(folder: Path, tokens: int, pairs: int) -> None:
-    steer = interp.open(folder)
+def brief_steers() -> list[interp.Artifact]:
+    """GSS is fitted on the MIT licence, so its gate fires on the prompt."""
+    model, clean = interp.load("openai-community/gpt2", device="cpu"), [" ".join(topics["specialnames"].split())]
+    licence = " ".join((Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8").split())
+    things = ("film", "meal", "hotel", "book", "concert", "trip", "lesson", "game")
+    endings = [{"text": f"The {thing} was", "positive": " good", "negative": " bad"} for thing in things]
+    sides = [{side: row["text"] + row[side] for side in ("positive", "negative")} for row in endings]
+    gss = {"sites": "resid_post.8", "ranks": 4, "strengths": 1.0, "background_tokens": 2400, "test_windows": 4}
+    with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
+        return [
+            interp.fit(model, [licence[licence.index(PROMPT) :]], "gss", background=clean, **gss),
+            interp.fit(model, endings, "dial", steps=2, film_rate=None, background=[clean[0][:600]]),
+            interp.fit(model, sides, "contrast", layers=8, strengths=0.5, test_windows=3),
+        ]
+
+
+def measure(steer: interp.Artifact, tokens: int, pairs: int) -> None:
     model = interp.load(steer.model["name"], device="cpu")
     ids, edits = torch.tensor([model.tokenize(PROMPT)[0].ids]), steer.edits(model)
     options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
@@ -32,12 +52,12 @@ def measure(folder: Path, tokens: int, pairs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--tokens", type=int, default=8)
+    parser.add_argument("folders", type=Path, nargs="*")
+    parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--pairs", type=int, default=15)
     arguments = parser.parse_args()
-    for folder in arguments.folders:
-        measure(folder, arguments.tokens, arguments.pairs)
+    for steer in [*map(interp.open, arguments.folders)] or brief_steers():
+        measure(steer, arguments.tokens, arguments.pairs)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ SIZES = {
     "1-first-steps": {"PROMPTS": 4},
     "2-ioi-circuit": {"PROMPTS": 8, "CONTROLS": 2},
     "3-probe-trajectories": {"FACTS": 80},
-    "4-steering": {"BACKGROUND_TOKENS": 2400, "TEST_WINDOWS": 2, "NEUTRAL_CHARACTERS": 600, "STEPS": 3},
+    "4-steering": {"BACKGROUND_TOKENS": 2400, "TEST_WINDOWS": 4, "NEUTRAL_CHARACTERS": 600, "STEPS": 3},
     "5-dc-sae": {"WORKS": 12, "STEPS": 40},
     "6-alignment": {"FACTS": 120, "PERMUTATIONS": 19},
     "7-dash-attention": {"TOKENS": 320},
