@@ -19,7 +19,8 @@ from interp.analyzers.settings import RECORDED, configure, defaults
 from interp.engine import Edit, Fingerprint, Model
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Table, html_fragment, html_page, plain_text
-from interp.store import Store, is_store, to_plain
+from interp.report.figures import figure_file
+from interp.store import Store, is_store, to_plain, write_whole
 from interp.store.artifacts import check_artifact_folder, read_artifact, write_artifact
 from interp.version import versions
 
@@ -113,6 +114,10 @@ class Artifact:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a folder, whole or not at all. An artifact that is there already is replaced."""
         return write_artifact(check_folder(folder), self.to_dict(), self.tensors, self.exports())
+
+    def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
+        """One of its report's heat maps or curves, counted from 0, as PNG, PDF or SVG."""
+        return write_whole(path, figure_file(self.findings(), path, index))
 
     def exports(self) -> dict[str, bytes]:
         """More files for its folder, by relative path, for programs other than interp. They are never read back."""

@@ -101,7 +101,8 @@ def _pair(
     for name in needs:
         if getattr(prompt, name) is None:
             raise InterpError(
-                f"{clean} has no `{name}`, which this analysis needs (--{name}, or that column of a file)."
+                f"{clean} has no `{name}`, which this analysis needs (--{name}, or that column of a file). If the "
+                f"column has another name, give that: --column {name}=NAME."
             )
     answers = model.answers(clean, sequences=sequences)
     if at is not None:

@@ -16,6 +16,7 @@ from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
+from interp.report.figures import FIGURE_SUFFIXES, figure_file
 from interp.store import results_json, safe_csv, to_plain, write_whole
 from interp.version import versions
 
@@ -90,13 +91,19 @@ class Result:
         return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write JSON that `interp.open` reads back or, by the name's ending, the page or `to_frame`'s table."""
+        """Write JSON that `interp.open` reads back or, by the name's ending, its page, table or first figure."""
         suffix = Path(path).suffix.lower()
+        if suffix in FIGURE_SUFFIXES:
+            return self.save_figure(path)
         if suffix not in ("", ".json", ".html", ".htm", ".csv"):
-            raise InterpError(f"A result is saved as .json, .html or .csv, not {suffix}.")
+            raise InterpError(f"A result is saved as .json, .html, .csv, .png, .pdf or .svg, not {suffix}.")
         if suffix == ".csv":
             return write_whole(path, safe_csv(self.records()))
         return write_whole(path, self.to_html() if suffix.startswith(".htm") else results_json([self._flat()]))
+
+    def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
+        """`result.save_figure("heads.pdf")` writes one of its heat maps or curves as PNG, PDF or SVG."""
+        return write_whole(path, figure_file(self.findings(), path, index))
 
     def describe(self) -> dict[str, Any]:
         """What another result records when this one is among its settings."""

@@ -13,20 +13,27 @@ from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
 from interp.errors import InterpError, warn
 from interp.inputs.folders import SUFFIXES
-from interp.inputs.prompt_files import names_a_file, read_prompts
+from interp.inputs.prompt_files import names_a_file, read_prompts, with_spaces
 from interp.inputs.tasks import TASKS, find_task
 from interp.interop.ray_pool import check_workers, spreading
 
 
 def prompts(
-    source: Any, *, columns: Mapping[str, str] | None = None, score: Score | None = None, verbatim: bool = False
+    source: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    score: Score | None = None,
+    verbatim: bool = False,
+    add_spaces: bool = False,
 ) -> list[Prompt]:
     """`interp.prompts("pairs.csv")` reads the columns `text`, `answer`, `contrast` and `corrupt`.
 
     The source is a file, a DataFrame, a `Dataset`, a list of dicts, or a folder of images or audio.
     `columns={"text": "sentence"}` says which column is which. `score` and `verbatim` are set on every prompt.
+    `add_spaces` puts a space before each answer and contrast that has none.
     """
-    return [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source, columns)]
+    read = [replace(prompt, score=score, verbatim=verbatim) for prompt in read_prompts(source, columns)]
+    return list(map(with_spaces, read)) if add_spaces else read
 
 
 def task(model: Any, name: str, *, n: int = 32, seed: int = 0, **options: Any) -> list[Prompt]:

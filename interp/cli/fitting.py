@@ -10,7 +10,7 @@ import typer
 
 import interp
 from interp.cli import options
-from interp.cli.output import say, show
+from interp.cli.output import check_page, say, show
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def fit(
     # Whatever can be wrong without the model is found before it is loaded.
     if not data.expanduser().exists():
         raise InterpError(f"Cannot open {data}: there is no such file or folder.")
+    check_page(html)
     _check_outputs(data, check_folder(out), *([Path(json)] if json not in (None, "-") else []), *filter(None, [html]))
     loading, typed = options.split_settings(settings)
     analyzer, renamed = _configured(name, typed), options.split_columns(columns)

@@ -43,6 +43,9 @@ def trace(
         str | None, typer.Option(help="How to score an answer of several tokens: first or sequence.")
     ] = None,
     verbatim: Annotated[bool, typer.Option("--verbatim", help="Take answers as typed, even without a space.")] = False,
+    add_spaces: Annotated[
+        bool, typer.Option("--add-spaces", help="Put a space before each answer and contrast that has none.")
+    ] = False,
     chat: options.Chat = False,
     analyzers: Annotated[
         list[str] | None,
@@ -59,6 +62,9 @@ def trace(
     csv: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the results' tables for a spreadsheet.")
     ] = None,
+    figure: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the first result's first plot as .png, .pdf or .svg.")
+    ] = None,
     workers: options.Workers = None,
     ray: options.Ray = None,
     model: options.ModelName = options.DEFAULT_MODEL,
@@ -69,7 +75,7 @@ def trace(
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
     from interp.api.tracing import check_traces, run_analyzer
-    from interp.inputs.prompt_files import names_a_file
+    from interp.inputs.prompt_files import names_a_file, with_spaces
     from interp.interop.ray_pool import spreading
 
     if [text, prompts, task].count(None) != 2:
@@ -78,18 +84,20 @@ def trace(
         )
     if names_a_file(text):
         raise InterpError(f"{text!r} would be traced as text. To read it, use --prompts {text}.")
-    if task is not None and (answer or contrast or corrupt or chat or score or verbatim):
+    if task is not None and (answer or contrast or corrupt or chat or score or verbatim or add_spaces):
         raise InterpError(
-            "A task writes its own prompts: it takes no --answer, --contrast, --corrupt, --chat, --score or --verbatim."
+            "A task writes its own prompts and answers: it takes no --answer, --contrast, --corrupt, --chat, --score, "
+            "--verbatim or --add-spaces."
         )
     if prompts is not None and (answer or contrast or corrupt):
         raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
     if columns and prompts is None:
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
-    check_outputs(json, html, csv, source=prompts)
+    check_outputs(json, html, csv, source=prompts, figure=figure)
     given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
     given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
+    given = list(map(with_spaces, given)) if add_spaces else given
     given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
@@ -105,7 +113,7 @@ def trace(
                 results.append(replace(run_analyzer(analyzer, name, handle, given, spread), analyzer=name))
     finally:  # what has finished is kept, even if a later analyzer refuses or is interrupted
         if results:
-            deliver(results, json, html, csv)
+            deliver(results, json, html, csv, figure)
 
 
 def _one(values: list[str] | None) -> Any:

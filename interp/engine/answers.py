@@ -97,7 +97,8 @@ def _check_spacing(role: str, answer: str, text: str) -> None:
     if _lacks_space(text, answer):
         raise InterpError(
             f"The {role} {answer!r} has no leading space, so it would be scored as the rest of a word "
-            f"(...{text[-12:] + answer!r}), which is another token. Write {' ' + answer!r}. {escape}"
+            f"(...{text[-12:] + answer!r}), which is another token. Write {' ' + answer!r}; for a whole file, give "
+            f"--add-spaces, or add_spaces=True to interp.prompts. {escape}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from interp.inputs.rows import USUAL_NAMES, Row
 _COLUMNS = {
     "text": (*USUAL_NAMES["text"], "clean"),
     "answer": ("answers", "correct", "target"),
-    "contrast": ("contrasts", "incorrect"),
+    "contrast": ("contrasts", "incorrect", "wrong"),
     "corrupt": ("corrupted",),
     "spans": (),
     "corrupt_spans": (),
@@ -57,6 +58,17 @@ def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> 
         with located(row.where):
             prompts.append(Prompt(Path(given) if isinstance(given, str) else given, corrupt=corrupt, **row.values))
     return prompts
+
+
+def with_spaces(prompt: Prompt) -> Prompt:
+    """With a space before each answer and contrast that has none, since a spreadsheet's cells seldom do."""
+
+    def spaced(given: Any) -> Any:
+        if isinstance(given, list):
+            return list(map(spaced, given))
+        return f" {given}" if isinstance(given, str) and not given[:1].isspace() else given
+
+    return replace(prompt, answer=spaced(prompt.answer), contrast=spaced(prompt.contrast))
 
 
 def names_a_file(text: object) -> bool:

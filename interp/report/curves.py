@@ -42,9 +42,13 @@ class Curves:
         return None
 
     def data_url(self) -> str:
-        return figure_url(self._draw, (8.2 if len(self.curves) > _LISTED_INSIDE else 6.4, 3.2))
+        return figure_url(self)
 
-    def _draw(self, figure: Any) -> None:
+    @property
+    def inches(self) -> tuple[float, float]:
+        return 8.2 if len(self.curves) > _LISTED_INSIDE else 6.4, 3.2
+
+    def draw(self, figure: Any) -> None:
         import numpy as np
         from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 

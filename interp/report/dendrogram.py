@@ -31,9 +31,13 @@ class Dendrogram:
         return None
 
     def data_url(self) -> str:
-        return figure_url(self._draw, (7.4, 7.4))
+        return figure_url(self)
 
-    def _draw(self, figure: Any) -> None:
+    @property
+    def inches(self) -> tuple[float, float]:
+        return 7.4, 7.4
+
+    def draw(self, figure: Any) -> None:
         import matplotlib
         import numpy as np
         from matplotlib.collections import LineCollection

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from interp.report.blocks import captioned, literal
-from interp.report.text import number
+from interp.report.text import number, printable
 
 _BLUE, _RED = (33, 102, 172), (178, 24, 43)
+_MOST_NAMED = 50
+"""Of a figure's rows or columns."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,28 @@ class Heatmap:
         strength = min(abs(value or 0.0) / self.scale, 1.0)
         mixed = (round(255 + (channel - 255) * strength) for channel in (_RED if (value or 0) < 0 else _BLUE))
         return "#ffffff" if strength > 0.6 else "#1c1c1c", "#{:02x}{:02x}{:02x}".format(*mixed)
+
+    @property
+    def inches(self) -> tuple[float, float]:
+        return min(2.6 + 0.4 * len(self.columns), 16), min(1.6 + 0.28 * len(self.rows), 16)
+
+    def draw(self, figure: Any) -> None:
+        """For a file. A page has it as a table, whose numbers can be copied."""
+        import numpy as np
+        from matplotlib.colors import LinearSegmentedColormap
+
+        shades = LinearSegmentedColormap.from_list("signed", [self.colours(s * self.scale)[1] for s in (-1, 0, 1)])
+        values, (down, _, across) = np.array(self.values, dtype=float), printable(self.corner).partition("\\")
+        axes = figure.add_subplot(xlabel=across.strip(), ylabel=down.strip())
+        colours = {"cmap": shades.with_extremes(bad="#cccccc"), "vmin": -self.scale, "vmax": self.scale}
+        figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest", **colours))
+        for axis, names in ((axes.xaxis, self.columns), (axes.yaxis, self.rows)):
+            named = range(0, len(names), -(-len(names) // _MOST_NAMED))
+            axis.set_ticks(named, [printable(names[index]) for index in named])
+        axes.tick_params("x", labelrotation=90 if max(map(len, self.columns)) > 3 else 0)
+        for row, column in np.ndindex(values.shape) if self.labels is not None else ():
+            text = {"color": self.colours(self.values[row][column])[0], "fontsize": 7, "ha": "center", "va": "center"}
+            axes.text(column, row, printable(self.label(row, column)), **text)
 
     def terminal(self) -> RenderableType | None:
         return None if self.labels is not None else captioned(self.title, self, self.caption)

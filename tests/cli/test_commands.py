@@ -143,3 +143,14 @@ def test_check_fails_for_a_model_that_is_not_what_its_family_says(run, tmp_path)
     code, out, _ = run("check", tmp_path)
     assert code == 1
     assert "FAILED" in out
+
+
+def test_a_spreadsheet_without_leading_spaces_leads_to_a_figure(trace, tmp_path):
+    (tmp_path / "in.csv").write_text("Prompt;Correct;Wrong;Corrupted\nThe keys;are;is;The key\n")
+    arguments = ["--prompts", tmp_path / "in.csv", "--with", "path-patching", "--set", "site=z.11"]
+    assert "--add-spaces" in trace(*arguments)[2]
+    assert "--figure" in trace(*arguments, "--html", tmp_path / "out.png")[2]
+    assert trace(*arguments, "--add-spaces", "--figure", tmp_path / "out.pdf", "--json", tmp_path / "out.json")[0] == 0
+    (prompt,) = interp.open(tmp_path / "out.json").prompts
+    assert (prompt["answer"], prompt["contrast"]) == (" are", " is")
+    assert (tmp_path / "out.pdf").read_bytes().startswith(b"%PDF")

@@ -30,7 +30,7 @@ class CircuitsResult(Result):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Also as `.svg` or `.graphml`, if it has one circuit."""
-        if Path(path).suffix.lower() not in (".svg", ".graphml"):
+        if Path(path).suffix.lower() not in (".svg", ".graphml", ".png", ".pdf"):  # the circuit refuses the last two
             return super().save(path)
         if (count := len(self["circuits"])) > 1:
             raise InterpError(f"This result has {count} circuits. Choose one: result.circuit(0).save({str(path)!r}).")

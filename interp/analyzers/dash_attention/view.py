@@ -119,27 +119,36 @@ class RoutingMaps:
         return None
 
     def data_url(self) -> str:
-        import matplotlib
+        return figure_url(self)
 
+    @property
+    def style(self) -> dict[str, Any]:
+        return {"font.size": 8}
+
+    @property
+    def inches(self) -> tuple[float, float]:
+        rows, columns = self._panels
+        return 1.4 * columns + 1.4, 1.45 * rows + 0.6
+
+    @property
+    def _panels(self) -> tuple[int, int]:
         columns = min(len(self.maps), 6)
-        rows = -(-len(self.maps) // columns)
+        return -(-len(self.maps) // columns), columns
 
-        def draw(figure: Any) -> None:
-            grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
-            for axes in grid.flat[len(self.maps) :]:
-                axes.set_visible(False)
-            for axes, layer, triangle in zip(grid.flat, self.layers, self.maps, strict=False):
-                square = np.array([[*row, *[np.nan] * (len(triangle) - len(row))] for row in triangle], dtype=float)
-                extent = (0, self.tokens, self.tokens, 0)
-                picture = axes.imshow(square, cmap="Blues", vmin=0, vmax=1, extent=extent, interpolation="nearest")
-                axes.text(0.97, 0.97, f"layer {layer}", transform=axes.transAxes, ha="right", va="top")
-                axes.spines[["top", "right"]].set_visible(False)
-            figure.supxlabel(self.x_label)
-            figure.supylabel(self.y_label)
-            figure.colorbar(picture, ax=grid, label="share of tokens that read the chunk", shrink=min(2 / rows, 1))
-
-        with matplotlib.rc_context({"font.size": 8, "savefig.dpi": 150}):
-            return figure_url(draw, (1.4 * columns + 1.4, 1.45 * rows + 0.6))
+    def draw(self, figure: Any) -> None:
+        rows, columns = self._panels
+        grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+        for axes in grid.flat[len(self.maps) :]:
+            axes.set_visible(False)
+        for axes, layer, triangle in zip(grid.flat, self.layers, self.maps, strict=False):
+            square = np.array([[*row, *[np.nan] * (len(triangle) - len(row))] for row in triangle], dtype=float)
+            extent = (0, self.tokens, self.tokens, 0)
+            picture = axes.imshow(square, cmap="Blues", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+            axes.text(0.97, 0.97, f"layer {layer}", transform=axes.transAxes, ha="right", va="top")
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.supxlabel(self.x_label)
+        figure.supylabel(self.y_label)
+        figure.colorbar(picture, ax=grid, label="share of tokens that read the chunk", shrink=min(2 / rows, 1))
 
 
 def _perplexity(loss: float | None) -> float | None:
