@@ -12,7 +12,7 @@ from interp.report.blocks import Block, Fold
 from interp.report.text import printable
 
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp", "pdf.fonttype": 42}
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp", "pdf.fonttype": 42}
 """Text is never read as maths and stays editable, and a figure is the same each time."""
 _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
