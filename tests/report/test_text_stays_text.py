@@ -37,7 +37,7 @@ def result(request, monkeypatch):
         type(model.vocabulary), "decode", lambda self, ids, after=(): "".join(HOSTILE[i % len(HOSTILE)] for i in ids)
     )
     model.name = "<script>name</script>"
-    settings = {"acc": {"tau": 1.0}, "lens": {"positions": 8}, "attribution": {}}[request.param]
+    settings = {"acc": {"tau": 1.0}, "lens": {"last": 8}, "attribution": {}}[request.param]
     return interp.trace(model, [*range(8), *LONG_ROW], request.param, **settings)
 
 
