@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("WANDB_MODE", "disabled")
@@ -8,6 +9,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores between th
 import pytest
 
 from tests.models import FAMILIES, REAL, real_model, tiny_model
+
+# Scanning the libraries' million objects for cycles, again and again, took about 8% of the tests' time.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(params=FAMILIES)
@@ -35,6 +39,10 @@ def pythia():
 @pytest.fixture
 def smollm2():
     return real_model("smollm2")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
