@@ -24,7 +24,7 @@ def brief_steers() -> list[interp.Artifact]:
     things = ("film", "meal", "hotel", "book", "concert", "trip", "lesson", "game")
     endings = [{"text": f"The {thing} was", "positive": " good", "negative": " bad"} for thing in things]
     sides = [{side: row["text"] + row[side] for side in ("positive", "negative")} for row in endings]
-    gss = {"sites": "resid_post.8", "ranks": 4, "strengths": 1.0, "background_tokens": 2400, "test_windows": 4}
+    gss = {"sites": "resid_post.8", "ranks": 4, "strengths": 1.0, "background_tokens": 3072, "test_windows": 4}
     with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
         return [
             interp.fit(model, [licence[licence.index(PROMPT) :]], "gss", background=clean, **gss),

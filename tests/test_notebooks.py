@@ -13,7 +13,7 @@ SIZES = {
     "1-first-steps": {"PROMPTS": 4},
     "2-ioi-circuit": {"PROMPTS": 8, "CONTROLS": 2},
     "3-probe-trajectories": {"FACTS": 80},
-    "4-steering": {"BACKGROUND_TOKENS": 2400, "TEST_WINDOWS": 4, "NEUTRAL_CHARACTERS": 600, "STEPS": 3},
+    "4-steering": {"BACKGROUND_TOKENS": 3072, "TEST_WINDOWS": 4, "NEUTRAL_CHARACTERS": 600, "STEPS": 3},
     "5-dc-sae": {"WORKS": 12, "STEPS": 40},
     "6-alignment": {"FACTS": 120, "PERMUTATIONS": 19},
     "7-dash-attention": {"TOKENS": 320},
@@ -37,4 +37,4 @@ def test_a_notebook_runs_from_top_to_bottom_and_draws_a_picture(path, tmp_path):
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     pages = "".join(data.get("text/html", "") for data in shown)
-    assert any("image/png" in data for data in shown) or re.search(r'<svg|<img|style="background', pages)
+    assert any("image/png" in data for data in shown) or re.search(r'<svg|<img|<table class="heat"', pages)
