@@ -28,7 +28,7 @@ def brief_steers() -> list[interp.Artifact]:
     with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
         return [
             interp.fit(model, [licence[licence.index(PROMPT) :]], "gss", background=clean, **gss),
-            interp.fit(model, endings, "dial", steps=2, film_rate=None, background=[clean[0][:600]]),
+            interp.fit(model, endings, "dial", steps=2, film_rate=None, background=[clean[0][:1200]]),
             interp.fit(model, sides, "contrast", layers=8, strengths=0.5, test_windows=3),
         ]
 
