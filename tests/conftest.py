@@ -10,7 +10,7 @@ import pytest
 
 from tests.models import FAMILIES, REAL, real_model, tiny_model
 
-# Scanning the libraries' million objects for cycles, again and again, took about 8% of the tests' time.
+# By default the collector keeps scanning the imported libraries for cycles.
 gc.set_threshold(100_000, 20, 100)
 
 
