@@ -43,11 +43,10 @@ def capture(
     check_workers(workers, ray)
     folder = check_store_folder(out)
     handle = load(model)
-    names, kept_as = storable_sites(handle, sites), None if store_dtype is None else str(store_dtype)
+    names = storable_sites(handle, sites)
+    kept_as = None if store_dtype is None else str(store_dtype).removeprefix("torch.")
     pool = handle.pooling if pool == "model" and at is None else pool  # whoever reads the store may have no model
-    recipe = Recipe(
-        names, at, pool, kept_as and kept_as.removeprefix("torch."), max_tokens, too_long, batch_size, shard_tokens
-    )
+    recipe = Recipe(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
     with spreading(handle, workers, ray) as spread:
         write_store(folder, handle, data, columns, recipe, spread, announce)
     return Store(folder)

@@ -20,7 +20,7 @@ def resolve(anatomy: "Anatomy", names: SiteNames) -> dict[Site, str]:
     for name in names:
         if not isinstance(name, str | Site):
             raise InterpError(f"A site is a name such as 'resid_post.5', not {name!r}.")
-        text = f"module:{name}" if isinstance(name, Site) and name.path is not None else str(name)
+        text = name.name if isinstance(name, Site) else str(name)
         for site in _parse(anatomy, text):
             found.setdefault(site, str(site) if "*" in text else str(name))
     if not found:

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from interp.engine import Fingerprint, Model
-from interp.errors import InterpError
+from interp.errors import InterpError, located
 from interp.inputs import USUAL_NAMES, Row, read_records
 from interp.progress import progress_bar
 from interp.store.index import Entry, IndexDraft, read_entries
@@ -115,15 +115,13 @@ class Survey:
         for number, row in enumerate(self._rows()):
             given = medium(model, row)
             content = checksum(given, row.where)
-            try:
+            with located(row.where):
                 if not self.sites:
                     self.sites, sizes = self._recipe.describe_sites(model, (number, given))
                     whole = [name for name, site in self.sites.items() if site.positions and self._recipe.at is None]
                     fixed = sum(size for name, size in sizes.items() if name not in whole)
                     growing = sum(sizes[name] for name in whole) / extent(model, given)
                 size = fixed + math.ceil(growing * extent(model, given))
-            except InterpError as error:
-                raise InterpError(f"{row.where}: {error}") from None
             shown = {model.modality: str(given) if isinstance(given, Path) else f"sha256:{content}"}
             self.index.add(Entry(number, row.values | row.others | shown), row.where, (model.modality, content))
             self._place(size, MEDIA_TOKENS, 1)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from interp.engine import Model, Prompt, Tokenized, locate
 from interp.engine.positions import is_single
-from interp.errors import InterpError
+from interp.errors import InterpError, located
 from interp.inputs import Row
 from interp.store.index import Entry
 from interp.store.recipe import Item, Recipe
@@ -23,14 +24,12 @@ class Texts:
 
     def entries(self, number: int, row: Row) -> Iterator[tuple[Entry, int]]:
         """Each with the number of its positions that are kept."""
-        try:
+        with located(row.where):
             (prompt,) = self._vocabulary.tokenize([Prompt(row.values["text"], spans=row.values.get("spans", {}))])
             whole = Entry(number, row.values | row.others, 0, prompt.ids, dict(prompt.spans))
             fits = self._limit is None or len(prompt) <= self._limit
             for entry in [whole] if fits else self._windows(whole, prompt):
                 yield entry, self._kept(entry)
-        except InterpError as error:
-            raise InterpError(f"{row.where}: {error}") from None
 
     def _windows(self, whole: Entry, prompt: Tokenized) -> Iterator[Entry]:
         """Each gets the special tokens, such as a BOS, that the tokenizer put around the whole."""
@@ -42,7 +41,7 @@ class Texts:
                 "rows with --too-long truncate, or split them with --too-long windows (in Python, too_long=)."
             )
         self.cut += 1
-        before, after = ([], []) if prompt.text is None else self._vocabulary.frame
+        before, after = ([], []) if prompt.text is None else self._frame
         before = before if prompt.ids[: len(before)] == before else []
         after = after if prompt.ids[len(prompt) - len(after) :] == after else []
         body, room = prompt.ids[len(before) : len(prompt) - len(after)], self._limit - len(before) - len(after)
@@ -58,6 +57,10 @@ class Texts:
             text = ids if prompt.text is None else self._vocabulary.decode(ids, after=body[max(start - 4, 0) : start])
             columns = {name: value for name, value in whole.columns.items() if name != "spans"} | {"text": text}
             yield Entry(whole.row, columns, start, [*before, *ids, *after], spans)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        return self._vocabulary.frame
 
     def _kept(self, entry: Entry) -> int:
         at = self._recipe.at

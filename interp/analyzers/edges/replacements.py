@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.engine import Feed, Model, Tokenized
+from interp.engine import Feed, Model, Tokenized, widened
 from interp.errors import InterpError
 
 Replacement = Literal["corrupt", "mean", "zero"]
@@ -49,7 +49,7 @@ class Donors:
         means: dict[str, Tensor] = {}
         for rows in torch.tensor([len(donor) for donor in donors]).argsort().split(_PROMPTS_AT_ONCE):
             for site, value in model.capture([donors[row] for row in rows], SENDER_SITES).items():
-                value = value.to(torch.promote_types(value.dtype, torch.float32))
+                value = widened(value)
                 if site not in means:
                     means[site] = value.new_zeros(len(groups), int(lengths.max()), *value.shape[2:])
                 size = sizes[of_prompt[rows]].to(value).view(-1, *[1] * (value.ndim - 1))

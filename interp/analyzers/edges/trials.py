@@ -20,7 +20,7 @@ from interp.analyzers.edges.routing import Router, layers_of
 from interp.analyzers.guards import refuse_edits
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.pairs import Pair, Pairs, make_pairs
-from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized
+from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -55,7 +55,7 @@ class Chunk:
 
     def difference(self, site: str) -> Float[Tensor, "prompt position ..."]:
         """`replacement - output` at a sending site, in at least float32, and zero where not `live`."""
-        output = self.clean[site].to(torch.promote_types(self.clean[site].dtype, torch.float32))
+        output = widened(self.clean[site])
         rows, positions = torch.arange(len(output))[:, None], torch.arange(output.shape[1])
         difference = self.donors.at(site, rows, positions, output) - output
         difference[~self.live] = 0

@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from interp.engine import Model, Site
+from interp.engine import Model, Site, widened
 from interp.engine.sites import MAPS
 from interp.errors import InterpError
 
@@ -44,7 +43,7 @@ class Port:
 
     def read(self, value: Tensor) -> Tensor:
         """`[..., width]` in at least float32, with heads side by side."""
-        value = value.to(torch.promote_types(value.dtype, torch.float32))
+        value = widened(value)
         value = value if self.convert is None else self.convert(value)
         return value.flatten(-2) if self.site.has_head_axis else value
 
