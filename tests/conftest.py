@@ -45,6 +45,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked at exit
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"real", *REAL} & set(getattr(item, "fixturenames", ())):
