@@ -7,10 +7,16 @@ from typing import Any
 from interp.engine import Prompt
 from interp.errors import InterpError
 from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import USUAL_NAMES, Row
+from interp.inputs.rows import PROMPT_COLUMNS, Row
 
-_COLUMNS = {"template": (), "subject": (), "answer": ("target",), "relation": ("relation_id",), "stratum": ()}
-_COUNTERPARTS = {"contrast": ("incorrect",), "corrupt": ("corrupted",)}
+_COLUMNS = {
+    "template": (),
+    "subject": (),
+    "answer": PROMPT_COLUMNS["answer"],
+    "relation": ("relation_id",),
+    "stratum": (),
+}
+_COUNTERPARTS = {name: PROMPT_COLUMNS[name] for name in ("contrast", "corrupt")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +38,7 @@ def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
     """Whether the first row has a `template` and a `subject`, and no whole prompt."""
     if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
         return "text" not in rename
-    columns = {"template": (), "subject": (), "text": (*USUAL_NAMES["text"], "clean")}
+    columns = {"template": (), "subject": (), "text": PROMPT_COLUMNS["text"]}
     return first_values(source, columns).keys() == {"template", "subject"}
 
 

@@ -11,16 +11,7 @@ from interp.errors import InterpError, located
 from interp.inputs.fact_files import holds_facts, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
 from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import USUAL_NAMES, Row
-
-_COLUMNS = {
-    "text": (*USUAL_NAMES["text"], "clean"),
-    "answer": ("answers", "correct", "target"),
-    "contrast": ("contrasts", "incorrect", "wrong"),
-    "corrupt": ("corrupted",),
-    "spans": (),
-    "corrupt_spans": (),
-}
+from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Row
 
 
 def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[Prompt]:
@@ -34,21 +25,21 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
             return [*read_facts(source, rename)]
         if kind := _media_column(source, rename):
             return _media_prompts(source, kind, rename)
-    return [_prompt(row) for row in read_records(source, _COLUMNS, rename=rename)]
+    return [_prompt(row) for row in read_records(source, PROMPT_COLUMNS, rename=rename)]
 
 
 def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
     """`image` or `audio`, if the user names that column, or the first row has it and no text."""
     if isinstance(rename, Mapping) and (named := rename.keys() & {"text", *SUFFIXES}):
         return None if "text" in named else min(named)
-    if first_values(source, {"text": _COLUMNS["text"]}):
+    if first_values(source, {"text": PROMPT_COLUMNS["text"]}):
         return None
     return next((kind for kind in SUFFIXES if first_values(source, {kind: ()})), None)
 
 
 def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> list[Prompt]:
     """`answer` and `contrast` are classes, and `corrupt` is a path from the folder of the file that lists it."""
-    columns = {kind: USUAL_NAMES[kind], "answer": (), "contrast": (), "corrupt": _COLUMNS["corrupt"]}
+    columns = {kind: USUAL_NAMES[kind], **ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
     listing = Path(source).expanduser() if isinstance(source, str | os.PathLike) else Path()
     prompts = []
     for row in read_records(source, columns, rename=rename):

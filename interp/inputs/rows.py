@@ -18,6 +18,15 @@ USUAL_NAMES: Columns = {
     "audio": ("file_name", "filename", "file", "path", "audio_path"),
 }
 """What the column that a model reads is called in a corpus, for each modality."""
+ANSWER_COLUMNS: Columns = {"answer": ("answers", "correct", "target"), "contrast": ("contrasts", "incorrect", "wrong")}
+PROMPT_COLUMNS: Columns = {
+    "text": (*USUAL_NAMES["text"], "clean"),
+    **ANSWER_COLUMNS,
+    "corrupt": ("corrupted",),
+    "spans": (),
+    "corrupt_spans": (),
+}
+"""The fields of a `Prompt`, in every kind of file that holds some."""
 LABEL_COLUMN: Columns = {"label": ("labels", "class")}
 SPLIT_COLUMNS: Columns = {"group": ("groups", "group_id"), "split": ()}
 """Those that say which rows stay together, and on which side."""

@@ -47,3 +47,13 @@ def test_a_whole_prompt_wins_over_a_template_and_a_fact_keeps_its_counterparts()
     (fact,), (prompt,) = interp.prompts([row]), interp.prompts([row | {"sentence": "Well, Peru is in"}])
     assert (fact.text, prompt.text) == ("Peru is in", "Well, Peru is in")
     assert (fact.contrast, fact.corrupt) == (prompt.contrast, prompt.corrupt) == (" Asia", "Iran is in")
+
+
+@pytest.mark.parametrize(
+    ("answer", "contrast"), [("correct", "wrong"), ("answers", "contrasts"), ("target", "incorrect")]
+)
+def test_facts_and_prompts_know_the_same_names_for_their_columns(answer, contrast):
+    scored = {answer: " America", contrast: " Asia"}
+    for row in ({"template": "{} is in", "subject": "Peru"}, {"text": "Peru is in"}):
+        (read,) = interp.prompts([row | scored])
+        assert (read.text, read.answer, read.contrast) == ("Peru is in", " America", " Asia")

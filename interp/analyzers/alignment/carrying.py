@@ -19,7 +19,7 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
-from interp.inputs import USUAL_NAMES
+from interp.inputs import ANSWER_COLUMNS, USUAL_NAMES
 from interp.progress import progress_bar
 from interp.report import Block
 from interp.stats import estimate_mean, p_value
@@ -121,7 +121,7 @@ class Carry:
 
 def _prompts(data: Data) -> list[Prompt]:
     prompts = []
-    for row in data.rows({"text": USUAL_NAMES["text"], "answer": (), "contrast": ()}):
+    for row in data.rows({"text": USUAL_NAMES["text"], **ANSWER_COLUMNS}):
         if not all(isinstance(row.values.get(name), str | list) for name in ("answer", "contrast")):
             raise InterpError(
                 f"{row.where} needs an 'answer', which the direction should favour, and a 'contrast', both as text."

@@ -9,15 +9,14 @@ import numpy as np
 from interp.analyzers.data import Data
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import PARTS, SPLIT_COLUMNS, Row, read_name, read_splits
+from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, Row, read_name, read_splits
 from interp.inputs.rows import column_key
 from interp.stats import linked_groups, refuse_shared, split_groups
 
 _COLUMNS = {
     "positive": ("high",),
     "negative": ("low",),
-    "answer": (),
-    "contrast": (),
+    **ANSWER_COLUMNS,
     "item": (),
     "template": (),
     **SPLIT_COLUMNS,
