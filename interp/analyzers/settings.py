@@ -68,7 +68,7 @@ def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:
     if (adapter := _adapter(kind, key)) is None:
         return readings(value)[0] if typed else value
     problems = []
-    for reading in readings(value) if typed else [value]:
+    for reading in readings(value, several=not _takes_anything(adapter)) if typed else [value]:
         try:
             return adapter.validate_python(reading)
         except ValidationError as error:
@@ -76,11 +76,23 @@ def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:
     raise InterpError(f"{name}.{key} cannot be {value!r:.80}. {problems[0]}.")
 
 
-def readings(text: str) -> list[Any]:
-    """What text after `--set key=` may mean, likeliest first: JSON, a word, or a list with commas."""
-    readings: list[Any] = [text, [item.strip() for item in text.split(",")]]
+def _takes_anything(adapter: TypeAdapter[Any]) -> bool:
+    try:
+        adapter.validate_python(object())
+    except ValidationError:
+        return False
+    return True
+
+
+def readings(text: str, several: bool = False) -> list[Any]:
+    """What text after `--set key=` may mean, likeliest first: JSON, a word, or a list with commas.
+
+    With `several`, commas make a list before they make a word.
+    """
+    items = [item.strip() for item in text.split(",")]
+    readings: list[Any] = [items, text] if several and len(items) > 1 else [text, items]
     if re.fullmatch(r"-?[0-9]+( *, *-?[0-9]+)+", text):
-        readings.insert(0, [int(item) for item in text.split(",")])
+        readings.insert(0, [*map(int, items)])
     try:
         return [json.loads(text.lower() if text.lower() in ("true", "false") else text), *readings]
     except ValueError:

@@ -1,8 +1,10 @@
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
 import interp
+from interp.analyzers.settings import configure
 from interp.api.tracing import check_traces
 from interp.cli.choosing import chosen_with
 
@@ -52,3 +54,24 @@ def test_the_most_exact_setting_wins_among_artifacts_of_one_analyzer():
 def test_a_wrong_choice_or_setting_is_named(given, typed, message):
     with pytest.raises(interp.InterpError, match=message):
         chosen_with(given, typed, check_traces)
+
+
+@dataclass(frozen=True)
+class Kinds:
+    several: str | tuple[str, ...] = ""
+    word: str = ""
+    anything: Any = None
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("several", "S2, END", ("S2", "END")),
+        ("several", "END", "END"),
+        ("several", '"yes, sir"', "yes, sir"),
+        ("word", "yes, sir", "yes, sir"),
+        ("anything", "runs/a,b.json", "runs/a,b.json"),
+    ],
+)
+def test_commas_make_a_list_only_where_the_setting_asks_for_one(key, text, expected):
+    assert getattr(configure(Kinds, "kinds", {key: text}, typed=True), key) == expected

@@ -9,6 +9,7 @@ from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
 from interp.analyzers.settings import checked
+from interp.analyzers.several import Names
 from interp.analyzers.spreading import Spread
 from interp.engine import Model, Patch, Prompt, Replay, Site, Variant
 from interp.errors import InterpError
@@ -39,7 +40,7 @@ class ActivationPatching(SweepSettings):
 class PathPatching(SweepSettings):
     """Path patching: the effect of each head or MLP along paths that reach the receivers through no other head."""
 
-    receivers: str | list[str] = "logits"
+    receivers: Names = "logits"
     """`logits`, or inputs such as `["q.9.6", "v.8.10", "mlp_in.10"]`."""
     through_mlps: bool = True
     """Let the MLPs between sender and receivers respond, as Wang et al. do. If not, only the direct edge counts."""
@@ -72,8 +73,7 @@ class PathPatching(SweepSettings):
 
     def _receivers(self, model: Model) -> list[Site]:
         """Empty for the logits."""
-        names = self.receivers.split(",") if isinstance(self.receivers, str) else self.receivers
-        sites = model.resolve([name.strip() for name in names])
+        sites = model.resolve(self.receivers)
         if sites == [Site("logits")]:
             return []
         for site in (site for site in sites if site.kind not in ("q", "k", "v", "mlp_in")):
