@@ -126,6 +126,21 @@ class CarelessMean(Mean):
     artifact_type: ClassVar[type] = Careless
 
 
+class Reader(Steer):
+    """Reads the mean."""
+
+    def run(self, model, prompts):
+        self.check(model)
+        return type("Own", (interp.Result,), {}).of(self, model, prompts, norm=self["mean"].norm())
+
+
+@dataclass(frozen=True)
+class ForgetfulMean(Mean):
+    """It does not name the class of its artifact's results."""
+
+    artifact_type: ClassVar[type] = Reader
+
+
 FAULTS = [
     ("run settings", Thawed),
     ("run settings", Hoarding),
@@ -143,6 +158,7 @@ FAULTS = [
     ("run edits", faulty(norms=ignores_edits)),
     ("run works", faulty(run=lambda self, model, prompts: {})),
     ("fit artifact_knows_its_model", CarelessMean),
+    ("artifact.run round_trip", ForgetfulMean),
 ]
 
 

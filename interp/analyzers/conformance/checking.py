@@ -51,7 +51,7 @@ def check_analyzer(
     if "fit" in trials and not any(verdicts.values()):
         artifact = products.reopen(trials["fit"])
         if callable(getattr(artifact, "run", None)):
-            verdicts |= _verdicts("artifact.run", Trial(artifact, "run", handle, given))
+            verdicts |= _verdicts("artifact.run", Trial(artifact, "run", handle, given, fitter=chosen))
     if faults := {check: fault for check, fault in verdicts.items() if fault is not None}:
         lines = "".join(f"\n  {check}: {_explained(fault)}" for check, fault in faults.items())
         first = next(iter(faults.values()))

@@ -59,11 +59,13 @@ def reopen(trial: Trial) -> Any:
     """As `interp.open` would if the analyzer were installed, which it need not be yet."""
     outcome = trial.outcome
     attribute, base = ("artifact_type", Artifact) if isinstance(outcome, Artifact) else ("result_type", Result)
-    declared = getattr(trial.analyzer, attribute, base)
-    if declared is not type(outcome) and not isinstance(trial.analyzer, Artifact):
+    declared = getattr(trial.fitter or trial.analyzer, attribute, base)
+    # An artifact that is checked alone does not know its fitter's class.
+    if declared is not type(outcome) and (trial.fitter or not isinstance(trial.analyzer, Artifact)):
         raise Fault(
             f"It returns a {type(outcome).__name__}, which would reopen as a {declared.__name__}. Add "
-            f"`{attribute}: ClassVar[type] = {type(outcome).__name__}`."
+            f"`{attribute}: ClassVar[type] = {type(outcome).__name__}` to "
+            f"{type(trial.fitter or trial.analyzer).__name__}."
         )
     with TemporaryDirectory() as folder:
         if isinstance(outcome, Artifact):

@@ -28,6 +28,8 @@ class Trial:
     verb: Literal["run", "fit"]
     model: Model
     inputs: Any
+    fitter: Any = None
+    """What fitted `analyzer`, if that is an artifact. Its results are saved under the fitter's name."""
 
     @cached_property
     def outcome(self) -> Any:
