@@ -1,6 +1,6 @@
 import re
 
-from tests.surface import RECORD, surface
+from tests.surface import RECORD, ROOT, surface
 
 ADVICE = "If that is meant, and breaks no program, record it with `python -m tests.surface`."
 
@@ -13,3 +13,10 @@ def test_the_public_surface_is_the_recorded_one():
 
 def test_it_holds_the_verbs_with_their_arguments():
     assert re.search(r"^interp\.trace\(model, prompts, analyzer='acc', \*", RECORD.read_text(encoding="utf-8"), re.M)
+
+
+def test_built_in_analyzers_leave_the_engines_own_members_alone():
+    """Conformance is no analyzer: it disturbs the model behind the engine's back."""
+    sources = [path for path in (ROOT / "interp/analyzers").rglob("*.py") if "conformance" not in path.parts]
+    assert len(sources) > 100
+    assert [path for path in sources if re.search(r"\.(anatomy|wiring|accepted)\b", path.read_text("utf-8"))] == []

@@ -41,9 +41,7 @@ class Corpus:
         before, after = self._model.vocabulary.frame
         step = max(self._width - len(before) - len(after), 1)
         for index, row in enumerate(read_records(self._source, {"text": USUAL_NAMES["text"]})):
-            ids = self._ids(row.values.get("text"), row.where)
-            ids = ids[len(before) :] if ids[: len(before)] == before else ids
-            ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
+            _, ids, _ = self._model.vocabulary.unframed(self._ids(row.values.get("text"), row.where))
             for start in range(0, len(ids), step):
                 room = step if self._limit is None else min(step, self._limit - self.tokens)
                 piece = ids[start : start + room]

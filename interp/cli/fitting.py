@@ -57,10 +57,11 @@ def fit(
 
 
 def _holds_activations(data: Path) -> bool:
+    from interp.analyzers.alignment.reading.matrices import is_matrices
     from interp.store import is_store
     from interp.store.artifacts import is_artifact
 
-    return is_store(data) or is_artifact(data) or data.suffix.lower() in (".npy", ".npz", ".safetensors")
+    return is_store(data) or is_artifact(data) or is_matrices(data)
 
 
 def _check_outputs(data: Path, out: Path, *files: Path) -> None:

@@ -127,6 +127,15 @@ class Anatomy:
                 return found
         return self.module if path == OUTPUT else None
 
+    def output_path(self, name: str) -> str:
+        site, *more = self.resolve(name)
+        if more or site.layer is None or site.kind not in ("resid_post", "mlp_out"):
+            raise InterpError(f"This needs one block's or one MLP's output, resid_post.N or mlp_out.N, not {name!r}.")
+        wanted = self.blocks[site.layer]
+        if site.kind == "mlp_out":
+            wanted = self.part(self.family.mlp_post_norm or self.family.mlp_chain[-1], site.layer)
+        return next(path for path, module in self.module.named_modules() if module is wanted)
+
     def split_heads(self, kind: str, projected: Tensor) -> Tensor:
         """A view `[..., head, d_head]` of q, k or v within its projection's output (or weight, or bias)."""
         index = "qkv".index(kind)

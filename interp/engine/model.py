@@ -209,6 +209,14 @@ class Model:
         """The sites that these names, aliases and patterns stand for. One that this model lacks is refused."""
         return list(self.anatomy.resolve(sites))
 
+    def layer(self, number: int) -> int:
+        """A block's number from the front: `model.layer(-1)` is the last. One that this model lacks is refused."""
+        return self.anatomy.check_layer(number)
+
+    def module_path(self, site: str) -> str:
+        """The path of the module whose output is this `resid_post` or `mlp_out`, for hooks outside interp."""
+        return self.anatomy.output_path(site)
+
     def unedited(self) -> AbstractContextManager[None]:
         """`with model.unedited():` runs the bare model inside a block that edits or watches it."""
         return self.wiring.suspended()
@@ -250,6 +258,13 @@ class Model:
     def causal(self) -> bool:
         """Whether it predicts each next token from the earlier ones."""
         return self.anatomy.causal
+
+    @property
+    def classes(self) -> dict[int, str] | None:
+        """What each logit of a classifier is called, where that is known. None if the model has no head."""
+        if self.modality != "tensor" and self.anatomy.trunk is self.anatomy.module:
+            return None
+        return dict(getattr(self.anatomy.config, "id2label", None) or {}) if self.anatomy.unembed is None else {}
 
     @property
     def processed(self) -> bool:

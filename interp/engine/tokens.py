@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -58,7 +59,7 @@ class Vocabulary:
         own = getattr(self.tokenizer, "pad_token_id", None)
         return getattr(self.tokenizer, "eos_token_id", None) if own is None else own
 
-    @property
+    @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and those that go after it."""
         if self.tokenizer is None:
@@ -72,6 +73,13 @@ class Vocabulary:
         """The BOS token, if texts start with one."""
         bos = getattr(self.tokenizer, "bos_token_id", None)
         return [bos] if bos is not None and self.frame[0][:1] == [bos] else []
+
+    def unframed(self, ids: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """A text's ids in three: the part of `frame` that they start with, the text's own, and the part at the end."""
+        before, after = self.frame
+        before = before if ids[: len(before)] == before else []
+        after = after if ids[len(ids) - len(after) :] == after else []
+        return before, ids[len(before) : len(ids) - len(after)], after
 
     def tokenize(self, inputs: Any, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
         inputs = [inputs] if isinstance(inputs, Tokenized) else inputs

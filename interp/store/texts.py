@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from interp.engine import Model, Prompt, Tokenized, locate
 from interp.engine.positions import is_single
@@ -41,10 +40,8 @@ class Texts:
                 "rows with --too-long truncate, or split them with --too-long windows (in Python, too_long=)."
             )
         self.cut += 1
-        before, after = ([], []) if prompt.text is None else self._frame
-        before = before if prompt.ids[: len(before)] == before else []
-        after = after if prompt.ids[len(prompt) - len(after) :] == after else []
-        body, room = prompt.ids[len(before) : len(prompt) - len(after)], self._limit - len(before) - len(after)
+        before, body, after = ([], prompt.ids, []) if prompt.text is None else self._vocabulary.unframed(prompt.ids)
+        room = self._limit - len(before) - len(after)
         if room < 1:
             raise InterpError(f"max_tokens={self._limit} leaves no room beside the tokenizer's special tokens.")
         for start in range(0, len(body), room) if self._recipe.too_long == "windows" else [0]:
@@ -57,10 +54,6 @@ class Texts:
             text = ids if prompt.text is None else self._vocabulary.decode(ids, after=body[max(start - 4, 0) : start])
             columns = {name: value for name, value in whole.columns.items() if name != "spans"} | {"text": text}
             yield Entry(whole.row, columns, start, [*before, *ids, *after], spans)
-
-    @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        return self._vocabulary.frame
 
     def _kept(self, entry: Entry) -> int:
         at = self._recipe.at

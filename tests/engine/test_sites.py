@@ -147,3 +147,16 @@ def test_a_head_counted_from_the_end_is_not_taken_for_a_layer():
     assert torch.equal(acts["z.-2.0"], acts["z.1"][:, 0])
     assert "resid_post.-1" in acts
     assert "resid_post.-4" not in acts
+
+
+def test_a_layer_and_a_module_path_are_given_for_use_outside():
+    model = tiny_model("llama")
+    last = len(model.module.model.layers) - 1
+    assert (model.layer(-1), model.layer(0)) == (last, 0)
+    assert model.module_path("resid_post.-1") == f"model.layers.{last}"
+    assert model.module_path("blocks.0.hook_mlp_out") in ("model.layers.0.mlp", "model.layers.0.mlp.down_proj")
+    with pytest.raises(interp.InterpError, match="layers 0 to"):
+        model.layer(last + 1)
+    for site in ("z.0", "resid_post.*"):
+        with pytest.raises(interp.InterpError, match="one block's or one MLP's output"):
+            model.module_path(site)

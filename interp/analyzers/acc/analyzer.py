@@ -137,7 +137,7 @@ class ACC:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
         answers, prediction = record_prediction(model, prompt, answers, logits)
         seeding = self.seeding or ("linear" if answers.contrast or self.vector is not None else "prob")
-        layers = model.anatomy.check_layer(self.layer) + 1
+        layers = model.layer(self.layer) + 1
 
         def node(component: int) -> Node:
             return stream.node(component, layers, stream.length, stream.length - 1)

@@ -31,8 +31,10 @@ class Source:
 
     def __post_init__(self) -> None:
         if self.model.modality not in ("text", "audio"):
-            advice = " Load the whole MusicGen, whose EnCodec turns sound into codes." * self.model.anatomy.reads_codes
-            raise InterpError(f"A DC-SAE is fitted on a model that reads text or audio, not {self.model.name}.{advice}")
+            raise InterpError(
+                f"A DC-SAE is fitted on a model that reads text or audio, not {self.model.name}. If that is the "
+                "decoder of a music model, load the whole, whose codec turns sound into codes."
+            )
 
     def rows(self) -> Iterator[Row]:
         return self.data.rows({self.model.modality: USUAL_NAMES[self.model.modality], **LABELS})

@@ -55,8 +55,8 @@ class Grid:
 
 def find_senders(model: Model, name: str) -> tuple[list[Site], list[int] | None]:
     """The sites that `name` means, without heads, and the heads to go through."""
-    numbered = any(site.startswith(f"{name}.") for site in model.sites) or name in model.anatomy.refused
-    sites = model.resolve(f"{name}.*" if numbered and name not in model.sites else name)
+    numbered = any(site.startswith(f"{name}.") for site in model.sites)
+    sites = model.resolve(f"{name}.*" if numbered else name)
     first = sites[0]
     if first.head is not None:
         return [replace(site, head=None) for site in sites], [first.head]

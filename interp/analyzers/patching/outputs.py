@@ -140,7 +140,7 @@ class _Score:
 
     def __init__(self, model: Model, metric: Metric, prompts: Sequence[Prompt], clean: list[Prompt]) -> None:
         self._model, self._whole = model, callable(metric)
-        if not self._whole and model.modality != "tensor" and model.anatomy.trunk is model.anatomy.module:
+        if not self._whole and model.classes is None:
             raise InterpError(f"{model.name} has no head, and so no logits. Give `metric` a function of its output.")
         logits = self._logits(clean)
         answers = [Answers(*(self._classes(given, logits) for given in (p.answer, p.contrast))) for p in prompts]
@@ -157,7 +157,7 @@ class _Score:
             raise InterpError(
                 f"The output has shape {list(output.shape)}, not [input, class]. Give `metric` a function."
             )
-        if not self._model.anatomy.reads_tokens:
+        if self._model.modality != "text":
             return output[range(len(output)), acts.mask.sum(1) - 1]
         blank = getattr(self._model.tokenizer, "mask_token_id", None)
         if any(ids.count(blank) != 1 for ids in acts.token_ids):  # type: ignore[arg-type]
@@ -173,11 +173,11 @@ class _Score:
 
     def _named(self, name: str) -> int:
         model = self._model
-        if model.anatomy.unembed is not None:
+        if "logits" in model.sites:
             if len(ids := model.vocabulary.encode(name)) != 1:
                 raise InterpError(f"The answer {name!r} is {len(ids)} tokens, and a mask is filled by one.")
             return ids[0]
-        labels = getattr(model.anatomy.config, "id2label", None) or {}
+        labels = model.classes or {}
         found = [index for index, label in labels.items() if name in (label, *label.split(", "))]
         if len(found) == 1 or (not found and name.isdecimal()):
             return found[0] if found else int(name)

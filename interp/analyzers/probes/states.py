@@ -121,7 +121,7 @@ def choose_sites(
     if isinstance(source, Store):
         found = [source.site_name(name) for name in given or source.sites]
     else:
-        if not source.anatomy.reads_tokens or (given is None and not source.n_layers):
+        if source.modality != "text" or (given is None and not source.n_layers):
             raise InterpError(f"Probes read the blocks of a Hugging Face text model, and {source.name} is not one.")
         names = [f"resid_post.{layer}" for layer in default(source.n_layers)] if given is None else list(given)
         found = [site.name for site in source.resolve(names)]

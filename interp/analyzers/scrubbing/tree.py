@@ -42,7 +42,7 @@ def feeds(model: Model, writer: Site, reader: Site) -> bool:
     """Whether one part's output is in the residual that another reads."""
     if writer.layer is None or reader.layer is None:
         return writer == EMBED != reader
-    in_series = writer.kind == "z" and reader.kind == "mlp_out" and "resid_mid" not in model.anatomy.refused
+    in_series = writer.kind == "z" and reader.kind == "mlp_out" and "resid_mid.0" in model.sites
     return writer.layer < reader.layer or (writer.layer == reader.layer and in_series)
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
-from interp.errors import InterpError
 
 EXPORT_FORMAT = 1
 _CODE = Path(__file__).with_name("plain_torch.py")
@@ -20,18 +19,7 @@ _CODE = Path(__file__).with_name("plain_torch.py")
 
 def module_paths(model: Model, names: Sequence[str]) -> dict[str, str]:
     """For each site, under its usual name, the path of the module whose output it is."""
-    anatomy = model.anatomy
-    paths = {module: path for path, module in anatomy.module.named_modules()}
-    found = {}
-    for site in anatomy.resolve(names):
-        if site.kind == "resid_post" and site.layer is not None:
-            found[str(site)] = paths[anatomy.blocks[site.layer]]
-        elif site.kind == "mlp_out":
-            last = anatomy.family.mlp_post_norm or anatomy.family.mlp_chain[-1]
-            found[str(site)] = paths[anatomy.part(last, site.layer)]
-        else:
-            raise InterpError(f"A steer acts on a block's or an MLP's output, resid_post.N or mlp_out.N, not '{site}'.")
-    return found
+    return {str(site): model.module_path(site.name) for site in model.resolve(names)}
 
 
 def export_files(steer: Steer, module: str, sample: Tensor, model: Mapping[str, Any]) -> dict[str, bytes]:

@@ -111,5 +111,5 @@ def test_musicgen_is_fitted_on_sounds_in_memory_and_steered_while_it_generates()
     steer = fitted.steer("p1", top=1, strength=2.0)
     feature = 16 + (fitted["performer_codes"][1] - fitted["performer_codes"][[0, 2, 3]].nanmean(0)).argmax()
     assert_near(first_step(steer) - first_step(), 2 * fitted["W_dec"][feature])
-    with pytest.raises(interp.InterpError, match="Load the whole MusicGen"):
+    with pytest.raises(interp.InterpError, match="load the whole, whose codec"):
         fit(interp.load(tiny_module("musicgen_decoder")), tones())

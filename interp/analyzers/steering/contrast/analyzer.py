@@ -65,7 +65,7 @@ class Contrast:
         model = require_language_model(needed(model, "to fit a direction"))
         modules = module_paths(model, ["resid_post.*"])
         given = [model.n_layers * sixths // 6 for sixths in range(1, 6)] if self.layers is None else listed(self.layers)
-        layers = sorted({model.anatomy.check_layer(layer) for layer in given})
+        layers = sorted(set(map(model.layer, given)))
         pairs = Pairs.read(model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed)
         needs = {
             "validation": Need("validation", self.test_windows * 2 // 3, 1),
