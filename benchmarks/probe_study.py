@@ -92,7 +92,12 @@ def outcomes(work: Path) -> None:
         if not (folder := work / f"outcome-{pool}").exists():
             probe = interp.fit(None, work / "probe-states", "probe", pool=pool, until_answer=True, permutations=1)
             probe.save(work / f"probe-{pool}")
-            options = {"folds": 5, "trees": 200, "percentages": (), "baseline": ("operation", "start", "change")}
+            options = {
+                "folds": 5,
+                "trees": 200,
+                "percentages": (),
+                "baseline_columns": ("operation", "start", "change"),
+            }
             interp.fit(None, work / "outcome-states", "outcome", probe=probe, **options).save(folder)
         studies[pool] = interp.open(folder)
         show(studies[pool], work / f"outcome-{pool}.html")

@@ -1,8 +1,12 @@
-"""What interp offers to programs, a line for each thing. `python -m tests.surface` records it in surface.txt."""
+"""What interp offers to programs, a line for each thing. `python -m tests.surface` records it in surface.txt.
+
+A member of a class is public only if it is recorded. To add one, name it: `python -m tests.surface Model.layer`.
+"""
 
 import importlib
 import inspect
 import re
+import sys
 from dataclasses import MISSING
 from pathlib import Path
 
@@ -78,35 +82,40 @@ def is_ours(thing):
     return str(getattr(thing, "__module__", "")).startswith("interp")
 
 
-def members(name, kind):
-    for key in dir(kind):
-        owner = next((base for base in kind.__mro__ if key in vars(base)), None)
+def own_names(kind):
+    attributes = re.findall(r"\bself\.(\w+)(?=[\w., ]*(?::[^=\n]+)? = )", inspect.getsource(kind))
+    return {*vars(kind), *inspect.get_annotations(kind), *attributes}
+
+
+def members(name, kind, exported):
+    """All but those of a public base class, which are listed there."""
+    bases = [base for base in kind.__mro__[1:] if base in exported]
+    own = [one for one in kind.__mro__ if is_ours(one) and not any(issubclass(base, one) for base in bases)]
+    keys = set().union(*map(own_names, own)) - {key for base in bases for key in (*dir(base), *own_names(base))}
+    for key in sorted(key for key in keys if not key.startswith("_")):
         found = getattr(kind, key, None)
-        if not key.startswith("_") and owner is kind:
-            if inspect.isroutine(found) and callable(found):
-                yield key, f"{name}.{key}{signature(found)}"
-            elif hasattr(found, "__get__"):
-                yield key, f"{name}.{key}"
+        yield (
+            f"{kind.__name__}.{key}",
+            f"{name}.{key}{signature(found) if inspect.isroutine(found) and callable(found) else ''}",
+        )
 
 
 def surface():
-    """Each line, with the member's name if it is a member of a class."""
-    seen, analyzers = set(), {id(find_analyzer(name)) for name in _BUILT_IN}
-    for module in map(importlib.import_module, MODULES):
-        for key in module.__all__:
-            name, found = f"{module.__name__}.{key}", getattr(module, key)
-            if id(found) in seen or id(found) in analyzers or not is_ours(found):
-                yield None, name
-            elif not inspect.isclass(found):
-                yield None, name + (signature(found) if callable(found) else "")
-            else:
-                made_by_users = "__init__" in vars(found) and not hasattr(found, "findings") and key not in RETURNED
-                yield None, name + (signature(found) if made_by_users else "")
-                for base in filter(is_ours, found.__mro__):
-                    if id(base) not in seen:
-                        yield from members(name, base)
-                seen.update(map(id, found.__mro__))
-            seen.add(id(found))
+    """Each line, with `Class.member` if it is a member of a class."""
+    seen = {id(find_analyzer(name)) for name in _BUILT_IN}
+    modules = [*map(importlib.import_module, MODULES)]
+    named = {f"{module.__name__}.{key}": getattr(module, key) for module in modules for key in module.__all__}
+    exported = [found for found in named.values() if inspect.isclass(found)]
+    for name, found in named.items():
+        if id(found) in seen or not is_ours(found):
+            yield None, name
+        elif not inspect.isclass(found):
+            yield None, name + (signature(found) if callable(found) else "")
+        else:
+            made_by_users = "__init__" in vars(found) and not hasattr(found, "findings")
+            yield None, name + (signature(found) if made_by_users and found.__name__ not in RETURNED else "")
+            yield from members(name, found, exported)
+        seen.add(id(found))
     for kind, names, find in (("analyzer", _BUILT_IN, find_analyzer), ("task", TASKS, find_task)):
         for name in names:
             for key, default in defaults(find(name)).items():
@@ -117,7 +126,8 @@ def surface():
 
 
 if __name__ == "__main__":
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
-    documented = set(re.findall(r"[.`](\w+)", "".join(page.read_text(encoding="utf-8") for page in pages)))
-    lines = dict.fromkeys(line for member, line in surface() if member is None or member in documented)
+    recorded = {line.partition("(")[0] for line in RECORD.read_text(encoding="utf-8").splitlines()}
+    lines = [
+        line for member, line in surface() if member in (None, *sys.argv[1:]) or line.partition("(")[0] in recorded
+    ]
     RECORD.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

@@ -19,7 +19,8 @@ from interp.analyzers.settings import RECORDED, configure, defaults
 from interp.engine import Edit, Fingerprint, Model
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Table, html_fragment, html_page, plain_text
-from interp.report.figures import figure_file
+from interp.report.figures import FIGURE_SUFFIXES, figure_file
+from interp.report.page import PAGE_SUFFIXES
 from interp.store import Store, is_store, to_plain, write_whole
 from interp.store.artifacts import check_artifact_folder, read_artifact, write_artifact
 from interp.version import versions
@@ -111,9 +112,16 @@ class Artifact:
         """`artifact.using(check_model=False)` is a copy with these settings of use. The others stay as they are."""
         return configure(self, self.name, settings)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a folder, whole or not at all. An artifact that is there already is replaced."""
-        return write_artifact(check_folder(folder), self.to_dict(), self.tensors, self.exports())
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a folder, whole or not at all, in place of any artifact that is there.
+
+        As with a result, a name that ends in .html gets its page instead, and .png, .pdf or .svg its first figure.
+        """
+        if (suffix := Path(path).suffix.lower()) in FIGURE_SUFFIXES:
+            return self.save_figure(path)
+        if suffix in PAGE_SUFFIXES:
+            return write_whole(path, self.to_html())
+        return write_artifact(check_folder(path), self.to_dict(), self.tensors, self.exports())
 
     def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
         """One of its report's heat maps or curves, counted from 0, as PNG, PDF or SVG."""
@@ -209,6 +217,8 @@ class _Frame(Result):
 
 def check_folder(folder: str | os.PathLike[str]) -> Path:
     """Refuse, before any long work, a place that an artifact could not be saved in."""
+    if (suffix := Path(folder).suffix.lower()) in (*PAGE_SUFFIXES, *FIGURE_SUFFIXES):
+        raise InterpError(f"An artifact is a folder, and cannot end in {suffix}. For its page, there is --html.")
     if is_store(folder):
         raise InterpError(f"{folder} holds a store of activations. Save the artifact in a folder of its own.")
     return check_artifact_folder(folder)

@@ -32,12 +32,12 @@ class Data:
         """For a `fit` that is called directly, with a path or a table."""
         return data if isinstance(data, Data) else cls(data)
 
-    def rows(self, columns: Columns) -> Iterator[Row]:
+    def rows(self, wanted: Columns) -> Iterator[Row]:
         """The first column is required. Those not asked for are in each row's `others`."""
         source = self.source if self.store is None else self.store.rows
         if isinstance(source, list | tuple):  # token ids, chats and prompts stand for themselves, as strings do
-            source = [item if isinstance(item, Mapping | None) else {next(iter(columns)): item} for item in source]
-        return read_records(source, columns, rename=self._rename)
+            source = [item if isinstance(item, Mapping | None) else {next(iter(wanted)): item} for item in source]
+        return read_records(source, wanted, columns=self._rename)
 
     @property
     def windows_of(self) -> list[int] | None:

@@ -17,6 +17,7 @@ from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
 from interp.report.figures import FIGURE_SUFFIXES, figure_file
+from interp.report.page import PAGE_SUFFIXES
 from interp.store import results_json, safe_csv, to_plain, write_whole
 from interp.version import versions
 
@@ -95,11 +96,11 @@ class Result:
         suffix = Path(path).suffix.lower()
         if suffix in FIGURE_SUFFIXES:
             return self.save_figure(path)
-        if suffix not in ("", ".json", ".html", ".htm", ".csv"):
+        if suffix not in ("", ".json", ".csv", *PAGE_SUFFIXES):
             raise InterpError(f"A result is saved as .json, .html, .csv, .png, .pdf or .svg, not {suffix}.")
         if suffix == ".csv":
             return write_whole(path, safe_csv(self.records()))
-        return write_whole(path, self.to_html() if suffix.startswith(".htm") else results_json([self._flat()]))
+        return write_whole(path, self.to_html() if suffix in PAGE_SUFFIXES else results_json([self._flat()]))
 
     def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
         """`result.save_figure("heads.pdf")` writes one of its heat maps or curves as PNG, PDF or SVG."""

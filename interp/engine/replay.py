@@ -46,9 +46,9 @@ class Replay:
         sites: Iterable[Site],
         *,
         plain: bool = False,
-        memory: float = 5e8,
+        memory_gb: float = 0.5,
     ) -> None:
-        self._model, self._prompts, self._memory = model, list(prompts), memory
+        self._model, self._prompts, self._memory = model, list(prompts), memory_gb * 1e9
         self._sites = {Site(site.kind, site.layer, path=site.path) for site in sites}
         for site in (site for site in self._sites if site.kind in MAPS):
             raise InterpError(f"'{site}' has a key axis, and cannot be swept. Patch 'q' and 'k', or use `model.edit`.")

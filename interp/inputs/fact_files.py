@@ -31,7 +31,7 @@ class Fact(Prompt):
 
 def read_facts(source: Any, rename: Mapping[str, str] | None = None) -> list[Fact]:
     """From the columns `template`, `subject`, `answer`, and optionally `relation`, `stratum`, `contrast`, `corrupt`."""
-    return [_fact(row) for row in read_records(source, _COLUMNS | _COUNTERPARTS, rename=rename)]
+    return [_fact(row) for row in read_records(source, _COLUMNS | _COUNTERPARTS, columns=rename)]
 
 
 def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:

@@ -25,7 +25,7 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
             return [*read_facts(source, rename)]
         if kind := _media_column(source, rename):
             return _media_prompts(source, kind, rename)
-    return [_prompt(row) for row in read_records(source, PROMPT_COLUMNS, rename=rename)]
+    return [_prompt(row) for row in read_records(source, PROMPT_COLUMNS, columns=rename)]
 
 
 def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
@@ -42,7 +42,7 @@ def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> 
     columns = {kind: USUAL_NAMES[kind], **ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
     listing = Path(source).expanduser() if isinstance(source, str | os.PathLike) else Path()
     prompts = []
-    for row in read_records(source, columns, rename=rename):
+    for row in read_records(source, columns, columns=rename):
         given, corrupt = row.values.pop(kind), row.values.pop("corrupt", None)
         if isinstance(corrupt, str):
             corrupt = (listing if listing.is_dir() else listing.parent) / Path(corrupt).expanduser()

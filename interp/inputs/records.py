@@ -29,16 +29,16 @@ _SUSPECTS = {
 
 
 def read_records(
-    source: Any, columns: Columns, *, rename: Mapping[str, str] | None = None, typos: bool = True
+    source: Any, wanted: Columns, *, columns: Mapping[str, str] | None = None, typos: bool = True
 ) -> Iterator[Row]:
     """`read_records("data.csv", {"text": ("prompt",), "label": ()})` yields each row as it is read.
 
     The source is a file (CSV, TSV, JSON, JSON Lines or plain text, gzipped or not; Parquet; xlsx), a folder of
     images or audio, a DataFrame, a Hugging Face `Dataset`, a dict of columns, or an iterable of dicts or texts.
-    `rename={"text": "sentence"}` is the user's word on which column is which. With `typos`, a column that is
+    `columns={"text": "sentence"}` is the user's word on which column is which. With `typos`, a column that is
     passed over, though its name is nearly that of a wanted one, is refused.
     """
-    return _checked(source, Naming(columns, rename, typos))
+    return _checked(source, Naming(wanted, columns, typos))
 
 
 def first_values(source: Any, columns: Columns) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from interp.report.explorer import Explorer
 from interp.report.graph import Graph
 from interp.report.text import number, printable
 
+PAGE_SUFFIXES = (".html", ".htm")
 _SCRIPTS = ("explorer-drawing.js", "explorer-panel.js", "explorer.js")
 
 

@@ -95,7 +95,7 @@ class Survey:
         modality = self._model.modality
         renamed = dict.fromkeys(self._rename, ()) if isinstance(self._rename, Mapping) else {}
         columns = {modality: USUAL_NAMES[modality], "label": (), "group": ()} | ({"spans": ()} if self._is_text else {})
-        return read_records(self._data, columns | renamed | columns, rename=self._rename, typos=False)
+        return read_records(self._data, columns | renamed | columns, columns=self._rename, typos=False)
 
     def _read_text(self, bar: Any) -> None:
         texts = Texts(self._model, self._recipe)

@@ -8,6 +8,7 @@ import torch
 
 import interp
 from interp.analyzers import registry
+from interp.analyzers.artifact import check_folder
 from interp.analyzers.conformance import sample_model
 from interp.store import artifacts
 from tests.models import ROWS, assert_near, tiny_model, tiny_module
@@ -209,3 +210,11 @@ def test_an_artifact_takes_its_exports_with_it_and_replaces_no_other_file(model,
         centre.save(tmp_path)
     assert (tmp_path / "plain/mean.json").read_text() == "mine"
     assert interp.open(tmp_path).tensors == {}
+
+
+def test_a_name_that_ends_in_html_gets_its_page_and_never_a_folder(centre, tmp_path):
+    assert centre.save(tmp_path / "centre.html").read_text(encoding="utf-8") == centre.to_html()
+    with pytest.raises(interp.InterpError, match="no heat map or curve"):
+        centre.save(tmp_path / "centre.pdf")
+    with pytest.raises(interp.InterpError, match=r"cannot end in \.html"):
+        check_folder(tmp_path / "other.html")

@@ -18,8 +18,8 @@ FRAME = pd.DataFrame(RECORDS)
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 
-def read(source, columns=COLUMNS, **options):
-    return list(read_records(source, columns, **options))
+def read(source, wanted=COLUMNS, **options):
+    return list(read_records(source, wanted, **options))
 
 
 def assert_same(rows):
@@ -126,7 +126,7 @@ def test_windows_1252_is_noticed_far_down_a_file(tmp_path, monkeypatch):
 
 
 def test_a_column_is_mapped_by_name_and_the_one_that_it_displaces_is_kept():
-    (row,) = read([{"text": "old", "My Sentence": "new", "y": 1}], rename={"text": "my sentence", "label": "y"})
+    (row,) = read([{"text": "old", "My Sentence": "new", "y": 1}], columns={"text": "my sentence", "label": "y"})
     assert (row.values, row.others) == ({"text": "new", "label": 1}, {"text_2": "old"})
 
 
@@ -142,7 +142,7 @@ def test_a_column_is_mapped_by_name_and_the_one_that_it_displaces_is_kept():
 def test_unclear_columns_are_refused(record, rename, message):
     for source in ([record], pd.DataFrame([record])):
         with pytest.raises(interp.InterpError, match=message):
-            read(source, rename=rename)
+            read(source, columns=rename)
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,10 @@ def _drawn_node(
         return drawn(label, level=level, style="strong", key=key, row=row, mark=node["src"], notes=notes)
     if kind == "mlp":
         return drawn(key, level=2 * layer + 2, key=key)
+    minor = kind != "embed" and all(circuit.edges[studied]["upstream"] != index for studied in circuit.details)
     if kind == "attn_bias":
-        return drawn(f"bias {layer}", level=2 * layer + 1, minor=True)
-    return drawn("embed" if kind == "embed" else "own bias", level=0, minor=kind != "embed")
+        return drawn(f"bias {layer}", level=2 * layer + 1, minor=minor)
+    return drawn("embed" if kind == "embed" else "own bias", level=0, minor=minor)
 
 
 def _drawn_edge(circuit: "TracedCircuit", index: int, seeds: float, strength: float) -> NetworkEdge:

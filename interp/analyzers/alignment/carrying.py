@@ -21,7 +21,7 @@ from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import ANSWER_COLUMNS, USUAL_NAMES
 from interp.progress import progress_bar
-from interp.report import Block
+from interp.report import Block, percent
 from interp.stats import estimate_mean, p_value
 
 
@@ -60,6 +60,7 @@ class Carry:
     vector: Any
     """A vector at the alignment's source site, a .npy file of one, or a fitted `contrast` or its folder."""
     strength: float = 1.0
+    """The multiple of the carried vector to add. A contrast's own was chosen for its own model, and is not used."""
     controls: Annotated[int, Field(ge=1)] = 20
     """Of each kind."""
     seed: NonNegativeInt = 0
@@ -94,16 +95,16 @@ class Carry:
         for key, own, moved in zip(drawn, shifts[2:].mean(1).chunk(2), divergences[2:].chunk(2), strict=True):
             p = p_value(float(shifts[0].mean()), own.numpy())
             metrics[key] = {"shifts": own, "kl": moved.mean(), "p": p}
-        beaten = [name for key, name in CONTROLS.items() if metrics[key]["shifts"].max() >= shifts[0].mean()]
+        kept = alignment.kept(direction)
         return FittedCarry.of(
             replace(self, alignment=alignment, vector=direction),
             model,
             sites=known_by(site, model),
             metrics=metrics
-            | {"kept": alignment.kept(direction), "sizes": {"test": len(prompts)}}
+            | {"kept": kept, "sizes": {"test": len(prompts)}}
             | {key: alignment[key] for key in ("displacement", "rank")},
             tensors={"vector": vector},
-            cautions=[f"One of the {name} shifts the answer as far as the carried direction." for name in beaten[:1]],
+            cautions=_cautions(metrics, float(kept)),
             site=site,
             source=alignment["source"],
         )
@@ -117,6 +118,20 @@ class Carry:
             if more:
                 raise InterpError(f"{self.vector} holds {1 + len(more)} arrays, and `vector` is one vector.")
         return alignment, alignment.vectors(direction)
+
+
+def _cautions(metrics: dict[str, Any], kept: float) -> list[str]:
+    rivals = [
+        f"{count} of the {len(metrics[key]['shifts'])} {name}"
+        for key, name in CONTROLS.items()
+        if (count := int((metrics[key]["shifts"] >= metrics["carried"]["shift"].value).sum()))
+    ]
+    if not rivals:
+        return []
+    return [
+        f"The answer shifts as far under {' and '.join(rivals)}. The map keeps {percent(kept)} of the direction, and "
+        "one of a higher `rank` would keep more."
+    ]
 
 
 def _prompts(data: Data) -> list[Prompt]:

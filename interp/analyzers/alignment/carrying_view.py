@@ -27,7 +27,7 @@ def carry_report(fitted: Artifact) -> list[Block]:
             rows,
             f"On {fitted['sizes']['test']:,} prompts",
             "Answer minus contrast, with a 95% interval over prompts. The controls have the carried direction's "
-            "length, and p is the share of them, and itself, that shift the answer as far. KL is how far the whole "
+            "length, and p is (1 + those that shift the answer as far) / (1 + their number). KL is how far the whole "
             "next-token distribution moves.",
         ),
     ]

@@ -10,6 +10,7 @@ COSINES = {
     "variation_parent": "cos(c - p, p)",
     "variation_sibling": "cos(c - p, c' - p)",
 }
+_JUDGED = "centred"
 
 
 def hierarchy_report(fitted: Artifact) -> list[Block]:
@@ -26,9 +27,15 @@ def hierarchy_report(fitted: Artifact) -> list[Block]:
             for space, own in found.items()
             for row, (key, name) in enumerate(COSINES.items())
         ]
-        blocks.append(Table(["features", "", "own parent", "unrelated"], rows, titled(side)))
+        own, unrelated = (with_interval(found[_JUDGED][kind]["variation_parent"]) for kind in ("own", "unrelated"))
+        blocks += [
+            Note(
+                f"In {titled(side)}, cos(c - p, p) of {_JUDGED} features is {own}; with unrelated parents, {unrelated}."
+            ),
+            Table(["features", "cosine", "own parent", "unrelated"], rows, titled(side)),
+        ]
     note = (
-        "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so raw features that share a large "
-        "mean are near zero for any p. Centring takes away the mean of all the concepts."
+        "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so for raw features that share a "
+        "large mean it is near zero whatever p is. Centring takes away the mean of all the concepts."
     )
     return [*blocks, Note(note)]

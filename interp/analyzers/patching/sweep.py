@@ -118,7 +118,7 @@ class Sweep:
             rows.prompts(self._receiving),
             [*self.grid.sites, *receivers],
             plain=settings.plain,
-            memory=settings.memory_gb * 1e9,
+            memory_gb=settings.memory_gb,
         )
         shared = replay.why_plain is None
         outputs = {self._receiving: next(replay.outputs([Variant()]))}

@@ -14,7 +14,7 @@ _CONTROLS = {
     "logprob": "mean token log-probability",
     "shuffled_time": "shuffled time",
     "permuted": "permuted labels",
-    "random_probe": "an untrained probe",
+    "untrained": "an untrained probe",
     "columns": "the baseline columns",
     "counts": "length and role counts",
     "source": "the source probe, on its own model",

@@ -121,12 +121,12 @@ GROUPS = {group.__name__: group for group in (level, shape, thirds, boundary, si
 class TrajectoryFeatures(TransformerMixin, BaseEstimator):
     """`TrajectoryFeatures().transform([(q, c), ...])` is `[trajectory, 56]`: a scikit-learn step that learns nothing.
 
-    `groups` keeps some of level, shape, thirds, boundary, signal and landmarks. `resample=100` first stretches each
+    `features` keeps some of level, shape, thirds, boundary, signal and landmarks. `resample=100` first stretches each
     `c` to that many points, so that no feature gives its length away.
     """
 
-    def __init__(self, groups: Sequence[str] | None = None, resample: int | None = None) -> None:
-        self.groups, self.resample = groups, resample
+    def __init__(self, features: Sequence[str] | None = None, resample: int | None = None) -> None:
+        self.features, self.resample = features, resample
 
     def fit(self, X: Any, y: Any = None) -> Self:
         return self
@@ -149,7 +149,7 @@ class TrajectoryFeatures(TransformerMixin, BaseEstimator):
         return tags
 
     def _named(self, q: Series, c: Series) -> dict[str, float]:
-        chosen = list(GROUPS) if self.groups is None else self.groups
+        chosen = list(GROUPS) if self.features is None else self.features
         for name in chosen or [""]:
             if name not in GROUPS:
                 raise InterpError(f"{name!r} is no group of features.{suggest(name, GROUPS)} See {', '.join(GROUPS)}.")

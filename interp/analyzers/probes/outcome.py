@@ -51,7 +51,7 @@ class Outcome(Labelling):
     percentages: tuple[Annotated[int, Field(gt=0, lt=100)], ...] = (25, 50, 75)
     feature_subsets: bool = False
     """Whether to try every set of the groups of features."""
-    baseline: Names = ()
+    baseline_columns: Names = ()
     """Columns to predict from as one more control, such as who wrote each solution."""
     permutations: PositiveInt = 3
     check_model: bool = True
@@ -102,7 +102,7 @@ class Outcome(Labelling):
                 **({} if logprobs is None else {"logprob": study.oriented(logprobs)}),
                 "shuffled_time": study.of_pairs([(q, random.permutation(c)) for q, c in pairs]),
                 "permuted": trial.permuted(study.predictor(features), self.permutations),
-                "random_probe": study.of_pairs(random_pairs),
+                "untrained": study.of_pairs(random_pairs),
                 **({} if columns is None else {"columns": study.of(columns)}),
             }
             metrics = trial.board(scores, scores > 0.5, controls)
@@ -156,8 +156,8 @@ class Outcome(Labelling):
     def _columns(self, examples: list[Example]) -> Floats | None:
         """A column of numbers as it is, and any other one-hot."""
         parts = []
-        for name in listed(self.baseline):
-            values = column(examples, name, "baseline")
+        for name in listed(self.baseline_columns):
+            values = column(examples, name, "baseline_columns")
             try:
                 parts.append(np.array(values, dtype=np.float64).reshape(len(values), -1))
             except (TypeError, ValueError):

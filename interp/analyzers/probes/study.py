@@ -61,7 +61,7 @@ class Study:
         return {"early_warning": by_tokens, "by_percentage": by_share}
 
     def subsets(self, pairs: Pairs) -> list[dict[str, Any]]:
-        groups = self.features.groups or list(GROUPS)
+        groups = self.features.features or list(GROUPS)
         by_group = {group: TrajectoryFeatures([group], self.features.resample).transform(pairs) for group in groups}
         return [
             {"groups": chosen, "auroc": self.trial.ranking.auroc(self.of(np.hstack([by_group[g] for g in chosen])))}

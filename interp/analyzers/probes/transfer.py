@@ -102,7 +102,7 @@ class ProbeTransfer:
         metrics = figures(moved, coverage) | {
             "rank": len(basis),
             "penalty": mover.penalty,
-            "floors": {name: figures(*floor) for name, floor in floors.items()},
+            "map_controls": {name: figures(*floor) for name, floor in floors.items()},
             "by_pairs": [
                 {"pairs": n, "r2": figures(*mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
             ],

@@ -13,7 +13,9 @@ class FittedTransfer(FittedProbe):
 
     def findings(self) -> list[Block]:
         metrics, origin, reads = self.metrics, self.data["source"], self.data["reads"]
-        maps = {"the moved probe": metrics} | {control_name(name): floor for name, floor in metrics["floors"].items()}
+        maps = {"the moved probe": metrics} | {
+            control_name(name): floor for name, floor in metrics["map_controls"].items()
+        }
         rows = [[name, number(figures["coverage"]), number(figures["r2"])] for name, figures in maps.items()]
         caption = (
             "Coverage is the share of the probe that the bank can see, in whitened coordinates. R² is between the "
@@ -22,7 +24,9 @@ class FittedTransfer(FittedProbe):
         pairs = [point["pairs"] for point in metrics["by_pairs"]]
         curves = [
             Curve("the moved probe", pairs, [point["r2"] for point in metrics["by_pairs"]]),
-            Curve("shuffled pairs", pairs, [metrics["floors"]["shuffled_pairs"]["r2"]] * len(pairs), control=True),
+            Curve(
+                "shuffled pairs", pairs, [metrics["map_controls"]["shuffled_pairs"]["r2"]] * len(pairs), control=True
+            ),
         ]
         return [
             Note(

@@ -5,7 +5,7 @@ from typing import Any
 
 from interp.report import Table, number, with_interval
 
-_CAPTIONS = {"opposite": "opposite sign", "dial": "DIAL", "film": "FiLM"}
+_CAPTIONS = {"opposite": "opposite sign"}
 
 
 def steer_name(key: str) -> str:

@@ -103,10 +103,10 @@ class AttachedSAE:
         return placed(Splice, self, {"at": at, "tokens": tokens}, error=error, start=start)
 
     def steer(
-        self, features: Indexes, amount: Amounts, *, at: At | None = None, tokens: Tokens = "all"
+        self, features: Indexes, strength: Amounts, *, at: At | None = None, tokens: Tokens = "all"
     ) -> Edit | list[Edit]:
         """`sae.steer(123, 20.0)` adds to a feature's activation, whether or not it is active."""
-        return placed(SteerFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, amount))
+        return placed(SteerFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, strength))
 
     def set(
         self, features: Indexes, value: Amounts, *, at: At | None = None, tokens: Tokens = "all"

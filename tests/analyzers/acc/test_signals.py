@@ -28,9 +28,9 @@ def example(text, dest, src):
     return Example([f" {word}" for word in text.split()], dest, src, 0.0, 0, 0)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_top_pairs_are_the_best_of_the_dense_formula(family):
-    model, result = studied(family)
+@pytest.mark.parametrize(("family", "sink"), [("gpt2", False), ("gpt2", True), ("llama", False)])
+def test_top_pairs_are_the_best_of_the_dense_formula(family, sink):
+    model, result = studied(family, sink=sink)
     circuit, passes = result["circuits"][0], [DenseACC(model, row) for row in ROWS]
     for found in result["signals"]:
         edge = circuit["edges"][found["edge"]]
@@ -38,7 +38,7 @@ def test_top_pairs_are_the_best_of_the_dense_formula(family):
         vectors = [torch.tensor(edge[key]).double() for key in ("signal", "partner")][
             :: 1 if edge["side"] == "dest" else -1
         ]
-        best = []
+        best, first = [], int(not sink and node["src"] > 0)
         for dense in passes:
             inputs = weights.norm.normalise(dense.sites[f"resid_pre.{node['layer']}"])
             dest, src = (
@@ -49,7 +49,7 @@ def test_top_pairs_are_the_best_of_the_dense_formula(family):
                     (weights.query(node["head"]), weights.key(node["head"] // weights.group)), vectors, strict=True
                 )
             )
-            best.append(max((float(dest[i] * src[j]), i, j) for i in range(1, 8) for j in range(i + 1)))
+            best.append(max((float(dest[i] * src[j]), i, j) for i in range(1, 8) for j in range(first, i + 1)))
         tops = found["shown"]["top"] + found["held_out"]["top"]
         for top in tops:
             assert (top["score"], top["dest"], top["src"]) == pytest.approx(best[top["row"]], abs=1e-4)

@@ -38,14 +38,14 @@ def reasoned(count=100):
 
 @cache
 def study():
-    return interp.fit(chat_model(), reasoned(), "outcome", probe=probe(), chat=True, baseline="solver", **QUICK)
+    return interp.fit(chat_model(), reasoned(), "outcome", probe=probe(), chat=True, baseline_columns="solver", **QUICK)
 
 
 def test_a_signal_in_time_alone_is_found_by_the_trajectory_and_by_no_control():
     controls = {name: control["auroc"]["value"] for name, control in study()["controls"].items()}
     assert study()["auroc"]["value"] > 0.95
     assert controls.pop("columns") == 1
-    del controls["random_probe"]  # any reading of the embedding marks where the word is
+    del controls["untrained"]  # any reading of the embedding marks where the word is
     assert set(controls) == {"static", "length", "prompt", "tfidf", "logprob", "shuffled_time", "permuted"}
     assert max(controls.values()) < 0.8
     static = roc_auc_score(study()["test.labels"], study()["test.static"])

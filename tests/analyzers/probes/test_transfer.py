@@ -54,7 +54,7 @@ def test_coverage_is_the_share_in_whitened_coordinates_whatever_the_basis():
 def test_a_probe_moved_to_a_reordered_copy_gives_the_same_trajectories_with_no_labels(tmp_path):
     texts = [row["text"] for row in planted(seed=1)]
     moved = interp.fit(reordered(), texts, "probe-transfer", probe=probe(), source=chat_model())
-    assert moved["r2"] > 0.999 > 0.3 > moved["floors"]["shuffled_pairs"]["r2"]
+    assert moved["r2"] > 0.999 > 0.3 > moved["map_controls"]["shuffled_pairs"]["r2"]
     opened = interp.open(moved.save(tmp_path / "moved"))
     ours, theirs = interp.trace(reordered(), texts[1], opened), interp.trace(chat_model(), texts[1], probe())
     assert ours["trajectories"][0] == pytest.approx(theirs["trajectories"][0], abs=0.02)
@@ -69,7 +69,7 @@ def test_labels_only_score_it_and_a_bank_that_misses_it_is_pointed_out():
     assert (moved["rank"], moved["coverage"]) == (2, pytest.approx(1))
     with pytest.warns(interp.InterpWarning, match="covers only|held-out R²"):
         missed = interp.fit(reordered(), rows, "probe-transfer", bank=[probe("b")], **settings)
-    assert missed["coverage"] == pytest.approx(moved["floors"]["left_out"]["coverage"])
+    assert missed["coverage"] == pytest.approx(moved["map_controls"]["left_out"]["coverage"])
     assert len(missed.cautions) == 2
 
 

@@ -91,7 +91,7 @@ def test_the_objective_and_its_gradient_are_those_of_a_plain_hook():
 
 def test_training_learns_a_monotone_dial_whose_reported_gap_is_real():
     model, fitted = memoriser(), dial()
-    response = fitted["test"]["dial"]
+    response = fitted["test"]["fitted"]
     assert response["spearman"] == pytest.approx(1)
     assert response["swing"]["low"] > max(fitted["test"][f"random_{i}"]["swing"]["value"] for i in (1, 2, 3))
     assert fitted["test"]["film"]["swing"]["low"] > 0

@@ -39,8 +39,8 @@ class SignalEditsResult(CircuitsResult):
         text = (
             f"{self._action()}, the signals of {mean} of {count} {settings['unit']}s "
             f"{'lower' if settings['scale'] < 0 else 'raise'} attention more than random signals of the same size do "
-            f"on average: {with_interval(summary['beats_mean'], '.0%')}. {every} beat all {settings['controls']} of "
-            "theirs."
+            f"on average: {with_interval(summary['beats_mean'], '.0%')}. {every} beat every one of their "
+            f"{settings['controls']} random signals."
         )
         names = {"attention": "attention", "answer": _METRICS[trials[0]["metric"]]}
         rows = [
@@ -68,13 +68,14 @@ class SignalEditsResult(CircuitsResult):
             if self.settings["unit"] != "firing":
                 target = f"{SIDE_NAMES[edge['side']]} of {target}"
             one = self.settings["unit"] == "edge"
-            what = f"{edges[0]}: {circuit.node_name(edge['upstream'])}" if one else f"{len(edges)} edges"
+            what = f"edge {edges[0]}: {circuit.node_name(edge['upstream'])}" if one else f"{len(edges)} edges"
             what = f"prompt {trial['prompt']}, {what}" if len(self.prompts) > 1 else what
             cells = [cell for name in ("attention", "answer") for cell in _cells(trial[name])]
             rows.append([[what, f"into {target}"], *cells])
         metrics = " or ".join(sorted({_METRICS[trial["metric"]] for trial in trials}))
         caption = f"The answer is scored by its {metrics}. Random: the mean of {self.settings['controls']} signals."
-        return Table(["signal", "attention", "after", "random", "answer", "after", "random"], rows, caption=caption)
+        columns = [name for what in ("attention", "answer") for name in (f"{what} before", "after", "random")]
+        return Table(["signal", *columns], rows, caption=caption)
 
     def _details(self, prompt: int) -> Details:
         if self.settings["unit"] != "edge":

@@ -45,6 +45,8 @@ class Signals:
     window: Annotated[int, Field(ge=3)] = 32
     corpus_tokens: PositiveInt | None = 32768
     """Stop reading the corpus after this many tokens."""
+    sink: bool = False
+    """Let a window's first token be the source for every signal, and not only for those traced to a first token."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "signals"
@@ -72,7 +74,7 @@ class Signals:
                 records.append({"prompt": index, "edge": edge, "vocabulary": project(model, signal, random)})
         read, cautions = None, []
         if corpus is not None and signals:
-            examples = find_examples(model, signals, windows, self.examples, self.seed)
+            examples = find_examples(model, signals, windows, self.examples, self.sink, self.seed)
             for record, found in zip(records, examples, strict=True):
                 record |= {**vars(found), "description": None, "score": None, "control": None}
             cautions = self._describe(records, signals, examples, explainer, judge)

@@ -59,7 +59,7 @@ def pair_scores(signal: Signal, queries: Tensor, keys: Tensor) -> Float[Tensor, 
 
 
 def find_examples(
-    model: Model, signals: Sequence[Signal], windows: Sequence[Window], count: int, seed: int
+    model: Model, signals: Sequence[Signal], windows: Sequence[Window], count: int, sink: bool, seed: int
 ) -> list[Examples]:
     """A window gives at most one example, so that a sample is not one sentence many times over."""
     windows = list({tuple(window.ids): window for window in reversed(windows) if len(window.ids) > 1}.values())[::-1]
@@ -73,7 +73,7 @@ def find_examples(
             "one half and score the description on the other. Give at least 8, and better a thousand."
         )
     random = np.random.default_rng(seed)
-    found = _search(model, signals, windows, random)
+    found = _search(model, signals, windows, sink, random)
 
     def sample(pairs: np.ndarray, half: np.ndarray) -> Sample:
         def example(index: int, kind: int) -> Example:
@@ -89,7 +89,7 @@ def find_examples(
 
 
 def _search(
-    model: Model, signals: Sequence[Signal], windows: Sequence[Window], random: np.random.Generator
+    model: Model, signals: Sequence[Signal], windows: Sequence[Window], sink: bool, random: np.random.Generator
 ) -> Float[np.ndarray, "signal window best_then_random dest_src_score"]:
     sites = [(f"rot_q.{s.form.layer}.{s.form.head}", f"rot_k.{s.form.layer}.{s.form.kv_head}") for s in signals]
     step = max(_BATCH_TOKENS // max(len(window.ids) for window in windows), 1)
@@ -107,6 +107,8 @@ def _search(
             noise = torch.as_tensor(random.random(real.shape))
             for index, (signal, (query, key)) in enumerate(zip(signals, sites, strict=True)):
                 hidden = ~real | (behind >= signal.form.softmax.visible(width))
+                if not sink and signal.firing.src > 0:  # its activations are outliers, and would win in most windows
+                    hidden[:, :, 0] = True
                 scores = pair_scores(signal, acts[query], acts[key])
                 chosen = torch.stack(
                     [x.masked_fill(hidden, -torch.inf).flatten(1).argmax(1) for x in (scores, noise)], 1

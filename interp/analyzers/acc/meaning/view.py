@@ -51,7 +51,7 @@ class SignalsResult(CircuitsResult):
         edge = circuit.edges[signal["edge"]]
         prompt = f"prompt {signal['prompt']}, " if len(self.prompts) > 1 else ""
         return [
-            f"{prompt}{signal['edge']}: {circuit.node_name(edge['upstream'])}",
+            f"{prompt}edge {signal['edge']}: {circuit.node_name(edge['upstream'])}",
             f"into {SIDE_NAMES[edge['side']]} of {circuit.node_name(edge['downstream'])}",
         ]
 
@@ -91,7 +91,7 @@ class SignalsResult(CircuitsResult):
         rows = [
             [
                 name,
-                [f"{role}: {_listed(signal, role)}" for role in ("signal", "partner")],
+                [f"{role}: {_listed(signal, role)}{_doubt(signal, role)}" for role in ("signal", "partner")],
                 [number(signal["vocabulary"][role]["deviations"][0], ".1f") for role in ("signal", "partner")],
                 number(signal["vocabulary"]["control"], ".1f"),
             ]
@@ -122,6 +122,11 @@ def _facts(signal: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _listed(signal: dict[str, Any], role: str) -> str:
     return " ".join(map(quoted, signal["vocabulary"][role]["tokens"][:_TOKENS]))
+
+
+def _doubt(signal: dict[str, Any], role: str) -> str:
+    vocabulary = signal["vocabulary"]
+    return " (no higher than random)" if vocabulary[role]["deviations"][0] <= vocabulary["control"] else ""
 
 
 def _brief(example: Example) -> str:

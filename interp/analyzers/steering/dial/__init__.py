@@ -2,6 +2,6 @@
 
 from interp.analyzers.steering.dial.analyzer import DIAL
 from interp.analyzers.steering.dial.composition import Composition, compose
-from interp.analyzers.steering.dial.fitted import FittedDial
+from interp.analyzers.steering.dial.fitted import FittedDIAL
 
-__all__ = ["DIAL", "Composition", "FittedDial", "compose"]
+__all__ = ["DIAL", "Composition", "FittedDIAL", "compose"]

@@ -13,7 +13,7 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.analyzers.steering.background import Need, described, joined, read_background
 from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
-from interp.analyzers.steering.dial.fitted import FittedDial
+from interp.analyzers.steering.dial.fitted import FittedDIAL
 from interp.analyzers.steering.dial.pairs import Pair, Preference, read_pairs
 from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_lessons, train
@@ -53,9 +53,9 @@ class DIAL:
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "dial"
-    artifact_type: ClassVar[type] = FittedDial
+    artifact_type: ClassVar[type] = FittedDIAL
 
-    def fit(self, model: Model | None, data: Any) -> FittedDial:
+    def fit(self, model: Model | None, data: Any) -> FittedDIAL:
         model = require_language_model(needed(model, "to train an adapter"))
         modules = module_paths(model, [self.site or f"resid_post.{model.n_layers * 3 // 4}"])
         if len(modules) > 1:
@@ -73,7 +73,7 @@ class DIAL:
         dial = train(
             model, self._start(model, site, training), lessons, self.temperature, self.learning_rate, self.kl_weight
         )
-        adapters: dict[str, Steer] = {"dial": dial}
+        adapters: dict[str, Steer] = {"fitted": dial}
         tensors = {"directions": dial.directions, "gate": dial.gate}
         if self.film_rate is not None:
             blank = FilmSteer(site, gain=torch.zeros(model.d_model), shift=torch.zeros(model.d_model))
@@ -83,7 +83,7 @@ class DIAL:
         evaluation = Evaluation(model, Preference(model, test, site), neutral["test"], [site])
         responses = sweeps(evaluation, adapters, self.temperature, self.seed)
         sample = model.capture(as_fed(short[0].ids), site)[site][0].float()
-        return FittedDial.of(
+        return FittedDIAL.of(
             replace(self, background=described(self.background, neutral)),
             model,
             sites=known_by(site, model),
@@ -115,7 +115,7 @@ def _scale(model: Model, site: str, pairs: Sequence[Pair]) -> float:
 
 
 def _cautions(responses: Mapping[str, Any]) -> list[str]:
-    swing = responses["dial"]["swing"]
+    swing = responses["fitted"]["swing"]
     if swing.low > 0 and swing.value > max(abs(random["swing"].value) for random in random_outcomes(responses)):
         return []
     return [

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from interp.analyzers.steering.dial.edits import DialSteer
-from interp.analyzers.steering.dial.fitted import FittedDial
+from interp.analyzers.steering.dial.fitted import FittedDIAL
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, Model, widened
 from interp.errors import InterpError
@@ -37,7 +37,7 @@ class SummedSteer(Steer):
 class Composition:
     """What `compose` returns: an edit."""
 
-    adapters: tuple[FittedDial, ...]
+    adapters: tuple[FittedDIAL, ...]
     ceiling: float | None
 
     @property
@@ -56,12 +56,12 @@ class Composition:
         return float(torch.stack(openings).sum(0).max())
 
 
-def compose(*adapters: FittedDial, ceiling: float | None = None) -> Composition:
+def compose(*adapters: FittedDIAL, ceiling: float | None = None) -> Composition:
     """`compose(formal.with_control(2), brief.with_control(-1), ceiling=3)` adds adapters that share a site.
 
     If their gates together could pass the `ceiling`, the sum is scaled down by the one factor that prevents it.
     """
-    if not adapters or not all(isinstance(one, FittedDial) and one.adapter == "dial" for one in adapters):
+    if not adapters or not all(isinstance(one, FittedDIAL) and one.adapter == "dial" for one in adapters):
         raise InterpError(
             "Only DIAL adapters have a bound, so only they can be put under a ceiling. Give at least one."
         )

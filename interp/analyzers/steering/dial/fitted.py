@@ -19,7 +19,7 @@ INFINITE = 1e30
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedDial(Steering):
+class FittedDIAL(Steering):
     """`with model.edit(dial.with_control(2)):` steers, by at most `dial.bound` in any coordinate."""
 
     control: Control | tuple[Control, ...] = 1.0

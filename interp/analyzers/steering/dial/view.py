@@ -11,19 +11,19 @@ from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_
 
 def dial_report(dial: Artifact) -> list[Block]:
     responses, edge = dial["test"], EDGE * dial.settings["temperature"]
-    adapters = {name: responses[name] for name in ("dial", "film") if name in responses}
+    adapters = {name: responses[name] for name in ("fitted", "film") if name in responses}
     ends = {
-        f"{steer_name(name)}, c = {point['control']:+g}": point
+        f"{_name(name)}, c = {point['control']:+g}": point
         for name, response in responses.items()
         for point in response["points"]
         if abs(point["control"]) == edge
     }
-    costs = {"unsteered": next(point for point in responses["dial"]["points"] if not point["control"]), **ends}
+    costs = {"unsteered": next(point for point in responses["fitted"]["points"] if not point["control"]), **ends}
     return [
         Note(_summary(dial)),
         _swings(responses, edge),
         Curves(
-            [_curve(steer_name(name), response, edge, name not in adapters) for name, response in responses.items()],
+            [_curve(_name(name), response, edge, name not in adapters) for name, response in responses.items()],
             "control c",
             "change in the gap (nats)",
             "Preference against the control, on held-out pairs",
@@ -34,9 +34,13 @@ def dial_report(dial: Artifact) -> list[Block]:
     ]
 
 
+def _name(key: str) -> str:
+    return {"fitted": "DIAL", "film": "FiLM"}.get(key) or steer_name(key)
+
+
 def _summary(dial: Artifact) -> str:
     pairs, (width, rank) = dial["sizes"], dial["directions"].shape
-    largest = max(point["largest"] for point in dial["test"]["dial"]["points"])
+    largest = max(point["largest"] for point in dial["test"]["fitted"]["points"])
     baseline = f" FiLM has {2 * width:,}, and was given the same steps." if "film" in dial["test"] else ""
     return (
         f"Trained at {dial['site']} on {dial['pairs_used']} of {pairs['train']} pairs, and tested on "
@@ -49,7 +53,7 @@ def _summary(dial: Artifact) -> str:
 def _swings(responses: Mapping[str, Any], edge: float) -> Table:
     rows = [
         [
-            steer_name(name),
+            _name(name),
             with_interval(response["swing"], "+.2f"),
             f"{response['pairs_that_rise']:.0%}",
             number(response["spearman"] if len(response["points"]) > 3 else None),
@@ -77,7 +81,7 @@ def _curve(name: str, response: Mapping[str, Any], edge: float, control: bool) -
 def _sweep(adapters: Mapping[str, Any], bound: float) -> Table:
     rows = [
         [
-            "" if index else steer_name(name),
+            "" if index else _name(name),
             f"{point['control']:g}",
             number(point["gap"]),
             f"{point['preferred']:.0%}",

@@ -12,7 +12,7 @@ from interp.analyzers.adjustable import Adjustable
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.settings import checked
 from interp.analyzers.steering.dial import compose
-from interp.analyzers.steering.dial.fitted import INFINITE, FittedDial
+from interp.analyzers.steering.dial.fitted import INFINITE, FittedDIAL
 from interp.analyzers.steering.generation.meter import Meter
 from interp.analyzers.steering.generation.view import UNSTEERED, GenerationResult
 from interp.analyzers.steering.passages import require_language_model
@@ -79,7 +79,7 @@ class Generate:
 
     def _edits(self, model: Model, steers: list[Any]) -> list[Edit]:
         if self.ceiling is not None:
-            adapters = [one for one in steers if isinstance(one, FittedDial)]
+            adapters = [one for one in steers if isinstance(one, FittedDIAL)]
             steers = [compose(*adapters, ceiling=self.ceiling), *(one for one in steers if one not in adapters)]
         return [edit for one in steers for edit in ([one] if isinstance(one, Edit) else one.edits(model))]
 
