@@ -2,15 +2,26 @@
 
 import difflib
 import sys
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+_PACKAGE = str(Path(__file__).parent)
+
 
 class InterpError(Exception):
     """Something was asked that cannot be answered correctly. The message names the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's own lines, and not ours. `%debug` still has them all."""
+        libraries = (_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+        own = [frame for frame in traceback.extract_tb(self.__traceback__) if not frame.filename.startswith(libraries)]
+        cause = [f"(from {type(self.__cause__).__name__}: {first_line(self.__cause__)})"] if self.__cause__ else []
+        return [*(f"line {frame.lineno}: {frame.line}" for frame in own), f"InterpError: {self}", *cause]
 
 
 class MissingError(InterpError, KeyError):
@@ -25,10 +36,9 @@ class InterpWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue an `InterpWarning` that points at the caller's own line, however deep in interp it arose."""
-    package = str(Path(__file__).parent)
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, InterpWarning, stacklevel=level)
 

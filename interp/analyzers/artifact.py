@@ -13,21 +13,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from interp.analyzers.drawn import DRAWN_SUFFIXES, Drawn
 from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.result import Result
 from interp.analyzers.settings import RECORDED, configure, defaults
 from interp.engine import Edit, Fingerprint, Model
 from interp.errors import InterpError, MissingError, suggest, warn
-from interp.report import Block, Table, html_fragment, html_page, plain_text
-from interp.report.figures import FIGURE_SUFFIXES, figure_file
-from interp.report.page import PAGE_SUFFIXES
-from interp.store import Store, is_store, to_plain, write_whole
+from interp.report import Block, Table
+from interp.store import Store, is_store, to_plain
 from interp.store.artifacts import check_artifact_folder, read_artifact, write_artifact
 from interp.version import versions
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Artifact:
+class Artifact(Drawn):
     """`artifact.metrics` says how well it did; `artifact.save("probe/")` keeps it, and `interp.open` reads it back.
 
     A subclass overrides `findings` to draw itself. With `run(model, prompts)` it is an analyzer, and with
@@ -117,15 +116,9 @@ class Artifact:
 
         As with a result, a name that ends in .html gets its page instead, and .png, .pdf or .svg its first figure.
         """
-        if (suffix := Path(path).suffix.lower()) in FIGURE_SUFFIXES:
-            return self.save_figure(path)
-        if suffix in PAGE_SUFFIXES:
-            return write_whole(path, self.to_html())
+        if Path(path).suffix.lower() in DRAWN_SUFFIXES:
+            return self._save_drawing(path)
         return write_artifact(check_folder(path), self.to_dict(), self.tensors, self.exports())
-
-    def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
-        """One of its report's heat maps or curves, counted from 0, as PNG, PDF or SVG."""
-        return write_whole(path, figure_file(self.findings(), path, index))
 
     def exports(self) -> dict[str, bytes]:
         """More files for its folder, by relative path, for programs other than interp. They are never read back."""
@@ -160,10 +153,6 @@ class Artifact:
         """All but the tensors."""
         return copy.deepcopy({key: getattr(self, key) for key in _recorded()})
 
-    def to_html(self) -> str:
-        """One self-contained page."""
-        return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
-
     def describe(self) -> dict[str, Any]:
         """What a result records of it."""
         digest = hashlib.sha256(json.dumps(self.data, sort_keys=True).encode())
@@ -197,12 +186,6 @@ class Artifact:
             raise MissingError(f"This artifact has no {key!r}.{suggest(str(key), held)} It has: {', '.join(held)}.")
         return held[key]
 
-    def __repr__(self) -> str:
-        return plain_text(self.view())
-
-    def _repr_html_(self) -> str:
-        return html_fragment(self.view())
-
     @cached_property
     def _fingerprint(self) -> Fingerprint:
         return Fingerprint.from_dict(self.fingerprint or {})
@@ -217,7 +200,7 @@ class _Frame(Result):
 
 def check_folder(folder: str | os.PathLike[str]) -> Path:
     """Refuse, before any long work, a place that an artifact could not be saved in."""
-    if (suffix := Path(folder).suffix.lower()) in (*PAGE_SUFFIXES, *FIGURE_SUFFIXES):
+    if (suffix := Path(folder).suffix.lower()) in DRAWN_SUFFIXES:
         raise InterpError(f"An artifact is a folder, and cannot end in {suffix}. For its page, there is --html.")
     if is_store(folder):
         raise InterpError(f"{folder} holds a store of activations. Save the artifact in a folder of its own.")

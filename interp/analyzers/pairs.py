@@ -70,7 +70,7 @@ def make_pairs(
         message = f"Prompt {dropped[0]['index']}: {dropped[0]['reason']}"
         if kept:
             message += (
-                f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=true to leave them out."
+                f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=True to leave them out."
             )
         raise InterpError(message)
     return Pairs(kept, dropped, _doubts(model, [pair.clean for pair in kept if unspaced(pair.clean)]))
@@ -102,7 +102,7 @@ def _pair(
         if getattr(prompt, name) is None:
             raise InterpError(
                 f"{clean} has no `{name}`, which this analysis needs (--{name}, or that column of a file). If the "
-                f"column has another name, give that: --column {name}=NAME."
+                f"column has another name, give that: --column {name}=NAME, or columns={{{name!r}: NAME}} in Python."
             )
     answers = model.answers(clean, sequences=sequences)
     if at is not None:

@@ -68,8 +68,11 @@ def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence
         ]
         for i, (title, p) in enumerate(zip(titles[:_LISTED_PROMPTS], predictions, strict=False))
     ]
-    right = sum(p["answer_rank"] == 1 for p in predictions)
-    caption = f"The answer is the top prediction for {right} of {len(prompts)} prompts. The JSON holds them all."
+    ranks = [p["answer_rank"] for p in predictions if p["answer_given"]]
+    caption = f"The answer is the top prediction for {ranks.count(1)} of {len(ranks)} prompts. " if ranks else ""
+    if len(ranks) < len(prompts):
+        caption += f"For the {len(prompts) - len(ranks)} with no answer, the top prediction is explained. "
+    caption += "The JSON holds them all."
     return Table(["", "prompt", "answer", "probability", "rank", "logit diff"], rows, caption=caption)
 
 

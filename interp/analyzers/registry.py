@@ -67,7 +67,9 @@ def find_analyzer(name: str) -> type[Any]:
     points = {point.value: point for point in entry_points(group=GROUP, name=name)}
     if not points or name in _UNLISTED_RESULTS:
         names = analyzer_names()
-        raise InterpError(f"There is no analyzer {name!r}.{suggest(name, names)} Analyzers: {', '.join(names)}.")
+        several = [known for known in names if name in known.split("-")]
+        hint = f" Did you mean {' or '.join(map(repr, several))}?" if len(several) > 1 else suggest(name, names)
+        raise InterpError(f"There is no analyzer {name!r}.{hint} Analyzers: {', '.join(names)}.")
     if len(points) > 1:
         raise InterpError(f"Several plug-ins are called {name!r} ({', '.join(points)}). Uninstall all but one.")
     (point,) = points.values()

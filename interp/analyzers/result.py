@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from interp.analyzers.drawn import DRAWN_SUFFIXES, Drawn
 from interp.analyzers.registry import find_result_type, name_of
 from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
-from interp.report import Block, Fold, Heading, Note, Table, html_fragment, html_page, plain_text
-from interp.report.figures import FIGURE_SUFFIXES, figure_file
-from interp.report.page import PAGE_SUFFIXES
+from interp.report import Block, Fold, Heading, Note, Table
 from interp.store import results_json, safe_csv, to_plain, write_whole
 from interp.version import versions
 
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Result:
+class Result(Drawn):
     """`result` draws itself in Jupyter; `result["circuits"]` reads a finding; `result.save("out.json")` keeps it.
 
     A subclass adds no fields. It overrides `findings` to draw its data, and `records` to tabulate them.
@@ -83,28 +82,19 @@ class Result:
         return copy.deepcopy(self._flat())
 
     def to_frame(self) -> "pandas.DataFrame":
+        """Its main findings as a table: a row for each patch, edge, component or prompt, as the analyzer has them."""
         import pandas
 
         return pandas.DataFrame(self.records())
 
-    def to_html(self) -> str:
-        """One self-contained page."""
-        return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
-
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write JSON that `interp.open` reads back or, by the name's ending, its page, table or first figure."""
         suffix = Path(path).suffix.lower()
-        if suffix in FIGURE_SUFFIXES:
-            return self.save_figure(path)
-        if suffix not in ("", ".json", ".csv", *PAGE_SUFFIXES):
+        if suffix in DRAWN_SUFFIXES:
+            return self._save_drawing(path)
+        if suffix not in ("", ".json", ".csv"):
             raise InterpError(f"A result is saved as .json, .html, .csv, .png, .pdf or .svg, not {suffix}.")
-        if suffix == ".csv":
-            return write_whole(path, safe_csv(self.records()))
-        return write_whole(path, self.to_html() if suffix in PAGE_SUFFIXES else results_json([self._flat()]))
-
-    def save_figure(self, path: str | os.PathLike[str], index: int = 0) -> Path:
-        """`result.save_figure("heads.pdf")` writes one of its heat maps or curves as PNG, PDF or SVG."""
-        return write_whole(path, figure_file(self.findings(), path, index))
+        return write_whole(path, safe_csv(self.records()) if suffix == ".csv" else results_json([self._flat()]))
 
     def describe(self) -> dict[str, Any]:
         """What another result records when this one is among its settings."""
@@ -142,16 +132,17 @@ class Result:
             Fold("Settings and provenance", [Table(["name", "value"], provenance)]),
         ]
 
+    def keys(self) -> list[str]:
+        """What `result[...]` takes."""
+        return list(self._flat())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._flat()
+
     def __getitem__(self, key: str) -> Any:
         if key not in (flat := self._flat()):
             raise MissingError(f"This result has no {key!r}.{suggest(str(key), flat)} It has: {', '.join(flat)}.")
         return flat[key]
-
-    def __repr__(self) -> str:
-        return plain_text(self.view())
-
-    def _repr_html_(self) -> str:
-        return html_fragment(self.view())
 
     def _flat(self) -> dict[str, Any]:
         return {**{key: getattr(self, key) for key in _provenance()}, **self.data}

@@ -1,7 +1,7 @@
 """`interp.fit`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from interp.analyzers.artifact import Artifact
@@ -9,7 +9,7 @@ from interp.analyzers.data import Data
 from interp.analyzers.protocol import Fitter
 from interp.analyzers.registry import find_analyzer, name_of
 from interp.analyzers.settings import configure
-from interp.engine import load
+from interp.engine import Model, load
 from interp.errors import InterpError
 
 
@@ -21,6 +21,8 @@ def fit(
     `data` is a file, a table or a store of activations, for which `model` may be None.
     `columns={"text": "sentence"}` says which column is which. Further keywords are the analyzer's settings.
     """
+    if isinstance(data, Model) or not (isinstance(analyzer, str) or is_dataclass(analyzer) or hasattr(analyzer, "fit")):
+        raise InterpError("The order is interp.fit(model, data, analyzer), with an analyzer such as 'probe'.")
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
     name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     configured = configure(check_fitter(chosen, name), name, settings)

@@ -7,13 +7,14 @@ from typing import Any
 
 from interp.analyzers import Analyzer, Result
 from interp.analyzers.artifact import Artifact
-from interp.analyzers.registry import find_analyzer, name_of
+from interp.analyzers.registry import analyzer_names, find_analyzer, name_of
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
+from interp.engine.prompts import names_a_file
 from interp.errors import InterpError, warn
 from interp.inputs.folders import SUFFIXES
-from interp.inputs.prompt_files import names_a_file, read_prompts, with_spaces
+from interp.inputs.prompt_files import read_prompts, with_spaces
 from interp.inputs.tasks import TASKS, find_task
 from interp.interop.ray_pool import check_workers, spreading
 
@@ -61,13 +62,27 @@ def trace(
 
     `model` is anything that `load` takes. `score` is set on every prompt, and `workers` spreads the prompts over a
     local Ray or the cluster at the address `ray`. Further keywords are the analyzer's settings.
+
+    To start with: "acc", "lens", "attribution", "activation-patching", "path-patching", "eap" and "faithfulness".
+    `interp list`, in a terminal, shows all the analyzers with their settings.
     """
+    if isinstance(prompts, Model) or (isinstance(prompts, str) and prompts in analyzer_names()):
+        raise InterpError(
+            "The order is interp.trace(model, prompts, analyzer). To trace a word that is also an analyzer's name, "
+            "give it as an `interp.Prompt`."
+        )
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
     name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     check_traces(chosen, name)
     for key, value in {"score": score, "workers": workers, "ray": ray}.items():
         if value is not None and key in defaults(chosen):
             raise InterpError(f"`{key}` is an argument of `trace` and a setting of {name}. Set it on the analyzer.")
+    for key in sorted(settings.keys() & {"answer", "contrast", "corrupt", "spans"} - defaults(chosen).keys()):
+        raise InterpError(f"`{key}` belongs to a prompt: give `trace` an interp.Prompt(text, {key}=...).")
+    for key in sorted(settings.keys() & {"columns", "add_spaces"} - defaults(chosen).keys()):
+        raise InterpError(
+            f"`{key}` says how to read a file or a table: give `trace` interp.prompts(source, {key}=...)."
+        )
     check_workers(workers, ray)
     configured = configure(chosen, name, settings)
 

@@ -54,7 +54,7 @@ def generate(
     """Continue a prompt with fitted steers and probes, beside the unsteered text."""
     from interp.analyzers.settings import configure
     from interp.analyzers.steering.generation.analyzer import Generate, check_generates
-    from interp.inputs.prompt_files import names_a_file
+    from interp.engine.prompts import names_a_file
 
     if (text is None) == (prompts is None):
         raise InterpError('Give one prompt, as in: interp generate "Once upon a time"; or --prompts FILE.')

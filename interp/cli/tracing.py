@@ -75,7 +75,8 @@ def trace(
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
     from interp.api.tracing import check_traces, run_analyzer
-    from interp.inputs.prompt_files import names_a_file, with_spaces
+    from interp.engine.prompts import names_a_file
+    from interp.inputs.prompt_files import with_spaces
     from interp.interop.ray_pool import spreading
 
     if [text, prompts, task].count(None) != 2:

@@ -15,6 +15,8 @@ from interp.engine.positions import At, checked_at
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
+_HEADS = "To ablate some heads, write Ablate('z.7', heads=[4, 5])."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Edit(ABC):
@@ -25,6 +27,7 @@ class Edit(ABC):
     """
 
     site: str | Site
+    """A name, a pattern such as `resid_post.*`, or a list of these."""
     _: KW_ONLY
     at: At | None = None
     """Positions or spans. Negative ones count from the end of the prompt, also while generating."""
@@ -120,7 +123,7 @@ class Ablate(Edit):
             return
         direction = _numbers(self, "direction")
         if direction.ndim not in (1, 2) or not direction.any():
-            raise InterpError("The `direction` of Ablate is a non-zero vector [d], or several as [k, d].")
+            raise InterpError(f"The `direction` of Ablate is a non-zero vector [d], or several as [k, d]. {_HEADS}")
         object.__setattr__(self, "direction", direction)
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
@@ -129,7 +132,7 @@ class Ablate(Edit):
         if self.direction.shape[-1] != value.shape[-1] or site.kind in MAPS:
             raise InterpError(
                 f"A direction of width {self.direction.shape[-1]} does not fit '{site}', "
-                f"whose last axis is {'its keys' if site.kind in MAPS else value.shape[-1]}."
+                f"whose last axis is {'its keys' if site.kind in MAPS else value.shape[-1]}. {_HEADS}"
             )
         exact = torch.promote_types(value.dtype, torch.float32)
         directions = torch.atleast_2d(self.direction).to(value.device, exact)

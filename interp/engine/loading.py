@@ -22,6 +22,7 @@ _DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
 }
+_OPEN = "What interp has saved is read by `interp.open`."
 _HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only")
 
 
@@ -103,9 +104,9 @@ def _pin(name: str, revision: str | None, hub: dict[str, Any], must_be_folder: b
     from huggingface_hub.errors import HfHubHTTPError
 
     if Path(name).is_file():
-        raise InterpError(f"{name} is a file. Give the folder that holds the model's config.json.")
+        raise InterpError(f"{name} is a file. Give the folder that holds the model's config.json. {_OPEN}")
     if Path(name).is_dir() and not any(Path(name).rglob("*config.json")):
-        raise InterpError(f"The folder {name} holds no config.json; save a model there with `save_pretrained`.")
+        raise InterpError(f"The folder {name} holds no config.json; save a model there with `save_pretrained`. {_OPEN}")
     if not Path(name).exists() and (must_be_folder or name.startswith((".", "/"))):
         raise InterpError(f"There is no folder {name}.")
     if Path(name).exists():

@@ -28,7 +28,7 @@ from interp.engine.naming import SiteNames
 from interp.engine.pooling import Pool, own_pooling, settle
 from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
-from interp.engine.prompts import Prompt, as_prompts
+from interp.engine.prompts import Prompt, as_prompts, names_a_file
 from interp.engine.recording import Wish
 from interp.engine.running import find_device
 from interp.engine.sampling import Sampler
@@ -156,6 +156,8 @@ class Model:
 
     def predict(self, inputs: Any) -> list[Prediction]:
         """The likeliest next tokens of each prompt, and the scores of its answer and contrast."""
+        if names_a_file(inputs):
+            raise InterpError(f"{inputs!r} would be continued as text. To read it, use interp.prompts({inputs!r}).")
         prompts = self.tokenize(inputs)
         answers = [self.answers(prompt, sequences=True) for prompt in prompts]
         logits = self.capture(prompts, "logits", at=-1)["logits"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from interp.engine.sites import NUMBERED, UNNUMBERED, Site, aliases, unalias
@@ -67,6 +68,8 @@ def _module_sites(anatomy: "Anatomy", pattern: str) -> list[Site]:
         return [Site("module", path=path) for path in paths]
     if pattern in dict(anatomy.given.named_modules()) and pattern:
         raise InterpError(f"{pattern!r} lies outside {type(anatomy.module).__name__}, the part that interp runs.")
+    if anatomy.blocks and (advice := _site_advice(anatomy, pattern)):
+        raise InterpError(f"{pattern!r} is neither a site nor a module of this model. {advice}")
     known = [path for paths in anatomy.paths() for path in paths]
     if anatomy.blocks:
         known += [*map(str, anatomy.all_sites()), *aliases(next(iter(re.findall(r"\d+", pattern)), "0"))]
@@ -74,3 +77,14 @@ def _module_sites(anatomy: "Anatomy", pattern: str) -> list[Site]:
         f"{pattern!r} is neither a site nor a module of this model.{suggest(pattern, known)} "
         "`model.sites` lists the sites, and `model.module` shows the modules."
     )
+
+
+def _site_advice(anatomy: "Anatomy", name: str) -> str | None:
+    """For names whose nearest spelling is a site that means something else."""
+    if head := re.fullmatch(r"(?:head )?(\d+)\.(\d+)|L(\d+)\.?H(\d+)", name, re.IGNORECASE):
+        return f"That head's output is 'z.{'.'.join(filter(None, head.groups()))}'."
+    kinds = [kind for kind in NUMBERED if kind not in anatomy.refused]
+    close = [kind for kind in kinds if kind.startswith(f"{name}_")] or get_close_matches(name, kinds, 1, 0.8)
+    if close and name.isidentifier():
+        return f"Did you mean {' or '.join(map(repr, close))}? With a layer, that is '{close[-1]}.0'."
+    return None

@@ -21,7 +21,7 @@ _TEN_TIMES = 2.3
 """In logits."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Prediction:
     """The next token. The scores are None where the prompt has no answer, or no contrast."""
 
@@ -36,6 +36,18 @@ class Prediction:
     logit_diff: float | None
     """Mean answer minus mean contrast. For sequences, their log-probabilities."""
     cautions: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        top = ", ".join(
+            f"{token!r} {prob:.1%}" for token, prob in zip(self.top_tokens[:3], self.top_probs, strict=False)
+        )
+        scores = {name: getattr(self, name) for name in ("answer_prob", "answer_rank", "logit_diff")}
+        shown = (
+            f"{name}={value if isinstance(value, int) else f'{value:.3g}'}"
+            for name, value in scores.items()
+            if value is not None
+        )
+        return f"Prediction({', '.join([top, *shown])})"
 
 
 def summarise(

@@ -72,6 +72,16 @@ def as_prompts(inputs: Any, pad_id: int | None = None) -> list[Prompt]:
     return [_one(item) for item in items]
 
 
+def names_a_file(text: object) -> bool:
+    """Whether what was given as a prompt is surely meant as a file of prompts, existing or not."""
+    if not isinstance(text, str):
+        return False
+    name = text.lower().removesuffix(".gz")
+    if name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")) and len(text.split()) == 1:
+        return True
+    return name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".json", ".txt")) and os.path.isfile(text)
+
+
 def checked_chat(arguments: Any) -> dict[str, Any]:
     if not isinstance(arguments, Mapping | None):
         raise InterpError(

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
-from interp.errors import InterpError, located
+from interp.errors import InterpError, located, warn
 from interp.inputs.fact_files import holds_facts, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
 from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Row
+from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Row, column_key
 
 
 def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[Prompt]:
@@ -25,7 +25,9 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
             return [*read_facts(source, rename)]
         if kind := _media_column(source, rename):
             return _media_prompts(source, kind, rename)
-    return [_prompt(row) for row in read_records(source, PROMPT_COLUMNS, columns=rename)]
+    rows = list(read_records(source, PROMPT_COLUMNS, columns=rename))
+    _warn_of_unread(rows)
+    return list(map(_prompt, rows))
 
 
 def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
@@ -62,14 +64,21 @@ def with_spaces(prompt: Prompt) -> Prompt:
     return replace(prompt, answer=spaced(prompt.answer), contrast=spaced(prompt.contrast))
 
 
-def names_a_file(text: object) -> bool:
-    """Whether what was given as a prompt is surely meant as a file of prompts, existing or not."""
-    if not isinstance(text, str):
-        return False
-    name = text.lower().removesuffix(".gz")
-    if name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")) and len(text.split()) == 1:
-        return True
-    return name.endswith((".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".json", ".txt")) and os.path.isfile(text)
+def _warn_of_unread(rows: list[Row]) -> None:
+    """Of columns such as `Wrong verb`, whose names suggest a field that no row has."""
+    filled = {name for row in rows for name in row.values}
+    guesses: dict[str, str] = {}
+    for theirs in dict.fromkeys(name for row in rows for name in row.others):
+        words = set(column_key(theirs).split("_"))
+        meant = [name for name in ("contrast", "corrupt", "answer") if words & {name, *PROMPT_COLUMNS[name]}]
+        if meant and meant[:2] != ["corrupt", "answer"] and meant[0] not in filled:  # a `corrupt_answer` is no prompt
+            guesses.setdefault(meant[0], theirs)
+    if guesses:
+        flags = " ".join(f"--column {name}={theirs!r}" for name, theirs in guesses.items())
+        warn(
+            f"These prompts have no {' and no '.join(guesses)}. To use columns that were passed over, give "
+            f"columns={guesses!r}, or on the command line {flags}."
+        )
 
 
 def _prompt(row: Row) -> Prompt:

@@ -18,11 +18,14 @@ USUAL_NAMES: Columns = {
     "audio": ("file_name", "filename", "file", "path", "audio_path"),
 }
 """What the column that a model reads is called in a corpus, for each modality."""
-ANSWER_COLUMNS: Columns = {"answer": ("answers", "correct", "target"), "contrast": ("contrasts", "incorrect", "wrong")}
+ANSWER_COLUMNS: Columns = {
+    "answer": ("answers", "correct", "target", "correct_answer"),
+    "contrast": ("contrasts", "incorrect", "wrong", "incorrect_answer", "wrong_answer"),
+}
 PROMPT_COLUMNS: Columns = {
-    "text": (*USUAL_NAMES["text"], "clean"),
+    "text": (*USUAL_NAMES["text"], "clean", "clean_prompt", "clean_text"),
     **ANSWER_COLUMNS,
-    "corrupt": ("corrupted",),
+    "corrupt": ("corrupted", "corrupt_prompt", "corrupted_prompt", "corrupt_text", "corrupted_text"),
     "spans": (),
     "corrupt_spans": (),
 }

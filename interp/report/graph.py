@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from interp.report.text import printable
 
@@ -33,6 +33,14 @@ class GraphEdge:
     """An index into the graph's `legend`."""
     tooltip: str = ""
 
+    @property
+    def width(self) -> float:
+        return round(0.8 + 3.2 * self.strength, 2)
+
+    @property
+    def opacity(self) -> float:
+        return round(0.22 + 0.65 * self.strength, 2)
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -51,6 +59,15 @@ class Layout:
     width: float
     height: float
 
+    def curve(self, edge: GraphEdge) -> list[tuple[float, float]]:
+        """The four points of a cubic Bézier curve, from the top of the source to the bottom of the target."""
+        a, b, half = self.chips[edge.source], self.chips[edge.target], _CHIP_HEIGHT / 2
+        middle = [(a.x, (a.y + b.y) / 2), (b.x, (a.y + b.y) / 2)]
+        if abs(a.x - b.x) < 30 and a.y - b.y > 70:  # behind the nodes stacked between, they would read as a chain
+            bow = min(34 + (a.y - b.y) / 12, 80)
+            middle = [(a.x - bow, a.y - 20), (b.x - bow, b.y + 20)]
+        return [(round(x, 1), round(y, 1)) for x, y in ((a.x, a.y - half), *middle, (b.x, b.y + half))]
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -66,6 +83,16 @@ class Graph:
 
     def terminal(self) -> None:
         return None
+
+    @property
+    def inches(self) -> tuple[float, float]:
+        layout = self.layout()
+        return max(layout.width, 400) / 96, layout.height / 96 + 0.6
+
+    def draw(self, figure: Any) -> None:
+        from interp.report.graph_figure import draw_graph
+
+        draw_graph(self, figure)
 
     def layout(self) -> Layout:
         """Nodes of one token and level share a cell. Empty levels are dropped, and long empty stretches cut."""

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from interp.report.blocks import Block, Fold
 from interp.report.explorer import Explorer
+from interp.report.figures import svg_url
 from interp.report.graph import Graph
 from interp.report.text import number, printable
 
@@ -26,7 +27,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(text=printable, number=number)
+    environment.filters.update(text=printable, number=number, graph_url=lambda graph: svg_url(svg_file(graph).encode()))
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 
@@ -39,14 +40,15 @@ def explorer_script() -> str:
 
 
 def html_fragment(blocks: Sequence[Block]) -> str:
-    """For a notebook cell. Its styles and its script reach only inside it."""
-    return _environment().get_template("fragment.html").render(blocks=blocks, script=_script(blocks))
+    """For a notebook cell. Its styles and its script reach only inside it, but to let the explorer's panel stick."""
+    return _environment().get_template("fragment.html").render(blocks=blocks, script=_script(blocks), in_notebook=True)
 
 
 def html_page(title: str, blocks: Sequence[Block]) -> str:
     script = _script(blocks)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _environment().get_template("page.html").render(title=title, blocks=blocks, script=script, digest=digest)
+    page = _environment().get_template("page.html")
+    return page.render(title=title, blocks=blocks, script=script, digest=digest, in_notebook=False)
 
 
 def svg_file(graph: Graph) -> str:

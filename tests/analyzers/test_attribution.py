@@ -76,3 +76,8 @@ def test_without_a_contrast_the_control_spans_the_parts_of_the_other_tokens():
     varying = parts.std(0) > 1e-6
     inside = (parts >= np.array(control["low"]) - 1e-6) & (parts <= np.array(control["high"]) + 1e-6)
     assert inside[:, varying].mean() == pytest.approx(0.95, abs=0.02)
+
+
+def test_logits_are_not_averaged_with_logit_differences():
+    with pytest.raises(interp.InterpError, match="1 of 2 prompts have no contrast, the first being prompt 1"):
+        interp.trace(tiny_model("gpt2"), [interp.Prompt(ROWS[0], 3, 4), interp.Prompt(ROWS[1], 3)], "attribution")

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -109,3 +110,15 @@ def test_pictures_keep_their_classes_and_counterparts(tmp_path):
     assert interp.prompts(tmp_path / "pairs.csv") == [
         Prompt(tmp_path / "cat.png", "tabby", "pug", tmp_path / "dog.png")
     ]
+
+
+def test_columns_that_suggest_a_missing_field_are_pointed_out_with_the_remedy():
+    row = {"Sentence": "The keys", "Corrupted sentence": "The key", "Correct verb": " are", "Wrong verb": " is"}
+    remedy = {"corrupt": "Corrupted sentence", "answer": "Correct verb", "contrast": "Wrong verb"}
+    with pytest.warns(interp.InterpWarning, match=re.escape(f"columns={remedy}")):
+        assert interp.prompts([row]) == [Prompt("The keys")]
+    compounds = dict(
+        zip(("clean_prompt", "corrupted_prompt", "correct_answer", "wrong_answer"), row.values(), strict=True)
+    )
+    expected = [Prompt("The keys", " are", " is", "The key")]
+    assert interp.prompts([row], columns=remedy) == interp.prompts([compounds | {"answer length": 1}]) == expected

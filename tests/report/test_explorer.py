@@ -1,3 +1,4 @@
+from base64 import b64decode
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import combinations
@@ -199,9 +200,11 @@ def test_without_scripts_the_same_picture_stays(visit):
     still = visit("<!DOCTYPE html><body>")
     still.evaluate("html => document.body.innerHTML = html", circuit._repr_html_())
     assert still.locator(".controls").count() == 0
-    assert sorted(still.locator("path title").all_text_contents()) == sorted(
-        live.locator("path title").all_text_contents()
-    )
+    assert still.locator("svg").count() == 0  # which JupyterLab would strip, and leave its text
+    assert still.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    image = ElementTree.fromstring(b64decode(still.locator("img").get_attribute("src").partition(",")[2]))
+    edges = [title.text for title in image.iterfind(".//{*}path/{*}title")]
+    assert sorted(edges) == sorted(live.locator("path title").all_text_contents())
 
 
 @pytest.mark.parametrize("where", ["page", "notebook"])

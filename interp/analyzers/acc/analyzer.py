@@ -201,6 +201,17 @@ class ACC:
         means = {"attention": attention.mean(), "after": after.mean()}
         return {**means, "control": estimate_mean(control, seed=self.seed), "sides": len(rows)}
 
+    def _nearest_miss(self, tracer: Tracer) -> str:
+        heads = [node for node in tracer.attention if tracer.could_fire(node)]
+        if not heads:
+            return ""
+        node = max(heads, key=lambda node: tracer.attention[node] or 0.0)
+        return (
+            f" The strongest, {node.layer}.{node.head}, has {tracer.attention[node]:.2f} where "
+            f"{tracer.threshold_at(node):.2f} is needed. Lower `threshold{'_scale' * (self.threshold is None)}` to "
+            "trace weaker attention; by default, short prompts need the most."
+        )
+
     def _notes(self, seeds: Seeds, seeding: str, answers: Answers, tracer: Tracer) -> list[str]:
         notes = []
         kinds = {node.kind for node in tracer.attention}
@@ -220,7 +231,7 @@ class ACC:
         elif not tracer.firings:
             notes.append(
                 "There is nothing to expand: every head among the seeds is in layer 0, at the first token, or attends "
-                "with less than the threshold."
+                f"with less than the threshold.{self._nearest_miss(tracer)}"
             )
         if seeds.exhausted:
             notes.append(f"Removing every helpful component undoes less than tau={self.tau} of the answer's gain.")

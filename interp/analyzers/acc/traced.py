@@ -13,6 +13,7 @@ from interp.analyzers.acc.circuit import SIDE_NAMES, component_name
 from interp.analyzers.acc.drawing import explorer, network
 from interp.errors import InterpError
 from interp.report import html_fragment, html_page, printable, svg_file, token_at
+from interp.report.figures import figure_file
 from interp.store import write_whole
 
 if TYPE_CHECKING:
@@ -107,10 +108,11 @@ class TracedCircuit:
         return html_page(self.title, [explorer([self])])
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """By the name's ending: `.svg`, `.graphml` or `.html`."""
-        writers: dict[str, Any] = {".svg": self.to_svg, ".graphml": self.to_graphml, ".html": self.to_html}
+        """By the name's ending: `.svg`, `.pdf`, `.png`, `.graphml` or `.html`."""
+        writers: dict[str, Any] = dict.fromkeys((".pdf", ".png"), lambda: figure_file([network(self).still()], path))
+        writers |= {".svg": self.to_svg, ".graphml": self.to_graphml, ".html": self.to_html}
         if (suffix := Path(path).suffix.lower()) not in writers:
-            raise InterpError(f"A circuit is saved as .svg, .graphml or .html, not as {os.fspath(path)!r}.")
+            raise InterpError(f"A circuit is saved as .svg, .pdf, .png, .graphml or .html, not as {os.fspath(path)!r}.")
         return write_whole(path, writers[suffix]())
 
     def describe(self) -> dict[str, Any]:

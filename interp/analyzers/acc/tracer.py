@@ -65,16 +65,22 @@ class Tracer:
         if (node := edge.upstream) in self.attention:
             return
         weight = self.attention[node] = self.stream.attention(node)
-        if node.head is not None and node.layer > 0 and node.dest > 0 and (weight or 0.0) >= self._threshold(node):
+        if self.could_fire(node) and (weight or 0.0) >= self.threshold_at(node):
+            assert node.head is not None
             self.waiting[node.layer, node.head].append(node)
 
-    def _threshold(self, node: Node) -> float:
+    @staticmethod
+    def could_fire(node: Node) -> bool:
+        """A head of layer 0 has nothing upstream, and the first token nothing else to attend to."""
+        return node.head is not None and node.layer > 0 and node.dest > 0
+
+    def threshold_at(self, node: Node) -> float:
         return self.threshold(node.dest, self.stream.layers[node.layer].softmax(0).visible(node.dest + 1))
 
     def _explain(self, reader: Reader, node: Node) -> None:
         scores = reader.keys[: node.dest + 1] @ reader.queries[node.dest]
         self._check_scores(reader, scores, node)
-        threshold, gradient = self._threshold(node), path_gradient(scores, node.src, self.rule, reader.softmax)
+        threshold, gradient = self.threshold_at(node), path_gradient(scores, node.src, self.rule, reader.softmax)
         outcomes = []
         for side in (DestSide(reader, node.dest), SourceSide(reader, node.dest, node.src)):
             ranking = side.ranking(gradient)

@@ -29,8 +29,8 @@ class CircuitsResult(Result):
         return traced(self["circuits"][prompt], self.prompts[prompt]["tokens"], f"{prompt}: ", self._details(prompt))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Also as `.svg` or `.graphml`, if it has one circuit."""
-        if Path(path).suffix.lower() not in (".svg", ".graphml", ".png", ".pdf"):  # the circuit refuses the last two
+        """Also as a picture of its circuit or as `.graphml`, if it has one circuit."""
+        if Path(path).suffix.lower() not in (".svg", ".graphml", ".png", ".pdf"):
             return super().save(path)
         if (count := len(self["circuits"])) > 1:
             raise InterpError(f"This result has {count} circuits. Choose one: result.circuit(0).save({str(path)!r}).")

@@ -40,6 +40,12 @@ class Attribution:
     def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> AttributionResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
+        if 0 < len(bare := [index for index, one in enumerate(answers) if not one.contrast]) < len(answers):
+            raise InterpError(
+                f"{len(bare)} of {len(answers)} prompts have no contrast, the first being prompt {bare[0]}, "
+                f"{tokenized[bare[0]]}. Their logits could not be averaged with the others' logit differences. Fill "
+                "the contrasts in, or trace those prompts apart."
+            )
         unembedding, cases = model.weights.unembedding(), zip(tokenized, answers, strict=True)
         chunks = iter(lambda: list(islice(cases, _PROMPTS_AT_ONCE)), [])
         found = []

@@ -24,9 +24,7 @@ class AttributionResult(Result):
 
     def findings(self) -> list[Block]:
         predictions, several = self["predictions"], len(self.prompts) > 1
-        contrasted = sum(bool(prediction["contrast"]) for prediction in predictions)
-        against = "the contrast's" if contrasted else "the vocabulary's mean"
-        against += " (or, without one, the vocabulary's mean)" if 0 < contrasted < len(predictions) else ""
+        against = "the contrast's" if predictions[0]["contrast"] else "the vocabulary's mean"
         total = number(float(np.mean(self["totals"])), "+.2f") + (" on average" if several else "")
         if several:
             intro: list[Block] = [list_predictions(self.prompts, predictions)]

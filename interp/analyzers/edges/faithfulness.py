@@ -34,6 +34,8 @@ class Faithfulness:
     """Heads (`"9.9"`, `(9, 9)`, `"5.5@S2"`), edges, or a result of eap, acc or a sweep over heads, or its path."""
     size: PositiveInt | None = None
     """Score only this many of a result's largest edges or heads. By default a ranking gets curves, CPR and CMD."""
+    knockout: bool = False
+    """Ablate the circuit and keep the rest, to ask whether the behaviour needs it."""
     metric: Metric = "logit_diff"
     replacement: Replacement = "corrupt"
     controls: Annotated[int, Field(ge=2)] | None = None
@@ -45,7 +47,10 @@ class Faithfulness:
     result_type: ClassVar[type] = FaithfulnessResult
 
     def __post_init__(self) -> None:
-        if read_candidate(self.circuit).source is None and self.size is not None:
+        candidate = read_candidate(self.circuit)
+        if self.knockout and candidate.importance is not None and self.size is None:
+            raise InterpError("faithfulness.knockout of a ranking needs a `size`: how many of its largest to ablate.")
+        if candidate.source is None and self.size is not None:
             raise InterpError("faithfulness.size picks from a result, not from a list.")
         if isinstance(self.circuit, Mapping) and "analyzer" in self.circuit:  # recorded briefly, as a Result is
             object.__setattr__(self, "circuit", Result.from_dict(self.circuit))
@@ -55,7 +60,7 @@ class Faithfulness:
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FaithfulnessResult:
         candidate = read_candidate(self.circuit)
         trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places)
-        roster, random = Roster(trials, candidate), np.random.default_rng(self.seed)
+        roster, random = Roster(trials, candidate, self.knockout), np.random.default_rng(self.seed)
         whole_ranking = candidate.importance is not None and self.size is None
         findings = self._curves(roster, random) if whole_ranking else self._single(roster, random)
 

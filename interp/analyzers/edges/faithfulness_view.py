@@ -26,7 +26,7 @@ class FaithfulnessResult(Result):
     def findings(self) -> list[Block]:
         unit, metric = self["unit"], metric_label(self.settings["metric"])
         summary = (
-            f"Every {unit} outside the circuit is {replacement_label(self)}"
+            f"Every {unit} {'in' if self.settings['knockout'] else 'outside'} the circuit is {replacement_label(self)}"
             f"{'; MLPs are left alone' if unit == 'head' else ''}. On {len(self.prompts)} prompt(s) the mean {metric} "
             f"is {number(self['full'], '+.3g')} for the whole model and {number(self['empty'], '+.3g')} with no {unit}."
         )
@@ -38,14 +38,21 @@ class FaithfulnessResult(Result):
         return [Note(summary), *shown, *show_dropped(self["dropped"])]
 
     def _single(self, metric: str) -> list[Block]:
-        control, members = self["control"], self["members"]
+        control, members, knockout = self["control"], self["members"], self.settings["knockout"]
+        names = [
+            f"{'without ' * knockout}{name}" for name in ("the circuit", f"{len(control['values'])} random circuits")
+        ]
         rows = [
             [name, number(row["value"], "+.3g"), with_interval(row["faithfulness"]), with_interval(row["ratio"])]
-            for name, row in (("circuit", self.data), (f"{len(control['values'])} random", control))
+            for name, row in zip(names, (self.data, control), strict=True)
         ]
         title = f"{self['size']:,} of {self['total']:,} {self['unit']}s"
-        title += f" ({self['kept']:,} on a route to the logits)" if self["kept"] != self["size"] else ""
+        title += (
+            f" ({self['kept']:,} on a route to the logits)" if self["kept"] != self["size"] and not knockout else ""
+        )
         caption = f"Faithfulness is (circuit - empty) / (model - empty); the ratio is circuit / model. {_INTERVALS}"
+        if knockout:
+            caption = f"What is left of the behaviour, so the lower, the more it needs the circuit. {caption}"
         listed = ", ".join(members[:_LISTED_MEMBERS]) + (", ..." if len(members) > _LISTED_MEMBERS else "")
         return [Table(["", metric, "faithfulness", "ratio"], rows, title, caption), Fold("The circuit", [Note(listed)])]
 

@@ -65,6 +65,8 @@ class KeepHeads(Edit):
 
     kept: tuple[Head, ...]
     donors: Donors
+    inverted: bool = False
+    """Replace just these instead."""
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         self.donors.check(feed, self.tokens)
@@ -75,6 +77,7 @@ class KeepHeads(Edit):
                 continue
             for row, positions in enumerate(feed.locate(head.at)):
                 keep[row, :, head.head] = torch.isin(feed.positions[row], torch.tensor(positions))
+        keep ^= self.inverted
         replacement = self.donors.at(str(site), feed.rows[:, None], feed.positions, value)
         return torch.where(keep[..., None].to(value.device), value, replacement)
 

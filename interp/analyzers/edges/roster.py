@@ -21,7 +21,8 @@ class Roster:
 
     FULL, EMPTY = 0, 1
 
-    def __init__(self, trials: Trials, candidate: Candidate) -> None:
+    def __init__(self, trials: Trials, candidate: Candidate, knockout: bool) -> None:
+        self._knockout = knockout
         self._trials, self._graph, self._candidate = trials, trials.graph, candidate
         self._edges = candidate.unit == "edge"
         shape = self._graph.exists.shape if self._edges else (self._graph.n_layers, self._graph.n_heads)
@@ -40,7 +41,7 @@ class Roster:
         self._kept: list[int] = []
         self._values = np.empty(0)
         for parts in (np.arange(self.total), np.arange(0)):
-            self._enter(parts, [])
+            self._enter(parts, [], knockout=False)
 
     def ranking(self, signed: bool) -> Parts:
         """Every part, the most important or the largest first. Unscored heads come last."""
@@ -69,7 +70,7 @@ class Roster:
 
     def enter(self, parts: Parts) -> int:
         """The i-th head is kept where the candidate's i-th is, so random circuits match it in positions too."""
-        return self._enter(parts, self._candidate.heads)
+        return self._enter(parts, self._candidate.heads, self._knockout)
 
     def run(self, label: str) -> None:
         self._values = np.vstack(self._trials.measure(self._ablations[self.EMPTY :], label))
@@ -82,15 +83,19 @@ class Roster:
         """How many parts are left once edges on no route to the logits are dropped; for several, their mean."""
         return self._kept[entries] if isinstance(entries, int) else float(np.array(self._kept)[entries].mean())
 
-    def _enter(self, parts: Parts, placed: list[Head]) -> int:
+    def _enter(self, parts: Parts, placed: list[Head], knockout: bool) -> int:
         key: Hashable
         if self._edges:
             edges = self._graph.select(torch.as_tensor(parts))
-            edges = edges if self._candidate.importance is None else self._graph.pruned(edges)
+            if knockout:
+                edges = self._graph.exists & ~edges
+            elif self._candidate.importance is not None:
+                edges = self._graph.pruned(edges)
             key, kept, ablation = edges.numpy().tobytes(), int(edges.sum()), self._trials.keeping_edges(edges)
         else:
             heads = self._heads(parts, placed)
-            key, kept, ablation = frozenset(heads), len(heads), self._trials.keeping_heads(heads)
+            key, kept = (knockout, frozenset(heads)), self.total - len(heads) if knockout else len(heads)
+            ablation = self._trials.keeping_heads(heads, inverted=knockout)
         if key not in self._entries:
             self._entries[key] = len(self._ablations)
             self._ablations.append(ablation)

@@ -117,8 +117,8 @@ class Trials:
         mask = (~kept & self.graph.heard(kept)).float()
         return lambda donors: Router(self.model, self.graph, self.layers, mask, donors).edits()
 
-    def keeping_heads(self, kept: Sequence[Head]) -> Ablation:
-        return lambda donors: [KeepHeads("z.*", tuple(kept), donors)]
+    def keeping_heads(self, kept: Sequence[Head], inverted: bool = False) -> Ablation:
+        return lambda donors: [KeepHeads("z.*", tuple(kept), donors, inverted)]
 
     def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
@@ -177,7 +177,7 @@ class Trials:
         lone = {self.pairs.kept[row].index for row in lone_prompts([pair.clean for pair in self.pairs.kept])}
         kept = [pair for pair in self.pairs.kept if pair.index not in lone]
         if lone and not (drop_bad and kept):
-            others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=true to leave them out." if kept else ""
+            others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=True to leave them out." if kept else ""
             raise InterpError(f"Prompt {min(lone)}: {_ALONE}{others}")
         dropped = [*self.pairs.dropped, *({"index": index, "reason": _ALONE} for index in lone)]
         return replace(self.pairs, kept=kept, dropped=sorted(dropped, key=itemgetter("index")))

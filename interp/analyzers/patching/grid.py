@@ -87,4 +87,6 @@ def make_grid(model: Model, name: str, pairs: Sequence[Pair], at: At | None, by:
             "position would mix different words. Use by='span', or name positions with `at`."
         )
     tokens = model.vocabulary.tokens(pairs[0].clean.ids)
-    return Grid(sites, heads, list(range(lengths[0])), by, [f"{t.strip()}[{i}]" for i, t in enumerate(tokens)])
+    shared = [len(set(ids)) == 1 for ids in zip(*(pair.clean.ids for pair in pairs), strict=True)]
+    labels = [f"{token.strip() if shared[i] else '…'}[{i}]" for i, token in enumerate(tokens)]
+    return Grid(sites, heads, list(range(lengths[0])), by, labels)

@@ -1,5 +1,6 @@
 """A sweep as what was done, a heat map, and the largest effects with their intervals."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -12,6 +13,7 @@ from interp.analyzers.result import Result
 from interp.report import Block, Fold, Heatmap, Note, Table, number
 
 _LARGEST = 10
+_SITE_AXES = ("layer", "site", "head")
 
 
 class PatchingResult(Result):
@@ -26,7 +28,8 @@ class PatchingResult(Result):
             name: np.broadcast_to(np.array(values, dtype=float).ravel(), len(cells)) for name, values in columns.items()
         }
         return [
-            dict(zip(self["axes"], cell, strict=True)) | {name: float(values[i]) for name, values in flat.items()}
+            {"site": self._site(cell), **dict(zip(self["axes"], cell, strict=True))}
+            | {name: float(values[i]) for name, values in flat.items()}
             for i, cell in enumerate(cells)
         ]
 
@@ -42,6 +45,11 @@ class PatchingResult(Result):
         if self["why_plain"]:
             blocks.append(Note(f"Each patch took a whole pass, because {self['why_plain']}."))
         return [*blocks, *show_dropped(self["dropped"])]
+
+    def _site(self, cell: Sequence[Any]) -> str:
+        """The sender of a cell, as an edit would name it."""
+        entries = [str(entry) for axis, entry in zip(self["axes"], cell, strict=True) if axis in _SITE_AXES]
+        return ".".join([self["kind"], *entries] if self["axes"][0] == "layer" else entries)
 
     def _method(self) -> str:
         settings = self.settings
@@ -97,10 +105,9 @@ class PatchingResult(Result):
         rows = []
         for flat in np.argsort(-np.abs(values), axis=None, kind="stable")[:_LARGEST]:
             index = np.unravel_index(flat, values.shape)
-            entries = [str(self["labels"][axis][i]) for axis, i in zip(axes, index, strict=True)]
-            cut = 2 if "head" in axes else 1
-            name = ".".join([*([self["kind"]] if axes[0] == "layer" else []), *entries[:cut]])
-            row = [" at ".join([name, *entries[cut:]]), number(float(values[index]), spec)]
+            cell = [self["labels"][axis][i] for axis, i in zip(axes, index, strict=True)]
+            place = "" if axes[-1] in _SITE_AXES else f" at {cell[-1]}"
+            row = [self._site(cell) + place, number(float(values[index]), spec)]
             if interval:
                 row.append(
                     " to ".join(
@@ -109,7 +116,9 @@ class PatchingResult(Result):
                 )
             rows.append(row)
         median = number(float(np.median(np.nan_to_num(np.abs(values)))), spec[1:])
-        caption = f"For comparison, the median size over all {values.size} patches is {median}."
+        caption = f"For comparison, the median size over all {values.size} patches is {median}. " * (
+            values.size > _LARGEST
+        )
         if interval:
-            caption += " Intervals come from resampling the prompts, and are not corrected for picking the largest."
-        return Table(["patched", shown[:-1], *(["95% interval"] if interval else [])], rows, "Largest", caption)
+            caption += "Intervals come from resampling the prompts, and are not corrected for picking the largest."
+        return Table(["patched", shown[:-1], *(["95% interval"] if interval else [])], rows, "Largest", caption.strip())

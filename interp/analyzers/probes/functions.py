@@ -18,7 +18,10 @@ def find_function(given: Function, setting: str) -> Callable[..., Any]:
         return given
     place, _, name = given.rpartition(":")
     if not place:
-        raise InterpError(f"`{setting}` is a function, or FILE.py:NAME or MODULE:NAME to import one, not {given!r}.")
+        column = f" If that is a column, give columns={{'label': {given!r}}}, or --column." * (setting == "label")
+        raise InterpError(
+            f"`{setting}` is a function, or FILE.py:NAME or MODULE:NAME to import one, not {given!r}.{column}"
+        )
     try:
         is_file = place.endswith(".py")
         names = runpy.run_path(str(Path(place).expanduser())) if is_file else vars(pkgutil.resolve_name(place))

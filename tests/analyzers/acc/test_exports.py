@@ -50,7 +50,7 @@ def test_one_of_several_circuits_must_be_chosen(tmp_path):
     for wrong, message in [
         (lambda: result.save(tmp_path / "both.svg"), "Choose one"),
         (lambda: result.circuit(2), "0 to 1"),
-        (lambda: result.circuit().save(tmp_path / "circuit.png"), r"\.svg, \.graphml or \.html"),
+        (lambda: result.circuit().save(tmp_path / "circuit.jpg"), r"\.png, \.graphml or \.html"),
         (lambda: result.circuit().beside(result), "takes a circuit"),
     ]:
         with pytest.raises(interp.InterpError, match=message):

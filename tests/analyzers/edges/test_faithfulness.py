@@ -56,6 +56,23 @@ def test_a_list_of_edges_is_scored_as_brute_force_scores_it(tiny):
     assert result["ratio"]["value"] == pytest.approx(value / full, abs=1e-3)
 
 
+def test_a_knockout_of_edges_is_scored_as_brute_force_scores_it(model):
+    pairs, cut = random_pairs(model, 2, seed=0), ["z.0.1->mlp_in.1", "mlp_out.1->logits", "embed->v.2.3"]
+    expected = np.mean([reference.logit_diff(model.module, pair, cut) for pair in pairs])
+    assert score(model, pairs, cut, knockout=True)["value"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_knockout_ablates_just_those_heads_at_their_places_and_keeps_the_same_scale(model, found):
+    pairs, heads = random_pairs(model, 4, seed=0), ["0.1", "2.3@-1"]
+    result, kept = (score(model, pairs, heads, replacement="zero", knockout=knockout) for knockout in (True, False))
+    expected = mean_under(model, pairs, interp.Ablate("z.0.1"), interp.Ablate("z.2.3", at=-1))
+    assert result["value"] == pytest.approx(expected, abs=1e-4)
+    assert (result["full"], result["empty"], result["size"], result["kept"]) == (kept["full"], kept["empty"], 2, 10)
+    assert "without the circuit" in repr(result)
+    with pytest.raises(InterpError, match="needs a `size`"):
+        score(model, pairs, found, knockout=True)
+
+
 def test_heads_outside_take_the_mean_of_their_template_and_mlps_are_left_alone(tiny):
     pairs = [replace(pair, spans={"S": (2 + i % 2, 3 + i % 2)}) for i, pair in enumerate(random_pairs(tiny, 8, seed=0))]
     result = score(tiny, pairs, ["0.1@S", "2.3@-1", (1, 0)], replacement="mean")
