@@ -6,16 +6,16 @@ PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 export WANDB_MODE := disabled
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test notebooks lint bench install
+.PHONY: demo test examples lint bench install
 
 demo: $(READY)
 	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
 
 test: $(READY)
-	$(PYTEST) -m "not notebook"
+	$(PYTEST) -m "not example"
 
-notebooks: $(READY)
-	$(PYTEST) tests/test_notebooks.py
+examples: $(READY)
+	$(PYTEST) tests/examples
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -75,9 +75,8 @@ function explore(root) {
   const slider = html("input", { type: "range", min: 0, step: 1 }), reading = html("output");
   const minor = html("input", { type: "checkbox" }), minorName = html("span");
   const area = html("div", { class: "panes" }), legend = html("div", { class: "legend" });
-  // Or JupyterLab would take the slider's arrow keys for its own.
-  const controls = html("div", { class: "controls", "data-lm-suppress-shortcuts": "true" });
-  controls.append(html("label", {}, "weight at least", slider, reading));
+  slider.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes its arrow keys
+  const controls = html("div", { class: "controls" }, html("label", {}, "weight at least", slider, reading));
   controls.append(html("label", {}, minor, minorName));
   if (networks.length > 1) {
     const compare = html("input", { type: "checkbox", class: "compare" });

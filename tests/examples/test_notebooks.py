@@ -7,8 +7,8 @@ import nbclient
 import nbformat
 import pytest
 
-pytestmark = [pytest.mark.real, pytest.mark.notebook]
-NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+pytestmark = [pytest.mark.real, pytest.mark.example]
+NOTEBOOKS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 SIZES = {
     "1-first-steps": {"PROMPTS": 4},
     "2-ioi-circuit": {"PROMPTS": 8, "CONTROLS": 2},
