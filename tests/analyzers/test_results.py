@@ -29,7 +29,8 @@ PLUG_IN = """
 @pytest.mark.parametrize("name", ["acc", "lens", "attribution"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_result_reopens_whole(gpt2, tmp_path, name, count):
-    result = interp.trace(gpt2, [interp.Prompt(IOI, " Mary", " John"), "Hello"][:count], name)
+    second = interp.Prompt("Hello", " there", " where") if name == "attribution" else "Hello"
+    result = interp.trace(gpt2, [interp.Prompt(IOI, " Mary", " John"), second][:count], name)
     reopened = interp.open(result.save(tmp_path / "new folder" / "result.json"))
     assert type(reopened) is type(result)
     assert reopened == result

@@ -68,7 +68,7 @@ def test_json_alone_has_the_documented_shape(trace):
 
 
 def test_a_file_of_prompts_gives_files_that_reopen(trace, tmp_path):
-    (tmp_path / "in.csv").write_text(f'text,answer,contrast\n"{IOI}", Mary, John\n{SHORT}, Paris,\n')
+    (tmp_path / "in.csv").write_text(f'text,answer,contrast\n"{IOI}", Mary, John\n{SHORT}, Paris, Rome\n')
     settings = ["--set", "acc.threshold=0.4", "--set", "seed=3", "--set", "fold-value-biases=False"]
     outputs = ["--json", tmp_path / "out.json", "--html", tmp_path / "out.html"]
     code, out, _ = trace(
@@ -76,7 +76,7 @@ def test_a_file_of_prompts_gives_files_that_reopen(trace, tmp_path):
     )
     acc, attribution = interp.open(tmp_path / "out.json")
     assert (code, acc.settings["threshold"], attribution.settings) == (0, 0.4, {"fold_value_biases": False, "seed": 3})
-    assert [circuit["seeding"] for circuit in acc["circuits"]] == ["linear", "prob"]
+    assert [circuit["seeding"] for circuit in acc["circuits"]] == ["linear", "linear"]
     assert "1 of 2 prompts" in out
     assert "use --prompts" in trace(tmp_path / "in.csv")[2]
     assert "<svg" in (tmp_path / "out.html").read_text()

@@ -1,4 +1,4 @@
-"""The files that the manual's commands take for granted. Each function writes those of a page into the current folder."""
+"""The files that the manual's commands take for granted. Each function writes one page's into the current folder."""
 
 import json
 from importlib.metadata import distribution

@@ -146,10 +146,12 @@ def test_gpt2s_previous_token_head_is_described_as_one(gpt2):
     prompt = interp.Prompt(IOI, " Mary", " John")
     circuit = interp.trace(gpt2, prompt)
     drawn = circuit.circuit()
-    edge = next(i for i in drawn.main_edges() if "of head 4.11" in drawn.edge_name(i))
+    # A bias is the same whatever the token, so its signal is the one that is about position alone.
+    edge = next(i for i in drawn.main_edges() if re.match("attention bias.*query of head 4.11", drawn.edge_name(i)))
     corpus = [p.text for name in ("ioi", "facts") for p in interp.task(gpt2, name, n=16)]
     (signal,) = interp.trace(gpt2, prompt, "signals", circuit=circuit, edges=edge, corpus=corpus, examples=8)["signals"]
-    assert signal["score"]["significant"], signal["description"]
+    assert signal["description"] == "the source is the token before the destination"
+    assert signal["score"]["significant"]
 
 
 def test_a_local_chat_model_describes_and_judges(smollm2, gpt2):

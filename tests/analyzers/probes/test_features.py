@@ -138,7 +138,7 @@ def test_each_feature_matches_plain_loops_at_every_length_that_changes_a_rule(ki
 
 def test_it_is_a_scikit_learn_step_with_named_groups():
     sizes = {"level": 18, "shape": 12, "thirds": 9, "boundary": 5, "signal": 8, "landmarks": 4}
-    assert {name: len(features([], [], groups=[name])) for name in sizes} == sizes
+    assert {name: len(features([], [], features=[name])) for name in sizes} == sizes
     pairs = [([0.5], np.linspace(*ends, n)) for n in range(5, 25) for ends in ((0.1, 0.9), (0.9, 0.1))]
     pipeline = clone(make_pipeline(TrajectoryFeatures(["thirds"]), LogisticRegression()))
     assert pipeline.fit(pairs[:30], [0, 1] * 15).predict(pairs[30:]).tolist() == [0, 1] * 5
