@@ -31,6 +31,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.kernels
 	mkdir -p dist && $(BIN)/python -m benchmarks.acc_families trace dist
 	$(BIN)/python -m benchmarks.probe_costs live
+	$(BIN)/python -m benchmarks.probe_costs live --tokens 16
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.dc_sae_cost step
 	$(BIN)/python -m benchmarks.alignment_costs
