@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
-from scipy.stats import binomtest
 
 from interp.analyzers.acc.carried import Signal, signals_of
 from interp.analyzers.acc.circuit import SIDE_NAMES
@@ -130,5 +129,7 @@ class SignalEdits:
 
 def _share(won: np.ndarray) -> Estimate:
     """With an exact interval, since a bootstrap of trials that all won has no width."""
+    from scipy.stats import binomtest  # takes a second to import, which a plain trace need not wait for
+
     interval = binomtest(int(won.sum()), len(won)).proportion_ci()
     return Estimate(float(won.mean()), float(interval.low), float(interval.high))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from scipy.stats import false_discovery_control, fisher_exact
-
 FALSE_DISCOVERIES = 0.05
 
 
 def score_calls(top: Sequence[bool | None], random: Sequence[bool | None]) -> dict[str, Any]:
     """From whether each top pair, and each random one, was said to fit. `p` is Fisher's exact test, one-sided."""
+    from scipy.stats import fisher_exact
+
     hits, false = (sum(map(bool, calls)) for calls in (top, random))
     table = [[hits, len(top) - hits], [false, len(random) - false]]
     return {
@@ -23,6 +23,8 @@ def score_calls(top: Sequence[bool | None], random: Sequence[bool | None]) -> di
 
 def significant(scores: Sequence[dict[str, Any] | None]) -> list[bool]:
     """By Benjamini and Hochberg's procedure. A signal that was not described counts as a test that failed."""
+    from scipy.stats import false_discovery_control
+
     if not scores:
         return []
     adjusted = false_discovery_control([1.0 if score is None else score["p"] for score in scores])
