@@ -149,5 +149,5 @@ def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> t
         return (-1 if metric == "kl" else 1), None
     return 1, (
         "The ranking has no gap between a clean and a corrupt run to tell which way its metric is better, so higher "
-        "was taken to be. If it is a loss, the curve by importance and CPR are wrong: rank by its negative."
+        "was taken to be. If it is a loss, the curve by importance, CPR and a knockout are wrong: rank by its negative."
     )

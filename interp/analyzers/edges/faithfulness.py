@@ -49,7 +49,7 @@ class Faithfulness:
     def __post_init__(self) -> None:
         candidate = read_candidate(self.circuit)
         if self.knockout and candidate.importance is not None and self.size is None:
-            raise InterpError("faithfulness.knockout of a ranking needs a `size`: how many of its largest to ablate.")
+            raise InterpError("faithfulness.knockout of a ranking needs a `size`: how many of its first to ablate.")
         if candidate.source is None and self.size is not None:
             raise InterpError("faithfulness.size picks from a result, not from a list.")
         if isinstance(self.circuit, Mapping) and "analyzer" in self.circuit:  # recorded briefly, as a Result is
@@ -67,7 +67,7 @@ class Faithfulness:
         scale = self._scales(roster)["faithfulness"]
         overlap = _overlap(candidate, trials)
         cautions = [*trials.cautions, *_cautions(candidate, trials, scale, overlap)]
-        cautions += [candidate.doubt] if whole_ranking and candidate.doubt else []
+        cautions += [candidate.doubt] if (whole_ranking or self.knockout) and candidate.doubt else []
         source = candidate.source and {key: candidate.source.get(key) for key in ("analyzer", "settings", "model")}
         findings |= {"unit": candidate.unit, "total": roster.total, "source": source, "overlap": overlap}
         findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **trials.record}

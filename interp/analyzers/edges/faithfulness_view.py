@@ -21,7 +21,8 @@ class FaithfulnessResult(Result):
         """One row for each circuit, with the random ones of a size as one."""
         if "curves" in self.data:
             return [_record(order, point) for order, curve in self["curves"].items() for point in curve]
-        return [_record("given", self.data), _record("control", {"size": self["size"], **self["control"]})]
+        rows = [_record("given", self.data), _record("control", {"size": self["size"], **self["control"]})]
+        return [{"circuit": row["circuit"], "knockout": self.settings["knockout"], **row} for row in rows]
 
     def findings(self) -> list[Block]:
         unit, metric = self["unit"], metric_label(self.settings["metric"])
@@ -50,9 +51,10 @@ class FaithfulnessResult(Result):
         title += (
             f" ({self['kept']:,} on a route to the logits)" if self["kept"] != self["size"] and not knockout else ""
         )
-        caption = f"Faithfulness is (circuit - empty) / (model - empty); the ratio is circuit / model. {_INTERVALS}"
+        run = "rest" if knockout else "circuit"
+        caption = f"Faithfulness is ({run} - empty) / (model - empty); the ratio is {run} / model. {_INTERVALS}"
         if knockout:
-            caption = f"What is left of the behaviour, so the lower, the more it needs the circuit. {caption}"
+            caption = f"What the rest keeps of the behaviour: the less, the more it needs the circuit. {caption}"
         listed = ", ".join(members[:_LISTED_MEMBERS]) + (", ..." if len(members) > _LISTED_MEMBERS else "")
         return [Table(["", metric, "faithfulness", "ratio"], rows, title, caption), Fold("The circuit", [Note(listed)])]
 

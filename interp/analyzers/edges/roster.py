@@ -51,9 +51,12 @@ class Roster:
         return np.argsort(-values if signed else -np.abs(values), kind="stable")
 
     def chosen(self, size: int | None) -> Parts:
-        """The candidate's members, or the first `size` of them."""
+        """The candidate's members, or the first `size` of them.
+
+        A knockout takes a ranking's most helpful parts, since with those that oppose them it would cancel out.
+        """
         if self._candidate.importance is not None:
-            parts = self.ranking(signed=False)
+            parts = self.ranking(signed=self._knockout)
         elif self._edges:
             parts = np.flatnonzero(self._graph.mask(self._candidate.edges)[self._graph.exists])
         else:

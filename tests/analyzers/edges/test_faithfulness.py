@@ -71,6 +71,18 @@ def test_a_knockout_ablates_just_those_heads_at_their_places_and_keeps_the_same_
     assert "without the circuit" in repr(result)
     with pytest.raises(InterpError, match="needs a `size`"):
         score(model, pairs, found, knockout=True)
+    assert result.to_frame()["knockout"].all()
+
+
+def test_a_knockout_of_a_ranking_leaves_the_heads_that_oppose_the_behaviour(model):
+    values = np.full((3, 4), 2.0)
+    values[0, 1], values[2, 3] = 1.5, 3.0  # noising the first harms the metric, and the second helps it more
+    sweep = {"analyzer": "path-patching", "settings": {}, "model": {}, "axes": ["layer", "head"]}
+    sweep |= {"clean": 2.0, "corrupt": 0.0, "values": values.tolist()}
+    chosen = [
+        score(model, random_pairs(model, 4, seed=0), sweep, size=1, knockout=one)["members"] for one in (True, False)
+    ]
+    assert chosen == [["0.1"], ["2.3"]]
 
 
 def test_heads_outside_take_the_mean_of_their_template_and_mlps_are_left_alone(tiny):
