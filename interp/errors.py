@@ -21,7 +21,7 @@ class InterpError(Exception):
         libraries = (_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
         own = [frame for frame in traceback.extract_tb(self.__traceback__) if not frame.filename.startswith(libraries)]
         cause = [f"(from {type(self.__cause__).__name__}: {first_line(self.__cause__)})"] if self.__cause__ else []
-        return [*(f"line {frame.lineno}: {frame.line}" for frame in own), f"InterpError: {self}", *cause]
+        return [*map(_place, own), f"InterpError: {self}", *cause]
 
 
 class MissingError(InterpError, KeyError):
@@ -32,6 +32,11 @@ class MissingError(InterpError, KeyError):
 
 class InterpWarning(UserWarning):
     """The result is what was asked for, but there is reason to read it with care."""
+
+
+def _place(frame: traceback.FrameSummary) -> str:
+    file = f"{frame.filename}, " if Path(frame.filename).is_file() else ""  # a cell is no file
+    return f"{file}line {frame.lineno}: {frame.line}"
 
 
 def warn(message: str) -> None:

@@ -10,7 +10,11 @@ import interp
 from interp.analyzers.conformance import sample_model, sample_prompts
 
 SLIPS = {
-    "order is interp.trace": [lambda m, p: interp.trace(m, "lens"), lambda m, p: interp.trace(p, m, "lens")],
+    "order is interp.trace": [
+        lambda m, p: interp.trace(m, "lens"),
+        lambda m, p: interp.trace(p, m, "lens"),
+        lambda m, p: interp.trace(m, "lens", p),
+    ],
     "order is interp.fit": [lambda m, p: interp.fit(m, "probe", p)],
     r"interp.Prompt\(text, answer=": [lambda m, p: interp.trace(m, "The keys", "lens", answer=" are")],
     r"interp.prompts\(source, add_spaces=": [lambda m, p: interp.trace(m, p, "lens", add_spaces=True)],

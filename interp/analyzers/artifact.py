@@ -180,6 +180,13 @@ class Artifact(Drawn):
         )
         return frame.view()
 
+    def keys(self) -> list[str]:
+        """What `artifact[...]` takes."""
+        return list({**self.metrics, **self.data, **self.tensors})
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys()
+
     def __getitem__(self, key: str) -> Any:
         held = {**self.metrics, **self.data, **self.tensors}
         if key not in held:

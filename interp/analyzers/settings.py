@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from interp.analyzers.registry import name_of
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError, first_line, suggest
 
 Kind = TypeVar("Kind")
 RECORDED = {"setting": False}
@@ -68,18 +68,20 @@ def _checked(kind: type, name: str, key: str, value: Any, typed: bool) -> Any:
     if (adapter := _adapter(kind, key)) is None:
         return readings(value)[0] if typed else value
     problems = []
-    for reading in readings(value, several=not _takes_anything(adapter)) if typed else [value]:
+    for reading in readings(value, several="," in value and not _takes_anything(adapter)) if typed else [value]:
         try:
             return adapter.validate_python(reading)
         except ValidationError as error:
             problems.append(error.errors()[0]["msg"])
+        except (TypeError, AttributeError) as error:  # from a validator that expects another reading
+            problems.append(first_line(error))
     raise InterpError(f"{name}.{key} cannot be {value!r:.80}. {problems[0]}.")
 
 
 def _takes_anything(adapter: TypeAdapter[Any]) -> bool:
     try:
         adapter.validate_python(object())
-    except ValidationError:
+    except Exception:  # a plug-in's validator may fail in any way
         return False
     return True
 
@@ -91,8 +93,9 @@ def readings(text: str, several: bool = False) -> list[Any]:
     """
     items = [item.strip() for item in text.split(",")]
     readings: list[Any] = [items, text] if several and len(items) > 1 else [text, items]
-    if re.fullmatch(r"-?[0-9]+( *, *-?[0-9]+)+", text):
-        readings.insert(0, [*map(int, items)])
+    numbered = [int(item) if re.fullmatch(r"-?[0-9]+", item) else item for item in items]
+    if len(items) > 1 and numbered != items and (several or all(isinstance(item, int) for item in numbered)):
+        readings.insert(0, numbered)
     try:
         return [json.loads(text.lower() if text.lower() in ("true", "false") else text), *readings]
     except ValueError:

@@ -18,6 +18,9 @@ from interp.inputs.prompt_files import read_prompts, with_spaces
 from interp.inputs.tasks import TASKS, find_task
 from interp.interop.ray_pool import check_workers, spreading
 
+_OFTEN_NAMED = {"acc", "lens", "attribution", "activation-patching", "path-patching", "eap", "faithfulness"}
+"""Never extended: a prompt that was traced once must not be refused later."""
+
 
 def prompts(
     source: Any,
@@ -66,7 +69,7 @@ def trace(
     To start with: "acc", "lens", "attribution", "activation-patching", "path-patching", "eap" and "faithfulness".
     `interp list`, in a terminal, shows all the analyzers with their settings.
     """
-    if isinstance(prompts, Model) or (isinstance(prompts, str) and prompts in analyzer_names()):
+    if isinstance(prompts, Model) or (isinstance(prompts, str) and _in_place_of_prompts(prompts, analyzer)):
         raise InterpError(
             "The order is interp.trace(model, prompts, analyzer). To trace a word that is also an analyzer's name, "
             "give it as an `interp.Prompt`."
@@ -120,6 +123,13 @@ def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], 
             "`return interp.Result.of(self, model, prompts, ...)`."
         )
     return result
+
+
+def _in_place_of_prompts(word: str, analyzer: Any) -> bool:
+    """As in `trace(model, "lens")` and `trace(model, "lens", prompts)`."""
+    if not isinstance(analyzer, str):
+        return isinstance(analyzer, list | tuple | Prompt)
+    return word in _OFTEN_NAMED and (analyzer == "acc" or analyzer not in analyzer_names())
 
 
 def _is_table(source: Any, model: Model) -> bool:

@@ -64,7 +64,7 @@ def deliver(
             title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
             say(f"Wrote {write_whole(html, html_page(title, blocks()))}")
         if figure:
-            say(f"Wrote {results[0].save(figure)}")
+            say(f"Wrote {results[0].save_figure(figure)}")
     finally:
         if json == "-":
             sys.stdout.write(document)

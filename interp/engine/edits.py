@@ -27,7 +27,7 @@ class Edit(ABC):
     """
 
     site: str | Site
-    """A name, a pattern such as `resid_post.*`, or a list of these."""
+    """A name, or a pattern such as `resid_post.*`."""
     _: KW_ONLY
     at: At | None = None
     """Positions or spans. Negative ones count from the end of the prompt, also while generating."""

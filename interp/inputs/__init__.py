@@ -2,12 +2,13 @@
 
 from interp.inputs.labels import PARTS, Part, read_groups, read_label, read_name, read_split, read_splits
 from interp.inputs.records import read_records
-from interp.inputs.rows import ANSWER_COLUMNS, LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row
+from interp.inputs.rows import ANSWER_COLUMNS, LABEL_COLUMN, PROMPT_COLUMNS, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row
 
 __all__ = [
     "ANSWER_COLUMNS",
     "LABEL_COLUMN",
     "PARTS",
+    "PROMPT_COLUMNS",
     "SPLIT_COLUMNS",
     "USUAL_NAMES",
     "Columns",

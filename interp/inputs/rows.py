@@ -19,17 +19,19 @@ USUAL_NAMES: Columns = {
 }
 """What the column that a model reads is called in a corpus, for each modality."""
 ANSWER_COLUMNS: Columns = {
-    "answer": ("answers", "correct", "target", "correct_answer"),
-    "contrast": ("contrasts", "incorrect", "wrong", "incorrect_answer", "wrong_answer"),
+    "answer": ("answers", "correct_answer"),
+    "contrast": ("contrasts", "incorrect_answer", "wrong_answer"),
 }
+"""Names that mean an answer in any file. Beside a picture or a pair of prompts, `correct` may be a flag."""
 PROMPT_COLUMNS: Columns = {
     "text": (*USUAL_NAMES["text"], "clean", "clean_prompt", "clean_text"),
-    **ANSWER_COLUMNS,
+    "answer": (*ANSWER_COLUMNS["answer"], "correct", "target"),
+    "contrast": (*ANSWER_COLUMNS["contrast"], "incorrect", "wrong"),
     "corrupt": ("corrupted", "corrupt_prompt", "corrupted_prompt", "corrupt_text", "corrupted_text"),
     "spans": (),
     "corrupt_spans": (),
 }
-"""The fields of a `Prompt`, in every kind of file that holds some."""
+"""The fields of a `Prompt`, in a file of prompts or of facts."""
 LABEL_COLUMN: Columns = {"label": ("labels", "class")}
 SPLIT_COLUMNS: Columns = {"group": ("groups", "group_id"), "split": ()}
 """Those that say which rows stay together, and on which side."""

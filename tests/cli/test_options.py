@@ -1,7 +1,8 @@
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
+from pydantic import BeforeValidator
 
 import interp
 from interp.analyzers.settings import configure
@@ -59,6 +60,8 @@ def test_a_wrong_choice_or_setting_is_named(given, typed, message):
 @dataclass(frozen=True)
 class Kinds:
     several: str | tuple[str, ...] = ""
+    places: int | str | list[int | str] = 0
+    lower: Annotated[str, BeforeValidator(str.lower)] = ""
     word: str = ""
     anything: Any = None
 
@@ -69,6 +72,9 @@ class Kinds:
         ("several", "S2, END", ("S2", "END")),
         ("several", "END", "END"),
         ("several", '"yes, sir"', "yes, sir"),
+        ("several", "a,1", ("a", "1")),
+        ("places", "S2,-1", ["S2", -1]),
+        ("lower", "Yes, Sir", "yes, sir"),
         ("word", "yes, sir", "yes, sir"),
         ("anything", "runs/a,b.json", "runs/a,b.json"),
     ],

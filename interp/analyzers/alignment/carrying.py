@@ -19,7 +19,7 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
-from interp.inputs import ANSWER_COLUMNS, USUAL_NAMES
+from interp.inputs import PROMPT_COLUMNS
 from interp.progress import progress_bar
 from interp.report import Block, percent
 from interp.stats import estimate_mean, p_value
@@ -128,15 +128,13 @@ def _cautions(metrics: dict[str, Any], kept: float) -> list[str]:
     ]
     if not rivals:
         return []
-    return [
-        f"The answer shifts as far under {' and '.join(rivals)}. The map keeps {percent(kept)} of the direction, and "
-        "one of a higher `rank` would keep more."
-    ]
+    advice = f" The map keeps only {percent(kept)} of the direction; try a higher `rank`." * (kept < 0.5)
+    return [f"The answer shifts as far under {' and '.join(rivals)}.{advice}"]
 
 
 def _prompts(data: Data) -> list[Prompt]:
     prompts = []
-    for row in data.rows({"text": USUAL_NAMES["text"], **ANSWER_COLUMNS}):
+    for row in data.rows({name: PROMPT_COLUMNS[name] for name in ("text", "answer", "contrast")}):
         if not all(isinstance(row.values.get(name), str | list) for name in ("answer", "contrast")):
             raise InterpError(
                 f"{row.where} needs an 'answer', which the direction should favour, and a 'contrast', both as text."

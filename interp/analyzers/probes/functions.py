@@ -18,7 +18,9 @@ def find_function(given: Function, setting: str) -> Callable[..., Any]:
         return given
     place, _, name = given.rpartition(":")
     if not place:
-        column = f" If that is a column, give columns={{'label': {given!r}}}, or --column." * (setting == "label")
+        column = f" To fit on a column of that name, give columns={{'label': {given!r}}}, or --column." * (
+            setting == "label"
+        )
         raise InterpError(
             f"`{setting}` is a function, or FILE.py:NAME or MODULE:NAME to import one, not {given!r}.{column}"
         )

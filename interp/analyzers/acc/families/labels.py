@@ -6,7 +6,7 @@ from typing import Any
 
 from interp.engine import Tokenized
 from interp.errors import InterpError, suggest
-from interp.inputs import USUAL_NAMES, read_records
+from interp.inputs import PROMPT_COLUMNS, read_records
 from interp.inputs.tasks.languages import template_of
 
 _KINDS = ("order", "language", "template")
@@ -46,7 +46,7 @@ def _recognised(prompt: Tokenized, kind: str) -> str:
 def _from_file(prompts: Sequence[Tokenized], path: Any) -> list[str]:
     """By text, so that the file need not be in the prompts' order."""
     labels: dict[str, str] = {}
-    for row in read_records(path, {"text": (*USUAL_NAMES["text"], "clean"), "label": ("class", "group")}):
+    for row in read_records(path, {"text": PROMPT_COLUMNS["text"], "label": ("class", "group")}):
         if row.values.get("label") in (None, ""):
             raise InterpError(f"{row.where} has no label. The file needs the columns text and label.")
         label = str(row.values["label"]).strip()
