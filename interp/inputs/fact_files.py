@@ -38,8 +38,11 @@ def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
     """Whether the first row has a `template` and a `subject`, and no whole prompt."""
     if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
         return "text" not in rename
-    columns = {"template": (), "subject": (), "text": PROMPT_COLUMNS["text"]}
-    return first_values(source, columns).keys() == {"template", "subject"}
+    text = {"text": PROMPT_COLUMNS["text"]}
+    first = first_values(source, {"template": (), "subject": (), **text})
+    if first == {}:  # a bad row: say what is wrong with it, and not that there is no text
+        return first_values(source, text) is None
+    return first is not None and first.keys() == {"template", "subject"}
 
 
 def _fact(row: Row) -> Fact:

@@ -34,9 +34,13 @@ def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
     """`image` or `audio`, if the user names that column, or the first row has it and no text."""
     if isinstance(rename, Mapping) and (named := rename.keys() & {"text", *SUFFIXES}):
         return None if "text" in named else min(named)
-    if first_values(source, {"text": PROMPT_COLUMNS["text"]}):
+    if text := first_values(source, {"text": PROMPT_COLUMNS["text"]}):
         return None
-    return next((kind for kind in SUFFIXES if first_values(source, {kind: ()})), None)
+    for kind in SUFFIXES:
+        first = first_values(source, {kind: ()})
+        if first or (first == {} and text is None):
+            return kind
+    return None
 
 
 def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> list[Prompt]:

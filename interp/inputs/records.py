@@ -15,7 +15,7 @@ from interp.inputs.folders import SUFFIXES, folder_rows
 from interp.inputs.frames import memory_rows, parquet_rows
 from interp.inputs.json_files import json_rows
 from interp.inputs.media_cells import read_cell
-from interp.inputs.rows import Columns, Naming, Row
+from interp.inputs.rows import Columns, Naming, NoColumnError, Row
 from interp.inputs.tables import delimited_rows, starts_a_table
 from interp.inputs.workbooks import workbook_rows
 
@@ -41,13 +41,16 @@ def read_records(
     return _checked(source, Naming(wanted, columns, typos))
 
 
-def first_values(source: Any, columns: Columns) -> dict[str, Any]:
-    """A look at the first row; empty if it cannot be read so. The reading proper gives the errors and warnings."""
+def first_values(source: Any, columns: Columns) -> dict[str, Any] | None:
+    """A look at the first row: None without the first of the columns, and empty if the row cannot be read.
+
+    The reading proper gives the errors and warnings.
+    """
     with warnings.catch_warnings(action="ignore"):
         try:
             return next(read_records(source, columns, typos=False)).values
-        except InterpError:
-            return {}
+        except InterpError as error:
+            return None if isinstance(error, NoColumnError) else {}
 
 
 def _checked(source: Any, naming: Naming) -> Iterator[Row]:

@@ -48,6 +48,10 @@ class Row:
     """The other columns that are filled in, under the names that the source gives them."""
 
 
+class NoColumnError(InterpError):
+    """The source does not name a column that is needed."""
+
+
 class Converted(str):
     """A cell that a spreadsheet has changed, so that what was typed is lost. Refused in a wanted column."""
 
@@ -99,7 +103,7 @@ class Naming:
     def no_column(self, where: str, name: str, detail: str) -> InterpError:
         advice = f"If it has another name, give that: --column {name}=NAME, or columns={{{name!r}: NAME}} in Python."
         given = self.rename.get(name, name)
-        return InterpError(f"{where} has no column {given!r}. {detail}{'' if name in self.rename else f' {advice}'}")
+        return NoColumnError(f"{where} has no column {given!r}. {detail}{'' if name in self.rename else f' {advice}'}")
 
     def check_header(self, header: Sequence[Any], where: str) -> None:
         """For a source whose rows all have the same columns."""

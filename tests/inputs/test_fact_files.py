@@ -36,6 +36,26 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         read_facts(tmp_path / "facts.csv")
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("template, subject, answer\nPeople in {} speak, Peru, Spanish", "a space after every ','"),
+        ("template,subject,answer\n,Peru,Spanish", "'template' is missing or empty"),
+        ("template,subject,answer", "has no rows"),
+        ("image,answer\ncat.png", "1 cells, but the header has 2"),
+    ],
+)
+def test_a_bad_first_row_is_not_blamed_on_a_missing_text(tmp_path, content, message):
+    (tmp_path / "rows.csv").write_text(content)
+    with pytest.raises(interp.InterpError, match=message):
+        interp.prompts(tmp_path / "rows.csv")
+
+
+def test_an_answer_that_is_also_a_columns_name_is_no_header(tmp_path):
+    (tmp_path / "facts.csv").write_text("template,subject,answer\nA {} passes,judge,sentence\nA {} reads,monk,text\n")
+    assert [fact.text for fact in interp.prompts(tmp_path / "facts.csv")] == ["A judge passes", "A monk reads"]
+
+
 def test_a_whole_prompt_wins_over_a_template_and_a_fact_keeps_its_counterparts():
     row = {
         "template": "{} is in",
