@@ -101,12 +101,12 @@ def estimate(figure: Figure, bounds: tuple[float, float] = (-np.inf, np.inf)) ->
 
 
 def _guess(x: NDArray[np.float32], labels: Ints, learnt: NDArray[np.bool], asked: NDArray[np.bool], out: Ints) -> None:
-    from sklearn.linear_model import LogisticRegression
+    from interp.stats.logistic import Logistic
 
     if asked.any() and len(np.unique(labels[learnt])) > 1:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The number of unique classes")  # many works of few renditions each
-            probe = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
+            probe = Logistic(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
             out[asked] = probe.fit(x[learnt], labels[learnt]).predict(x[asked])
 
 

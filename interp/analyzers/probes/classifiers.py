@@ -15,17 +15,18 @@ Arrays = Mapping[str, NDArray[Any]]
 def fit_classifier(kind: Kind, features: Floats, labels: NDArray[np.bool_], trees: int, seed: int) -> Any:
     """With balanced classes. `trees` is for the forest."""
     from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
-    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
     from sklearn.utils.class_weight import compute_sample_weight
+
+    from interp.stats.logistic import Logistic
 
     if kind == "forest":
         return RandomForestClassifier(trees, class_weight="balanced", random_state=seed).fit(features, labels)
     if kind == "boosted":
         weights = compute_sample_weight("balanced", labels)
         return GradientBoostingClassifier(init="zero", random_state=seed).fit(features, labels, weights)
-    sparse = LogisticRegression(l1_ratio=1, solver="liblinear", class_weight="balanced", random_state=seed)
+    sparse = Logistic(l1_ratio=1, solver="liblinear", class_weight="balanced", random_state=seed)
     return make_pipeline(StandardScaler(), sparse).fit(features, labels)
 
 

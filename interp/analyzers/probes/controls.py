@@ -74,14 +74,15 @@ class Trial:
     def of_text(self, texts: Sequence[str]) -> Floats:
         """TF-IDF of words and pairs of words, with logistic regression."""
         from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
+
+        from interp.stats.logistic import Logistic
 
         def predict(fitted: Indexes, labels: Labels, held: Indexes) -> ArrayLike:
             if not any(texts[index].strip() for index in fitted):
                 return np.zeros(len(held))
             words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]")
-            pipeline = make_pipeline(words, LogisticRegression(class_weight="balanced", max_iter=1000))
+            pipeline = make_pipeline(words, Logistic(class_weight="balanced", max_iter=1000))
             return pipeline.fit([texts[i] for i in fitted], labels).decision_function([texts[i] for i in held])
 
         return self.scores(predict)
@@ -108,12 +109,13 @@ class Trial:
 
 
 def logistic(features: Floats) -> Predict:
-    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
+    from interp.stats.logistic import Logistic
+
     def predict(fitted: Indexes, labels: Labels, held: Indexes) -> ArrayLike:
-        pipeline = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
+        pipeline = make_pipeline(StandardScaler(), Logistic(class_weight="balanced", max_iter=1000))
         return pipeline.fit(features[fitted], labels).decision_function(features[held])
 
     return predict

@@ -158,15 +158,14 @@ class FirstToken(Labelling):
     def _linear(self, states: Floats, labels: Labels) -> tuple[Floats, float]:
         """Standardising, PCA and logistic regression, multiplied out into one affine form."""
         from sklearn.decomposition import PCA
-        from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
+
+        from interp.stats.logistic import Logistic
 
         scaler = StandardScaler().fit(states)
         pca = PCA(min(self.components, len(states) - 1, states.shape[1]), svd_solver="full")
         reduced = pca.fit_transform(scaler.transform(states))
-        logistic = LogisticRegression(C=self.inverse_penalty, class_weight="balanced", max_iter=1000).fit(
-            reduced, labels
-        )
+        logistic = Logistic(C=self.inverse_penalty, class_weight="balanced", max_iter=1000).fit(reduced, labels)
         weight = logistic.coef_[0] @ pca.components_ / scaler.scale_
         return weight, float(logistic.intercept_[0] - scaler.mean_ @ weight)
 

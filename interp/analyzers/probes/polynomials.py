@@ -75,12 +75,13 @@ class Polynomial:
 def fit_linear(z: Float[Tensor, "n k"], labels: Bool[Tensor, "n"], penalty: float, exact: bool = False) -> Polynomial:
     """Minimises the mean log loss plus `penalty / 2` times the squared norm of the weights."""
     from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+
+    from interp.stats.logistic import Logistic
 
     solver = {"solver": "newton-cg", "tol": 1e-10} if exact else {"solver": "lbfgs", "max_iter": 200}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early regularises, and validation judges it
-        fitted = LogisticRegression(C=1 / (penalty * len(z)), **solver).fit(z.numpy(), labels.numpy())
+        fitted = Logistic(C=1 / (penalty * len(z)), **solver).fit(z.numpy(), labels.numpy())
     return Polynomial.linear(torch.from_numpy(fitted.coef_[0]), float(fitted.intercept_[0]))
 
 

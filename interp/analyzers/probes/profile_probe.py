@@ -161,14 +161,15 @@ class AttentionProfile:
 
     def _searched(self, kind: str, vectors: Floats, labels: Labels, groups: Indexes) -> Any:
         """A scaler and a classifier whose C is chosen by inner folds of whole groups."""
-        from sklearn.linear_model import LogisticRegression
         from sklearn.model_selection import GridSearchCV
         from sklearn.pipeline import Pipeline
         from sklearn.preprocessing import StandardScaler
         from sklearn.svm import SVC
 
+        from interp.stats.logistic import Logistic
+
         options = {"class_weight": "balanced", "random_state": self.seed}
-        sparse = LogisticRegression(l1_ratio=1, solver="liblinear", max_iter=1000, tol=1e-3, **options)
+        sparse = Logistic(l1_ratio=1, solver="liblinear", max_iter=1000, tol=1e-3, **options)
         pipeline = Pipeline([("scale", StandardScaler()), ("fit", SVC(**options) if kind == "svc" else sparse)])
         parts = split_groups(groups.tolist(), [1] * _INNER_FOLDS, self.seed, labels)
         folds = [(np.flatnonzero(parts != i), np.flatnonzero(parts == i)) for i in range(_INNER_FOLDS)]

@@ -29,13 +29,14 @@ class Probed:
 def probe(features: NDArray[np.float32], answers: NDArray[np.int64], seed: int) -> Probed:
     """Class-balanced logistic regression, one row for each fact. A seed fixes the split, so sites are paired."""
     from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
+    from interp.stats.logistic import Logistic
+
     random = np.random.default_rng(seed)
     held, fitted = np.split(random.permutation(len(answers)), [max(int(_HELD_OUT * len(answers)), 1)])
-    classifier = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=_ITERATIONS))
+    classifier = make_pipeline(StandardScaler(), Logistic(class_weight="balanced", max_iter=_ITERATIONS))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         predicted = classifier.fit(features[fitted], answers[fitted]).predict(features[held])

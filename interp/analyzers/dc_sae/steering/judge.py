@@ -23,13 +23,14 @@ class Judge:
     def __init__(self, training: Sequence[Passage], everything: Sequence[Passage]) -> None:
         """Performers are learnt from `training`. A work is known by all its renditions' words."""
         from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
+
+        from interp.stats.logistic import Logistic
 
         named = [one for one in training if one.performer is not None]
         self._style = make_pipeline(
             TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), lowercase=False, sublinear_tf=True),
-            LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000),
+            Logistic(C=_INVERSE_PENALTY, class_weight="balanced", max_iter=1000),
         )
         works: dict[str, list[str]] = {}
         for one in everything:

@@ -47,11 +47,12 @@ def by_layer(fit: Readings, test: Readings, seed: int) -> list[dict[str, Any]]:
 def bag_of_words(fit: Sequence[Pair], test: Sequence[Pair], seed: int) -> Estimate:
     """The test AUROC of a logistic regression on counts of tokens: what the wording alone gives away."""
     from sklearn.feature_extraction.text import CountVectorizer
-    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
+    from interp.stats.logistic import Logistic
+
     known, held = ([side.ids for pair in pairs for side in (pair.positive, pair.negative)] for pairs in (fit, test))
-    pipeline = make_pipeline(CountVectorizer(analyzer=list), LogisticRegression(max_iter=1000))
+    pipeline = make_pipeline(CountVectorizer(analyzer=list), Logistic(max_iter=1000))
     return _ranking(test, seed).auroc(pipeline.fit(known, [1, 0] * len(fit)).decision_function(held))
 
 
