@@ -96,7 +96,7 @@ def _throttle(control: float | Tensor, temperature: float | Tensor, hidden: Tens
     else:
         temperature = _verified(_placed("temperature", temperature, hidden).reshape(()), positive=True)
     if isinstance(control, Tensor):
-        if control.ndim > len(leading) or any(n not in (1, m) for n, m in zip(control.shape, leading, strict=False)):
+        if control.ndim > len(leading) or any(n not in (1, leading[axis]) for axis, n in enumerate(control.shape)):
             raise KernelError(
                 f"`control` {list(control.shape)} does not match the leading axes of `hidden` {list(hidden.shape)}. "
                 "Give one number, one per sequence [batch], or one per token [batch, token]."

@@ -38,7 +38,10 @@ def reasoned(count=100):
 
 @cache
 def study():
-    return interp.fit(chat_model(), reasoned(), "outcome", probe=probe(), chat=True, baseline_columns="solver", **QUICK)
+    settings = QUICK | {"permutations": 5}  # the classes are two tight clusters, which one refit may rank well by luck
+    return interp.fit(
+        chat_model(), reasoned(), "outcome", probe=probe(), chat=True, baseline_columns="solver", **settings
+    )
 
 
 def test_a_signal_in_time_alone_is_found_by_the_trajectory_and_by_no_control():
