@@ -180,15 +180,19 @@ class Artifact(Drawn):
         )
         return frame.view()
 
+    @property
+    def _held(self) -> dict[str, Any]:
+        return {**self.metrics, **self.data, **self.tensors}
+
     def keys(self) -> list[str]:
         """What `artifact[...]` takes."""
-        return list({**self.metrics, **self.data, **self.tensors})
+        return list(self._held)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys()
+        return key in self._held
 
     def __getitem__(self, key: str) -> Any:
-        held = {**self.metrics, **self.data, **self.tensors}
+        held = self._held
         if key not in held:
             raise MissingError(f"This artifact has no {key!r}.{suggest(str(key), held)} It has: {', '.join(held)}.")
         return held[key]
