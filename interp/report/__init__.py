@@ -16,6 +16,7 @@ from interp.report.sounds import Sound, Sounds
 from interp.report.terminal import plain_text, print_blocks
 from interp.report.text import number, percent, printable, quoted, token_at
 from interp.report.tokens import ShadedRow, ShadedTokens
+from interp.report.verdicts import Verdict, verdict_first
 
 __all__ = [
     "Block",
@@ -39,6 +40,7 @@ __all__ = [
     "Sounds",
     "Table",
     "Tokens",
+    "Verdict",
     "figure_url",
     "html_fragment",
     "html_page",
@@ -50,5 +52,6 @@ __all__ = [
     "quoted",
     "svg_file",
     "token_at",
+    "verdict_first",
     "with_interval",
 ]
