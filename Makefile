@@ -35,6 +35,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.dc_sae_cost step
 	$(BIN)/python -m benchmarks.alignment_costs
+	$(BIN)/python -m benchmarks.reading
 	$(if $(DATA),$(BIN)/python -m benchmarks.corpora $(DATA))
 
 install: $(READY)

@@ -4,13 +4,14 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.errors import InterpError, first_line, warn
+from interp.errors import InterpError, first_line
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Audio:
 
 
 def read_audio(given: Any, rate: int) -> NDArray[np.float32]:
-    """A file, an `Audio`, a `{"array", "sampling_rate"}` as data sets have, or an array that is at `rate` already."""
+    """A file, an `Audio`, or a `{"array", "sampling_rate"}` as data sets have, resampled to `rate`."""
     from scipy.signal import resample_poly
 
     if isinstance(given, str | os.PathLike):
@@ -33,11 +34,13 @@ def read_audio(given: Any, rate: int) -> NDArray[np.float32]:
     elif isinstance(given, Mapping) and given.keys() >= {"array", "sampling_rate"}:
         given = Audio(given["array"], given["sampling_rate"])
     elif hasattr(given, "__array__"):
-        warn(f"A bare array is taken to have {rate} samples a second. Say so with interp.Audio(samples, rate).")
-        given = Audio(given, rate)
+        raise InterpError(
+            "An array of samples does not say how many make a second. Give interp.Audio(samples, rate), or a column "
+            f"'sampling_rate' beside it. It is then resampled to the {rate} that this model hears."
+        )
     if not isinstance(given, Audio):
-        raise InterpError(f"A sound is a file, an array or an interp.Audio(samples, rate), not {given!r:.60}.")
-    if not given.rate >= 1 or given.rate != int(given.rate):
+        raise InterpError(f"A sound is a file or an interp.Audio(samples, rate), not {given!r:.60}.")
+    if not (isinstance(given.rate, Real) and given.rate >= 1) or given.rate != int(given.rate):
         raise InterpError(f"The rate of a sound is a whole number of samples a second, not {given.rate!r}.")
     common = math.gcd(rate, int(given.rate))
     return resample_poly(_mono(np.asarray(given.samples)), rate // common, int(given.rate) // common).astype(np.float32)

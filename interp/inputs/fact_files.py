@@ -6,17 +6,18 @@ from typing import Any
 
 from interp.engine import Prompt
 from interp.errors import InterpError
-from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import PROMPT_COLUMNS, Row
+from interp.inputs.records import read_records
+from interp.inputs.rows import PROMPT_COLUMNS, NoColumnError, Row
 
-_COLUMNS = {
+FACT_COLUMNS = {
     "template": (),
     "subject": (),
     "answer": PROMPT_COLUMNS["answer"],
     "relation": ("relation_id",),
     "stratum": (),
+    "contrast": PROMPT_COLUMNS["contrast"],
+    "corrupt": PROMPT_COLUMNS["corrupt"],
 }
-_COUNTERPARTS = {name: PROMPT_COLUMNS[name] for name in ("contrast", "corrupt")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,21 +32,12 @@ class Fact(Prompt):
 
 def read_facts(source: Any, rename: Mapping[str, str] | None = None) -> list[Fact]:
     """From the columns `template`, `subject`, `answer`, and optionally `relation`, `stratum`, `contrast`, `corrupt`."""
-    return [_fact(row) for row in read_records(source, _COLUMNS | _COUNTERPARTS, columns=rename)]
-
-
-def holds_facts(source: Any, rename: Mapping[str, str] | None = None) -> bool:
-    """Whether the first row has a `template` and a `subject`, and no whole prompt."""
-    if isinstance(rename, Mapping) and rename.keys() & {"template", "subject", "text"}:
-        return "text" not in rename
-    text = {"text": PROMPT_COLUMNS["text"]}
-    first = first_values(source, {"template": (), "subject": (), **text})
-    if first == {}:  # a bad row: say what is wrong with it, and not that there is no text
-        return first_values(source, text) is None
-    return first is not None and first.keys() == {"template", "subject"}
+    return [_fact(row) for row in read_records(source, FACT_COLUMNS, columns=rename)]
 
 
 def _fact(row: Row) -> Fact:
+    if "subject" not in row.keys:
+        raise NoColumnError(f"{row.where}: 'subject' is missing, which goes into the template.")
     for name in ("template", "subject", "answer"):
         if not isinstance(row.values.get(name), str) or not row.values[name].strip():
             raise InterpError(f"{row.where}: {name!r} is missing, empty or not text.")
@@ -55,7 +47,7 @@ def _fact(row: Row) -> Fact:
     start = template.index("{}")
     labels = {name: str(row.values[name]).strip() or None for name in ("relation", "stratum") if name in row.values}
     spans = {"subject": (start, start + len(subject))}
-    for name in (name for name in _COUNTERPARTS if not isinstance(row.values.get(name, ""), str)):
+    for name in (name for name in ("contrast", "corrupt") if not isinstance(row.values.get(name, ""), str)):
         raise InterpError(f"{row.where}: {name!r} is not text.")
     contrast = f" {rival}" if (rival := row.values.get("contrast", "").strip()) else None
     text, corrupt = template.replace("{}", subject), row.values.get("corrupt")

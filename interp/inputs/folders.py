@@ -12,6 +12,10 @@ SUFFIXES = {
     "image": (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au"),
 }
+_UNREAD = {
+    "image": (".heic", ".heif", ".jxl", ".jp2", ".svg", ".psd", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".exr", ".tga"),
+    "audio": (".m4a", ".aac", ".wma", ".amr", ".webm", ".mp4", ".caf", ".sph", ".3gp", ".oga"),
+}
 _METADATA = tuple(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx"))
 _NO_MEDIA = ("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xml", ".db", ".ini")
 
@@ -27,6 +31,11 @@ def folder_rows(folder: Path, naming: Naming, read_table: Callable[[Path], Itera
     everything = sorted(_files(folder), key=lambda name: unicodedata.normalize("NFC", name).split("/"))
     files = [name for name in everything if name.lower().endswith(SUFFIXES[kind])]
     tables = [name for name in everything if name.rpartition("/")[2].lower() in _METADATA]
+    if not tables and (unread := [name for name in everything if name.lower().endswith(_UNREAD[kind])]):
+        raise InterpError(
+            f"{folder}: {len(unread)} file(s), such as {unread[0]}, are in a format that is not read. Convert them to "
+            f"{SUFFIXES[kind][0]}, move them away, or list the files that you want in a metadata.csv."
+        )
     if not files:
         raise InterpError(f"{folder} holds no {kind} files ({', '.join(SUFFIXES[kind])}).")
     if odd := [name for name in everything if Path(name).suffix.lower() not in (*SUFFIXES[kind], *_NO_MEDIA)]:

@@ -49,7 +49,7 @@ def _rows(header: list[Any], rows: Iterable[Any], naming: Naming, name: str, fir
     names = tuple(header)
     for number, cells in enumerate(rows, first):
         if not all(map(_is_empty, cells)):
-            yield naming.from_cells(names, cells, f"{name}, row {number}" if first else f"row {number}")
+            yield naming.from_values(names, cells, f"{name}, row {number}" if first else f"row {number}")
 
 
 def _is_empty(value: Any) -> bool:

@@ -13,10 +13,7 @@ Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 _SPELLINGS = (("train", "training", "fit"), ("validation", "valid", "val", "dev"), ("test",))
 
-# Spreadsheets translate TRUE and FALSE when they save a CSV.
-_WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1) | dict.fromkeys(
-    ("false", "no", "falsch", "faux", "falso"), 0
-)
+_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 
 

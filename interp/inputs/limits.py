@@ -23,6 +23,11 @@ def too_deep(where: str) -> InterpError:
     return InterpError(f"{where}: lists and objects are nested deeper than the limit of {NESTING} levels.")
 
 
+def check_columns(count: int, where: str) -> None:
+    if count > COLUMNS:
+        raise InterpError(f"{where}: {count:,} columns are more than the limit of {COLUMNS:,}.")
+
+
 def check_nesting(value: Any, where: str) -> None:
     level = [value]
     for _ in range(NESTING + 1):

@@ -9,10 +9,21 @@ from typing import Any
 
 from interp.engine import Audio
 from interp.errors import InterpError
+from interp.inputs.folders import SUFFIXES
+from interp.inputs.rows import Row
 
 
-def read_cell(kind: str, cell: Any, table: Path | None, where: str) -> Any:
-    """What a model of this `kind` takes. Paths in a `table` on disk start at its folder."""
+def with_media(row: Row, table: Path | None) -> Row:
+    """With each picture or sound as a model takes it. Paths in a `table` on disk start at its folder."""
+    for kind in SUFFIXES.keys() & row.values.keys():
+        row.values[kind] = _read_cell(kind, row.values[kind], table, row.where)
+    rate = row.others.get("sampling_rate", row.others.get("sample_rate"))
+    if rate is not None and (isinstance(samples := row.values.get("audio"), list) or hasattr(samples, "ndim")):
+        row.values["audio"] = Audio(samples, rate)
+    return row
+
+
+def _read_cell(kind: str, cell: Any, table: Path | None, where: str) -> Any:
     if isinstance(cell, Mapping) and "bytes" in cell:
         cell = cell["bytes"] or cell.get("path")
     if isinstance(cell, bytes):

@@ -1,51 +1,53 @@
 """A file or table of prompts."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
-from interp.errors import InterpError, located, warn
-from interp.inputs.fact_files import holds_facts, read_facts
+from interp.errors import located, warn
+from interp.inputs.fact_files import FACT_COLUMNS, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
-from interp.inputs.records import first_values, read_records
-from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Row, column_key
+from interp.inputs.records import read_records
+from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, NoColumnError, Row, column_key
+
+_MEDIA_COLUMNS = {**ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
 
 
 def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[Prompt]:
-    """From anything that `read_records` takes, holding prompts, facts, images or sounds."""
+    """From anything that `read_records` takes, holding prompts, or else images, sounds or facts."""
     source = list(source) if isinstance(source, Iterator) else source
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path is not None and path.is_dir():
-        return _media_prompts(source, folder_kind(path), rename)
-    if path is None or path.is_file():  # a pipe cannot be looked into first
-        if holds_facts(source, rename):
-            return [*read_facts(source, rename)]
-        if kind := _media_column(source, rename):
-            return _media_prompts(source, kind, rename)
+        kind = folder_kind(path)
+        return _media_prompts(kind, USUAL_NAMES[kind], source, rename)
+    readers = [
+        (PROMPT_COLUMNS, _text_prompts),
+        *(({kind: (), **_MEDIA_COLUMNS}, partial(_media_prompts, kind, ())) for kind in SUFFIXES),
+        (FACT_COLUMNS, read_facts),
+    ]
+    named = set(rename) if isinstance(rename, Mapping) else set()
+    missing = []
+    for _, read in [reader for reader in readers if named <= reader[0].keys()] or readers[:1]:
+        try:
+            return [*read(source, rename)]
+        except NoColumnError as error:
+            missing.append(error)
+    raise missing[0]
+
+
+def _text_prompts(source: Any, rename: Mapping[str, str] | None) -> list[Prompt]:
     rows = list(read_records(source, PROMPT_COLUMNS, columns=rename))
     _warn_of_unread(rows)
     return list(map(_prompt, rows))
 
 
-def _media_column(source: Any, rename: Mapping[str, str] | None) -> str | None:
-    """`image` or `audio`, if the user names that column, or the first row has it and no text."""
-    if isinstance(rename, Mapping) and (named := rename.keys() & {"text", *SUFFIXES}):
-        return None if "text" in named else min(named)
-    if text := first_values(source, {"text": PROMPT_COLUMNS["text"]}):
-        return None
-    for kind in SUFFIXES:
-        first = first_values(source, {kind: ()})
-        if first or (first == {} and text is None):
-            return kind
-    return None
-
-
-def _media_prompts(source: Any, kind: str, rename: Mapping[str, str] | None) -> list[Prompt]:
+def _media_prompts(kind: str, names: Sequence[str], source: Any, rename: Mapping[str, str] | None) -> list[Prompt]:
     """`answer` and `contrast` are classes, and `corrupt` is a path from the folder of the file that lists it."""
-    columns = {kind: USUAL_NAMES[kind], **ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
+    columns = {kind: names, **_MEDIA_COLUMNS}
     listing = Path(source).expanduser() if isinstance(source, str | os.PathLike) else Path()
     prompts = []
     for row in read_records(source, columns, columns=rename):
@@ -86,11 +88,5 @@ def _warn_of_unread(rows: list[Row]) -> None:
 
 
 def _prompt(row: Row) -> Prompt:
-    for name in ("answer", "contrast"):
-        given = row.values.get(name, "")
-        if not all(isinstance(option, str) for option in (given if isinstance(given, list) else [given])):
-            raise InterpError(
-                f"{row.where}: the {name} {given!r} is not text. Write it in quotes, with any leading space."
-            )
     with located(row.where):
         return Prompt(**row.values)

@@ -11,7 +11,7 @@ from typing import Any
 from interp.errors import InterpError, InterpWarning, first_line
 from interp.inputs import limits
 from interp.inputs.rows import Converted, Naming, Row
-from interp.inputs.tables import Cells, best_header, rows_under_header
+from interp.inputs.tables import Cells, find_header, rows_under_header
 
 _AS_TEXT = "Format the column as Text, and type it again."
 
@@ -26,7 +26,7 @@ def workbook_rows(path: Path, naming: Naming) -> Iterator[Row]:
                 return _cells(values[title], formulas[title], f"{path}, sheet {title!r}")
 
             titles = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
-            headers = {title: best_header((row for _, row in cells(title)), naming) for title in titles}
+            headers = {title: find_header((row for _, row in cells(title)), naming) for title in titles}
             if not (found := [title for title, (score, _) in headers.items() if score]):
                 first = next((row for title in titles for _, row in cells(title) if any(row)), [])
                 raise naming.no_column(str(path), naming.required, f"Its first row is {first!r:.80}.")
@@ -35,13 +35,13 @@ def workbook_rows(path: Path, naming: Naming) -> Iterator[Row]:
                     f"{path}: the sheets {found[0]!r} and {found[1]!r} both have a column {naming.required!r}. "
                     "Hide or delete all but the one that you mean."
                 )
-            yield from rows_under_header(islice(cells(found[0]), headers[found[0]][1], None), naming)
+            yield from rows_under_header(lambda: islice(cells(found[0]), headers[found[0]][1], None), naming)
     except (InterpError, InterpWarning):
         raise
     except Exception as error:  # openpyxl passes on whatever a damaged part raises
         raise InterpError(
-            f"{path} is a zip file, but not an xlsx spreadsheet that can be read ({first_line(error)}). "
-            "Unpack it, or save it as xlsx or CSV."
+            f"{path} is not an xlsx spreadsheet that can be read ({first_line(error)}). Save it as xlsx or CSV, "
+            "without a password."
         ) from None
 
 
@@ -53,9 +53,8 @@ def _open(path: Path, stack: ExitStack, computed: bool) -> Any:
             raise InterpError(
                 f"{path} unpacks to {size:,} bytes, more than the limit of {limits.WORKBOOK_BYTES:,}. Save it as CSV."
             )
-    file = stack.enter_context(path.open("rb"))  # given a name, openpyxl would judge by the suffix
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
-        return stack.enter_context(closing(openpyxl.load_workbook(file, read_only=True, data_only=computed)))
+        return stack.enter_context(closing(openpyxl.load_workbook(path, read_only=True, data_only=computed)))
 
 
 def _cells(values: Any, formulas: Any, where: str) -> Iterator[Cells]:

@@ -106,8 +106,6 @@ def test_a_sound_reads_the_same_from_files_and_arrays(whisper, tmp_path):
     expected = _heard(whisper, samples)[:25]
     for form in (tmp_path / "stereo.wav", {"array": samples, "sampling_rate": 16000}):
         assert_near(whisper.capture(form, "final_norm")["final_norm"][0], expected, 1e-3)
-    with pytest.warns(interp.InterpWarning, match="taken to have 16000"):
-        assert_near(whisper.capture(samples, "final_norm")["final_norm"][0], expected)
 
 
 @pytest.mark.parametrize("rate", [8000, 44100])
@@ -125,6 +123,7 @@ def test_resampling_gives_the_same_tone(rate):
         (interp.Audio(np.zeros(1600), 16000), {"at": 5}, "Position 5 is out of range"),
         (interp.Audio(np.full(1600, 3000.0), 16000), {}, "floats from -1 to 1"),
         (interp.Audio(np.zeros(0), 16000), {}, "has shape"),
+        (np.zeros(1600), {}, r"Give interp.Audio\(samples, rate\)"),
         (__file__, {}, "WAV, FLAC"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 import interp
-from interp.inputs.fact_files import Fact, holds_facts, read_facts
+from interp.inputs.fact_files import Fact, read_facts
 
 PERU = Fact("People in Peru speak", " Spanish", spans={"subject": (10, 14)}, relation="P37")
 
@@ -15,15 +15,15 @@ PERU = Fact("People in Peru speak", " Spanish", spans={"subject": (10, 14)}, rel
     ],
 )
 def test_a_fact_reads_alike_however_it_was_saved(tmp_path, content):
-    (tmp_path / "facts").write_text(content, encoding="utf-8", newline="")
-    assert holds_facts(tmp_path / "facts")
-    assert read_facts(tmp_path / "facts") == [PERU]
+    path = tmp_path / ("facts.json" if content[0] in "[{" else "facts.csv")
+    path.write_text(content, encoding="utf-8", newline="")
+    assert interp.prompts(path) == [PERU]
 
 
-@pytest.mark.parametrize("content", ["text,template,subject\na,b,c", '{"text": "x, template, subject"}', "answer\nb"])
-def test_a_file_of_prompts_is_not_taken_for_facts(tmp_path, content):
-    (tmp_path / "prompts").write_text(content)
-    assert not holds_facts(tmp_path / "prompts")
+def test_a_file_of_prompts_is_not_taken_for_facts():
+    assert interp.prompts([{"text": "a", "template": "b", "subject": "c"}]) == [interp.Prompt("a")]
+    with pytest.raises(interp.InterpError, match="no column 'text'"):
+        interp.prompts([{"words": "a", "template": "b"}])
 
 
 @pytest.mark.parametrize(

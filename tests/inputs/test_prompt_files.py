@@ -41,13 +41,17 @@ def read(tmp_path, content, name="prompts.csv"):
         "sep=;\n" + SEMICOLONS,
         SEMICOLONS.replace(";", "\t"),
         pd.DataFrame(RECORDS).assign(notes="kept out").to_csv(),
-        "".join(json.dumps(record) + "\r\n\r\n" for record in RECORDS),
-        json.dumps(RECORDS, indent=2),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["p.json", "P.JSONL"])
+def test_json_is_an_array_or_lines_under_either_suffix(tmp_path, name):
+    for content in ("".join(json.dumps(record) + "\r\n\r\n" for record in RECORDS), json.dumps(RECORDS, indent=2)):
+        assert read(tmp_path, content, name) == EXPECTED
 
 
 def test_windows_1252_is_read_and_mentioned(tmp_path):
@@ -90,17 +94,18 @@ def test_json_lines_hold_alternatives_spans_and_chats(tmp_path):
         ('text,answer\n"Hello, there\nmore, rows\n', "line 2: a quote is not closed"),
         ("text,answer\n, Mary\n", "line 2: 'text' is missing"),
         ("text, corrupt\nOne, Two\n", "unclear which spaces"),
-        ('{"text": "a"}\n{"text": "b", "answer": 42}\n', "line 2: the answer 42 is not text"),
+        ('{"text": "a"}\n{"text": "40 + 2 =", "answer": 42}\n', "line 2: the answer 42 could be a token id"),
         ('{"text": "a"}\n{"text": \'b\'}\n', "line 2: not valid JSON"),
         ('{"text": "a", "text": "b"}', "appears twice"),
-        (b"PK\x03\x04", "spreadsheet"),
-        ("text\né\n".encode() + b"\xe9", "line 3: these bytes are not valid UTF-8"),
+        (b"PK\x03\x04\x14\x00", "binary"),
+        ("text\né\n".encode() + b"\xe9", "Save it as UTF-8"),
     ],
     ids=range(15),
 )
 def test_what_is_unclear_gets_the_file_the_line_and_the_cause(tmp_path, content, message):
-    with pytest.raises(interp.InterpError, match=f"prompts.csv.*{message}"):
-        read(tmp_path, content)
+    name = "prompts.jsonl" if content[:1] == "{" else "prompts.csv"
+    with pytest.raises(interp.InterpError, match=f"{name}.*{message}"):
+        read(tmp_path, content, name)
 
 
 def test_pictures_keep_their_classes_and_counterparts(tmp_path):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.inputs import USUAL_NAMES, decoding, limits, read_label, read_records
+from interp.inputs import USUAL_NAMES, json_files, limits, read_label, read_records
 
 COLUMNS = {"text": USUAL_NAMES["text"], "label": ()}
 TEXTS = ['  Zoë said, "hi"; twice\t', "NA", "null", "007", "two\nlines", "=1+1", "a\u2028b 🙂"]
@@ -71,7 +71,7 @@ def test_every_format_gives_the_same_rows_wherever_the_reading_pauses(tmp_path, 
     WRITERS[name](tmp_path / name)
     assert_same(read(tmp_path / name))
     for size in range(40, 60):
-        monkeypatch.setattr(decoding, "_PIECE_BYTES", size)
+        monkeypatch.setattr(json_files, "_PIECE", size)
         assert_same(read(tmp_path / name))
 
 
@@ -99,7 +99,7 @@ def test_tables_in_memory_give_the_same_rows():
 
 
 def test_random_text_survives_csv_and_json(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_PIECE_BYTES", 64)
+    monkeypatch.setattr(json_files, "_PIECE", 64)
     draw = random.Random(0)
     texts = ["x" + "".join(draw.choices('ab ,;"\\\n\t{}[]é🙂\x0b\x85', k=draw.randrange(90))) for _ in range(200)]
     frame = pd.DataFrame({"text": texts})
@@ -118,11 +118,94 @@ def test_plain_text_has_a_row_for_each_line_that_is_not_blank(tmp_path):
     ]
 
 
-def test_windows_1252_is_noticed_far_down_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_PIECE_BYTES", 64)
-    (tmp_path / "a.txt").write_bytes(b"plain\n" * 100 + "Zoë\n".encode("cp1252"))
-    with pytest.warns(interp.InterpWarning, match="line 101"):
-        assert read(tmp_path / "a.txt")[-1].values == {"text": "Zoë"}
+@pytest.mark.parametrize("text", ["Zoë", "Grüße aus Köln", "She said “it\u2019s fine”, and paid €5 for the café"])
+def test_windows_1252_is_noticed_far_down_a_file(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(b"plain\n" * 300_000 + text.encode("cp1252"))
+    with pytest.warns(interp.InterpWarning, match="read as Windows-1252"):
+        assert read(tmp_path / "a.txt")[-1].values == {"text": text}
+
+
+@pytest.mark.parametrize("english", [0, 500])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Столица Франции", "cp1251"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("東京は日本の首都", "cp932"),
+        ("法国的首都是", "gbk"),
+    ],
+)
+def test_other_code_pages_are_refused_even_in_one_row_of_many(tmp_path, text, encoding, english):
+    plain = "the cat sat on the mat\n" * english
+    (tmp_path / "a.csv").write_bytes(f"text\n{plain}{text}\n{plain}".encode(encoding))
+    with pytest.raises(interp.InterpError, match="Save it as UTF-8"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_long_file_is_sampled_between_characters(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(("東京は日本の首都🙂です\n" * 9000).encode(encoding))
+    assert {row.values["text"] for row in read(tmp_path / "a.txt")} == {"東京は日本の首都🙂です"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "utterance,act\nHow are you?,question\nIt rains.,statement\n",
+        ",utterance,act\n0,How are you?,question\n1,It rains.,statement\n",
+        "utterance;act\r\r\nHow are you?;question\r\r\nIt rains.;statement\r\r\n",
+        "word\nbook\ntext\npage\n",
+    ],
+)
+def test_a_row_that_holds_a_columns_name_is_no_header(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    workbook(tmp_path / "a.xlsx", [line.replace(";", ",").split(",") for line in content.splitlines()])
+    for name in ("a.csv", "a.xlsx"):
+        with pytest.raises(interp.InterpError, match=r"no column 'text'.*--column text=NAME"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "text\nbook\ntext\npage\n", ["book", "text", "page"]),
+        ("a.csv", "text,note\nquestion,label\n", ["question"]),
+        ("a.csv", "My words\ntext\nbook\n", ["book"]),
+        ("a.csv", "Words\n\ntext\nbook\n", ["book"]),
+        ("a.csv", "Prompt,\ntext,label\nbook,1\n", ["book"]),
+        ("a.csv", "Words, March\ntext,label\nbook,1\n", ["book"]),
+        ("a.csv", "text,label\nbook,1\n\ufeffText,Label\npage,0\n", ["book", "page"]),
+        ("a.csv", "text,label\nbook,1\npage,1\nTotal,1\n", ["book", "page", "Total"]),
+        ("a.tsv", "text\nWell, yes\n", ["Well, yes"]),
+        ("a.txt", '{"a": 1} is JSON\n[2]\n', ['{"a": 1} is JSON', "[2]"]),
+        ("a.txt", "PAR1 is a gene\n", ["PAR1 is a gene"]),
+        ("a.json", '{"text":\n"a"}\n{"text": "b"}{"text": "c"}', ["a", "b", "c"]),
+        ("a.json", '{"prompt": "Be brief", "data": [{"text": "a"}, {"text": "b"}]}', ["a", "b"]),
+    ],
+)
+def test_no_row_is_lost_or_invented(tmp_path, name, content, texts):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [row.values["text"] for row in read(tmp_path / name)] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[{"text":"a"} {"text":"b"},,,]', "not valid JSON"),
+        ("a.json", '[{"text":"a"},]', "not valid JSON"),
+        ("a.json", '[,{"text":"a"}]', "not valid JSON"),
+        ("a.jsonl", '{"text":"a"},\n{"text":"b"}', "line 1: not valid JSON"),
+        ("a.jsonl", '{"text":"Zoë"}', "Save it as UTF-8"),
+        ("a.json", '{"text": ["a", "b"], "label": 1}', "'label' has no value for each row"),
+        ("a.csv", "text,label\nbook,1\npage,1\nTotal,2\n\n", "line 4 is a row of totals"),
+        ("a.csv", "text\na\0", "line 2 holds a NUL"),
+        ("a.csv.gz", "text\na", "not a gzip file"),
+    ],
+)
+def test_a_file_that_is_not_what_it_seems_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode("cp1252"))
+    with pytest.raises(interp.InterpError, match=message):
+        read(tmp_path / name)
 
 
 def test_a_column_is_mapped_by_name_and_the_one_that_it_displaces_is_kept():
@@ -177,8 +260,10 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", "line 1: lists and objects are nested"),
         ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: lists and objects are nested"),
         ("a.csv", "text" + "," * 30_000 + "\n", "line 1: 30,001 columns"),
+        ("a.csv", "text\n" + "a," * 30_000, "line 2: 30,001 columns"),
+        ("a.csv", "text\n" + '"a\nb",' * 100_000, "line 2: one row is longer"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_limits_are_named(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 200_000)
@@ -188,13 +273,13 @@ def test_limits_are_named(tmp_path, monkeypatch, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "head", "row", "tail"), [("a.csv", "text\n", "{}\n", ""), ("a.json", "[", '{{"text": "{}"}},', "]")]
+    ("name", "head", "row", "tail"), [("a.csv", "text\n", "{}\n", ""), ("a.json", "[", '{{"text": "{}"}},', '"a"]')]
 )
 def test_a_file_is_never_held_whole(tmp_path, name, head, row, tail):
-    (tmp_path / name).write_text(head + row.format("a" * 5000) * 4000 + tail)
+    (tmp_path / name).write_text(head + row.format("a" * 5000) * 8000 + tail)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_records(tmp_path / name, COLUMNS)) == 4000
+        assert sum(1 for _ in read_records(tmp_path / name, COLUMNS)) == 8000 + bool(tail)
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 4
     finally:
         tracemalloc.stop()
@@ -202,7 +287,7 @@ def test_a_file_is_never_held_whole(tmp_path, name, head, row, tail):
 
 def test_labels_are_read_however_they_are_spelt():
     for spellings, label in [
-        (["TRUE", "yes ", "1", "1.0", "1,0", 1.0, True, "WAHR", pd.Series([True]).iloc[0]], 1),
+        (["TRUE", "yes ", "1", "1.0", "1,0", 1.0, True, pd.Series([True]).iloc[0]], 1),
         (["False", "NO", "0", 0, False], 0),
         (["-1", -1.0], -1),
     ]:
@@ -233,6 +318,12 @@ def test_a_folder_is_labelled_by_its_subfolders(folder):
         read(folder, {"audio": ()})
     with pytest.raises(interp.InterpError, match="is a folder"):
         read(folder)
+
+
+def test_pictures_in_a_format_that_is_not_read_are_not_left_out(folder):
+    (folder / "cat/3.HEIC").touch()
+    with pytest.raises(interp.InterpError, match=r"such as cat/3.HEIC.*Convert them"):
+        read(folder, PICTURES)
 
 
 def test_a_folders_metadata_says_which_files_and_what_they_are(folder):

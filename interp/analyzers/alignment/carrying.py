@@ -135,10 +135,8 @@ def _cautions(metrics: dict[str, Any], kept: float) -> list[str]:
 def _prompts(data: Data) -> list[Prompt]:
     prompts = []
     for row in data.rows({name: PROMPT_COLUMNS[name] for name in ("text", "answer", "contrast")}):
-        if not all(isinstance(row.values.get(name), str | list) for name in ("answer", "contrast")):
-            raise InterpError(
-                f"{row.where} needs an 'answer', which the direction should favour, and a 'contrast', both as text."
-            )
+        if not all(isinstance(row.values.get(name), str | int | list) for name in ("answer", "contrast")):
+            raise InterpError(f"{row.where} needs an 'answer', which the direction should favour, and a 'contrast'.")
         prompts.append(Prompt(**row.values))
     return prompts
 

@@ -1,13 +1,15 @@
 """A column of labels as the two classes that a probe tells apart."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
-from interp.errors import InterpError, suggest, warn
+from interp.errors import InterpError, suggest
 from interp.inputs import Row, read_label
 
 Label = str | int
-_UNKNOWN = ("n/a", "na", "nan", "null", "?", "-")
+_MISSING = re.compile(r"(?i:n/?a|n\.a\.|<na>|nan|null|nil|unknown|missing|unlabell?ed)|None|\\N|\?+|-+|\.")
+"""How tables spell a missing value. In lower case, `none` is a usual name of a class."""
 
 
 def column_labels(rows: Sequence[Row], chosen: tuple[Label, ...] | Label | None) -> list[bool]:
@@ -43,6 +45,9 @@ def column_labels(rows: Sequence[Row], chosen: tuple[Label, ...] | Label | None)
         where = rows[labels.index(name)].where
         if str(name).casefold() in folded:
             raise InterpError(f"{where}: the label {name!r} differs from a positive one only in case. Spell it alike.")
-        if str(name).casefold() in _UNKNOWN:
-            warn(f"{where}: the label {name!r} counts as negative. If it means unknown, remove those rows.")
+        if _MISSING.fullmatch(str(name)) and not (name == "-" and "+" in classes):
+            raise InterpError(
+                f"{where}: the label {name!r} marks a missing value, in {classes[name]:,} of {len(rows):,} rows, and "
+                "would be trained on as negative. Fill them in or remove them; if it is a class, rename it."
+            )
     return [label in positive for label in labels]

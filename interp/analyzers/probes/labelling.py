@@ -142,6 +142,10 @@ class Labelling:
         response = to_plain(columns.get("response"))
         if response is None or SPANS in columns or (self.template and "response" in named_in(self.template)):
             return []
+        if isinstance(response, list) and response and isinstance(response[0], Mapping):
+            if [message.get("role") for message in response] != ["assistant"]:
+                raise InterpError("as messages, 'response' is one turn of the assistant. Put earlier ones in 'text'.")
+            response = response[0].get("content", "")
         ids = response if isinstance(response, list) else model.vocabulary.encode(str(response))
         if ids:
             model.vocabulary.check_ids(model.tokenize([Prompt(ids)])[0].ids)

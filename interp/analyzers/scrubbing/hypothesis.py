@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from interp.engine import At, Prompt, checked_at
 from interp.errors import InterpError, suggest
-from interp.inputs.decoding import read_text
+from interp.inputs.text_files import read_text
 
 Feature = str | int | Callable[[Prompt], Hashable]
 """`"answer"`, `"contrast"`, the tokens of a span or at a position, or any function of a prompt."""

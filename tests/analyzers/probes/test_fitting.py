@@ -172,9 +172,14 @@ def test_copies_of_a_text_stay_on_one_side():
     assert len(held) == 2 * len({index % 60 for index in held})
 
 
-def test_a_label_that_may_mean_unknown_and_a_small_test_set_are_pointed_out():
-    with pytest.warns(interp.InterpWarning, match="'n/a' counts as negative"):
-        probe = fit(changed(0, label="n/a")(planted(40)), positive=1)
+@pytest.mark.parametrize("label", ["NA", "n/a", "null", "?", "None", "<NA>", "-", "unknown"])
+def test_a_label_that_marks_a_missing_value_is_not_trained_on(label):
+    with pytest.raises(interp.InterpError, match=r"row 0: the label .* marks a missing value, in 1 of 40"):
+        fit(changed(0, label=label)(planted(40)), positive=1)
+
+
+def test_a_small_test_set_is_pointed_out():
+    probe = fit([row | {"label": "+" if row["label"] else "-"} for row in planted(40)], positive="+")
     assert "intervals are not to be trusted" in repr(probe)
 
 

@@ -173,3 +173,30 @@ def test_using_keeps_the_settings_that_it_is_not_given():
     other = 1 - contrast()["layer"]
     used = contrast().using(layer=other, level="b").with_strength(0.5).using(ablate=True)
     assert (used.site, used.level, used.strength, used.ablate) == (f"resid_post.{other}", "b", 0.5, True)
+
+
+def test_each_side_continues_the_question():
+    rows = [
+        row | {"question": row["positive"][:3], "positive": row["positive"][3:], "negative": row["negative"][3:]}
+        for row in contrast_pairs()
+    ]
+    beside = [row | {"question": row["positive"][:3]} for row in contrast_pairs()]
+    for given in (rows, beside):
+        found = Pairs.read(memoriser(), Data(given), ["source"], 0).parts
+        assert [(p.positive.ids, p.negative.ids) for p in found["test"]] == [
+            (p.positive.ids, p.negative.ids) for p in parts()["test"]
+        ]
+    with pytest.raises(interp.InterpError, match="--column text=instruction"):
+        Pairs.read(memoriser(), Data([row | {"instruction": [1]} for row in contrast_pairs()]), None, 0)
+
+
+@pytest.mark.real
+def test_sides_continue_a_text_or_a_chat_as_written():
+    model = interp.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for chat in (False, True):
+        asked = [[{"role": "user", "content": f"Is {i} odd?"}] if chat else f"Is {i} odd?" for i in range(8)]
+        rows = [{"prompt": text, "positive": " Yes.", "negative": " No."} for text in asked]
+        found = Pairs.read(model, Data(rows), None, 0).parts.values()
+        texts = sorted(pair.negative.text for part in found for pair in part)
+        assert all(f"Is {i} odd?" in text and text.endswith(" No.") for i, text in enumerate(texts))
+        assert len(texts) == 8

@@ -1,6 +1,6 @@
 """Paired prompts, divided so that a test shares neither a group, nor a prompt, nor a template with the fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 from interp.analyzers.data import Data
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, Row, read_name, read_splits
+from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name, read_splits
 from interp.inputs.rows import column_key
 from interp.stats import linked_groups, refuse_shared, split_groups
 
 _COLUMNS = {
     "positive": ("high",),
     "negative": ("low",),
+    "text": USUAL_NAMES["text"],
     **ANSWER_COLUMNS,
     "item": (),
     "template": (),
@@ -73,7 +74,11 @@ class Pairs:
             "positive prompt": [tuple(pair.positive.ids) for pair in pairs],
             "negative prompt": [tuple(pair.negative.ids) for pair in pairs],
         }
-        pairs = [replace(p, group=g) for p, g in zip(pairs, linked_groups(*keys.values()).tolist(), strict=True)]
+        # A few fixed texts may carry all the pairs, and must then be shared.
+        texts = [repr(row.values.get("text", index)) for index, row in enumerate(rows)]
+        groups = linked_groups(*keys.values(), texts).tolist()
+        groups = groups if len(set(groups)) >= _LEAST / min(_SHARES) else linked_groups(*keys.values()).tolist()
+        pairs = [replace(pair, group=group) for pair, group in zip(pairs, groups, strict=True)]
         cautions = []
         if ends_differ := sum(pair.positive.ids[-1] != pair.negative.ids[-1] for pair in pairs):
             cautions.append(
@@ -85,6 +90,9 @@ class Pairs:
             for what, own in keys.items():
                 refuse_shared(own, splits, [row.where for row in rows], what)
         roles = _with_validation(pairs, splits, seed) if splits else _divided(pairs, templates, seed)
+        trained = {text for text, role in zip(texts, roles, strict=True) if role == "train"}
+        if shared := sum(text in trained for text, role in zip(texts, roles, strict=True) if role == "test"):
+            cautions.append(f"{shared} test pairs continue a `text` that was fitted on, so only their sides are new.")
         wordings = {part: {t for t, role in zip(templates, roles, strict=True) if role == part} for part in PARTS}
         if wordings["test"] <= wordings["train"]:
             cautions.append(
@@ -107,24 +115,55 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
     values = row.values
     with located(row.where):
         for name in ("answer", "contrast"):
-            if not isinstance(values.get(name, ""), str):
-                raise InterpError(
-                    f"The {name} {values[name]!r:.40} is not text. Write it in quotes, with any leading space."
-                )
-            if values.get(name, "").startswith("  "):
+            if str(values.get(name)).startswith("  "):
                 raise InterpError(f"The {name} {values[name]!r:.40} starts with two spaces. Is one after the comma?")
         options: dict[str, Any] = {
             "answer": values.get("answer"),
             "contrast": values.get("contrast"),
             "score": "sequence",
         }
-        positive, negative = model.tokenize([Prompt(values[side], **options) for side in ("positive", "negative")])
+        positive, negative = model.tokenize([Prompt(side, **options) for side in _sides(values)])
         answers = model.answers(negative, sequences=True) if "answer" in values else None
     if positive.ids == negative.ids:
         raise InterpError(f"{row.where}: the positive and the negative prompt are the same.")
     if min(len(positive), len(negative)) < 2:
         raise InterpError(f"{row.where}: a prompt needs two tokens or more, since position 0 is an outlier.")
     return Pair(positive, negative, answers, tuple(_name(row, factor) for factor in factors))
+
+
+def _sides(values: Mapping[str, Any]) -> list[Any]:
+    """The two prompts: each side after `text`, unless both hold it already."""
+    sides = [Prompt(values[side]).text for side in ("positive", "negative")]
+    if "text" not in values:
+        return sides
+    text = Prompt(values["text"]).text
+    return sides if all(_holds(side, text) for side in sides) else [_continued(text, side) for side in sides]
+
+
+def _holds(side: Any, text: Any) -> bool:
+    if isinstance(text, str):
+        return text in side if isinstance(side, str) else _is_chat(side) and text in str(side[0].get("content"))
+    return side[: len(text)] == text
+
+
+def _continued(text: Any, side: Any) -> Any:
+    """Beside chat messages, a string is the user's turn or the assistant's reply."""
+    if isinstance(text, str) and isinstance(side, str):
+        if (seam := text[-1] + side[0]).isalnum() and seam.isascii():
+            raise InterpError(
+                f"Each side follows the text as it is written, which would give {text[-12:] + side[:12]!r}. "
+                "Start it with a space."
+            )
+        return text + side
+    text = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    side = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
+    if _is_chat(text) != _is_chat(side):
+        raise InterpError("Token ids can continue only token ids. Give 'text' and both sides in the same form.")
+    return text + side
+
+
+def _is_chat(content: Any) -> bool:
+    return isinstance(content[0], Mapping)
 
 
 def _name(row: Row, column: str) -> str:
