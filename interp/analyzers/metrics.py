@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine import Answers, Model
+from interp.engine import Answers, Model, widened
 from interp.errors import InterpError
 
 Metric = Literal["logit_diff", "prob", "kl"] | Callable[..., Tensor]
@@ -30,6 +30,15 @@ def gap_is_negligible(clean: float, corrupt: float, metric: Metric) -> bool:
     """Whether `clean - corrupt` is too near zero to divide by: float32 logits are good to about 1e-4."""
     floor = {"logit_diff": 1e-2, "kl": 1e-4}.get(metric, 1e-12) if isinstance(metric, str) else 1e-12
     return abs(clean - corrupt) < max(floor, 1e-3 * max(abs(clean), abs(corrupt)))
+
+
+def log_probabilities(logits: Float[Tensor, "... vocab"]) -> Float[Tensor, "... vocab"]:
+    """`log_softmax` in float32 or wider, whatever the size of the vocabulary.
+
+    Its own running sum loses the small terms, by 4e-4 nats among 262,000 tokens. `sum` adds in a tree, and does not.
+    """
+    rough = widened(logits).log_softmax(-1)
+    return rough - rough.detach().exp().sum(-1, keepdim=True).log()
 
 
 class Scorer:

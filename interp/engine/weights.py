@@ -25,6 +25,9 @@ from interp.engine.sites import Site
 from interp.engine.softmax import Softmax, capped
 from interp.errors import InterpError
 
+_TOKENS_AT_ONCE = 256
+"""Their columns in float64 stay in the processor's cache."""
+
 
 class AttentionWeights:
     """One layer's attention: `weights.attention(9).query(6).weight` is head 9.6's folded `W_Q`."""
@@ -207,12 +210,25 @@ class Unembedding:
         return combined.bias + self.norm.shift @ combined.weight
 
     def _combined(self, weights: Float[Tensor, "vocab"]) -> Projection:
-        weights = weights.to(self.norm.gain)
-        used = weights.nonzero()[:, 0]
-        if len(used) > len(weights) // 8:
-            return Projection(weights @ self._whole.weight.T, weights @ self._whole.bias)
-        weights, columns = weights[used], self._columns(used)
-        return Projection(weights @ columns.weight.T, weights @ columns.bias)
+        """In float64: added one by one to a float32 sum, the small terms of a whole vocabulary are rounded away."""
+        weights = weights.cpu().double()
+        usual = weights.median()  # without a contrast, all but a few tokens have one weight
+        total = self._summed(weights - usual) + (usual * self._sum_of_all if usual else 0)
+        total = total.to(self.norm.gain)
+        return Projection(total[:-1], total[-1])
+
+    def _summed(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model+1"]:
+        """The weighted sum of the tokens' columns, and then that of their biases."""
+        total = weights.new_zeros(len(self._raw.weight) + 1)
+        for tokens in weights.nonzero()[:, 0].split(_TOKENS_AT_ONCE):
+            columns = self._columns(tokens)
+            total[:-1] += columns.weight.cpu().double() @ weights[tokens]
+            total[-1] += columns.bias.cpu().double() @ weights[tokens]
+        return total
+
+    @cached_property
+    def _sum_of_all(self) -> Float[Tensor, "d_model+1"]:
+        return self._summed(torch.ones(self.vocab_size, dtype=torch.float64))
 
     def _columns(self, tokens: Tensor | slice) -> Projection:
         raw = self._raw

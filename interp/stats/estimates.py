@@ -1,7 +1,8 @@
 """One figure with its bootstrap interval: a mean, or any function of several means over the same examples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +29,31 @@ def estimate_ratio(above: list[Any], below: list[Any], seed: int = 0) -> Estimat
     """The product of the means `above` over that of the means `below`, with the interval of `resampled_ratio`."""
     top, bottom = (np.prod([np.asarray(one, dtype=np.float64).mean() for one in side]) for side in (above, below))
     return estimate_from(top / bottom, resampled_ratio(above, below, seed))
+
+
+def across_draws(estimate: Estimate, figures: ArrayLike, bounds: tuple[float, float] = (-np.inf, np.inf)) -> Estimate:
+    """The estimate of a mean over a few random draws, such as permutations, whose own `figures` vary too.
+
+    Its interval over examples is widened, in quadrature, by Student's t for that mean. One draw gives no interval.
+    """
+    from scipy.special import stdtrit
+
+    values = np.asarray(figures, dtype=np.float64)
+    if len(values) < 2 or estimate.low is None or estimate.high is None:
+        return Estimate(estimate.value, None, None)
+    margin = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
+    below, above = (float(np.hypot(end - estimate.value, margin)) for end in (estimate.low, estimate.high))
+    return Estimate(estimate.value, max(estimate.value - below, bounds[0]), min(estimate.value + above, bounds[1]))
+
+
+def end_of(estimate: Mapping[str, Any], end: Literal["low", "high"]) -> float:
+    """One end of a saved estimate's interval, or its value where it has none."""
+    return estimate["value"] if estimate[end] is None else estimate[end]
+
+
+def clears(higher: Mapping[str, Any], lower: Mapping[str, Any]) -> bool:
+    """Whether one saved estimate lies above another, with all of both intervals."""
+    return end_of(higher, "low") > end_of(lower, "high")
 
 
 def estimate_from(value: Any, draws: ArrayLike | None) -> Estimate:

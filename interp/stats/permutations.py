@@ -49,6 +49,14 @@ def p_value(score: float, nulls: ArrayLike) -> float:
     return (1 + int((values >= score - _ROUNDING).sum())) / (1 + values.size)
 
 
+def p_of_largest(scores: ArrayLike, nulls: ArrayLike) -> float:
+    """That any of `scores` `[k]` lies as far out among its own `nulls` `[draw, k]`, allowing for there being many."""
+    pooled = np.vstack([np.asarray(scores, dtype=np.float64), np.asarray(nulls, dtype=np.float64)])
+    spread = pooled.std(0)
+    furthest = (np.abs(pooled - pooled.mean(0)) / np.where(spread > 1e-6 * spread.max(), spread, np.inf)).max(1)
+    return p_value(furthest[0], furthest[1:])
+
+
 def calibrate(score: float, nulls: ArrayLike) -> Calibration:
     """For a score whose best value is 1, after Gröger, Wen and Brbić (2026). The score counts among its own nulls."""
     p = p_value(score, nulls)

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from interp.errors import InterpError
-from interp.stats.bootstrap import percentile_interval
 from interp.stats.donors import class_codes
-from interp.stats.estimates import Estimate
+from interp.stats.estimates import Estimate, across_draws, estimate_from
 
 DRAWS = 1000
 Floats = NDArray[np.float64]
@@ -17,8 +16,8 @@ Floats = NDArray[np.float64]
 class Ranking:
     """`Ranking(labels, groups).auroc(scores)`. Every figure uses the same resamples, so differences are paired.
 
-    Scores are `[example]`, or `[run, example]` for the mean figure of several runs. Both classes must be present;
-    a resample that lacks one is left out.
+    Scores are `[example]`, or `[run, example]` for the mean figure of several random runs, whose interval then holds
+    the variation between them too. Both classes must be present; a resample that lacks one is left out.
     """
 
     def __init__(
@@ -33,11 +32,15 @@ class Ranking:
         self._weights = weights[weights[:, self.labels].any(1) & weights[:, ~self.labels].any(1)]
 
     def auroc(self, scores: ArrayLike) -> Estimate:
-        return _estimate(self._aurocs(scores))
+        return _estimate(self._aurocs(scores), scores)
 
     def gain(self, scores: ArrayLike, baseline: ArrayLike) -> Estimate:
         """The AUROC of `scores` minus that of `baseline`."""
-        return _estimate(self._aurocs(scores) - self._aurocs(baseline))
+        ours, theirs = self._aurocs(scores), self._aurocs(baseline)
+        gain = _estimate((ours.mean(0) - theirs.mean(0))[None], [])
+        for given, figures in ((scores, ours), (baseline, theirs)):
+            gain = across_draws(gain, figures[:, 0], (-1, 1)) if np.ndim(given) > 1 else gain
+        return gain
 
     def average_precision(self, scores: ArrayLike) -> Estimate:
         def of(run: Floats) -> Floats:
@@ -45,12 +48,12 @@ class Ranking:
             called = (positive + negative).cumsum(1)
             return (positive * positive.cumsum(1) / np.maximum(called, 1)).sum(1) / positive.sum(1)
 
-        return _estimate(np.mean([of(run) for run in _runs(scores)], axis=0))
+        return _estimate(np.array([of(run) for run in _runs(scores)]), scores)
 
     def f1(self, predicted: ArrayLike) -> Estimate:
         calls = np.atleast_2d(np.asarray(predicted, dtype=bool)).T
         called, actual = self._weights @ calls, self._weights @ self.labels[:, None]
-        return _estimate((2 * (self._weights @ (calls & self.labels[:, None])) / (called + actual)).mean(1))
+        return _estimate((2 * (self._weights @ (calls & self.labels[:, None])) / (called + actual)).T, predicted)
 
     def balanced_accuracy(self, predicted: ArrayLike) -> Estimate:
         return self.auroc(predicted)  # of scores that are 0 or 1, this is (TPR + TNR) / 2
@@ -61,7 +64,7 @@ class Ranking:
             above = positive.cumsum(1) - positive / 2
             return (negative * above).sum(1) / (positive.sum(1) * negative.sum(1))
 
-        return np.mean([of(run) for run in _runs(scores)], axis=0)
+        return np.array([of(run) for run in _runs(scores)])
 
     def _by_score(self, scores: Floats) -> tuple[Floats, Floats]:
         """The weight of each class at each distinct score, from the highest."""
@@ -79,8 +82,8 @@ def _runs(scores: ArrayLike) -> Floats:
     return runs
 
 
-def _estimate(figures: Floats) -> Estimate:
-    if len(figures) < 2:
-        return Estimate(float(figures[0]), None, None)
-    interval = percentile_interval(figures[1:])
-    return Estimate(float(figures[0]), float(interval.low), float(interval.high))
+def _estimate(figures: Floats, given: ArrayLike) -> Estimate:
+    """From `[run, 1 + resample]`, the figures of the scores that were `given`."""
+    mean = figures.mean(0)
+    estimate = estimate_from(mean[0], mean[1:])
+    return across_draws(estimate, figures[:, 0], (0, 1)) if np.ndim(given) > 1 else estimate

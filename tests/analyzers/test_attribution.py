@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import interp
-from tests.models import IOI, ROWS, VOCAB, random_vector, tiny_model
+from tests.models import IOI, ROWS, VOCAB, assert_near, random_vector, tiny_model
 from tests.plain_hooks import plain_sites
 
 MARY = interp.Prompt(IOI, " Mary", " John")
@@ -81,3 +81,36 @@ def test_without_a_contrast_the_control_spans_the_parts_of_the_other_tokens():
 def test_logits_are_not_averaged_with_logit_differences():
     with pytest.raises(interp.InterpError, match="1 of 2 prompts have no contrast, the first being prompt 1"):
         interp.trace(tiny_model("gpt2"), [interp.Prompt(ROWS[0], 3, 4), interp.Prompt(ROWS[1], 3)], "attribution")
+
+
+def test_without_a_contrast_the_parts_sum_to_the_logit_over_a_whole_vocabulary(gpt2):
+    text = "Pick one.\n (A) tea now\n (B) cake later"
+    logits = plain_sites(gpt2.module, gpt2.tokenizer(text).input_ids)["logits"][0, -1].double()
+    assert sum(interp.trace(gpt2, text, "attribution")["values"][0]) == pytest.approx(15.7308, abs=3e-4)
+    assert float(logits.max() - logits.mean()) == pytest.approx(15.7308, abs=3e-4)
+
+
+def test_the_direction_of_any_combination_of_logits_is_that_of_float64(gpt2):
+    weights = -(2 * random_vector(50257)).double().softmax(0)
+    weights[5] += 1
+    expected = gpt2.module.transformer.ln_f.weight.double() * (weights @ gpt2.module.lm_head.weight.double())
+    assert_near(gpt2.weights.unembedding().direction(weights).double(), expected - expected.mean(), 1e-6)
+
+
+def test_the_control_has_the_scale_of_the_pair_that_is_explained():
+    """Moving the contrast's column towards the answer's shrinks every part, and must shrink the control alike."""
+    model, prompt = tiny_model("gpt_neox"), interp.Prompt(ROWS[0], 3, 4)
+    far = interp.trace(model, prompt, "attribution")
+    with torch.no_grad():
+        columns = model.module.get_output_embeddings().weight
+        columns[4] = columns[4].lerp(columns[3], 0.9)
+    near = interp.trace(model, prompt, "attribution")
+    assert near["mean"] == pytest.approx(np.array(far["mean"]) / 10, abs=1e-5)
+    widths = [np.sum(one["control"]["high"]) - np.sum(one["control"]["low"]) for one in (near, far)]
+    assert widths[0] == pytest.approx(widths[1] / 10, rel=0.05)
+
+
+def test_heads_that_tell_two_weekdays_apart_beat_their_control(gpt2):
+    result = interp.trace(gpt2, interp.Prompt("Today is Monday. Tomorrow is", " Tuesday", " Friday"), "attribution")
+    head = int(result.to_frame().query("kind == 'head'")["value"].idxmax())
+    assert result["mean"][head] > result["control"]["high"][head]

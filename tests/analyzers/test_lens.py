@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import interp
+from interp.analyzers.metrics import log_probabilities
 from tests.models import ROWS, SHORT
 from tests.plain_hooks import plain_sites
 
@@ -34,3 +35,9 @@ def test_edits_are_honoured_and_recorded(tiny):
     assert edited.iloc[-1] == pytest.approx((expected[3] - expected[4]).item(), abs=1e-4)
     assert [(edit["type"], edit["site"]) for edit in result["edits"]] == [("Ablate", "mlp_out.1"), ("Add", "logits")]
     assert result["edits"][1]["vector"]["shape"] == [97]
+
+
+def test_log_probabilities_keep_the_small_terms_of_a_large_vocabulary():
+    logits = torch.randn(2, 262_144, generator=torch.Generator().manual_seed(0))
+    logits[:, 0] = 17
+    assert log_probabilities(logits)[:, 0].tolist() == pytest.approx(logits.double().log_softmax(1)[:, 0], abs=2e-6)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from interp import InterpError
-from interp.stats import calibrate
+from interp.stats import calibrate, p_of_largest
 
 
 def test_calibration_of_a_worked_example():
@@ -26,3 +26,9 @@ def test_one_null_score_in_twenty_is_called_significant():
 def test_nan_is_not_significant():
     with pytest.raises(InterpError, match="NaN"):
         calibrate(float("nan"), [0.1] * 19)
+
+
+def test_the_largest_of_many_scores_stands_out_by_chance_one_time_in_twenty():
+    draws = np.random.default_rng(0).normal(size=(600, 100, 30)) * np.logspace(-2, 2, 30)
+    assert np.mean([p_of_largest(one[0], one[1:]) <= 0.05 for one in draws]) == pytest.approx(0.05, abs=0.025)
+    assert p_of_largest([0.1, *draws[0, 0, 1:]], draws[0, 1:]) == 0.01

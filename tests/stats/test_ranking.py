@@ -48,3 +48,14 @@ def test_one_group_has_no_interval_and_nan_has_no_rank():
     assert Ranking([0, 1], ["a", "a"]).auroc([0, 1]).low is None
     with pytest.raises(interp.InterpError, match="NaN"):
         Ranking([0, 1]).auroc([0, np.nan])
+
+
+def test_the_interval_of_permuted_refits_covers_chance_as_often_as_it_says():
+    """A refit on permuted labels reads the real signal with a random weight, however many examples score it."""
+    labels, signal = sample(1000)
+    ranking, random = Ranking(labels, draws=100), np.random.default_rng(1)
+    runs = [0.5 * random.normal(size=(3, 1)) * signal + random.normal(size=(3, 1000)) for _ in range(100)]
+    assert 0.9 <= np.mean([one.low <= 0.5 <= one.high for one in map(ranking.auroc, runs)]) < 1
+    gains, true = [ranking.gain(signal, one) for one in runs], ranking.auroc(signal).value - 0.5
+    assert np.mean([gain.low <= true <= gain.high for gain in gains]) >= 0.9
+    assert ranking.auroc(runs[0][:1]).low is ranking.gain(signal, runs[0][:1]).low is None

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.removal import Quadrature
+from interp.analyzers.metrics import log_probabilities
 from interp.engine import Unembedding
 
 _REMOVALS_AT_ONCE = 12
@@ -53,13 +54,13 @@ def probability_seeds(
     target = logits[tokens].softmax(0)
 
     def objective(rows: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
-        return rows.log_softmax(-1)[..., tokens] @ target
+        return log_probabilities(rows)[..., tokens] @ target
 
     clean = float(objective(logits))
     total = clean - float(objective(bias))
     if total <= 0:
         return Seeds({}, total)
-    gradient = -(rule.weights.to(logits) @ torch.lerp(bias, logits, rule.points.to(logits)).softmax(-1))
+    gradient = -(rule.weights.to(logits) @ log_probabilities(torch.lerp(bias, logits, rule.points.to(logits))).exp())
     gradient[tokens] += target
     ordered, order = contributions(unembedding.direction(gradient)).sort(descending=True)
     helpful = dict(zip(order[ordered > 0].tolist(), ordered[ordered > 0].tolist(), strict=True))

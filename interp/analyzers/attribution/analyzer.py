@@ -16,10 +16,10 @@ from interp.analyzers.attribution.view import AttributionResult
 from interp.analyzers.predictions import record_prediction
 from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
-from interp.engine import Answers, Component, Model, Prompt, Tokenized, Unembedding, capped, tolerance
+from interp.engine import Answers, Component, Model, Projection, Prompt, Tokenized, Unembedding, capped, tolerance
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import mean_interval, percentile_interval
+from interp.stats import mean_interval, p_of_largest, percentile_interval
 
 _PROMPTS_AT_ONCE = 64
 _CONTROL_DRAWS = 200
@@ -56,6 +56,7 @@ class Attribution:
         components, predictions, values, totals, controls = map(list, zip(*found, strict=True))
 
         by_prompt = torch.stack(values).numpy()
+        control = torch.stack(controls).mean(0).numpy()
         findings: dict[str, Any] = {
             "components": [
                 *components[0],
@@ -66,7 +67,8 @@ class Attribution:
             "totals": totals,
             "mean": by_prompt.mean(0),
             "mean_interval": mean_interval(by_prompt, self.seed),
-            "control": percentile_interval(torch.stack(controls).mean(0).numpy()),
+            "control": percentile_interval(control),
+            "p": p_of_largest(by_prompt.mean(0), control),
         }
         return AttributionResult.of(self, model, tokenized, predictions=predictions, **findings)
 
@@ -118,24 +120,30 @@ def _control(
 ) -> Float[Tensor, "draw component+1"]:
     """The same attribution with random tokens in place of the answer and the contrast.
 
-    An answer has the same stand-ins in every prompt. Drawn afresh, they would average away where it does not.
+    Related tokens, such as two weekdays, lie much closer together than random ones, so each draw's direction is
+    scaled to the length of the real one. An answer has the same stand-ins in every prompt.
+    Drawn afresh, they would average away where it does not.
     """
     size = unembedding.vocab_size
 
-    def of_stand_ins(ids: list[int]) -> Tensor:
+    def of_stand_ins(ids: list[int]) -> tuple[Tensor, Tensor]:
         drawn = np.random.default_rng([seed, *sorted(ids)]).integers(size, size=_CONTROL_DRAWS)
-        return _token_parts(unembedding, shares, drawn.tolist())
+        tokens = unembedding.folded(drawn.tolist())
+        return _token_parts(unembedding, shares, tokens), tokens.weight.T
 
+    ours, directions = of_stand_ins(target.answer_ids)
     if target.contrast_ids:
-        return of_stand_ins(target.answer_ids) - of_stand_ins(target.contrast_ids)
-    evenly = torch.full((size,), 1 / size, dtype=torch.float64)
-    return of_stand_ins(target.answer_ids) - _parts(unembedding, shares, evenly)
+        theirs, against = of_stand_ins(target.contrast_ids)
+    else:
+        evenly = torch.full((size,), 1 / size, dtype=torch.float64)
+        theirs, against = _parts(unembedding, shares, evenly), unembedding.direction(evenly)
+    lengths, real = (directions - against).norm(dim=1), unembedding.direction(target.readout(size)).norm()
+    return (ours - theirs) * torch.where(lengths > 0, real / lengths, 0).cpu()[:, None]
 
 
 def _token_parts(
-    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], ids: list[int]
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], tokens: Projection
 ) -> Float[Tensor, "token component+1"]:
-    tokens = unembedding.folded(ids)
     read = einsum(shares.to(tokens.weight), tokens.weight, "component d_model, d_model token -> token component")
     uncapped = read.sum(1) + tokens.bias
     cap = [] if unembedding.cap is None else [(capped(uncapped, unembedding.cap) - uncapped)[:, None]]

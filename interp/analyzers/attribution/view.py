@@ -7,7 +7,8 @@ import numpy as np
 from interp.analyzers.predictions import list_predictions, show_prediction
 from interp.analyzers.result import Result
 from interp.engine import Component
-from interp.report import Block, Heatmap, Note, Table, number
+from interp.report import Block, Heatmap, Note, Table, Verdict, number
+from interp.stats import ALPHA
 
 _LARGEST = 10
 
@@ -31,11 +32,24 @@ class AttributionResult(Result):
         else:
             intro = show_prediction(self.prompts[0]["tokens"], predictions[0])
         return [
+            *self._verdict(),
             *intro,
             Note(f"The parts add up to the answer's logit minus {against}: {total}."),
             self._map(),
             self._largest(),
         ]
+
+    def _verdict(self) -> list[Block]:
+        if (p := self.data.get("p")) is None:  # saved with a control of another scale
+            return []
+        mean, control = np.array(self["mean"]), self["control"]
+        largest = np.argsort(-np.abs(mean))[:_LARGEST]
+        outside = ((mean < control["low"]) | (mean > control["high"]))[largest].sum()
+        reason = (
+            f"{outside} of the {len(largest)} largest parts lie outside the range of random tokens, and p = {p:.3f} "
+            "for any part standing out this far."
+        )
+        return [Verdict(p <= ALPHA, reason)]
 
     def _map(self) -> Heatmap:
         value = {Component(**component): mean for component, mean in zip(self["components"], self["mean"], strict=True)}
@@ -60,9 +74,10 @@ class AttributionResult(Result):
             + [between(interval, i) for interval in intervals.values()]
             for i in np.argsort(-np.abs(self["mean"]))[:_LARGEST]
         ]
+        scaled = ", scaled to the length of their direction" if "p" in self.data else ""
         caption = (
             "Direct effects only, with the final norm's scale frozen. Control: the middle 95% of the same figure "
-            "with random tokens in place of each answer and contrast; a part inside that range is no more about this "
-            "answer than about any other."
+            f"with random tokens in place of each answer and contrast{scaled}; a part inside that range is no more "
+            "about this answer than about any other."
         )
         return Table(["component", "logits", *intervals], rows, "Largest parts", caption)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp.analyzers.dash_attention.chunks import attend_to, chunk_scores, top_k_selection
 from interp.analyzers.dash_attention.edit import DashAttention, DashLayer
+from interp.analyzers.metrics import log_probabilities
 from interp.engine import Attend, Feed, Model, Site, Tokenized
 from interp.stats import Estimate, estimate_ratio
 
@@ -112,8 +113,8 @@ def token_losses(model: Model, prompts: Sequence[Tokenized], done: Callable[[], 
     for prompt in prompts:
         rows, following = model.capture(prompt, site)[site][0, :-1], torch.tensor(prompt.ids[1:], dtype=torch.long)
         for part, ids in zip(rows.split(_UNEMBEDDED_TOGETHER), following.split(_UNEMBEDDED_TOGETHER), strict=True):
-            logits = read(part).float()
-            losses.append(torch.nn.functional.cross_entropy(logits, ids.to(logits.device), reduction="none").cpu())
+            logprobs = log_probabilities(read(part))
+            losses.append(-logprobs.gather(1, ids.to(logprobs.device)[:, None])[:, 0].cpu())
         done()
     return torch.cat(losses).double()
 

@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from interp.analyzers.lens.view import LensResult
+from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.predictions import record_prediction
 from interp.analyzers.settings import checked
 from interp.analyzers.spreading import Spread
@@ -53,11 +54,11 @@ class Lens:
         logits = read(model.capture(prompt, sites, at=positions))[:, 0]
         answers, prediction = record_prediction(model, prompt, answers, logits[-1, -1])
         whole = score_sequences(model, prompt, answers, sites, read) if answers.are_sequences else [None] * len(sites)
-        top = logits.softmax(-1).max(-1)
+        top = log_probabilities(logits).max(-1)
         return {
             "prediction": prediction,
             "layers": [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
             "positions": positions,
             "top_tokens": [model.vocabulary.tokens(row) for row in top.indices.tolist()],
-            "top_probs": top.values,
+            "top_probs": top.values.exp(),
         }

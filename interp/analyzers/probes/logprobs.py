@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.probes.rows import unpacked
 from interp.engine import FastProducts, Model, Tokenized
@@ -41,7 +42,7 @@ def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[floa
             logits = model.capture(marked, "logits", at=["predicting"])["logits"]
             for index, prompt, rows in zip(chunk, marked, logits, strict=True):
                 ids = torch.tensor(prompt.ids[len(prompt) - prompt.forced :], dtype=torch.long, device=rows.device)
-                found[index] = rows[: len(ids)].float().log_softmax(-1).gather(1, ids[:, None])[:, 0].tolist()
+                found[index] = log_probabilities(rows[: len(ids)]).gather(1, ids[:, None])[:, 0].tolist()
             bar.update(len(chunk))
     return [found[index] for index in range(len(prompts))]
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.recall.strata import Case
 from interp.engine import Model, Patch, Replay, Site, Tokenized, Variant
 
@@ -83,7 +84,7 @@ def _points(
     replay = Replay(model, prompts, map(_site, routes))
     outputs: Iterator[Tensor] = replay.outputs([Variant(), *(Variant([patch(route)]) for route in routes)])
     logits = outputs if replay.why_plain else map(model.weights.unembedding().logits, outputs)
-    unpatched, *patched = (row.float().softmax(-1).cpu().gather(1, answers[:, None]).double() for row in logits)
+    unpatched, *patched = (log_probabilities(row).cpu().gather(1, answers[:, None]).double().exp() for row in logits)
     return 100 * (torch.cat(patched, dim=1) - unpatched)
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Patch, Replay, Variant, widened
@@ -149,7 +150,7 @@ class _Chunk:
         for some in tokens.split(_UNEMBEDDED) if len(tokens) else ():
             readouts, order = self._readout[some].unique(return_inverse=True)
             logits = outputs[readouts] if self._unembedding is None else self._unembedding.logits(outputs[readouts])
-            logprobs = widened(logits).log_softmax(-1)
+            logprobs = log_probabilities(logits)
             yield some, logprobs if torch.equal(readouts, self._readout[some]) else logprobs[order]
 
     def _figures(self, tokens: Tensor, logprobs: Tensor) -> Float[Tensor, "token 2"]:

@@ -7,10 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.steering.gss.closed_form import Square
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.passages import Passage, as_fed
-from interp.engine import Model, widened
+from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -41,7 +42,7 @@ def memorised_moments(
         acts = model.capture([as_fed(passage.ids[:-1]) for passage in batch], [*sites, "logits"], grad=True)
         with torch.enable_grad():
             targets = torch.tensor([passage.targets for passage in batch], device=acts["logits"].device)
-            logprobs = widened(acts["logits"][:, 1:]).log_softmax(-1).gather(2, targets[..., None])[..., 0].cpu()
+            logprobs = log_probabilities(acts["logits"][:, 1:]).gather(2, targets[..., None])[..., 0].cpu()
             high = logprobs.detach() - expected[first : first + len(batch)] > margin
             gradients = torch.autograd.grad(-logprobs[high].sum(), [acts[site] for site in sites])
         for site, gradient in zip(sites, gradients, strict=True):
