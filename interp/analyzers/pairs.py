@@ -10,6 +10,7 @@ from interp.errors import InterpError
 from interp.report import Block, Table
 
 _SHOWN_DROPPED = 5
+_BY_ROLE = ", or patch only the last position (at=-1) or named spans"
 
 
 @dataclass(frozen=True)
@@ -52,18 +53,22 @@ def make_pairs(
     needs: Sequence[str] = ("corrupt",),
     at: At | None = None,
     aligned: bool = True,
+    whole: bool = False,
     sequences: bool = False,
     drop_bad: bool = False,
 ) -> Pairs:
     """Tokenise and check each prompt.
 
     `needs` names the fields that must be set, among `corrupt`, `answer` and `contrast`. With `aligned`, the
-    two prompts must be equally long unless `at` holds only the last position and spans.
+    two prompts must be equally long unless `at` holds only the last position and spans; with `whole`, even then.
     """
     kept, dropped = [], []
     for index, prompt in enumerate(prompts):
         try:
-            kept.append(_pair(model, index, prompt, needs, at, aligned, sequences))
+            pair = _pair(model, index, prompt, needs, at, aligned, sequences)
+            if whole and pair.corrupt is not None:
+                _check_alignment(model, pair.clean, pair.corrupt, None, remedy="")
+            kept.append(pair)
         except InterpError as error:
             dropped.append({"index": index, "reason": str(error)})
     if dropped and not (drop_bad and kept):
@@ -118,7 +123,7 @@ def _pair(
     return Pair(index, clean, corrupt, answers)
 
 
-def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At | None) -> None:
+def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At | None, remedy: str = _BY_ROLE) -> None:
     def refuse(reason: str) -> InterpError:
         spelt = [model.vocabulary.tokens(prompt.ids) for prompt in (clean, corrupt)]
         return InterpError(f"{reason}\n  clean:   {spelt[0]}\n  corrupt: {spelt[1]}")
@@ -128,12 +133,12 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
     if by_position and len(clean) != len(corrupt):
         raise refuse(
             f"the clean prompt has {len(clean)} tokens and the corrupt one {len(corrupt)}, so their positions do not "
-            "line up. Choose words of equal length in tokens, or patch only the last position (at=-1) or named spans."
+            f"line up. Choose words of equal length in tokens{remedy}."
         )
     for name in (name for name, span in clean.spans.items() if by_position and corrupt.spans[name] != span):
         raise refuse(
             f"the span {name!r} is at {clean.spans[name]} in the clean prompt and {corrupt.spans[name]} in the corrupt "
-            "one, so their positions do not line up. Choose words of equal length in tokens, or patch named spans."
+            f"one, so their positions do not line up. Choose words of equal length in tokens{remedy}."
         )
     for item in items:
         if isinstance(item, str) and not {item, item.partition("[")[0]} & corrupt.spans.keys():

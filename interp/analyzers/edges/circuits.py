@@ -11,11 +11,13 @@ from torch import Tensor
 from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.heads import KeepHeads, check_heads
-from interp.analyzers.edges.replacements import Donors, Replacement, lone_prompts
+from interp.analyzers.edges.replacements import Donors, Replacement
 from interp.analyzers.edges.routing import Router, Tokens, layers_of
+from interp.analyzers.means import donor_of
 from interp.analyzers.pairs import make_pairs
+from interp.analyzers.templates import lone_prompts
 from interp.engine import At, Edit, FastProducts, Model, as_prompts
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,13 +101,13 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
         raise InterpError(f"replacement={replacement!r} needs the corrupt prompts. Give them, or replacement='zero'.")
     prompts = as_prompts(corrupt, model.vocabulary.pad_id)
     if any(prompt.corrupt is not None for prompt in prompts):
-        donors = [pair.corrupt for pair in make_pairs(model, prompts).kept if pair.corrupt is not None]
+        donors = [donor_of(pair, "corrupt") for pair in make_pairs(model, prompts).kept]
     else:
         donors = model.tokenize(prompts)
     if replacement == "mean" and (lone := lone_prompts(donors)):
-        warn(
-            f"{len(lone)} of {len(donors)} prompts are alone in their template, so each is its own mean: where that is "
-            "also the prompt that is run, nothing is ablated. Give several of each length and span positions."
+        raise InterpError(
+            f"{len(lone)} of {len(donors)} prompts are alone in their template, the first being prompt {lone[0]}, so "
+            "each would be its own mean. Give several of each length and span positions, or replacement='corrupt'."
         )
     with FastProducts():
         return Donors.paired(model, donors) if replacement == "corrupt" else Donors.averaged(model, donors)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,12 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.engine import Feed, Model, Tokenized, widened
+from interp.analyzers.means import Means
+from interp.analyzers.templates import template
+from interp.engine import Feed, Model, Tokenized
 from interp.errors import InterpError
+from interp.stats import class_codes
 
 Replacement = Literal["corrupt", "mean", "zero"]
 SENDER_SITES = ("resid_pre.0", "z.*", "mlp_out.*")
-_PROMPTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +43,12 @@ class Donors:
     @classmethod
     def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "Donors":
         """For each prompt, the mean at each position over the donors of its template."""
-        keys = [template(donor) for donor in donors]
-        groups = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-        of_prompt = torch.tensor([groups[key] for key in keys])
-        lengths, sizes = torch.tensor([key[0] for key in groups]), of_prompt.bincount()
-        means: dict[str, Tensor] = {}
-        for rows in torch.tensor([len(donor) for donor in donors]).argsort().split(_PROMPTS_AT_ONCE):
-            for site, value in model.capture([donors[row] for row in rows], SENDER_SITES).items():
-                value = widened(value)
-                if site not in means:
-                    means[site] = value.new_zeros(len(groups), int(lengths.max()), *value.shape[2:])
-                size = sizes[of_prompt[rows]].to(value).view(-1, *[1] * (value.ndim - 1))
-                means[site][:, : value.shape[1]].index_add_(0, of_prompt[rows].to(value.device), value / size)
-        return cls(means, lengths, of_prompt, replacement="mean", sha256=_digest(donors))
+        means = Means.of(model, donors, SENDER_SITES)
+        examples = list({template(donor): donor for donor in donors}.values())
+        values = {site: means.laid_out(site, examples) for site in means.by_template[template(donors[0])]}
+        of_prompt = torch.from_numpy(class_codes([template(donor) for donor in donors]))
+        lengths = torch.tensor([len(example) for example in examples])
+        return cls(values, lengths, of_prompt, replacement="mean", sha256=_digest(donors))
 
     def describe(self) -> dict[str, Any]:
         return {"replacement": self.replacement, "donors_sha256": self.sha256}
@@ -88,21 +82,6 @@ class Donors:
                 "The corrupt prompts hold no replacement for generated tokens. Give the circuit tokens='prompt' "
                 "to leave those alone, or replacement='zero'."
             )
-
-
-def template(prompt: Tokenized) -> tuple[int, tuple[tuple[str, tuple[int, ...]], ...]]:
-    """Prompts count as one template if they are equally long and their spans lie at the same positions."""
-    return len(prompt), tuple(sorted((name, tuple(span)) for name, span in prompt.spans.items()))
-
-
-def template_sizes(prompts: Sequence[Tokenized]) -> list[int]:
-    return sorted(Counter(map(template, prompts)).values())
-
-
-def lone_prompts(prompts: Sequence[Tokenized]) -> list[int]:
-    """The indexes of those whose template holds no other tokens, so that each is its own mean."""
-    different = Counter(key for key, _ in {(template(prompt), tuple(prompt.ids)) for prompt in prompts})
-    return [index for index, prompt in enumerate(prompts) if different[template(prompt)] == 1]
 
 
 def _digest(donors: Sequence[Tokenized]) -> str:

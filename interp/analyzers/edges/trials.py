@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
 from statistics import median
 from typing import Any
 
@@ -15,11 +14,13 @@ from torch import Tensor
 
 from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
 from interp.analyzers.edges.heads import Head, KeepHeads
-from interp.analyzers.edges.replacements import Donors, Replacement, lone_prompts, template_sizes
+from interp.analyzers.edges.replacements import Donors, Replacement
 from interp.analyzers.edges.routing import Router, layers_of
 from interp.analyzers.guards import refuse_edits
+from interp.analyzers.means import donor_of, without_lone
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
-from interp.analyzers.pairs import Pair, Pairs, make_pairs
+from interp.analyzers.pairs import Pairs, make_pairs
+from interp.analyzers.templates import template_sizes
 from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -29,10 +30,6 @@ LAST = "resid_post.-1"
 _BYTES_OF_DIFFERENCES = 250_000_000
 """What a pass may hold for its senders: 520 tokens of GPT-2."""
 _FEW_DONORS = 4
-_ALONE = (
-    "no other prompt has its length and span positions, so it is its own mean and nothing would be ablated. Give "
-    "several of each template, or corrupt prompts."
-)
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,7 @@ class Trials:
         self._metric, self._replacement = metric, replacement
         given = any(prompt.corrupt is not None for prompt in prompts)
         self._uses_corrupt = replacement == "corrupt" or (replacement == "mean" and given)
+        self._side = "corrupt" if self._uses_corrupt else "clean"
         if not self._uses_corrupt:
             prompts = [replace(prompt, corrupt=None, corrupt_spans={}) for prompt in prompts]
         needs = (*fields_needed(metric), *(["corrupt"] if self._uses_corrupt else []))
@@ -87,7 +85,7 @@ class Trials:
         if at:  # whole prompts must line up, as checked above, and must also have these places
             self.pairs = self._having(prompts, at, needs, drop_bad)
         if replacement == "mean" and not self._uses_corrupt:
-            self.pairs = self._without_lone(drop_bad)
+            self.pairs = without_lone(self.pairs, drop_bad)
         self.prompts = [pair.clean for pair in self.pairs.kept]
 
     @property
@@ -96,7 +94,7 @@ class Trials:
         averaged = self._replacement == "mean"
         return {
             "dropped": self.pairs.dropped,
-            "mean_over": ["corrupt" if self._uses_corrupt else "clean"] if averaged else [],
+            "mean_over": [self._side] if averaged else [],
             "templates": template_sizes(self.prompts) if averaged else None,
         }
 
@@ -156,7 +154,7 @@ class Trials:
         logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
         scorer = Scorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
         if self._replacement == "corrupt":
-            donors = Donors.paired(self.model, [*map(_donor, pairs)])
+            donors = Donors.paired(self.model, [donor_of(pair, "corrupt") for pair in pairs])
             donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
         else:
             donors = self._means.narrow(rows) if self._replacement == "mean" else Donors()
@@ -164,7 +162,7 @@ class Trials:
 
     @cached_property
     def _means(self) -> Donors:
-        return Donors.averaged(self.model, [*map(_donor, self.pairs.kept)])
+        return Donors.averaged(self.model, [donor_of(pair, self._side) for pair in self.pairs.kept])
 
     def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
         placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)
@@ -172,15 +170,6 @@ class Trials:
         if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
             raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
         return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
-
-    def _without_lone(self, drop_bad: bool) -> Pairs:
-        lone = {self.pairs.kept[row].index for row in lone_prompts([pair.clean for pair in self.pairs.kept])}
-        kept = [pair for pair in self.pairs.kept if pair.index not in lone]
-        if lone and not (drop_bad and kept):
-            others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=True to leave them out." if kept else ""
-            raise InterpError(f"Prompt {min(lone)}: {_ALONE}{others}")
-        dropped = [*self.pairs.dropped, *({"index": index, "reason": _ALONE} for index in lone)]
-        return replace(self.pairs, kept=kept, dropped=sorted(dropped, key=itemgetter("index")))
 
 
 def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:
@@ -193,8 +182,3 @@ def finite(values: Tensor, what: str) -> NDArray[Any]:
             f"{what} is NaN or infinite for some prompt. Check the metric, or load the model with dtype='float32'."
         )
     return values.cpu().numpy()
-
-
-def _donor(pair: Pair) -> Tokenized:
-    """The prompt that replacements come from. It has the clean prompt's spans, and so its template."""
-    return pair.clean if pair.corrupt is None else replace(pair.corrupt, spans=pair.clean.spans)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from interp.analyzers.metrics import gap_is_negligible, metric_label
 from interp.analyzers.patching.settings import SweepSettings
+from interp.errors import InterpError
 from interp.stats import mean_interval, percentile_interval, resampled_ratio
 
 Scores = NDArray[np.float64]
@@ -16,6 +17,9 @@ def summarise_effects(
     settings: SweepSettings, clean: Scores, corrupt: Scores | None, patched: Scores
 ) -> tuple[dict[str, Any], list[str]]:
     """The findings of a sweep whose `patched` scores are `[prompt, *axes]`, and any cautions about them."""
+    if not all(np.isfinite(scores).all() for scores in (clean, corrupt) if scores is not None):
+        raise InterpError("The metric is NaN or infinite for some prompt before any patch. Check the metric.")
+    patched = np.where(np.isfinite(patched), patched, np.nan)
     unpatched = corrupt if settings.direction == "denoising" and corrupt is not None else clean
     by_prompt = (-1, *[1] * (patched.ndim - 1))
     changes = patched - unpatched.reshape(by_prompt)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from interp.analyzers.pairs import Pair
+from interp.analyzers.templates import moved_role
 from interp.engine import At, Model, Site
 from interp.errors import InterpError
 
@@ -73,19 +74,31 @@ def span_names(prompts: Sequence[Any]) -> list[int | str]:
     return sorted(spans, key=spans.get)
 
 
+def check_roles(pairs: Sequence[Pair], places: Sequence[int | str] | None = None) -> None:
+    """Refuse to average these places, or every position, over prompts that have different roles there."""
+    numbered = None if places is None else [place for place in places if isinstance(place, int) and place != -1]
+    if moved := moved_role(pairs, numbered):
+        raise InterpError(
+            f"These prompts do not line up: {moved}, so one position would mix several roles. Name the roles as "
+            "spans and use by='span', or give the prompts of one template."
+        )
+
+
 def make_grid(model: Model, name: str, pairs: Sequence[Pair], at: At | None, by: str | None) -> Grid:
     sites, heads = find_senders(model, name)
     if by is None:
         return Grid(sites, heads, [at], None, [""])
     if at is not None:
         places: list[Any] = [at] if isinstance(at, int | str) else list(at)
+        check_roles(pairs, places)
         return Grid(sites, heads, places, by, list(map(str, places)))
     lengths = sorted({len(pair.clean) for pair in pairs})
     if len(lengths) > 1:
         raise InterpError(
             f"by='position' needs prompts of one length, but these have {lengths[0]} to {lengths[-1]} tokens, so a "
-            "position would mix different words. Use by='span', or name positions with `at`."
+            "position would mix different words. Name the roles as spans, and use by='span'."
         )
+    check_roles(pairs)
     tokens = model.vocabulary.tokens(pairs[0].clean.ids)
     shared = [len(set(ids)) == 1 for ids in zip(*(pair.clean.ids for pair in pairs), strict=True)]
     labels = [f"{token.strip() if shared[i] else '…'}[{i}]" for i, token in enumerate(tokens)]

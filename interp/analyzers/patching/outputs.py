@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
+from interp.analyzers.pairs import Pair
 from interp.analyzers.patching.effects import summarise_effects
-from interp.analyzers.patching.grid import Cell, Grid, find_senders
+from interp.analyzers.patching.grid import Cell, Grid, check_roles, find_senders
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.templates import template_sizes
 from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
@@ -24,6 +26,8 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
     """One ordinary pass for each patch, scored on the first tensor that the model returns."""
     sides = _sides(settings, model, prompts)
     grid = _grid(settings, model, sides["clean"])
+    if model.modality == "text":
+        _check_templates(settings, model, prompts, grid)
     receiving, donating = ("corrupt", "clean") if settings.direction == "denoising" else ("clean", "corrupt")
     mean_over = mean_sides(settings, prompts)
     means = _means(model, grid, [given for side in mean_over for given in sides[side]])
@@ -96,6 +100,16 @@ def _grid(settings: SweepSettings, model: Model, inputs: list[Prompt]) -> Grid:
     else:
         places = list(range(mask.shape[1]))
     return Grid(sites, heads, places, settings.by, list(map(str, places)))
+
+
+def _check_templates(settings: SweepSettings, model: Model, prompts: Sequence[Prompt], grid: Grid) -> None:
+    pairs = [Pair(index, one, None, Answers([], [])) for index, one in enumerate(model.tokenize(prompts))]
+    if settings.by == "position":
+        check_roles(pairs, [place for place in grid.places if isinstance(place, int)])
+    if settings.replacement == "mean" and len(template_sizes([pair.clean for pair in pairs])) > 1:
+        raise InterpError(
+            "With this model, a mean replacement needs inputs of one length, with their spans at the same positions."
+        )
 
 
 def _donor(model: Model, grid: Grid, inputs: list[Prompt]) -> Activations | dict[Site, Tensor]:

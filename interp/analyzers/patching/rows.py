@@ -6,7 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.metrics import Metric, Scorer
+from interp.analyzers.means import donor_of
+from interp.analyzers.metrics import Metric, Scorer, log_probabilities
 from interp.analyzers.pairs import Pair
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError
@@ -24,10 +25,11 @@ class Rows:
         """The pair behind each row."""
         self._scorer: Scorer | None = None
 
-    def prompts(self, side: str) -> list[Tokenized]:
-        """The `clean` or the `corrupt` rows."""
+    def prompts(self, side: str, in_template: bool = False) -> list[Tokenized]:
+        """The `clean` or the `corrupt` rows; `in_template`, with the clean prompt's spans."""
         options = (option for options in self._options for option in options)
-        return [getattr(pair, side).continued(option[:-1]) for pair, option in zip(self.owners, options, strict=True)]
+        prompts = (donor_of(pair, side) if in_template else getattr(pair, side) for pair in self.owners)
+        return [prompt.continued(option[:-1]) for prompt, option in zip(prompts, options, strict=True)]
 
     def score(self, output: Float[Tensor, "readout width"], is_residual: bool) -> Float[Tensor, "pair"]:
         """The first output to be scored must be the clean run's, which `kl` compares the others with."""
@@ -42,7 +44,7 @@ class Rows:
     def _score_sequences(self, logits: Float[Tensor, "readout vocab"]) -> Float[Tensor, "pair"]:
         flat = [option for options in self._options for option in options]
         tokens = [token for option in flat for token in option]
-        picked = logits.float().log_softmax(-1)[range(len(tokens)), tokens].cpu().double()
+        picked = log_probabilities(logits)[range(len(tokens)), tokens].cpu().double()
         totals = torch.stack([part.sum() for part in picked.split([len(option) for option in flat])])
         scores = []
         for pair, own in zip(self.pairs, totals.split([len(options) for options in self._options]), strict=True):

@@ -21,7 +21,7 @@ class SweepSettings:
     replacement: Literal["corrupt", "mean", "zero"] = "corrupt"
     """What noising puts in. Mean and zero are ablations, and need no corrupt prompt."""
     mean_over: Literal["corrupt", "clean", "both"] | None = None
-    """The prompts that the mean at each position is taken over: by default the corrupt ones, if all have one."""
+    """The prompts of a template that the mean is taken over: by default the corrupt ones, if there are any."""
     metric: Metric = "logit_diff"
     at: int | str | list[int | str] | None = None
     """The positions or spans to patch; by default all."""
@@ -54,7 +54,7 @@ class SweepSettings:
 
 def mean_sides(settings: SweepSettings, prompts: Sequence[Prompt]) -> list[str]:
     """Which of `clean` and `corrupt` a mean is taken over."""
-    over = settings.mean_over or ("corrupt" if all(prompt.corrupt is not None for prompt in prompts) else "clean")
+    over = settings.mean_over or ("corrupt" if any(prompt.corrupt is not None for prompt in prompts) else "clean")
     return [side for side in ("clean", "corrupt") if over in (side, "both") and settings.replacement == "mean"]
 
 

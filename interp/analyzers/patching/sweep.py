@@ -1,6 +1,9 @@
 """Runs a sweep: prompts in chunks that fit in memory, and in each chunk every cell."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -8,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from interp.analyzers.means import Means, without_lone
 from interp.analyzers.metrics import fields_needed
 from interp.analyzers.pairs import make_pairs
-from interp.analyzers.patching.donors import Means, locate_place, mean_activations, zero_activations
+from interp.analyzers.patching.donors import locate_place
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
 from interp.analyzers.patching.rows import Rows
@@ -19,6 +23,7 @@ from interp.analyzers.patching.view import PatchingResult
 from interp.analyzers.registry import name_of
 from interp.analyzers.settings import defaults
 from interp.analyzers.spreading import Spread, spread_width
+from interp.analyzers.templates import lone_prompts, template_sizes
 from interp.engine import Activations, FastProducts, Model, Patch, Prompt, Replay, Site, Tokenized, Variant
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -46,12 +51,13 @@ class Sweep:
             needs=(*fields_needed(settings.metric), *["corrupt"] * uses_corrupt),
             at=at,
             aligned=uses_corrupt,
+            whole="corrupt" in self._mean_over,
             sequences=True,
             drop_bad=settings.drop_bad,
         )
+        if self._mean_over == ["clean"]:
+            self._pairs = without_lone(self._pairs, settings.drop_bad)
         kept = self._pairs.kept
-        if self._mean_over == ["clean"] and len(kept) == 1:
-            raise InterpError("The mean over one prompt is that prompt, so nothing would be ablated. Give several.")
         self._sequences = any(pair.answers.are_sequences for pair in kept)
         self._sides = [side for side in _BASELINES if all(getattr(pair, side) is not None for pair in kept)]
         self._receiving = "corrupt" if settings.direction == "denoising" else "clean"
@@ -62,7 +68,7 @@ class Sweep:
     ) -> PatchingResult:
         settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
         saved = Checkpoint(settings.checkpoint, self._identity(), (len(_BASELINES) + len(cells), len(kept)))
-        means = mean_activations(self.grid, self._captures_for_mean()) if self._mean_over else {}
+        means = self._means() if self._mean_over else None
         here, label = spread is map, name_of(settings)
         with saved, progress_bar(_undone(saved.table), label, " patches") as bar, torch.no_grad():
 
@@ -97,6 +103,7 @@ class Sweep:
             kind=self.grid.sites[0].kind,
             frozen=list(frozen),
             mean_over=self._mean_over,
+            templates=template_sizes([pair.clean for pair in kept]) if self._mean_over else None,
             corrupt_token_ids=[None if pair.corrupt is None else pair.corrupt.ids for pair in kept],
             dropped=self._pairs.dropped,
             why_plain=why_plain,
@@ -105,7 +112,7 @@ class Sweep:
     def _run_chunk(
         self,
         rows: Rows,
-        means: Means,
+        means: Means | None,
         variants: Variants,
         receivers: Sequence[Site],
         saved: Checkpoint,
@@ -149,25 +156,30 @@ class Sweep:
             return logits["logits"][logits.mask], self._model.capture(prompts, sites) if sites else None
         with FastProducts():
             acts = self._model.capture(prompts, [*sites, last := f"resid_post.{self._model.n_layers - 1}"])
-        return torch.cat([acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]), acts
+        return torch.cat(
+            [acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]
+        ), acts if sites else None
 
     def _patches(
-        self, rows: Rows, cells: list[Cell], donated: Activations | None, means: Means, skip_prefix: bool
+        self, rows: Rows, cells: list[Cell], donated: Activations | None, means: Means | None, skip_prefix: bool
     ) -> Iterator[Patch]:
         receiving, paired = rows.prompts(self._receiving), self._settings.replacement == "corrupt"
         donors = rows.prompts("clean" if self._receiving == "corrupt" else "corrupt") if paired else receiving
         placements = [locate_place(receiving, donors, place) for place in self.grid.places]
         if paired and skip_prefix:
             placements = [placement.after([pair.shared_prefix for pair in rows.owners]) for placement in placements]
-        if self._settings.replacement == "zero":
-            means = zero_activations(self.grid, self._model.capture(receiving[0].ids[:2], self.grid.sites))
-        for cell in cells:
-            placement = placements[cell.place]
-            if not paired or donated is None:
-                values = placement.of_slots(cell.own(means[cell.site, cell.place]))
+        blank = self._model.capture(receiving[0].ids[:2], self.grid.sites) if donated is means is None else None
+        for site, own in groupby(cells, attrgetter("site")):
+            if donated is not None:
+                held = donated[site]
+            elif means is not None:
+                held = means.laid_out(str(site), receiving)
             else:
-                values = placement.of_donor(cell.own(donated[cell.site]))
-            yield Patch(cell.sender, values, placement.where)
+                assert blank is not None
+                held = torch.zeros_like(blank[site][0, 0]).expand(*placements[0].where.shape, *blank[site].shape[2:])
+            for cell in own:
+                placement = placements[cell.place]
+                yield Patch(cell.sender, placement.of_donor(cell.own(held)), placement.where)
 
     def _chunks(self, most: int | None = None) -> list[slice]:
         kept, settings = self._pairs.kept, self._settings
@@ -180,11 +192,18 @@ class Sweep:
     def _rows(self, columns: slice) -> Rows:
         return Rows(self._model, self._pairs.kept[columns], self._settings.metric, self._sequences)
 
-    def _captures_for_mean(self) -> Iterator[tuple[list[Tokenized], Activations]]:
-        for rows in map(self._rows, self._chunks()):
-            for side in self._mean_over:
-                prompts = rows.prompts(side)
-                yield prompts, self._model.capture(prompts, self.grid.sites)
+    def _means(self) -> Means:
+        rows = self._rows(slice(None))
+        donors = [donor for side in self._mean_over for donor in rows.prompts(side, in_template=True)]
+        if self._sequences and self.grid.places == [None] and self._mean_over == ["clean"]:
+            for row in lone_prompts(donors):
+                raise InterpError(
+                    f"Prompt {rows.owners[row].index} has the longest answer of its template, whose last tokens would "
+                    "be their own mean. Name the prompt's positions or spans with `at`."
+                )
+        times_fed = Counter(pair.index for pair in rows.owners)
+        weights = [1 / times_fed[pair.index] for _ in self._mean_over for pair in rows.owners]
+        return Means.of(self._model, donors, self.grid.sites, weights, at_once=self._chunks()[0].stop)
 
     def _identity(self) -> dict[str, Any]:
         """Saved checkpoints hold hashes of this, so it must not change. A setting at its default is left out, so
@@ -194,6 +213,9 @@ class Sweep:
             for key, default in defaults(self._settings).items()
             if key not in _NO_EFFECT_ON_VALUES and getattr(self._settings, key) != default
         }
+        # A checkpoint whose means were taken across templates must not be resumed with these.
+        if self._mean_over and len(template_sizes([pair.clean for pair in self._pairs.kept])) > 1:
+            settings["mean"] = "by template"
         model = {key: value for key, value in self._model.describe().items() if key in ("name", "revision", "dtype")}
         prompts = [
             [[side.ids, side.spans] if side else None for side in (pair.clean, pair.corrupt)]

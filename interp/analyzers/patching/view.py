@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from interp.analyzers.means import mean_label
 from interp.analyzers.metrics import metric_label
 from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
@@ -59,7 +60,7 @@ class PatchingResult(Result):
         run, other = ("corrupt", "clean") if settings["direction"] == "denoising" else ("clean", "corrupt")
         value = {
             "corrupt": f"its value in the {other} run",
-            "mean": f"its mean over the {' and '.join(self['mean_over'])} prompts",
+            "mean": mean_label(self["mean_over"], self.data.get("templates")),
             "zero": "zero",
         }[settings["replacement"]]
         place = f"one {settings['by']} at a time" if settings["by"] else "at all positions"
@@ -115,7 +116,7 @@ class PatchingResult(Result):
                     )
                 )
             rows.append(row)
-        median = number(float(np.median(np.nan_to_num(np.abs(values)))), spec[1:])
+        median = number(float(np.ma.median(np.ma.masked_invalid(np.abs(values)))), spec[1:])
         caption = f"For comparison, the median size over all {values.size} patches is {median}. " * (
             values.size > _LARGEST
         )

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -39,12 +41,11 @@ def test_ablating_all_of_a_senders_edges_patches_its_output(tiny, sender, site):
     assert_near(logits(tiny, AblateEdges(edges, CORRUPT)), patched)
 
 
-@pytest.mark.filterwarnings("ignore:2 of 4 prompts are alone")
 @pytest.mark.parametrize("replacement", ["corrupt", "mean", "zero"])
 def test_any_fractional_mask_agrees_with_brute_force(tiny, replacement):
     graph = EdgeGraph.of(tiny)
     mask = random_mask(graph)
-    rows, corrupt = [*ROWS, [3, 1, 4]], [*CORRUPT, [15, 92, 6]]
+    rows, corrupt = [*ROWS[1:], [3, 1, 4], [1, 5, 9, 2, 6]], [*CORRUPT[1:], [15, 92, 6], [5, 3, 58, 9, 7]]
     ours = logits(tiny, AblateEdges(mask, corrupt, replacement=replacement), rows=rows)
     outputs = [reference.run(tiny.module, ids)[1] for ids in corrupt]
     ablated = dict(zip(graph.names(mask > 0), mask[mask > 0], strict=True))
@@ -144,10 +145,10 @@ def test_generated_tokens_have_no_corrupt_value():
     assert first == model.generate(CORRUPT, max_new_tokens=1).token_ids
 
 
-def test_a_mean_over_one_prompt_is_pointed_out():
-    model = tiny_model("gpt2")
-    with pytest.warns(interp.InterpWarning, match="3 of 3 prompts are alone in their template"):
-        assert_near(logits(model, Circuit(["0.0"], ROWS, replacement="mean")), logits(model), 1e-5)
+@pytest.mark.parametrize("edit", [partial(Circuit, ["0.0"]), partial(AblateEdges, ["z.0.0->logits"])])
+def test_a_mean_over_one_prompt_is_refused(edit):
+    with pytest.raises(InterpError, match="3 of 3 prompts are alone in their template"):
+        tiny_model("gpt2").edit(edit(ROWS, replacement="mean"))
 
 
 @pytest.mark.parametrize(

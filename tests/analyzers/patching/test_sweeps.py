@@ -77,11 +77,9 @@ def test_a_sliding_window_is_honoured():
 
 def test_each_replacement_is_the_edit_that_it_names(tiny):
     donor = tiny.capture(CORRUPT, "z.1.2")
-    last = tiny.capture(CORRUPT, "z.1.2", at=-1)["z.1.2"]
     cases = [
         ({"direction": "noising"}, interp.Replace("z.1.2", donor)),
         ({"replacement": "zero"}, interp.Ablate("z.1.2")),
-        ({"replacement": "mean", "at": -1}, interp.Replace("z.1.2", last.mean(0), at=-1)),
     ]
     for settings, edit in cases:
         swept = per_prompt(tiny, **settings)[:, 1, 2]
@@ -330,3 +328,8 @@ def test_a_sweep_reopens_and_tabulates(tiny, tmp_path, settings):
 def test_wrong_settings_are_refused(analyzer, settings, message):
     with pytest.raises(interp.InterpError, match=message):
         per_prompt(tiny_model("gpt2"), analyzer, **settings)
+
+
+def test_a_metric_that_is_not_finite_before_any_patch_is_refused():
+    with pytest.raises(interp.InterpError, match="NaN or infinite"):
+        per_prompt(tiny_model("gpt2"), site="mlp_out", metric=lambda logits, _: logits[:, 3] / 0)

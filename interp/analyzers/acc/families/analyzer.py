@@ -93,7 +93,8 @@ class CircuitFamilies:
         distances = {grain: jaccard_distances(sets[grain]["sets"]) for grain in GRAINS}
         grains = {grain: {**sets[grain], **self._clustered(distances[grain], codes)} for grain in GRAINS}
 
-        tree, roles = grains[self.grain], roles_of([tokenized[index] for index in counted])
+        tree = grains[self.grain]
+        roles = roles_of([tokenized[i] for i in counted], [model.answers(tokenized[i]) for i in counted])
         clusters, by_label = (
             [most_central(distances[self.grain], np.flatnonzero(groups == group)) for group in range(count)]
             for groups, count in ((tree["clusters"], tree["main"]), (codes, len(names)))

@@ -6,14 +6,17 @@ from statistics import fmean
 from typing import Any
 
 from interp.analyzers.acc.circuit import Node
-from interp.engine import Tokenized
+from interp.analyzers.pairs import Pair
+from interp.analyzers.templates import moved_role
+from interp.engine import Answers, Tokenized
 
 _OTHER = "other"
 
 
-def roles_of(prompts: Sequence[Tokenized]) -> list[list[str]]:
-    """Each token's span, the narrowest if several hold it. Without spans, prompts of one length go by position."""
-    if not any(prompt.spans for prompt in prompts) and len(set(map(len, prompts))) == 1:
+def roles_of(prompts: Sequence[Tokenized], answers: Sequence[Answers] | None = None) -> list[list[str]]:
+    """Each token's span, the narrowest if several hold it. Without spans, prompts that line up go by position."""
+    pairs = [Pair(i, prompt, None, answers[i] if answers else Answers([], [])) for i, prompt in enumerate(prompts)]
+    if not any(prompt.spans for prompt in prompts) and len(set(map(len, prompts))) == 1 and not moved_role(pairs):
         return [[f"[{position}]" for position in range(len(prompt))] for prompt in prompts]
     found = []
     for prompt in prompts:
