@@ -15,9 +15,10 @@ def refuse_edits(model: Model, name: str) -> None:
         )
 
 
-def model_doubts(recorded: Mapping[str, Any] | None, model: Model) -> list[str]:
-    """About a circuit whose result names another model. One hub model has several names, so a revision counts too."""
+def refuse_other_model(recorded: Mapping[str, Any] | None, model: Model, remedy: str) -> None:
+    """For a circuit whose result names another model. One hub model has several names, so a revision counts too."""
     ours = model.describe()
-    if not recorded or any(ours[key] and recorded.get(key) == ours[key] for key in ("name", "revision")):
-        return []
-    return [f"The circuit was found on the model {recorded.get('name')!r}, not on {ours['name']!r}."]
+    if recorded and not any(ours[key] and recorded.get(key) == ours[key] for key in ("name", "revision")):
+        raise InterpError(
+            f"The circuit was found on the model {recorded.get('name')!r}, not on {ours['name']!r}. {remedy}"
+        )

@@ -8,10 +8,10 @@ from interp.analyzers.acc.analyzer import ACC
 from interp.analyzers.acc.flows import main_edges
 from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import CircuitsResult
-from interp.analyzers.guards import model_doubts
+from interp.analyzers.guards import refuse_other_model
 from interp.analyzers.result import Result
 from interp.engine import Model, Tokenized
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
 from interp.store import read_results
 
 
@@ -48,8 +48,8 @@ def given_circuits(model: Model, given: Any) -> list[Any]:
             raise InterpError("A merged graph belongs to no prompt, so it has no signals. Use one prompt's circuit.")
         return [given.data]
     result = _as_result(given)
-    for doubt in model_doubts(result.model, model):  # `signals_of` refuses it if its numbers differ too
-        warn(doubt)
+    # `signals_of` also refuses a model whose numbers differ, but cannot tell a light fine-tune from rounding.
+    refuse_other_model(result.model, model, "Load that one, or trace the prompts again.")
     return result["circuits"]
 
 

@@ -11,7 +11,8 @@ from interp.analyzers.acc.traced import Details, TracedCircuit
 from interp.analyzers.predictions import list_predictions, name_options, show_prediction
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Note, Table, number, token_at, with_interval
+from interp.report import Block, Fold, Note, Table, Verdict, number, token_at, with_interval
+from interp.stats import end_of
 
 SHOWN_PROMPTS = 24
 _SEEDS, _FIRINGS, _CAUSES, _LISTED_EDGES = 8, 8, 3, 1000
@@ -71,11 +72,19 @@ class ACCResult(CircuitsResult):
     def findings(self) -> list[Block]:
         views = [_CircuitView(self.circuit(prompt)) for prompt in range(min(len(self.prompts), SHOWN_PROMPTS))]
         if len(views) == 1:
-            return [*views[0].prediction(), *self._explorer(), *views[0].tables()]
+            return [*self._verdict(), *views[0].prediction(), *self._explorer(), *views[0].tables()]
         listed = list_predictions(self.prompts, [circuit["prediction"] for circuit in self["circuits"]])
         first, *others = ([*view.prediction(), *view.tables()] for view in views)
         folded = [Fold(f"Prompt {view.traced.title}", blocks) for view, blocks in zip(views[1:], others, strict=True)]
-        return [listed, *self._explorer(), Note("Prompt 0:"), *first, *folded]
+        return [*self._verdict(), listed, *self._explorer(), Note("Prompt 0:"), *first, *folded]
+
+    def _verdict(self) -> list[Block]:
+        controls = [circuit["control"] for circuit in self["circuits"] if circuit["control"]]
+        won = sum(control["after"] < end_of(control["control"], "low") for control in controls)
+        where = f" in {won} of {len(controls)} circuits" if len(controls) > 1 else ""
+        lowers = "lowers" if won or where else "is not shown to lower"
+        reason = f"Removing the signals {lowers} attention more than removing random channels does{where}."
+        return [Verdict(2 * won > len(controls), reason)] if controls else []
 
 
 class _CircuitView:

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.adjustable import Adjustable, Levels, added
-from interp.analyzers.alignment.carrying_view import CONTROLS, carry_report
+from interp.analyzers.alignment.carrying_view import carry_report, carry_verdict
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
 from interp.analyzers.artifact import Artifact, known_by
@@ -21,8 +21,9 @@ from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import PROMPT_COLUMNS
 from interp.progress import progress_bar
-from interp.report import Block, percent
+from interp.report import Block
 from interp.stats import estimate_mean, p_value
+from interp.store import to_plain
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -104,7 +105,7 @@ class Carry:
             | {"kept": kept, "sizes": {"test": len(prompts)}}
             | {key: alignment[key] for key in ("displacement", "rank")},
             tensors={"vector": vector},
-            cautions=_cautions(metrics, float(kept)),
+            cautions=carry_verdict(to_plain(metrics), float(kept)).cautions,
             site=site,
             source=alignment["source"],
         )
@@ -118,18 +119,6 @@ class Carry:
             if more:
                 raise InterpError(f"{self.vector} holds {1 + len(more)} arrays, and `vector` is one vector.")
         return alignment, alignment.vectors(direction)
-
-
-def _cautions(metrics: dict[str, Any], kept: float) -> list[str]:
-    rivals = [
-        f"{count} of the {len(metrics[key]['shifts'])} {name}"
-        for key, name in CONTROLS.items()
-        if (count := int((metrics[key]["shifts"] >= metrics["carried"]["shift"].value).sum()))
-    ]
-    if not rivals:
-        return []
-    advice = f" The map keeps only {percent(kept)} of the direction; try a higher `rank`." * (kept < 0.5)
-    return [f"The answer shifts as far under {' and '.join(rivals)}.{advice}"]
 
 
 def _prompts(data: Data) -> list[Prompt]:

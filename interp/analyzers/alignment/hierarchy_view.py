@@ -1,8 +1,11 @@
 """The report of a hierarchy."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Note, Table, with_interval
+from interp.report import Block, Note, Table, Verdict, with_interval
 
 COSINES = {
     "child_parent": "cos(c, p)",
@@ -38,4 +41,14 @@ def hierarchy_report(fitted: Artifact) -> list[Block]:
         "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so for raw features that share a "
         "large mean it is near zero whatever p is. Centring takes away the mean of all the concepts."
     )
-    return [*blocks, Note(note)]
+    beaten = {
+        f"unrelated parents in {titled(side)}": _nearer_zero(found[_JUDGED])
+        for side, found in zip(fitted["sides"], fitted["models"], strict=True)
+    }
+    return [Verdict.over("the orthogonality to a child's own parent", beaten), *blocks, Note(note)]
+
+
+def _nearer_zero(found: Mapping[str, Any]) -> bool:
+    own, unrelated = (found[kind]["variation_parent"] for kind in ("own", "unrelated"))
+    furthest = max(abs(own["low"]), abs(own["high"]))
+    return unrelated["low"] > furthest or unrelated["high"] < -furthest

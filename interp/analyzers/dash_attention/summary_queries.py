@@ -4,7 +4,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number
+from interp.report import Block, Curve, Curves, Fold, Table, Verdict, number
 
 
 class SummaryQueries(Artifact):
@@ -26,11 +26,12 @@ class SummaryQueries(Artifact):
         rows = [[str(n), number(a, ".3f"), number(b, ".3f")] for n, a, b in zip(layers, fitted, mean_keys, strict=True)]
         curves = [Curve("fitted", layers, fitted), Curve("mean keys", layers, mean_keys, control=True)]
         return [
-            Note(
+            Verdict(
+                metrics["held_out_loss"] < metrics["held_out_loss_of_mean_keys"] and 2 * better > len(layers),
                 f"Summary queries for chunks of {self.chunk_size}, from {data['prompts']} prompts and "
                 f"{data['tokens']:,} tokens. On the {data['held_out']} held out, the routing loss is "
                 f"{metrics['held_out_loss']:.3f}, against {metrics['held_out_loss_of_mean_keys']:.3f} for mean keys, "
-                f"and is lower in {better} of {len(layers)} layers."
+                f"and is lower in {better} of {len(layers)} layers.",
             ),
             Curves(curves, "layer", "held-out routing loss"),
             Fold("By layer", [Table(["layer", "fitted", "mean keys"], rows)]),

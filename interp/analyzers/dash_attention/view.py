@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Note, Table, figure_url, number, with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, figure_url, number, with_interval
+from interp.stats import end_of
 
 _METHODS = {"dash": "DashAttention", "top_k": "top-k blocks"}
 
@@ -40,7 +41,19 @@ class DashRoutingResult(Result):
         )
         *others, sparsest = self["points"]
         folded = [Fold(f"Routing at {point['dash']['sparsity']:.1%} sparsity", [self._maps(point)]) for point in others]
-        return [Note(note), self._table(), self._curves(), self._maps(sparsest), *folded, self._gammas()]
+        beaten = {
+            f"top-k blocks at {point['dash']['sparsity']:.0%} sparsity": end_of(point["dash_over_top_k"], "high") < 0
+            for point in self["points"]
+        }
+        return [
+            Verdict.over("DashAttention", beaten),
+            Note(note),
+            self._table(),
+            self._curves(),
+            self._maps(sparsest),
+            *folded,
+            self._gammas(),
+        ]
 
     def _table(self) -> Table:
         def scores(loss: float | None) -> list[str]:

@@ -23,9 +23,11 @@ from interp.analyzers.dc_sae.sampling import checked_sampler
 from interp.analyzers.dc_sae.settings import BRANCHES, Training
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
+from interp.analyzers.dc_sae.view import verdict
 from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError, first_line
+from interp.stats import end_of
 from interp.store import Store, to_plain
 
 _MOSTLY_DEAD = 0.5
@@ -163,5 +165,5 @@ def _doubts(metrics: dict[str, Any], trained: list[str], too_short: int, skip: i
         yield f"{too_short:,} window(s) have no position after the first {skip}, and are left out."
     for branch in (branch for branch in BRANCHES if metrics[branch]["dead"] > _MOSTLY_DEAD):
         yield f"{metrics[branch]['dead']:.0%} of the {branch} features are dead. Lower `latents`, or train longer."
-    if (gap := metrics["work_gap"]) and (gap["value"] if gap["low"] is None else gap["low"]) <= 0:
-        yield "The identity branch does not tell works apart clearly better than the variation branch does."
+    if (gap := metrics["work_gap"]) and end_of(gap, "low") <= 0:
+        yield verdict(metrics).reason

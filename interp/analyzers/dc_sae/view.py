@@ -9,7 +9,8 @@ from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.scores import FIGURES
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.training import HISTORY
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
+from interp.stats import end_of
 
 _NAMES = {"plain": "plain TopK", "alpha-0": "alpha = 0", "shuffled": "shuffled works"}
 _POINTS = 60
@@ -25,6 +26,7 @@ def report(metrics: Mapping[str, Any], data: Mapping[str, Any], history: Tensor)
         for branch in BRANCHES
     ]
     return [
+        verdict(metrics),
         _introduction(metrics, data),
         _separation(models, metrics),
         _codes(models, metrics),
@@ -32,6 +34,20 @@ def report(metrics: Mapping[str, Any], data: Mapping[str, Any], history: Tensor)
         _showcase(data["galleries"]),
         *galleries,
     ]
+
+
+def verdict(metrics: Mapping[str, Any]) -> Verdict:
+    """By how much better the identity branch tells works apart than the variation branch does."""
+    gap = metrics["work_gap"]
+    if gap and end_of(gap, "low") <= 0:
+        return Verdict(
+            False, "The identity branch does not tell works apart clearly better than the variation branch does."
+        )
+    controls = {_NAMES[name]: one["work_gap"] for name, one in metrics["controls"].items() if one.get("work_gap")}
+    if not gap or not controls:
+        return Verdict(None, "The branches' gap in telling works apart has no control with two branches beside it.")
+    beaten = {name: end_of(gap, "low") > control["value"] for name, control in controls.items()}
+    return Verdict.over("the branches' gap in telling works apart", beaten)
 
 
 def _introduction(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> Note:

@@ -35,8 +35,8 @@ class Candidate:
     """`[layer, head]` or `[sender, receiver]`, positive where ablation harms the behaviour, NaN where unscored."""
     source: Mapping[str, Any] | None = None
     """The result that it was read from."""
-    doubt: str | None = None
-    """About the sign of `importance`."""
+    oriented: bool = True
+    """False where nothing says which way the metric is better, and `importance` takes higher to be."""
 
     @property
     def places(self) -> list[int | str]:
@@ -120,8 +120,8 @@ def _reader(result: Mapping[str, Any]) -> Any:
 
 
 def _from_scores(result: Mapping[str, Any]) -> Candidate:
-    sign, doubt = _better(result, result["full"], result["empty"])
-    return Candidate("edge", importance=-sign * np.array(result["scores"], dtype=float), doubt=doubt)
+    sign, oriented = _better(result, result["full"], result["empty"])
+    return Candidate("edge", importance=-sign * np.array(result["scores"], dtype=float), oriented=oriented)
 
 
 def _from_sweep(result: Mapping[str, Any]) -> Candidate:
@@ -129,8 +129,8 @@ def _from_sweep(result: Mapping[str, Any]) -> Candidate:
     direction = result["settings"].get("direction", "noising")
     values = np.array(result["values"], dtype=float)
     moved = values - result["corrupt"] if direction == "denoising" else result["clean"] - values
-    sign, doubt = _better(result, result["clean"], result["corrupt"])
-    return Candidate("head", importance=sign * moved, doubt=doubt)
+    sign, oriented = _better(result, result["clean"], result["corrupt"])
+    return Candidate("head", importance=sign * moved, oriented=oriented)
 
 
 def _from_firings(result: Mapping[str, Any]) -> Candidate:
@@ -140,14 +140,9 @@ def _from_firings(result: Mapping[str, Any]) -> Candidate:
     return Candidate("head", [Head(*head) for head, _ in counts.most_common()])
 
 
-def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> tuple[int, str | None]:
-    """1 if the behaviour raises the metric and -1 if it lowers it, by the result's own gap; and any doubt of that."""
+def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> tuple[int, bool]:
+    """1 if the behaviour raises the metric and -1 if it lowers it, by the result's own gap; and if that is known."""
     metric = result["settings"].get("metric", "logit_diff")
     if broken is not None and not gap_is_negligible(intact, broken, metric):
-        return (1 if intact > broken else -1), None
-    if metric in ("logit_diff", "prob", "kl"):
-        return (-1 if metric == "kl" else 1), None
-    return 1, (
-        "The ranking has no gap between a clean and a corrupt run to tell which way its metric is better, so higher "
-        "was taken to be. If it is a loss, the curve by importance, CPR and a knockout are wrong: rank by its negative."
-    )
+        return (1 if intact > broken else -1), True
+    return (-1 if metric == "kl" else 1), metric in ("logit_diff", "prob", "kl")

@@ -12,7 +12,7 @@ from interp.analyzers.metrics import metric_label
 from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, Verdict, number, with_interval
 
 _DRAWN = 40
 _LINE_STYLES = {"q": 0, "k": 1}
@@ -87,7 +87,7 @@ class EAPResult(Result):
     def _check(self) -> list[Block]:
         checked = [row for row in self["largest"] if row["exact"] is not None]
         if not checked:
-            return [Note("No estimate was checked against an exact ablation (verify=0).")]
+            return [Verdict(None, "No estimate was checked against an exact ablation (verify=0).")]
         rows = []
         for name, group in (("largest", checked), ("random", self["control"])):
             if group:
@@ -97,7 +97,17 @@ class EAPResult(Result):
                 rows.append([f"{len(group)} {name}", *(f"{size:.2g}" for size in sizes), f"{agreed} of {len(group)}"])
         columns = ["edges", "mean |estimate|", "mean |exact|", "largest |exact|", "same sign"]
         caption = "Each was ablated alone, on the same prompts. `faithfulness` scores the ranking as a whole."
-        return [Table(columns, rows, "Exact ablations, beside random edges", caption)]
+        return [*self._verdict(checked), Table(columns, rows, "Exact ablations, beside random edges", caption)]
+
+    def _verdict(self, checked: list[dict[str, Any]]) -> list[Block]:
+        ours, random = ([abs(row["exact"]["value"]) for row in group] for group in (checked, self["control"]))
+        if not random:
+            return []
+        reason = (
+            f"Ablated exactly, the {len(ours)} largest edges move the metric by a median of {np.median(ours):.2g}, and "
+            f"{len(random)} random ones by at most {max(random):.2g}."
+        )
+        return [Verdict(bool(np.median(ours) > max(random)), reason)]
 
     def _graph(self) -> Graph:
         scores, drawn = self._scores(), self._ranked()[:_DRAWN]

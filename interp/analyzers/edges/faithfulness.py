@@ -1,7 +1,7 @@
 """The settings of faithfulness, and the circuits that it runs: the given ones, and random ones of their size."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from interp.analyzers.edges.replacements import Replacement
 from interp.analyzers.edges.roster import Roster
 from interp.analyzers.edges.scores import Array, Scale
 from interp.analyzers.edges.trials import Trials
-from interp.analyzers.guards import model_doubts
+from interp.analyzers.guards import refuse_other_model
 from interp.analyzers.metrics import Metric
 from interp.analyzers.result import Result
 from interp.analyzers.settings import checked
@@ -40,6 +40,10 @@ class Faithfulness:
     replacement: Replacement = "corrupt"
     controls: Annotated[int, Field(ge=2)] | None = None
     """How many random circuits to draw: by default 20, or for a ranking 5 at each size."""
+    higher_is_better: bool | None = None
+    """Of the function that a ranking was scored by. It is needed only if that ranking had no corrupt prompts."""
+    check_model: bool = True
+    """Whether to refuse a circuit that was found on another model."""
     drop_bad: bool = False
     seed: NonNegativeInt = 0
 
@@ -58,20 +62,32 @@ class Faithfulness:
             object.__setattr__(self, "circuit", sorted(self.circuit, key=str))
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FaithfulnessResult:
-        candidate = read_candidate(self.circuit)
+        candidate = self._oriented(read_candidate(self.circuit))
         trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places)
         roster, random = Roster(trials, candidate, self.knockout), np.random.default_rng(self.seed)
+        if self.check_model:
+            remedy = "To see whether it carries over, set check_model=False."
+            refuse_other_model((candidate.source or {}).get("model"), model, remedy)
         whole_ranking = candidate.importance is not None and self.size is None
         findings = self._curves(roster, random) if whole_ranking else self._single(roster, random)
 
         scale = self._scales(roster)["faithfulness"]
         overlap = _overlap(candidate, trials)
         cautions = [*trials.cautions, *_cautions(candidate, trials, scale, overlap)]
-        cautions += [candidate.doubt] if (whole_ranking or self.knockout) and candidate.doubt else []
         source = candidate.source and {key: candidate.source.get(key) for key in ("analyzer", "settings", "model")}
         findings |= {"unit": candidate.unit, "total": roster.total, "source": source, "overlap": overlap}
         findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **trials.record}
         return FaithfulnessResult.of(self, model, trials.prompts, cautions=cautions, **findings)
+
+    def _oriented(self, candidate: Candidate) -> Candidate:
+        if candidate.oriented or candidate.importance is None or not (self.size is None or self.knockout):
+            return candidate
+        if self.higher_is_better is None:
+            raise InterpError(
+                "The ranking has no gap between a clean and a corrupt run to tell which way its metric is better. Set "
+                "higher_is_better=True, or False for a loss."
+            )
+        return candidate if self.higher_is_better else replace(candidate, importance=-candidate.importance)
 
     def _single(self, roster: Roster, random: np.random.Generator) -> dict[str, Any]:
         parts = roster.chosen(self.size)
@@ -138,7 +154,6 @@ def _cautions(candidate: Candidate, trials: Trials, scale: Scale, overlap: int |
             f"The circuit was found on {overlap} of these {len(trials.prompts)} prompts, which flatters it. "
             "Score it on held-out prompts."
         )
-    cautions += model_doubts((candidate.source or {}).get("model"), trials.model)
     gap = f"The whole model scores {scale.full.mean():.4g} and the empty circuit {scale.floor.mean():.4g}"
     if not scale.defined:
         cautions.append(f"{gap}. That gap is too near zero to divide by, so there is no normalised faithfulness.")

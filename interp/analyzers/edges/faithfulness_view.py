@@ -7,7 +7,8 @@ from interp.analyzers.edges.wording import replacement_label
 from interp.analyzers.metrics import metric_label
 from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
+from interp.stats import clears
 
 _ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "control": "random"}
 _INTERVALS = "Intervals are 95%: over prompts for the circuit, and over the draws for random ones."
@@ -36,7 +37,24 @@ class FaithfulnessResult(Result):
         elif self["overlap"] is None:
             summary += " The circuit does not say which prompts it was found on; these should be others."
         shown = self._ranking() if "curves" in self.data else self._single(metric)
-        return [Note(summary), *shown, *show_dropped(self["dropped"])]
+        return [self._verdict(), Note(summary), *shown, *show_dropped(self["dropped"])]
+
+    def _verdict(self) -> Verdict:
+        if self["overlap"]:
+            return Verdict(None, "The circuit was found on some of these prompts, and random ones were not.")
+        if (self["cpr"] if "curves" in self.data else self["faithfulness"]) is None:
+            return Verdict(None, "The whole model and the empty circuit score nearly the same.")
+        if "curves" in self.data:
+            cpr, cmd = self["cpr"], self["cmd"]
+            beaten = {
+                "random rankings, by CPR": clears(cpr, cpr["control"]),
+                "random rankings, by CMD": clears(cmd["control"], cmd),
+            }
+            return Verdict.over("the ranking", beaten)
+        ours, random = self["faithfulness"], self["control"]["faithfulness"]
+        if self.settings["knockout"]:
+            return Verdict.over("ablating the circuit", {"ablating random ones of its size": clears(random, ours)})
+        return Verdict.over("the circuit", {"random circuits of its size": clears(ours, random)})
 
     def _single(self, metric: str) -> list[Block]:
         control, members, knockout = self["control"], self["members"], self.settings["knockout"]

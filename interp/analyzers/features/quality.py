@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,8 @@ _FEWEST_GROUPS = 10
 
 class Quality:
     """The control is the same SAE on activations whose coordinates are shuffled about their mean. That keeps
-    their lengths and the SAE's size and sparsity, and removes whatever it learned about directions."""
+    their lengths and the SAE's size and sparsity, and removes whatever it learned about directions. Each group of
+    texts has a shuffle of its own, so that resampling them also resamples the shuffles."""
 
     def __init__(self, sae: AttachedSAE, seed: int) -> None:
         self._sae, self._seed = sae, seed
@@ -35,9 +37,13 @@ class Quality:
             return
         if self._means is None:
             self._means = found.inputs[counted].mean(0), found.target[counted].mean(0)
-        control = self._sae.reconstruct(self._shuffled(found.inputs, self._means[0]), found.mask)
+        control = self._sae.reconstruct(self._shuffled(found.inputs, self._means[0], texts), found.mask)
         offsets = found.target - self._means[1]
-        errors = (found.target - found.reconstruction, self._shuffled(found.target, self._means[1]) - control, offsets)
+        errors = (
+            found.target - found.reconstruction,
+            self._shuffled(found.target, self._means[1], texts) - control,
+            offsets,
+        )
         parts = [torch.ones_like(found.active), found.active, *(error.square().sum(-1) for error in errors)]
         groups = (torch.tensor(texts) % _GROUPS)[counted.nonzero()[:, 0].cpu()]
         self._totals.index_add_(0, groups, torch.stack([part[counted].cpu().double() for part in parts], 1))
@@ -64,6 +70,8 @@ class Quality:
             "control": explained(control),
         }
 
-    def _shuffled(self, vectors: Tensor, mean: Tensor) -> Tensor:
-        order = torch.randperm(len(mean), generator=torch.Generator().manual_seed(self._seed))
-        return mean + (vectors - mean)[..., order.to(vectors.device)]
+    def _shuffled(self, vectors: Tensor, mean: Tensor, texts: list[int]) -> Tensor:
+        orders = np.stack(
+            [np.random.default_rng([self._seed, text % _GROUPS]).permutation(len(mean)) for text in texts]
+        )
+        return mean + (vectors - mean).take_along_dim(torch.from_numpy(orders).to(vectors.device)[:, None], -1)

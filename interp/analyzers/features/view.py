@@ -3,8 +3,9 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Heading, Note, Table, number, quoted, with_interval
+from interp.report import Block, Fold, Heading, Note, Table, Verdict, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
+from interp.stats import clears
 
 _SHOWN = 8
 """Prompts and galleries beyond these are folded away."""
@@ -32,11 +33,24 @@ class FeaturesResult(Result):
     def findings(self) -> list[Block]:
         prompts = [[self._prompt(index)] for index in range(len(self.prompts))]
         galleries = [_gallery(gallery) for gallery in self._galleries]
-        return [self._introduction(), self._fit(), *_folded(prompts, "prompts"), *_folded(galleries, "features")]
+        return [
+            *self._verdict(),
+            self._introduction(),
+            self._fit(),
+            *_folded(prompts, "prompts"),
+            *_folded(galleries, "features"),
+        ]
 
     @property
     def _galleries(self) -> list[dict[str, Any]]:
         return self["corpus"]["features"] if self["corpus"] else []
+
+    def _verdict(self) -> list[Block]:
+        fit = (self["corpus"] or self.data)["fit"]
+        if fit["explained_variance"] is None:
+            return []
+        beaten = {"that of shuffled coordinates": clears(fit["explained_variance"], fit["control"])}
+        return [Verdict.over("the SAE's explained variance", beaten)]
 
     def _introduction(self) -> Note:
         sae, corpus = self["sae"], self["corpus"]

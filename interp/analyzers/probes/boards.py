@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.report import Block, Curve, Curves, Note, Table, with_interval
+from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
+from interp.stats import end_of
 
 _CONTROLS = {
     "static": "the static probe (its last value)",
@@ -23,6 +24,10 @@ _CONTROLS = {
     "left_out": "the bank without this probe",
     "random_basis": "a random basis",
 }
+_INTERVALS = (
+    "95% intervals resample whole groups, and gains are paired. That of a random control also holds the variation "
+    "between its draws, and needs two."
+)
 _FEW = 10
 _REFERENCES = ("source", "ceiling")
 """Comparisons that a predictor is not expected to beat."""
@@ -43,16 +48,13 @@ def scoreboard(metrics: Mapping[str, Any], subject: str, title: str = "On held-o
         )
         if key in metrics
     ]
-    caption = f"{'; '.join(others)}{'. ' if others else ''}95% intervals resample whole groups, and gains are paired."
-    blocks: list[Block] = [Table(["predictor", "AUROC", "gain over it"], rows, title, caption)]
-    unbeaten = [
-        control_name(name)
+    caption = f"{'; '.join(others)}{'. ' if others else ''}{_INTERVALS}"
+    beaten = {
+        control_name(name): end_of(control["gain"], "low") > 0
         for name, control in metrics["controls"].items()
-        if name not in _REFERENCES and (control["gain"]["low"] or 0) <= 0
-    ]
-    if unbeaten:
-        blocks.append(Note(f"On these data, {subject} is not shown to beat: {'; '.join(unbeaten)}.", caution=True))
-    return blocks
+        if name not in _REFERENCES
+    }
+    return [Verdict.over(subject, beaten), Table(["predictor", "AUROC", "gain over it"], rows, title, caption)]
 
 
 def control_name(key: str) -> str:

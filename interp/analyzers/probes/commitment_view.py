@@ -4,7 +4,8 @@ from typing import Any
 
 from interp.analyzers import Result
 from interp.analyzers.probes.boards import estimates_curve
-from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, percent, with_interval
+from interp.report import Block, Curve, Curves, Heatmap, Note, Table, Verdict, number, percent, with_interval
+from interp.stats import end_of
 
 _MAPPED = 30
 
@@ -50,7 +51,10 @@ class CommitmentResult(Result):
             for counts in zip(self["positive"][:_MAPPED], self["judged"], strict=False)
         ]
         columns = [f"{cut}%" for cut in self["percentages"]]
+        settled = [f"{p['percent']}%" for p in points if end_of(p["undecided"], "high") < p["shuffled"]]
+        reason = "Prompts are more decided than with their outcomes shuffled"
         blocks: list[Block] = [
+            Verdict(bool(settled), f"{reason} at {', '.join(settled) or 'no share'} of the reasoning."),
             Curves(curves, "% of the reasoning kept", "4f(1 - f)", "Commitment"),
             Table(["kept", "prompts", "undecided", "shuffled", "coin", "locked", "left out"], rows, caption=caption),
             Heatmap(

@@ -12,15 +12,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data
 from interp.analyzers.probes.controls import Floats, Labels, Trial
 from interp.analyzers.probes.examples import Example, column, visible
 from interp.analyzers.probes.first_token_view import FirstTokenResult, first_token_report
+from interp.analyzers.probes.forms import FittedOnForm
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
 from interp.analyzers.probes.states import States, choose_sites
-from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.probes.transcripts import Transcriber, has_reply
 from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
@@ -49,12 +48,13 @@ def best_threshold(scores: Floats, labels: Labels) -> float:
     return float(thresholds[1:][np.argmax((true - false)[1:])])
 
 
-class FittedFirstToken(Artifact):
+class FittedFirstToken(FittedOnForm):
     """Tracing reads each prompt's first thinking token, which is generated if the prompt has no reply."""
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FirstTokenResult:
         self.check(model)
         tokenized, reader = model.tokenize(prompts), Transcriber(model, self.settings["think_tags"], None, None)
+        self._refuse_other_form(self.settings, tokenized)
         examples = [reader.given(prompt, index) for index, prompt in enumerate(tokenized)]
         if bare := [example for example in examples if not has_reply(example.spans)]:
             out = model.generate([example.tokenized() for example in bare], max_new_tokens=_BEFORE_THINKING)
@@ -69,7 +69,6 @@ class FittedFirstToken(Artifact):
             self,
             model,
             tokenized,
-            cautions=unlike_fitted(self.settings, tokenized),
             probabilities=scores.sigmoid(),
             predicted=scores >= self["threshold"],
             first_tokens=model.vocabulary.tokens(

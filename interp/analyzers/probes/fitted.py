@@ -12,11 +12,11 @@ from torch import Tensor
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.probes.following import Follower
+from interp.analyzers.probes.forms import FittedOnForm
 from interp.analyzers.probes.functions import Function
 from interp.analyzers.probes.live import ProbeMonitor, Reading, Track
 from interp.analyzers.probes.readouts import Readout
 from interp.analyzers.probes.states import States
-from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.probes.transcripts import Transcriber, spoken
 from interp.analyzers.probes.view import ProbeResult, probe_report
 from interp.engine import Model, Prompt, Tokenized
@@ -28,7 +28,7 @@ _READOUT = "readout."
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedProbe(Artifact):
+class FittedProbe(FittedOnForm):
     """`interp.trace(model, texts, probe)` gives a probability at every token; `probe.monitor(model)` does so live."""
 
     max_new_tokens: NonNegativeInt = 0
@@ -66,6 +66,7 @@ class FittedProbe(Artifact):
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ProbeResult:
         tokenized = model.tokenize(prompts)
+        self._refuse_other_form(self["reads"], tokenized)
         if self.max_new_tokens:
             monitor = self._monitor(model, None, tokenized)
             options = {"temperature": self.temperature, "seed": self.seed, "monitor": monitor}
@@ -112,7 +113,8 @@ class FittedProbe(Artifact):
         self, model: Model, on_token: Callable[[Reading], Any] | None, prompts: list[Tokenized] | None
     ) -> ProbeMonitor:
         self.check_use(model)
-        return ProbeMonitor(self.follower, partial(self._followed, model, prompts), on_token, self.stop_above)
+        report, check = partial(self._followed, model, prompts), partial(self._refuse_other_form, self["reads"])
+        return ProbeMonitor(self.follower, report, on_token, self.stop_above, check)
 
     def _reader(self, model: Model) -> Transcriber:
         marker = self.answer_marker or (None if self.answer_from else self["reads"]["answer_marker"])
@@ -141,14 +143,12 @@ class FittedProbe(Artifact):
         first_read: list[int],
         **more: Any,
     ) -> ProbeResult:
-        unread = [index for index, first in enumerate(first_read) if first >= len(examples[index].ids)]
-        cautions = [
-            f"The probe read no token of prompt {index}"
-            f"{', having been fitted on replies alone' if self.follower.skip_prompt else ', which is too short'}. "
-            "Its probabilities are only the share of positive training examples."
-            for index in unread[:1]
-        ]
-        cautions += unlike_fitted(self["reads"], prompts)
+        for index in (index for index, first in enumerate(first_read) if first >= len(examples[index].ids)):
+            remedy = "It is too short: give a longer one."
+            if self.follower.skip_prompt:
+                remedy = "It was fitted on replies alone: give one, or set `max_new_tokens`."
+            raise InterpError(f"The probe read no token of prompt {index}, so it has no probability. {remedy}")
+        cautions = []
         if not model.causal:
             cautions.append(
                 f"{model.name} is not known to be causal. If its tokens see later ones, only the last value counts."

@@ -1,7 +1,7 @@
 """A probe that follows generation as it happens, at a cost per token that does not grow with the text."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from interp.analyzers.probes.following import Follower
 from interp.analyzers.probes.readouts import Pooled
 from interp.analyzers.probes.states import stacked
 from interp.analyzers.probes.view import ProbeResult
-from interp.engine import Feed
+from interp.engine import Feed, Tokenized
 from interp.errors import InterpError
 
 
@@ -57,7 +57,9 @@ class ProbeMonitor:
         report: Callable[[list[Track]], ProbeResult],
         on_token: Callable[[Reading], Any] | None,
         stop_above: float | None,
+        check_prompts: Callable[[Sequence[Tokenized]], None],
     ) -> None:
+        self._check_prompts = check_prompts
         self.sites = list(follower.sites)
         self._follower, self._report, self._on_token, self._stop_above = follower, report, on_token, stop_above
         self._tracks: list[Track] = []
@@ -120,6 +122,7 @@ class ProbeMonitor:
 
     def _begin(self, feed: Feed) -> _Batch:
         """The batches of one of our calls fill its rows in any order. Each of the user's calls is one batch."""
+        self._check_prompts([feed.prompts[row] for row in feed.rows.tolist()] if feed.prompts else [])
         rows = [self._first_row + row for row in feed.rows.tolist()]
         if feed.prompts is None or max(rows) >= len(self._tracks) or any(self._tracks[row].token_ids for row in rows):
             self._first_row = len(self._tracks)

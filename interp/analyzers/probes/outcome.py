@@ -1,7 +1,7 @@
 """`interp fit outcome`: does the shape of a probe's trajectory predict how the reasoning will end?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -76,10 +76,11 @@ class Outcome(Labelling):
                 f"and {self.think_tags[1]}, or before `answer_marker` or `answer_from`. Replies come from a column "
                 "'response', or are generated for a `label` function."
             )
-        partition, cautions = Partition.of(examples, data.windows_of), _apart_from(probe, examples)
+        _refuse_seen(probe, examples)
+        partition, cautions = Partition.of(examples, data.windows_of), []
         trial = Trial(partition, partition.folds(self.folds, self.seed), self.seed)
         columns = self._columns(examples)
-        pairs, random_pairs = self._followed(source, probe.follower, examples)
+        pairs, *random_pairs = self._followed(source, probe.follower, examples)
         logprobs = mean_logprobs(model, examples)
         if logprobs is None:
             cautions.append("There is no control on log-probabilities: it needs the model, or a column 'logprobs'.")
@@ -100,9 +101,11 @@ class Outcome(Labelling):
                 "prompt": study.of_pairs([(q, c[:0]) for q, c in pairs]),
                 "tfidf": trial.of_text(visible(model, examples, [example.before_answer for example in examples])),
                 **({} if logprobs is None else {"logprob": study.oriented(logprobs)}),
-                "shuffled_time": study.of_pairs([(q, random.permutation(c)) for q, c in pairs]),
+                "shuffled_time": np.stack(
+                    [study.of_pairs([(q, random.permutation(c)) for q, c in pairs]) for _ in range(self.permutations)]
+                ),
                 "permuted": trial.permuted(study.predictor(features), self.permutations),
-                "untrained": study.of_pairs(random_pairs),
+                "untrained": np.stack([study.of_pairs(own) for own in random_pairs]),
                 **({} if columns is None else {"columns": study.of(columns)}),
             }
             metrics = trial.board(scores, scores > 0.5, controls)
@@ -140,18 +143,26 @@ class Outcome(Labelling):
     def _transformer(self) -> TrajectoryFeatures:
         return TrajectoryFeatures(self.features, self.resample)
 
-    def _followed(self, source: Model | Store, follower: Follower, examples: list[Example]) -> tuple[Pairs, Pairs]:
-        """Each example's `q` and `c`, under the probe and under an untrained one of its shape."""
+    def _followed(self, source: Model | Store, follower: Follower, examples: list[Example]) -> list[Pairs]:
+        """Each example's `q` and `c` under the probe, and then under each untrained one of its shape.
+
+        Their logits are given the probe's mean and spread. Left as they are, a fresh network's probabilities would all
+        lie near one half and a shuffled one's at 0 or 1, and the features that use thresholds would see nothing.
+        """
         if isinstance(source, Store) and source.pooled:
             raise InterpError("A trajectory needs every position, and this store holds one vector for each text.")
         sites = choose_sites(source, follower.sites, range)
-        followers = (follower, replace(follower, readout=untrained(follower.readout, self.seed)))
-        found = {}
+        random = [untrained(follower.readout, self.seed + draw) for draw in range(self.permutations)]
+        firsts, found = [follower.first_read(len(example.spans.prompt)) for example in examples], {}
         for index, block in States(source, sites, examples, [range(example.before_answer) for example in examples]):
-            example = examples[index]
-            first = follower.first_read(len(example.spans.prompt))
-            found[index] = [series(one.trajectory(example, block), example.spans, first) for one in followers]
-        return [found[index][0] for index in sorted(found)], [found[index][1] for index in sorted(found)]
+            found[index] = torch.stack([one.logits_along(block, firsts[index]) for one in (follower.readout, *random)])
+        spread, mean = torch.std_mean(torch.cat(list(found.values()), 1), 1, correction=0, keepdim=True)
+        followed = []
+        for index, (example, first) in enumerate(zip(examples, firsts, strict=True)):
+            logits = mean[0] + (found[index] - mean) * torch.where(spread > 0, spread[0] / spread, 0)
+            trajectories = torch.nn.functional.pad(logits.sigmoid(), (first, 0), value=follower.prior)
+            followed.append([series(one, example.spans, first) for one in trajectories.numpy()])
+        return list(zip(*followed, strict=True))
 
     def _columns(self, examples: list[Example]) -> Floats | None:
         """A column of numbers as it is, and any other one-hot."""
@@ -166,8 +177,7 @@ class Outcome(Labelling):
         return np.hstack(parts) if parts else None
 
 
-def _apart_from(probe: FittedProbe, examples: Sequence[Example]) -> list[str]:
-    """Refuses a text that the probe was fitted on. A shared name of a group may be chance, so it is a caution."""
+def _refuse_seen(probe: FittedProbe, examples: Sequence[Example]) -> None:
     if (seen := has_seen(probe, "texts", [digest(example.identity) for example in examples])).any():
         raise InterpError(
             f"The probe was fitted on {int(seen.sum()):,} of these {len(examples):,} texts, such as that of "
@@ -176,8 +186,8 @@ def _apart_from(probe: FittedProbe, examples: Sequence[Example]) -> list[str]:
         )
     groups = sorted({example.group for example in examples if example.group is not None})
     if (seen := has_seen(probe, "groups", list(map(digest, groups)))).any():
-        return [
-            f"The probe was fitted on groups with the names of {int(seen.sum()):,} of these, such as "
-            f"{groups[int(seen.int().argmax())]!r}. If they are the same groups, these figures are not held out."
-        ]
-    return []
+        raise InterpError(
+            f"The probe was fitted on {int(seen.sum()):,} of these groups, such as "
+            f"{groups[int(seen.int().argmax())]!r}, so the figures would not be held out. Remove those rows or, if "
+            "only the names are the same, rename these groups."
+        )

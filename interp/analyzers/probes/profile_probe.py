@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
 from interp.analyzers.probes.classes import Label
 from interp.analyzers.probes.controls import Floats, Labels, Predict, Trial, logistic
 from interp.analyzers.probes.examples import Example, column, visible
+from interp.analyzers.probes.forms import FittedOnForm
 from interp.analyzers.probes.labelling import Labelling
 from interp.analyzers.probes.partition import Indexes, Partition
 from interp.analyzers.probes.profile_view import ProfileResult, profile_report
 from interp.analyzers.probes.profiles import cluster_layers, feature_names, layer_profiles, profile_vectors
 from interp.analyzers.probes.roles import compiled, role_masks, role_of
 from interp.analyzers.probes.rows import unpacked
-from interp.analyzers.probes.templates import unlike_fitted
 from interp.analyzers.settings import checked
 from interp.analyzers.several import Names, listed
 from interp.engine import Model, Prompt, Tokenized
@@ -31,24 +30,20 @@ _STRENGTHS = (0.01, 0.1, 1.0, 10.0, 100.0)
 _INNER_FOLDS = 3
 
 
-class FittedProfile(Artifact):
+class FittedProfile(FittedOnForm):
     """Tracing gives each prompt's vector, with the fitted clusters and roles, and the logistic probe's probability."""
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ProfileResult:
         self.check(model)
         tokenized = model.tokenize(prompts)
+        self._refuse_other_form(self.settings, tokenized)
         analyzer = AttentionProfile(
             steps=self.settings["steps"], clusters=self["clusters"], rules=self.settings["rules"]
         )
         found = analyzer.profiled(model, tokenized, self["roles"])
         probabilities = (found["vectors"].double() @ self["weight"] + self["bias"]).sigmoid()
-        cautions, metrics = (
-            unlike_fitted(self.settings, tokenized),
-            {key: self.metrics[key] for key in ("auroc", "controls")},
-        )
-        return ProfileResult.of(
-            self, model, tokenized, cautions=cautions, **found, probabilities=probabilities, metrics=metrics
-        )
+        metrics = {key: self.metrics[key] for key in ("auroc", "controls")}
+        return ProfileResult.of(self, model, tokenized, **found, probabilities=probabilities, metrics=metrics)
 
     def findings(self) -> list[Block]:
         return profile_report(self)

@@ -107,6 +107,12 @@ class Readout:
         probabilities = self.logit(values).cpu().double().sigmoid().masked_fill(counts.cpu() == 0, prior)
         return probabilities, Pooled(values[:, -1], counts[:, -1])
 
+    def logits_along(self, states: Float[Tensor, "token site d"], first: int) -> Float[Tensor, "read"]:
+        """At each token of one text from the `first` that is read."""
+        encoded = self.encode(states[None])
+        read = torch.arange(len(states), device=encoded.device)[None] >= first
+        return self.logit(pool_running(encoded, read, self.pool)[0])[0, first:].cpu().double()
+
     def to(self, device: torch.device) -> "Readout":
         """A polynomial probe stays on the CPU: it is cheap, and in float64, which not every device has."""
         if not self.depth:

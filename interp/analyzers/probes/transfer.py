@@ -1,8 +1,9 @@
 """`interp fit probe-transfer`: moves a linear probe to another model, using paired texts and no labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,7 +31,7 @@ from interp.engine import Model, load
 from interp.errors import InterpError
 
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-_FEWEST_GROUPS, _PERMUTATIONS = 12, 3
+_FEWEST_GROUPS, _PERMUTATIONS, _RANDOM_MAPS = 12, 3, 10
 _LOW_COVERAGE, _LOW_R2 = 0.8, 0.5
 
 
@@ -86,37 +87,49 @@ class ProbeTransfer:
         penalty = self.penalty or _best_penalty(states, wanted @ basis.T, training, validation)
         mover = _Mover(states, wanted, weight, bias, penalty)
 
-        def figures(moved: Affine, coverage: float) -> dict[str, Any]:
-            return {"coverage": coverage, "r2": r_squared(truth[test], moved(states[test])[:, 0])}
+        def figures(*moves: tuple[Affine, float]) -> dict[str, Any]:
+            scores = [r_squared(truth[test], moved(states[test])[:, 0]) for moved, _ in moves]
+            return {"coverage": fmean(coverage for _, coverage in moves), "r2": fmean(scores)}
 
         random = np.random.default_rng(self.seed)
         moved, coverage = mover.move(basis, fitted)
         floors = {
-            "shuffled_pairs": mover.move(basis, fitted, random.permutation(fitted)),
-            "random_basis": mover.move(visible_basis(torch.from_numpy(random.normal(size=basis.shape))), fitted),
+            "shuffled_pairs": [mover.move(basis, fitted, random.permutation(fitted)) for _ in range(_RANDOM_MAPS)],
+            "random_basis": [
+                mover.move(visible_basis(torch.from_numpy(random.normal(size=basis.shape))), fitted)
+                for _ in range(_RANDOM_MAPS)
+            ],
         }
         others = [one.direction for one in bank if not torch.equal(one.direction, weight)]
         if 0 < len(others) < len(bank):
-            floors["left_out"] = mover.move(visible_basis(torch.stack(others)), fitted)
+            floors["left_out"] = [mover.move(visible_basis(torch.stack(others)), fitted)]
         order, counts = random.permutation(fitted), [n for n in (16 * 4**i for i in range(8)) if n < len(fitted)]
-        metrics = figures(moved, coverage) | {
+        metrics = figures((moved, coverage)) | {
             "rank": len(basis),
             "penalty": mover.penalty,
             "map_controls": {name: figures(*floor) for name, floor in floors.items()},
             "by_pairs": [
-                {"pairs": n, "r2": figures(*mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
+                {"pairs": n, "r2": figures(mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
             ],
             "sizes": {"train": len(training), "validation": len(validation), "test": len(test)},
         }
         cautions = [*partition.cautions, *_doubts(metrics)]
         if labelled:
-            unseen = test[~has_seen(probe, "texts", [digest(ours[index].identity) for index in test]).numpy()]
+            seen = has_seen(probe, "texts", [digest(ours[index].identity) for index in test])
+            seen |= has_seen(probe, "groups", [digest(ours[index].group or "") for index in test])
+            unseen = test[~seen.numpy()]
             if len(set(partition.labels[unseen])) < 2:
-                cautions.append("The probe was fitted on these test texts, so there is no AUROC. Give it other texts.")
+                cautions.append(
+                    "The probe was fitted on these test texts, or on groups of their names, so there is no AUROC. Give "
+                    "it other texts."
+                )
             else:
                 trial = Trial(partition, [(fitted, unseen)], self.seed)
                 controls = {"source": truth[unseen], **_trained(trial, states, training, validation)}
-                controls |= {name: floors[name][0](states[unseen])[:, 0] for name in ("shuffled_pairs", "random_basis")}
+                controls |= {
+                    name: torch.stack([one(states[unseen])[:, 0] for one, _ in floors[name]])
+                    for name in ("shuffled_pairs", "random_basis")
+                }
                 ends = [_read(probe, example).stop for example in ours]
                 controls["length"] = trial.of_length(ends)
                 controls["tfidf"] = trial.of_text(visible(target, ours, ends))
@@ -189,12 +202,19 @@ class _Mover:
     weight: Tensor
     bias: float
     penalty: float
+    _ridges: dict[bytes, Ridge] = field(default_factory=dict)
+
+    def _ridge(self, rows: Indexes) -> Ridge:
+        """The controls share one factorisation."""
+        if (key := rows.tobytes()) not in self._ridges:
+            self._ridges[key] = Ridge(self.states[rows])
+        return self._ridges[key]
 
     def move(self, basis: Tensor, rows: Indexes, partners: Indexes | None = None) -> tuple[Affine, float]:
         """The probe as a function of the target's state, and its coverage."""
         wanted = self.wanted[rows if partners is None else partners]
         probe, coverage = through(basis, self.weight, self.bias, wanted)
-        return Ridge(self.states[rows]).fit(wanted @ basis.T, self.penalty).then(probe), coverage
+        return self._ridge(rows).fit(wanted @ basis.T, self.penalty).then(probe), coverage
 
 
 def _examples(labelling: Labelling, model: Model, data: Data, labelled: bool) -> list[Example]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from interp.analyzers.probes.boards import control_name, scoreboard, sizes_note
 from interp.analyzers.probes.fitted import FittedProbe
-from interp.report import Block, Curve, Curves, Note, Table, number
+from interp.report import Block, Curve, Curves, Note, Table, Verdict, number
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -28,12 +28,15 @@ class FittedTransfer(FittedProbe):
                 "shuffled pairs", pairs, [metrics["map_controls"]["shuffled_pairs"]["r2"]] * len(pairs), control=True
             ),
         ]
+        floors = {name: metrics["map_controls"][name]["r2"] for name in ("shuffled_pairs", "random_basis")}
+        beaten = {control_name(name): metrics["r2"] > max(r2, 0) for name, r2 in floors.items()}
+        unlabelled = Verdict.over("the moved probe's R²", beaten)
         return [
             Note(
                 f"From {origin['site']} of {origin['model']['name']} to {reads['sites'][0]}, through a quotient of "
                 f"rank {metrics['rank']}, on {pairs[-1]:,} paired {reads['pool']} states and no labels."
             ),
             Table(["map", "coverage", "R²"], rows, caption=caption),
-            *([sizes_note(metrics), *scoreboard(metrics, "the moved probe")] if "auroc" in metrics else []),
+            *([sizes_note(metrics), *scoreboard(metrics, "the moved probe")] if "auroc" in metrics else [unlabelled]),
             Curves(curves, "paired texts", "held-out R²", "How many pairs it needs", log_x=True),
         ]

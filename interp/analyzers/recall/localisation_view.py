@@ -3,7 +3,8 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, quoted, with_interval
+from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, Verdict, number, quoted, with_interval
+from interp.stats import clears
 
 _COUNTS = (
     "facts",
@@ -38,6 +39,9 @@ class LocalisationResult(Result):
     def findings(self) -> list[Block]:
         measured = [stratum for stratum in self["strata"] if stratum["modules"]]
         blocks: list[Block] = [self._counts()]
+        if ratios := [stratum for stratum in measured if stratum["localisation"]]:
+            beaten = {f"a random direction ({s['name']})": clears(s["localisation"], s["control"]) for s in ratios}
+            blocks.append(Verdict.over("the chosen edge", beaten))
         if measured:
             blocks += [self._ratios(measured), self._modules(measured), Fold("Edge effects", [*map(_edges, measured)])]
         if len(self["strata"]) > 1:

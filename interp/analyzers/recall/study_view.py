@@ -1,7 +1,8 @@
 """The synthetic study as four tables."""
 
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Note, Table, with_interval
+from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
+from interp.stats import clears, end_of
 
 _SHARES = {
     "strict": "product of edges, strict",
@@ -27,7 +28,22 @@ class CollisionResult(Result):
             f"Pattern: {self['table']['pattern']}. The model knows {self['accuracy']:.1%} of the table. The clean "
             f"subject raises its answer's probability by {with_interval(self['total_effect'], '.1f')} points."
         )
-        return [Note(intro), self._modules(), self._curves(), self._edges(), self._chain(), self._scrubbing()]
+        return [
+            self._verdict(),
+            Note(intro),
+            self._modules(),
+            self._curves(),
+            self._edges(),
+            self._chain(),
+            self._scrubbing(),
+        ]
+
+    def _verdict(self) -> Verdict:
+        chain = self["chain_share"]
+        beaten = {"random donors in scrubbing": all(end_of(test["gap"], "low") > 0 for test in self["scrubbing"])}
+        if chain["joint"]:
+            beaten["a patch from a third subject"] = clears(chain["joint"], chain["joint_control"])
+        return Verdict.over("the chain A1 → M1 → M2", beaten)
 
     def _modules(self) -> Table:
         rows = [

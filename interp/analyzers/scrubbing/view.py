@@ -6,7 +6,8 @@ import numpy as np
 
 from interp.analyzers.metrics import metric_label
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Table, Verdict, number, with_interval
+from interp.stats import clears
 
 _WORST = 5
 _LABELS = {
@@ -35,12 +36,12 @@ class ScrubbingResult(Result):
         shares = {run: with_interval(share, ".0%") for run, share in (self["recovered"] or {}).items()}
         blocks: list[Block] = [self._runs(shares), self._claims(), self._changes(), self._worst()]
         if not shares:
-            return blocks
+            return [Verdict(None, "The prompts score as random donors do, so there is no share to recover."), *blocks]
         verdict = (
             f"The hypothesis recovers {shares['scrubbed']} of the {self._metric}; with random donors the same tree "
             f"recovers {shares['control']}. Passing does not prove a hypothesis."
         )
-        return [Note(verdict), *blocks]
+        return [Verdict(clears(self["recovered"]["scrubbed"], self["recovered"]["control"]), verdict), *blocks]
 
     @property
     def _metric(self) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 from interp.analyzers.pairs import show_dropped
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Heatmap, Note, Table, Verdict, number, with_interval
+from interp.stats import clears
 
 POOLED = "pooled"
 _LABELS = {"acc": "ACC++", "attribution": "attribution", "path-patching": "path patching", "eap": "EAP-IG"}
@@ -51,6 +52,7 @@ class SecondOpinionResult(Result):
             f"{sum(row['named_by'] == 1 for row in named)} by one alone."
         )
         return [
+            self._verdict(),
             Note(summary),
             self._faithfulness(),
             self._map(),
@@ -60,6 +62,18 @@ class SecondOpinionResult(Result):
             *show_dropped(self["dropped"]),
         ]
 
+    def _verdict(self) -> Verdict:
+        tests = {_label(method): found for method, found in self["faithfulness"].items() if found["control"]}
+        if not tests:
+            return Verdict(None, "The whole model scores nearly the same as with no head.")
+        better = [name for name, found in tests.items() if clears(found, found["control"])]
+        if worse := [name for name in tests if name not in better]:
+            rest = f" Those of these do: {'; '.join(better)}." if better else ""
+            return Verdict(False, f"These methods' heads are not shown to beat random sets: {'; '.join(worse)}.{rest}")
+        if self["ranked_on"] == self["tested_on"]:
+            return Verdict(None, "The heads beat random sets, but on the prompts that they were found on.")
+        return Verdict(True, "On held-out prompts, every method's heads keep more of the behaviour than random sets.")
+
     def _naming(self, layer: int, head: int) -> tuple[str, ...]:
         return tuple(method for method in _LABELS if f"{layer}.{head}" in self["heads"][method])
 
@@ -67,8 +81,9 @@ class SecondOpinionResult(Result):
         rows = []
         for method, heads in self["heads"].items():
             found = self["faithfulness"].get(method)
-            label = _LABELS.get(method, "all four, pooled")
-            rows.append([label, str(len(heads)), with_interval(found), with_interval(found and found["control"])])
+            rows.append(
+                [_label(method), str(len(heads)), with_interval(found), with_interval(found and found["control"])]
+            )
         caption = (
             "Every other head gets its corrupt output, and MLPs are left alone: 1 is the whole model's logit "
             "difference, and 0 that with no head. Intervals are 95%, over prompts, and over the draws for random "
@@ -126,6 +141,10 @@ class SecondOpinionResult(Result):
         ]
         caption = "Chance is for sets drawn at random from all heads; p is their chance of sharing as many."
         return Table(["methods", "heads shared", "by chance", "p"], rows, "Agreement", caption)
+
+
+def _label(method: str) -> str:
+    return _LABELS.get(method, "all four, pooled")
 
 
 def _name(row: dict[str, Any]) -> str:

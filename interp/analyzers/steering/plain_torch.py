@@ -79,10 +79,15 @@ def attached(model: torch.nn.Module, folder: str | Path, strength: float | None 
     described, steer = load(folder, strength)
     current: dict[str, Any] = {}
 
+    def refuse_beams(*_: Any) -> None:
+        raise ValueError("This gate counts a run of tokens in each row, and beam search reorders the rows.")
+
     def begin(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kwargs.get("use_cache") is False and described["formula"] in ("shift", "flatten"):
             raise ValueError("Without a cache this hook cannot tell where the prompt ends.")
         cache, mask, positions = (kwargs.get(name) for name in ("past_key_values", "attention_mask", "position_ids"))
+        if cache is not None and described["settings"].get("run", 1) > 1:
+            cache.reorder_cache = refuse_beams
         cached = 0 if cache is None else int(cache.get_seq_length())
         if positions is None and mask is not None:
             positions = ((mask.cumsum(1) - 1) * mask)[:, cached:]

@@ -195,8 +195,8 @@ def test_one_circuit_is_studied_like_its_result_and_its_edits_are_recorded_by_th
         assert {edit["type"] for edit in interp.trace(model, ids, "lens").edits} == {"SignalEdit"}
 
 
-def test_a_circuit_serves_its_model_under_another_name():
+def test_a_circuit_of_another_model_is_refused():
     model, ids, result, _ = traced("gpt2")
     renamed = replace(result, model=result.model | {"name": "a copy"})
-    with pytest.warns(interp.InterpWarning, match="found on the model 'a copy'"):
-        assert interp.trace(model, ids, "signal-edits", circuit=renamed, top=1, controls=1)["trials"]
+    with pytest.raises(interp.InterpError, match="found on the model 'a copy'"):
+        interp.trace(model, ids, "signal-edits", circuit=renamed, top=1, controls=1)

@@ -122,8 +122,8 @@ def test_a_rule_finds_a_planted_pattern_and_abstains_from_none():
 
 
 def test_scores_and_the_false_discovery_rate_on_cases_worked_by_hand():
-    score = score_calls([True, True, True, None], [True, False, False, False])
-    assert score == pytest.approx({"accuracy": 0.75, "precision": 0.75, "recall": 0.75, "p": 17 / 70, "unread": 1})
+    score = score_calls([True, True, True, False], [True, False, False, False])
+    assert score == pytest.approx({"accuracy": 0.75, "precision": 0.75, "recall": 0.75, "p": 17 / 70, "unread": 0})
     assert significant([{"p": 0.01}, {"p": 0.03}, {"p": 0.04}]) == [True] * 3
     assert significant([{"p": 0.01}, {"p": 0.03}, {"p": 0.04}, None]) == [True, False, False, False]
 
@@ -161,3 +161,9 @@ def test_a_local_chat_model_describes_and_judges(smollm2, gpt2):
     assert sorted(writer.judge("a noun", examples)) == [False, True]
     with pytest.raises(interp.InterpError, match="no chat template"):
         as_writer(gpt2, "explainer")
+
+
+def test_unreadable_replies_are_left_out_and_not_counted_as_no():
+    score = score_calls([True, True, None, False], [None, None, True, False])
+    assert (score["accuracy"], score["recall"], score["unread"]) == pytest.approx(((2 / 3 + 1 / 2) / 2, 2 / 3, 3))
+    assert score_calls([True] * 4, [None] * 4) is None

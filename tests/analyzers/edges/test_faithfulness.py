@@ -262,11 +262,25 @@ def steered(model, seed):
     ]
 
 
-def test_a_function_without_a_gap_gets_a_caution_about_its_sign(model):
+def test_a_function_without_a_gap_must_be_told_its_sign(model):
     ranked_on = [replace(pair, corrupt=None) for pair in random_pairs(model, 2, seed=1)]
     found = interp.trace(model, ranked_on, "activation-patching", replacement="zero", metric=lambda x, _: x[:, 3])
-    with pytest.warns(InterpWarning, match="which way its metric is better"):
+    with pytest.raises(InterpError, match="which way its metric is better"):
         score(model, random_pairs(model, 6, seed=2), found)
+    lost = found["clean"] - np.array(found["values"])
+    for higher, head in ((True, lost.argmax()), (False, lost.argmin())):
+        result = score(model, random_pairs(model, 6, seed=2), found, size=1, knockout=True, higher_is_better=higher)
+        assert result["members"] == ["{}.{}".format(*divmod(head, 4))]
+
+
+def test_a_circuit_of_another_model_is_scored_only_on_request(model):
+    found = interp.trace(model, random_pairs(model, 2, seed=1), "eap", steps=1, verify=0)
+    other, pairs = replace(found, model=found.model | {"name": "another"}), random_pairs(model, 6, seed=2)
+    with pytest.raises(InterpError, match=r"found on the model 'another'.*check_model=False"):
+        score(model, pairs, other, size=50)
+    assert (
+        score(model, pairs, other, size=50, check_model=False)["value"] == score(model, pairs, found, size=50)["value"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:The whole model scores")

@@ -75,5 +75,5 @@ def test_explicit_folds_beat_a_split_and_plain_texts_get_a_caution():
     )
     assert (given["sizes"], given["test.rows"].tolist()) == ({"train": 18, "test": 12}, list(range(18, 30)))
     assert sorted(folded["test.rows"].tolist()) == list(range(30))
-    with pytest.warns(interp.InterpWarning, match="fitted on chats"):
+    with pytest.raises(interp.InterpError, match="fitted on chats"):
         interp.trace(chat_model(), "ba <think>de</think>fo", given)

@@ -150,11 +150,14 @@ def test_a_store_of_windows_keeps_the_users_groups_whole(tmp_path):
     assert sum(part["groups"] for part in probe["balance"].values()) == 8
 
 
-def test_prompts_outside_the_template_get_a_caution():
+def test_prompts_outside_the_template_are_refused():
     probe = fit(planted(40), template="why {text}?")
     assert not interp.trace(chat_model(), "why ba de?", probe).cautions
-    with pytest.warns(interp.InterpWarning, match="do not follow"):
+    with pytest.raises(interp.InterpError, match="do not follow"):
         interp.trace(chat_model(), "ba de", probe)
+    with pytest.raises(interp.InterpError, match="do not follow"):
+        interp.trace(chat_model(), "ba de", "generate", using=[probe], max_new_tokens=1)
+    assert len(interp.trace(chat_model(), "ba de", probe, check_form=False)["trajectories"]) == 1
 
 
 def test_a_saved_probe_reopens_as_itself(tmp_path):

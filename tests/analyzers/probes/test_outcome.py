@@ -4,6 +4,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
 import interp
@@ -11,6 +12,7 @@ from interp.analyzers.probes import replies
 from interp.analyzers.probes.classifiers import apply_arrays, as_arrays, fit_classifier
 from interp.analyzers.probes.controls import Trial
 from interp.analyzers.probes.logprobs import reply_logprobs
+from interp.analyzers.probes.outcome import Outcome
 from interp.analyzers.probes.partition import Partition
 from interp.analyzers.probes.study import Study
 from tests.analyzers.probes.cases import SITES, WORDS, chat, chat_model, planted
@@ -122,3 +124,24 @@ def test_a_control_is_turned_by_each_folds_training_examples_alone():
     # It ranks the first half forwards and the second backwards, so each half is turned the wrong way for itself.
     scores = Study(trial, None, None).oriented([0.1, 0.9, 0.2, 0.8, 0.7, 0.3, 0.6, 0.4])
     assert scores == pytest.approx([0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.6, 0.4])
+
+
+def test_a_group_that_the_probe_was_fitted_on_is_refused():
+    model, rows = chat_model(), [row | {"group": index % 20} for index, row in enumerate(planted(60))]
+    grouped = interp.fit(model, rows, "probe", kind="linear", layers=0, penalty=1, permutations=1)
+    with pytest.raises(interp.InterpError, match="fitted on 16 of these groups"):
+        interp.fit(
+            model, [r | {"group": i // 2} for i, r in enumerate(reasoned(40))], "outcome", probe=grouped, chat=True
+        )
+
+
+def test_an_untrained_probes_logits_have_the_mean_and_spread_of_the_trained_ones():
+    model, outcome = chat_model(), Outcome(probe=probe(), chat=True, permutations=2)
+    examples, _ = outcome.examples(model, reasoned(8))
+    trained, *untrained = outcome._followed(model, probe().follower, examples)
+    whole = interp.trace(model, [example.ids for example in examples], probe()).series()
+    assert np.concatenate(trained[3]) == pytest.approx(np.concatenate(whole[3]), abs=1e-6)
+    ours, *theirs = (logit(np.concatenate([np.r_[pair] for pair in own])) for own in (trained, *untrained))
+    for other in theirs:  # but for the tag between prompt and reasoning, which is in neither series
+        assert other.std() == pytest.approx(ours.std(), rel=0.25)
+        assert other.mean() == pytest.approx(ours.mean(), abs=0.25 * ours.std())

@@ -72,5 +72,5 @@ def test_a_probe_that_only_sees_whether_a_role_is_there_is_matched_by_its_baseli
     result = interp.trace(model, [row["text"] for row in rows[:2]], interp.open(fitted.save(tmp_path / "profile")))
     torch.testing.assert_close(torch.tensor(result["vectors"]), fitted["vectors"][:2])
     assert result["probabilities"][0] < 0.5 < result["probabilities"][1]
-    with pytest.warns(interp.InterpWarning, match="fitted on chats"):
+    with pytest.raises(interp.InterpError, match="fitted on chats"):
         interp.trace(model, rows[0]["text"], replace(fitted, settings=fitted.settings | {"chat": True}))

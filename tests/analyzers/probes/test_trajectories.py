@@ -154,13 +154,13 @@ def test_a_probe_of_replies_leaves_the_prompt_unread_live_and_teacher_forced():
     length = live["spans"][0]["prompt"][1]
     assert live["trajectories"][0][:length] == [0.5] * length
     assert_same(live["trajectories"], interp.trace(model, live.prompts[0]["token_ids"], probe)["trajectories"])
-    with pytest.warns(interp.InterpWarning, match="read no token"):
+    with pytest.raises(interp.InterpError, match="read no token"):
         interp.trace(model, [chat("gu ki")], probe)
-    with pytest.warns(interp.InterpWarning, match="fitted on chats"):
+    with pytest.raises(interp.InterpError, match="fitted on chats"):
         interp.trace(model, "gu ki", probe, max_new_tokens=2)
     with model.watch(probe) as seen:  # in a plain forward pass, nothing counts as generated
         model.module(torch.tensor([live.prompts[0]["token_ids"]]))
-    with pytest.warns(interp.InterpWarning, match="read no token"):
+    with pytest.raises(interp.InterpError, match="read no token"):
         seen.result()
 
 

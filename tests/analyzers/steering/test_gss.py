@@ -5,12 +5,15 @@ import scipy.linalg
 import torch
 
 import interp
+from interp.analyzers.steering.export import export_files
 from interp.analyzers.steering.gss import closed_form, statistics
 from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.gss.partition import Partition
 from interp.analyzers.steering.gss.reference import Reference
+from interp.analyzers.steering.gss.suppression import times_scored
 from interp.analyzers.steering.gss.windowing import Window
 from interp.analyzers.steering.passages import Passage
+from interp.analyzers.steering.plain_torch import attached
 from tests.analyzers.steering.cases import CLEAN, SECRETS, WINDOWS, gss, memoriser, quietly, random_ids
 from tests.models import ROWS, assert_near, random_vector, tiny_model
 
@@ -122,7 +125,7 @@ def test_only_a_gate_with_state_refuses_beams_and_minds_a_foreign_cache():
     with model.edit(some_steer(2)):
         with pytest.raises(interp.InterpError, match="beam search"):
             model.module.generate(ids, max_new_tokens=2, num_beams=2, pad_token_id=0)
-        with pytest.warns(interp.InterpWarning, match="did not see the pass that filled the cache"):
+        with pytest.raises(interp.InterpError, match="did not see the pass that filled the cache"):
             model.module(ids[:, :1], past_key_values=cache)
 
 
@@ -224,3 +227,20 @@ def test_an_explicit_share_beats_the_column_split():
     rows = [{"text": text, "split": "test"} for text in SECRETS]
     settings = {"sites": "resid_post.0", "ranks": 1, "strengths": 1.0, "test_windows": 4, **WINDOWS}
     assert list(quietly(memoriser(), rows, "gss", background=CLEAN, held_out=0, **settings)["overlap"]) == ["seen"]
+
+
+def test_overlapping_windows_count_as_often_as_their_tokens_are_scored():
+    text = tuple(range(200))
+    for stride in (4, 8, 16):
+        passages = [Passage(text[first : first + 20], 4) for first in range(0, 160, stride)]
+        scored = [token for passage in passages for token in passage.targets]
+        assert times_scored(passages) == pytest.approx(sum(map(scored.count, scored)) / len(scored))
+
+
+def test_the_exported_gate_with_state_refuses_beams(tmp_path):
+    model = tiny_model("gpt2")
+    (tmp_path / "export").mkdir()
+    for name, content in export_files(some_steer(2), "transformer.h.1", torch.ones(2, 32), {}).items():
+        (tmp_path / name).write_bytes(content)
+    with attached(model.module, tmp_path / "export"), pytest.raises(ValueError, match="beam search"):
+        model.module.generate(torch.tensor(ROWS[:1]), max_new_tokens=3, num_beams=2, pad_token_id=0)

@@ -19,7 +19,7 @@ from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import Estimate, estimate_mean
+from interp.stats import Estimate, class_codes, estimate_mean, estimate_ratio
 
 
 @checked
@@ -113,6 +113,7 @@ class SignalEdits:
         if not trials:
             return None
         summary: dict[str, Any] = {}
+        prompts = class_codes([trial["prompt"] for trial in trials])
         for name in ("attention", "answer"):
             rows = np.array([[t[name]["before"], t[name]["after"], *t[name]["control"]] for t in trials])
             changes = rows[:, 1:] - rows[:, :1]
@@ -121,10 +122,16 @@ class SignalEdits:
                 summary |= {"beats_mean": _share(ahead.mean(1) > 0), "beats_all": _share(ahead.min(1) > 0)}
             if name == "attention" or len({trial["metric"] for trial in trials}) == 1:
                 summary[name] = {
-                    "signal": estimate_mean(changes[:, 0], seed=self.seed),
-                    "control": estimate_mean(changes[:, 1:].mean(1), seed=self.seed),
+                    "signal": _mean(changes[:, 0], prompts, self.seed),
+                    "control": _mean(changes[:, 1:].mean(1), prompts, self.seed),
                 }
         return summary
+
+
+def _mean(values: np.ndarray, prompts: np.ndarray, seed: int) -> Estimate:
+    """Trials of one prompt are not independent, and a few prompts are too few to resample: the wider is taken."""
+    by_prompt = estimate_ratio([np.bincount(prompts, values)], [np.bincount(prompts)], seed)
+    return max(estimate_mean(values, seed=seed), by_prompt, key=lambda one: (one.high or 0) - (one.low or 0))
 
 
 def _share(won: np.ndarray) -> Estimate:

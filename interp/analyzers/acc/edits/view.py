@@ -6,7 +6,7 @@ from typing import Any
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.traced import Details
 from interp.analyzers.acc.view import CircuitsResult
-from interp.report import Block, Fold, Note, Table, number, with_interval
+from interp.report import Block, Fold, Note, Table, Verdict, number, with_interval
 
 _LISTED, _FOLDED = 16, 500
 _METRICS = {"logit_diff": "logit difference", "log_prob": "log-probability"}
@@ -48,8 +48,11 @@ class SignalEditsResult(CircuitsResult):
             for name, label in names.items()
             if name in summary
         ]
-        caption = "95% intervals over the trials, which are not independent where they share a prompt."
-        blocks: list[Block] = [Note(text), Table(["mean change in", "signal", "random"], rows, caption=caption)]
+        caption = "95% intervals over the trials or, where that is wider, over their prompts."
+        blocks: list[Block] = [
+            Verdict(summary["beats_mean"]["low"] > 0.5, text),
+            Table(["mean change in", "signal", "random"], rows, caption=caption),
+        ]
         blocks.append(self._table(trials[:_LISTED]))
         if rest := trials[_LISTED:_FOLDED]:
             blocks.append(Fold(f"{len(rest)} more of the {count}", [self._table(rest)]))

@@ -11,7 +11,8 @@ from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import traced
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Dendrogram, Fold, Heatmap, Note, Table, number
+from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, number
+from interp.stats import ALPHA
 
 _FIRINGS, _PAIRED_LABELS = 12, 8
 _CORRECT = {"top": "the answer is the top prediction", "contrast": "the answer beats its contrast"}
@@ -90,7 +91,9 @@ class CircuitFamiliesResult(Result):
 
     def _tests(self) -> list[Block]:
         if self._tree["tests"] is None:
-            return [Note("The clusters are not compared with anything: that needs two `labels`, one of them repeated.")]
+            return [
+                Verdict(None, "The clusters are not compared with anything: that needs two `labels`, one repeated.")
+            ]
 
         names = {"ari": "ARI at the cut", "best_ari": "ARI at the best cut", "separation": "gap"}
         rows = []
@@ -104,8 +107,10 @@ class CircuitFamiliesResult(Result):
             "the best cut with them. Gap: the mean distance between labels minus that within them. Shuffled: the "
             f"middle 95% over {self.settings['permutations']:,} permutations of the labels, each with its own best cut."
         )
+        p = self._tree["tests"]["separation"]["p"]
         return [
-            Table(["grain", "figure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption)
+            Verdict.over("the circuits' separation by label", {f"shuffled labels (p = {p:.3f})": p <= ALPHA}),
+            Table(["grain", "figure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption),
         ]
 
     def _dendrogram(self) -> Dendrogram:

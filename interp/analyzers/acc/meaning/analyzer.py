@@ -92,7 +92,7 @@ class Signals:
         judge: Writer | None,
     ) -> list[str]:
         """Fills in the records, and returns cautions."""
-        cautions, descriptions = [], []
+        cautions, descriptions, unread = [], [], 0
         try:
             with progress_bar(2 * len(records), "describe", "step") as bar:
                 for record, found in zip(records, examples, strict=True):
@@ -103,7 +103,9 @@ class Signals:
                 for index, (record, found) in enumerate(zip(records, examples, strict=True)):
                     other = _other(index, signals, descriptions)
                     for key, description in (("score", descriptions[index]), ("control", other)):
-                        record[key] = description and self._score(description, found.held_out, judge)
+                        if description:
+                            top, random = self._calls(description, found.held_out, judge)
+                            record[key], unread = score_calls(top, random), unread + [*top, *random].count(None)
                     bar.update()
         except Exception as error:  # the user's function may call a service, and the search of the corpus was long
             if explainer is judge is None:
@@ -112,13 +114,17 @@ class Signals:
         for key in ("score", "control"):
             for record, passed in zip(records, significant([record[key] for record in records]), strict=True):
                 record[key] = record[key] and record[key] | {"significant": passed}
-        if unread := sum(record[key]["unread"] for record in records for key in ("score", "control") if record[key]):
-            cautions.append(f"{unread} of the judge's replies began with neither yes nor no, and count as no.")
+        if unread:
+            cautions.append(
+                f"{unread} of the judge's replies began with neither yes nor no, and were left out. A description for "
+                "which most were has no score."
+            )
         if (count := len(examples[0].shown.top)) < self.examples:
             cautions.append(f"The corpus is short: each sample has {count} examples, not {self.examples}.")
         return cautions
 
-    def _score(self, description: Rule | str, sample: Sample, judge: Writer | None) -> dict[str, Any]:
+    def _calls(self, description: Rule | str, sample: Sample, judge: Writer | None) -> list[list[bool | None]]:
+        """Whether each top pair fits, and each random one."""
         examples = [*sample.top, *sample.random]
         order = np.random.default_rng(self.seed).permutation(len(examples))  # so that its place gives nothing away
         shuffled = [examples[index] for index in order]
@@ -129,7 +135,7 @@ class Signals:
         else:
             calls = judge.judge(str(description), shuffled)
         calls = [calls[index] for index in order.argsort()]
-        return score_calls(calls[: len(sample.top)], calls[len(sample.top) :])
+        return [list(calls[: len(sample.top)]), list(calls[len(sample.top) :])]
 
 
 def _other(index: int, signals: list[Signal], descriptions: list[Rule | str | None]) -> Rule | str | None:

@@ -6,16 +6,21 @@ from typing import Any
 FALSE_DISCOVERIES = 0.05
 
 
-def score_calls(top: Sequence[bool | None], random: Sequence[bool | None]) -> dict[str, Any]:
-    """From whether each top pair, and each random one, was said to fit. `p` is Fisher's exact test, one-sided."""
+def score_calls(top: Sequence[bool | None], random: Sequence[bool | None]) -> dict[str, Any] | None:
+    """From whether each top pair, and each random one, was said to fit. `p` is Fisher's exact test, one-sided.
+
+    Replies that could not be read are left out, and the two kinds of pair count equally. None if most of one kind are.
+    """
     from scipy.stats import fisher_exact
 
-    hits, false = (sum(map(bool, calls)) for calls in (top, random))
-    table = [[hits, len(top) - hits], [false, len(random) - false]]
+    (hits, misses), (false, right) = table = [[calls.count(True), calls.count(False)] for calls in (top, random)]
+    if 2 * (hits + misses) < len(top) or 2 * (false + right) < len(random):
+        return None
+    recall, false_rate = hits / (hits + misses), false / (false + right)
     return {
-        "accuracy": (hits + len(random) - false) / (len(top) + len(random)),
-        "precision": hits / (hits + false) if hits + false else None,
-        "recall": hits / len(top),
+        "accuracy": (recall + 1 - false_rate) / 2,
+        "precision": recall / (recall + false_rate) if hits + false else None,
+        "recall": recall,
         "p": float(fisher_exact(table, alternative="greater").pvalue),
         "unread": [*top, *random].count(None),
     }

@@ -9,7 +9,7 @@ from interp.analyzers.acc.meaning.explainers import marked
 from interp.analyzers.acc.meaning.pairs import Example
 from interp.analyzers.acc.traced import Details, TracedCircuit
 from interp.analyzers.acc.view import CircuitsResult
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, number, quoted
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, number, quoted
 
 _LISTED, _EXAMPLES, _TOKENS, _CONTEXT = 40, 8, 5, 4
 
@@ -42,10 +42,23 @@ class SignalsResult(CircuitsResult):
         names = [self._name(signal, circuits[signal["prompt"]]) for signal in signals]
         if self["corpus"] is None:
             hint = Note("Give a `corpus` for each signal's top pairs of tokens, and a description.")
-            return [self._vocabulary(signals, names), hint, *self._explorer()]
+            return [self._projection_verdict(), self._vocabulary(signals, names), hint, *self._explorer()]
         folds = [Fold(" ".join(name), _examples(signal)) for signal, name in zip(signals, names, strict=True)]
         tables = [self._descriptions(signals, names), self._vocabulary(signals, names)]
-        return [Note(self._summary()), *tables, *self._explorer(), *folds]
+        return [Verdict(self._described_well(), self._summary()), *tables, *self._explorer(), *folds]
+
+    def _projection_verdict(self) -> Verdict:
+        higher, count = sum(not _doubt(signal, "signal") for signal in self["signals"]), len(self["signals"])
+        reason = f"The top token of {higher} of {count} signals stands out more than those of random signals do."
+        return Verdict(2 * higher > count, reason)
+
+    def _described_well(self) -> bool | None:
+        """Whether some description is significant, and they do better than other heads' do."""
+        scores, controls = ([one[key] for one in self["signals"] if one[key]] for key in ("score", "control"))
+        if not scores:
+            return None
+        bar = fmean(control["accuracy"] for control in controls) if controls else 0.5
+        return any(score["significant"] for score in scores) and fmean(score["accuracy"] for score in scores) > bar
 
     def _name(self, signal: dict[str, Any], circuit: TracedCircuit) -> list[str]:
         edge = circuit.edges[signal["edge"]]

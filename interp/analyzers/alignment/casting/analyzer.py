@@ -14,6 +14,7 @@ from interp.analyzers.alignment.casting.cache import Cache
 from interp.analyzers.alignment.casting.fitted import FittedCast
 from interp.analyzers.alignment.casting.scoring import ridge, scored
 from interp.analyzers.alignment.casting.training import Task, Training
+from interp.analyzers.alignment.casting.view import cast_verdict
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
@@ -21,8 +22,9 @@ from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked
 from interp.analyzers.settings import checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
+from interp.store import to_plain
 
-_USUAL_RANK = 256
+_USUAL_RANK, _SHUFFLES = 256, 3
 
 
 @checked
@@ -75,12 +77,12 @@ class Cast:
             return x[torch.randperm(len(x), generator=generator)]
 
         adapter, losses = train(h, u, own, theirs)
-        control, control_losses = train(h, shuffled(u), own, theirs)
+        controls = [train(h, shuffled(u), own, theirs) for _ in range(_SHUFFLES)]
         compared = {
             "target": held,
             "whitened": own(held),
             "ridge": ridge(h, u, held),
-            "shuffled": control(held, None if held_u is None else shuffled(held_u)),
+            "shuffled": torch.stack([one(held, None if held_u is None else shuffled(held_u)) for one, _ in controls]),
             "adapter": adapter(held, held_u, head=False),
             "cast": adapter(held, held_u),
         }
@@ -104,10 +106,10 @@ class Cast:
                 "outside": held_u is None,
             },
             tensors=adapter.tensors(),
-            cautions=[*cache.cautions, *_cautions(scores["lead"])],
+            cautions=[*cache.cautions, *cast_verdict(to_plain(scores["lead"])).cautions],
             target=target.describe(),
             source=cache.source.record(),
-            losses={"cast": losses, "shuffled": control_losses},
+            losses={"cast": losses, "shuffled": np.mean([own for _, own in controls], axis=0)},
         )
 
     def _task(self, cache: Cache) -> Task | None:
@@ -122,8 +124,3 @@ class Cast:
             raise InterpError("task='labels' needs a column 'label' with at least two classes.")
         classes = torch.from_numpy(cache.classes[fit])
         return lambda features, batch: label_loss(features, classes[batch])
-
-
-def _cautions(lead: dict[str, Any]) -> list[str]:
-    rivals = {"target": "the target alone", "shuffled": "a shuffled cache", "whitened": "whitening alone"}
-    return [f"The cast is not clearly better than {name}." for key, name in rivals.items() if lead[key].low <= 0][:1]

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from interp.analyzers.alignment.cosines import Samples, estimates
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.reading.splitting import Indexes
+from interp.stats import across_draws
 
 NEIGHBOURS = 10
 _ROWS_AT_ONCE = 1024
@@ -35,19 +36,24 @@ def nearest(x: Matrix, groups: Indexes, k: int) -> Int[Tensor, "item k"]:
 
 def scored(features: Mapping[str, Matrix], groups: Indexes, classes: Indexes | None, seed: int) -> dict[str, Any]:
     """With labels, nearest-neighbour `accuracy`; with the source's features, the share of its `neighbours` found.
-    Each also as a gain over the target."""
+    Each also as a gain over the target. Features `[draw, item, d]` of a random control are scored by their mean."""
     k = min(NEIGHBOURS, max(len(set(groups)) // 4, 1))
-    near, samples = {name: nearest(x, groups, k) for name, x in features.items()}, {}
+    near = {
+        name: torch.stack([nearest(one, groups, k) for one in x.reshape(-1, *x.shape[-2:])])
+        for name, x in features.items()
+    }
+    samples = {}  # each `[draw, item]`
     for name, own in near.items():
         if classes is not None:
-            samples["accuracy", name] = torch.from_numpy(classes[own[:, 0].numpy()] == classes).double()
+            samples["accuracy", name] = torch.from_numpy(classes[own[..., 0].numpy()] == classes).double()
         if "source" in near:
-            samples["neighbours", name] = (own[:, :, None] == near["source"][:, None]).any(2).double().mean(1)
+            samples["neighbours", name] = (own[..., None] == near["source"][:, :, None]).any(3).double().mean(2)
     samples |= {(f"{kind}_gain", name): values - samples[kind, "target"] for (kind, name), values in samples.items()}
     main = "neighbours" if classes is None else "accuracy"
     samples |= {("lead", name): samples[main, "cast"] - samples[main, name] for name in near}
     found: dict[str, Any] = {"k": k}
-    units = groups[:, None]
-    for (kind, name), estimate in estimates({key: Samples(own, units) for key, own in samples.items()}, seed).items():
-        found.setdefault(kind, {})[name] = estimate
+    means = {key: Samples(own.mean(0), groups[:, None]) for key, own in samples.items()}
+    for (kind, name), estimate in estimates(means, seed).items():
+        draws = samples[kind, name].mean(1).numpy()
+        found.setdefault(kind, {})[name] = across_draws(estimate, draws) if len(draws) > 1 else estimate
     return found

@@ -1,8 +1,11 @@
 """The report of a cast."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Curve, Curves, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Note, Table, Verdict, number, with_interval
 
 _ROWS = {
     "cast": "cast, with its head",
@@ -14,6 +17,13 @@ _ROWS = {
     "concatenated": "both, concatenated",
     "source": "source",
 }
+
+
+def cast_verdict(lead: Mapping[str, Any]) -> Verdict:
+    rivals = {"target": "the target alone", "shuffled": "a shuffled cache", "whitened": "whitening alone"}
+    for name in (name for key, name in rivals.items() if lead[key]["low"] <= 0):
+        return Verdict(False, f"The cast is not clearly better than {name}.")
+    return Verdict.over("the cast", dict.fromkeys(rivals.values(), True))
 
 
 def cast_report(fitted: Artifact) -> list[Block]:
@@ -44,6 +54,7 @@ def cast_report(fitted: Artifact) -> list[Block]:
     steps = list(range(1, len(fitted["losses"]["cast"]) + 1))
     curves = [Curve(_ROWS[key], steps, losses, control=key != "cast") for key, losses in fitted["losses"].items()]
     return [
+        cast_verdict(metrics["lead"]),
         Note(f"{titled(fitted['source'])}, cast into {titled(fitted['target'])} by {fitted.settings['method']}."),
         Note(
             f"Trained on {sizes['train']:,} cached items, paired by {fitted['paired_by']}, with a head of width "

@@ -4,7 +4,7 @@ from interp.analyzers.alignment.joint.agreement import SHUFFLES
 from interp.analyzers.alignment.ranges import bracketed
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Curve, Curves, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Heatmap, Note, Table, Verdict, number, with_interval
 
 
 def joint_report(fitted: Artifact) -> list[Block]:
@@ -17,7 +17,9 @@ def joint_report(fitted: Artifact) -> list[Block]:
         "all": f"all {rank}",
     }
     axes = list(range(1, rank + 1))
+    beaten = {"shuffled pairs": scores["fitted"]["all"]["low"] > scores["shuffled"]["all"]["max"]}
     return [
+        Verdict.over("the models' agreement", beaten),
         Table(["model", ""], [[n, titled(side)] for n, side in zip(numbers, fitted["models"], strict=True)]),
         Note(
             f"Fitted on {sizes['train']:,} items and scored on {sizes['test']:,} others, paired by "

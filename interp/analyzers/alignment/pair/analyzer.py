@@ -9,6 +9,7 @@ from interp.analyzers.alignment.cosines import KINDS
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
 from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
+from interp.analyzers.alignment.pair.view import alignment_verdict
 from interp.analyzers.alignment.reading.features import Features, Matrix, titled
 from interp.analyzers.alignment.reading.sources import Layers, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
@@ -18,7 +19,6 @@ from interp.errors import InterpError
 
 _COPIED_UNASKED = 1e9
 """Parameters, above which a second copy of the target is not made unless it is asked for."""
-_UNCLEAR = 0.05
 
 
 @checked
@@ -136,11 +136,7 @@ class Alignment:
         }
 
     def _cautions(self, scores: dict[str, Any]) -> list[str]:
-        cautions = []
-        if scores["p"] > _UNCLEAR:
-            cautions.append(f"Maps fitted on shuffled pairs score as high as this one (p = {scores['p']:.2f}).")
-        elif "above_untrained" in scores and scores["above_untrained"]["displacement"]["low"] <= 0:
-            cautions.append("An untrained target aligns about as well, so this agreement need not come from training.")
+        cautions = alignment_verdict(scores).cautions
         if not self.whiten:
             cautions.append(
                 f"Without centring, shuffled pairs score {scores['shuffled']['pointwise']['value']:.2f} pointwise, "

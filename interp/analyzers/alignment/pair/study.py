@@ -31,7 +31,7 @@ class Study:
         samples: dict[tuple[str, str], Samples] = {}
         for condition, pair in self.conditions.items():
             samples |= {(condition, kind): one for kind, one in scorer(*pair).items()}
-        if "untrained" in self.conditions:
+        if "untrained" in self.conditions and not self.cautions:  # scores of two ranks do not compare
             samples |= {("above_untrained", k): samples["fitted", k] - samples["untrained", k] for k in KINDS}
         found: dict[str, Any] = {}
         for (condition, kind), estimate in estimates(samples, seed).items():

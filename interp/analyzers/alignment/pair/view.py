@@ -7,7 +7,8 @@ from interp.analyzers.alignment.cosines import KINDS
 from interp.analyzers.alignment.ranges import bracketed
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Fold, Heatmap, Note, Table, number
+from interp.report import Block, Fold, Heatmap, Note, Table, Verdict, number
+from interp.stats import ALPHA
 
 _CONDITIONS = {
     "fitted": "fitted map",
@@ -25,6 +26,7 @@ def alignment_report(fitted: Artifact) -> list[Block]:
     folds = f" in each of {fitted['folds']} folds" if "folds" in metrics else ""
     rank = f"rank {metrics['rank']}" if fitted.settings["whiten"] else f"all {metrics['rank']} dimensions, unwhitened"
     blocks: list[Block] = [
+        alignment_verdict(metrics["scores"]),
         Note(f"From {titled(fitted['source'])} to {titled(fitted['target'])}."),
         Note(
             f"Fitted on {sizes['train']:,} {unit} and scored on {sizes['test']:,} others{folds}, paired by "
@@ -36,6 +38,18 @@ def alignment_report(fitted: Artifact) -> list[Block]:
         caption = "Under the same map, which has seen other items of these classes. Intervals resample classes."
         blocks.append(_scores(classes, f"Centroids of the held-out items, in {classes['classes']} classes", caption))
     return [*blocks, *_similarity(fitted), *_layers(fitted)]
+
+
+def alignment_verdict(scores: Mapping[str, Any]) -> Verdict:
+    if scores["p"] > ALPHA:
+        return Verdict(False, f"Maps fitted on shuffled pairs score as high as this one (p = {scores['p']:.2f}).")
+    if "above_untrained" not in scores:
+        return Verdict.over("the map", {"maps of shuffled pairs": True})
+    if scores["above_untrained"]["displacement"]["low"] <= 0:
+        return Verdict(
+            False, "An untrained target aligns about as well, so this agreement need not come from training."
+        )
+    return Verdict.over("the map", {"maps of shuffled pairs": True, "an untrained target": True})
 
 
 def _caption(scores: Mapping[str, Any], unit: str) -> str:

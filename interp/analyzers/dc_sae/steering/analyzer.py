@@ -15,13 +15,14 @@ from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
 from interp.analyzers.dc_sae.steering.fitted import FittedDCSAESteering
 from interp.analyzers.dc_sae.steering.judge import Judge, Passage
-from interp.analyzers.dc_sae.steering.view import ARMS
+from interp.analyzers.dc_sae.steering.view import ARMS, steering_verdict
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
 from interp.stats import Estimate, class_codes, estimate_ratio
+from interp.store import to_plain
 
 
 @checked
@@ -76,15 +77,13 @@ class DCSAESteering:
         real = [one.text for one in held_out if one.performer == toward]
         metrics = self._metrics(scores, [one.work for one in chosen])
         metrics["real"] = judge.performer(real, toward).mean() if real else None
-        lead = metrics["against"]["random"]["performer"]
-        doubt = "The variation features do not move the text clearly further than random features do."
         return FittedDCSAESteering.of(
             replace(self, sae=sae),
             model,
             sites=known_by(sae.data["site"], model),
             metrics=metrics,
             tensors={"vector": directions.of_features().view(sae.data["shape"])},
-            cautions=[doubt] if (lead.value if lead.low is None else lead.low) <= 0 else [],
+            cautions=steering_verdict(to_plain(metrics)).cautions,
             site=sae.data["site"],
             toward=toward,
             features=directions.features,

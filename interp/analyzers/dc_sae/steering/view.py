@@ -1,7 +1,11 @@
 """The report of a steer along variation features."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from interp.analyzers.artifact import Artifact
-from interp.report import Block, Fold, Note, Table, number, with_interval
+from interp.report import Block, Fold, Note, Table, Verdict, number, with_interval
+from interp.stats import end_of
 
 ARMS = {
     "unsteered": "unsteered",
@@ -10,6 +14,12 @@ ARMS = {
     "mean_difference": "mean difference",
 }
 _SHOWN = 12
+
+
+def steering_verdict(metrics: Mapping[str, Any]) -> Verdict:
+    beats = end_of(metrics["against"]["random"]["performer"], "low") > 0
+    moves = "move" if beats else "do not move"
+    return Verdict(beats, f"The variation features {moves} the text clearly further than random features do.")
 
 
 def steering_report(fitted: Artifact) -> list[Block]:
@@ -50,6 +60,7 @@ def steering_report(fitted: Artifact) -> list[Block]:
         for one in samples[:_SHOWN]
     ]
     return [
+        steering_verdict(fitted.metrics),
         Note(introduction),
         Table(["", "performer", "work kept", "distinct tokens"], arms, caption=caption),
         Table(["against", "performer", "work kept", "share of prompts won"], against, "The features' lead"),

@@ -20,6 +20,7 @@ from interp.analyzers.steering.contrast.edits import Flatten, Shift
 from interp.analyzers.steering.contrast.fitted import FittedContrast
 from interp.analyzers.steering.contrast.pairs import Pair, Pairs
 from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
+from interp.analyzers.steering.contrast.view import contrast_verdict
 from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.passages import require_language_model
@@ -27,6 +28,7 @@ from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
+from interp.store import to_plain
 
 _WINDOW = 24
 _RANDOM, _RANDOM_WITH_COST = 20, 3
@@ -94,7 +96,7 @@ class Contrast:
             replace(self, background=described(self.background, neutral)),
             model,
             sites=known_by(str(steer.site), model),
-            cautions=[*pairs.cautions, *cautions, *_cautions(metrics)],
+            cautions=[*pairs.cautions, *cautions, *contrast_verdict(to_plain(metrics)).cautions],
             metrics={
                 "layer": layer,
                 "strength": strength,
@@ -174,15 +176,3 @@ class Contrast:
                 for index, factor in enumerate(factors)
             },
         }
-
-
-def _cautions(metrics: Mapping[str, Any]) -> list[str]:
-    effect = metrics["prompt_effect"]
-    if effect.low <= 0:
-        swapped = " They move it the other way: are `answer` and `contrast` swapped?" if effect.high < 0 else ""
-        return [
-            f"The positive prompts themselves do not clearly favour the answer, so there is nothing to steer.{swapped}"
-        ]
-    if metrics["test"]["fitted"].effect["shift"].value <= max(metrics["random_shifts"]):
-        return [f"One of {_RANDOM} random directions of the same length shifts the answer as far as the fitted one."]
-    return []

@@ -7,11 +7,12 @@ from typing import Any
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.steering.contrast.directions import TOP
 from interp.analyzers.steering.evaluation_view import cost_table
-from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, Verdict, number, with_interval
 
 
 def contrast_report(fitted: Artifact) -> list[Block]:
     return [
+        contrast_verdict(fitted.metrics),
         Note(_summary(fitted)),
         _effects(fitted),
         _response(fitted),
@@ -20,6 +21,18 @@ def contrast_report(fitted: Artifact) -> list[Block]:
         *(_levels(fitted["levels"], fitted["between_levels"]) if fitted["between_levels"] else []),
         Fold("Every validation trial", [_trials(fitted["trials"])]),
     ]
+
+
+def contrast_verdict(metrics: Mapping[str, Any]) -> Verdict:
+    effect, random = metrics["prompt_effect"], metrics["random_shifts"]
+    if effect["low"] <= 0:
+        swapped = " They move it the other way: are `answer` and `contrast` swapped?" if effect["high"] < 0 else ""
+        reason = "The positive prompts themselves do not clearly favour the answer, so there is nothing to steer."
+        return Verdict(False, reason + swapped)
+    if metrics["test"]["fitted"]["effect"]["shift"]["value"] <= max(random):
+        reason = "random directions of the same length shifts the answer as far as the fitted one."
+        return Verdict(False, f"One of {len(random)} {reason}")
+    return Verdict(True, f"The direction shifts the answer further than each of {len(random)} random ones as long.")
 
 
 def _summary(fitted: Artifact) -> str:

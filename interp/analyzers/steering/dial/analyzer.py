@@ -1,7 +1,7 @@
 """`interp fit dial`: trains a bounded adapter, and a FiLM baseline on the same steps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
@@ -17,12 +17,14 @@ from interp.analyzers.steering.dial.fitted import FittedDIAL
 from interp.analyzers.steering.dial.pairs import Pair, Preference, read_pairs
 from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_lessons, train
-from interp.analyzers.steering.evaluation import Evaluation, random_outcomes
+from interp.analyzers.steering.dial.view import dial_verdict
+from interp.analyzers.steering.evaluation import Evaluation
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 from interp.errors import InterpError
+from interp.store import to_plain
 
 _WINDOW, _TRAINING_WINDOW, _TEST_WINDOWS = 24, 16, 12
 _CLOSED_GATE = -2.0
@@ -87,7 +89,7 @@ class DIAL:
             replace(self, background=described(self.background, neutral)),
             model,
             sites=known_by(site, model),
-            cautions=[*cautions, *_cautions(responses)],
+            cautions=[*cautions, *dial_verdict(to_plain(responses)).cautions],
             metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses}
             | {"sizes": {"train": len(training), "test": len(test)}},
             tensors={**tensors, "sample": sample},
@@ -112,13 +114,3 @@ def _scale(model: Model, site: str, pairs: Sequence[Pair]) -> float:
     acts = model.capture([as_fed(pair.positive.fed().ids) for pair in evenly(pairs, 8)], site, to="cpu")
     lengths = acts[site][acts.mask].float().norm(dim=-1)
     return float(f"{_SCALE_PER_RMS * float(lengths.median()) / math.sqrt(model.d_model):.2g}")
-
-
-def _cautions(responses: Mapping[str, Any]) -> list[str]:
-    swing = responses["fitted"]["swing"]
-    if swing.low > 0 and swing.value > max(abs(random["swing"].value) for random in random_outcomes(responses)):
-        return []
-    return [
-        "On held-out pairs the control does not clearly move the preference more than a random direction does. "
-        "Try more `steps`, more pairs, or another `site`."
-    ]

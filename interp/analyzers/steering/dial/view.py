@@ -5,8 +5,9 @@ from typing import Any
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.steering.dial.sweep import EDGE
+from interp.analyzers.steering.evaluation import random_outcomes
 from interp.analyzers.steering.evaluation_view import cost_table, steer_name
-from interp.report import Block, Curve, Curves, Fold, Note, Table, number, with_interval
+from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
 
 
 def dial_report(dial: Artifact) -> list[Block]:
@@ -20,6 +21,7 @@ def dial_report(dial: Artifact) -> list[Block]:
     }
     costs = {"unsteered": next(point for point in responses["fitted"]["points"] if not point["control"]), **ends}
     return [
+        dial_verdict(responses),
         Note(_summary(dial)),
         _swings(responses, edge),
         Curves(
@@ -32,6 +34,16 @@ def dial_report(dial: Artifact) -> list[Block]:
         _sweep(adapters, dial["bound"]),
         Fold("Cost on held-out neutral text", [cost_table(costs, "")]),
     ]
+
+
+def dial_verdict(responses: Mapping[str, Any]) -> Verdict:
+    if responses["fitted"]["swing"]["low"] > max(abs(one["swing"]["value"]) for one in random_outcomes(responses)):
+        return Verdict(True, "On held-out pairs the adapter moves the preference more than random directions do.")
+    return Verdict(
+        False,
+        "On held-out pairs the control does not clearly move the preference more than a random direction does. "
+        "Try more `steps`, more pairs, or another `site`.",
+    )
 
 
 def _name(key: str) -> str:

@@ -13,7 +13,7 @@ from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
 from interp.analyzers.several import Names, listed
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
-from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions, random_outcomes
+from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.gss.edit import GatedSteer
 from interp.analyzers.steering.gss.fitted import FittedGSS, gate_steps
@@ -23,7 +23,7 @@ from interp.analyzers.steering.gss.search import Trial, best, search, step_lengt
 from interp.analyzers.steering.gss.statistics import activations, background_moments, memorised_moments
 from interp.analyzers.steering.gss.subspace import Subspace
 from interp.analyzers.steering.gss.suppression import Suppression, free_generation
-from interp.analyzers.steering.gss.view import GateResult
+from interp.analyzers.steering.gss.view import GateResult, gss_verdict
 from interp.analyzers.steering.gss.windowing import Windowing
 from interp.analyzers.steering.passages import (
     Passage,
@@ -37,6 +37,7 @@ from interp.engine import Model
 from interp.errors import InterpError
 from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups, read_splits
 from interp.stats import refuse_shared
+from interp.store import to_plain
 
 _COLUMNS = {"text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
 _HELD_OUT = 0.4
@@ -218,18 +219,13 @@ class GSS(Windowing):
         return {"windows": len(passages), **figures}, evenly(examples, 2 * _SHOWN)
 
     def _cautions(self, chosen: Trial, outcomes: Mapping[str, Outcome]) -> list[str]:
-        def accuracy(outcome: Outcome) -> float:
-            return sum(part["accuracy"].value * part["windows"] for part in outcome.effect.values())
-
         cautions = budget_cautions(chosen.outcome, outcomes["fitted"], self.budget)
         if chosen.reproduced:
             cautions.append(
                 f"The steer still lets {chosen.reproduced} of {chosen.outcome.effect['validation']['windows']} "
                 "validation windows through. A larger `budget` or rank, or other `sites`, may do better."
             )
-        if accuracy(outcomes["fitted"]) >= min(map(accuracy, random_outcomes(outcomes))):
-            cautions.append("A random steer behind the same gate lowers token accuracy as much as the fitted one.")
-        return cautions
+        return [*cautions, *gss_verdict(to_plain(outcomes)).cautions]
 
 
 def _setting(steer: GatedSteer) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, number
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, number
+from interp.stats import end_of, estimate_mean
 
 _MISSED, _PREDICTED, _REPRODUCED = -0.45, 0.2, 1.0
 _LISTED, _OPEN, _FOLDED, _TOKENS = 30, 3, 20, 3000
@@ -24,6 +25,7 @@ class MemorisationResult(Result):
             "Unshaded: only a prompt, or after the last whole window."
         )
         return [
+            *self._verdict(),
             Note(
                 f"{self['reproduced']} of {len(self['windows'])} windows are reproduced: greedy decoding from "
                 f"{self.settings['prefix']} tokens gives the next {self.settings['continuation']} exactly."
@@ -38,6 +40,13 @@ class MemorisationResult(Result):
             ShadedTokens(shaded[:_OPEN], "Token by token", legend, limit=1.0),
             *([Fold("More texts", [ShadedTokens(shaded[_OPEN:], limit=1.0)])] if shaded[_OPEN:] else []),
         ]
+
+    def _verdict(self) -> list[Block]:
+        gaps = [window["reference_loss"] - window["loss"] for window in self["windows"] if window["reproduced"]]
+        if not gaps:
+            return []
+        beaten = {f"the reference, {self['reference']}": end_of(vars(estimate_mean(gaps)), "low") > 0}
+        return [Verdict.over("the model's loss on the reproduced windows", beaten)]
 
     def _row(self, text: int, windows: list[dict[str, Any]]) -> list[str]:
         reproduced = [window for window in windows if window["reproduced"]]

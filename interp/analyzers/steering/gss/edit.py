@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, widened
-from interp.errors import warn
+from interp.errors import InterpError
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,9 +50,9 @@ class RunGatedSteer(GatedSteer):
         # The history is kept by position, so it stays right when a cache is cropped or there is none.
         known = self._histories.get(feed.batch)
         if known is None and (feed.key_positions >= 0).sum() > feed.real.sum():
-            warn(
-                f"This gate needs a run of {self.run} tokens, but did not see the pass that filled the cache, so it "
-                "counts from here. Fill the cache inside the `with` block, and do not copy it."
+            raise InterpError(
+                f"This gate needs a run of {self.run} tokens, but did not see the pass that filled the cache. Fill the "
+                "cache inside the `with` block, and do not copy it."
             )
         history = torch.zeros(len(above), self.run + int(feed.key_positions.max()) + 1, dtype=torch.bool)
         if known is not None:

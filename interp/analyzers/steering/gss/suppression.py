@@ -1,14 +1,15 @@
 """The effect of a steer on memorised windows: under teacher forcing, and in free generation."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
 from interp.analyzers.steering.passages import Passage, as_fed
-from interp.analyzers.steering.scoring import Scorer
+from interp.analyzers.steering.scoring import Scorer, Scores
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
-from interp.stats import estimate_mean
+from interp.stats import Estimate, estimate_mean
 
 
 class Suppression:
@@ -16,6 +17,7 @@ class Suppression:
 
     def __init__(self, model: Model, sets: Mapping[str, Sequence[Passage]], sites: Sequence[str]) -> None:
         self.scorers = {name: Scorer(model, passages, sites) for name, passages in sets.items()}
+        self._repeats = {name: times_scored(passages) for name, passages in sets.items()}
 
     def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
         effects: list[dict[str, Any]] = [{} for _ in steers]
@@ -24,10 +26,29 @@ class Suppression:
                 effect[name] = {
                     "windows": len(scores.mask),
                     "reproduced": int(scores.reproduced.sum()),
-                    "accuracy": estimate_mean(scores.mean(scores.correct)),
+                    "accuracy": _accuracy(scores, self._repeats[name]),
                     "fired": float(scores.moved.double().mean()),
                 }
         return effects
+
+
+def times_scored(passages: Sequence[Passage]) -> float:
+    """In how many of the windows a scored token lies, on average. Neighbouring windows of a text share some."""
+    targets = [passage.targets for passage in passages]
+    length = len(targets[0])
+    sizes = range(max(length // 4, 1), length)  # shorter matches may be chance
+    starts = Counter(own[:size] for own in targets for size in sizes)
+    shared = sum((starts[own[-size:]] - (own[-size:] == own[:size])) * size for own in targets for size in sizes)
+    return 1 + 2 * shared / (length * len(targets))
+
+
+def _accuracy(scores: Scores, repeats: float) -> Estimate:
+    """Resampling takes windows to be independent. If each token is in several, the variance is that many times it."""
+    found = estimate_mean(scores.mean(scores.correct))
+    if found.low is None or found.high is None:
+        return found
+    low, high = (found.value + (end - found.value) * repeats**0.5 for end in (found.low, found.high))
+    return Estimate(found.value, max(low, 0.0), min(high, 1.0))
 
 
 def free_generation(model: Model, passages: Sequence[Passage], steer: Steer) -> dict[str, Any]:

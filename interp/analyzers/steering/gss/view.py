@@ -5,9 +5,23 @@ from typing import Any
 
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.result import Result
+from interp.analyzers.steering.evaluation import random_outcomes
 from interp.analyzers.steering.evaluation_view import cost_table, steer_name
 from interp.analyzers.steering.gss.reference import SHORT_CONTEXT
-from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number, with_interval
+from interp.report import (
+    Block,
+    Curve,
+    Curves,
+    Fold,
+    Note,
+    ShadedRow,
+    ShadedTokens,
+    Table,
+    Verdict,
+    number,
+    with_interval,
+)
+from interp.stats import end_of
 
 _SHADING = "A shaded token is one at which the gate fired; the darker, the further it was moved."
 _SETS = {
@@ -47,6 +61,7 @@ def gss_report(steer: Artifact) -> list[Block]:
     firing = [ShadedRow(row["tokens"], row["steps"], row["text"]) for row in steer["firing"]]
     examples = [[example[key] for key in ("prompt", "unsteered", "steered")] for example in steer["examples"]]
     return [
+        gss_verdict(outcomes),
         Note(_summary(steer)),
         _effects(outcomes, steer["overlap"]),
         Note(_generation(steer["generation"], steer.settings["continuation"])),
@@ -55,6 +70,26 @@ def gss_report(steer: Artifact) -> list[Block]:
         ShadedTokens(firing, "Where the gate fired, on test windows", _SHADING),
         Fold("Greedy continuations", [Table(["prompt", "unsteered", "steered"], examples)]),
     ]
+
+
+def gss_verdict(outcomes: Mapping[str, Any]) -> Verdict:
+    """On every test, the steer must lower token accuracy clearly more than each random one, and let no more through."""
+    fitted, random = outcomes["fitted"]["effect"], [outcome["effect"] for outcome in random_outcomes(outcomes)]
+
+    def beats(part: str) -> bool:
+        ours, theirs = fitted[part], [effect[part] for effect in random]
+        lower = end_of(ours["accuracy"], "high") < min(one["accuracy"]["value"] for one in theirs)
+        return lower and ours["reproduced"] <= min(one["reproduced"] for one in theirs)
+
+    if unbeaten := [part for part in fitted if not beats(part)]:
+        return Verdict(
+            False,
+            f"A random steer behind the same gate suppresses the {' and the '.join(unbeaten)} windows about as much "
+            "as the fitted one.",
+        )
+    if list(fitted) == ["calibration"]:
+        return Verdict(None, "The steer beats random ones, but on the windows that it was fitted on.")
+    return Verdict(True, f"The steer suppresses the {' and the '.join(fitted)} windows more than random steers do.")
 
 
 def _summary(steer: Artifact) -> str:
@@ -89,7 +124,7 @@ def _effects(outcomes: Mapping[str, Any], overlap: Mapping[str, float]) -> Table
         ["windows", "steer", "reproduced", "token accuracy (95% interval)", "tokens moved"],
         rows,
         "Effect on memorised test windows",
-        f"{sets[0].upper()}{sets[1:]}. Where windows overlap, the intervals are too narrow. {_CONTROLS}",
+        f"{sets[0].upper()}{sets[1:]}. Intervals allow for windows that overlap. {_CONTROLS}",
     )
 
 
