@@ -30,9 +30,10 @@ class Activations(Mapping[str, Tensor]):
         edits: Sequence[Any] = (),
         vocabulary: Vocabulary | None = None,
         layers: int = 0,
+        moved: Mapping[str, str | None] | None = None,
         seconds: Tensor | None = None,
     ) -> None:
-        self._layers = layers
+        self._layers, self._moved = layers, moved or {}
         self._tensors, self._names, self._vocabulary = dict(tensors), dict(names), vocabulary
         self._sites = {str(site): site for site in tensors} | {name: site for site, name in names.items()}
         self.mask = mask
@@ -61,7 +62,7 @@ class Activations(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str | Site) -> Tensor:
         name = str(name)
-        usual = usual_name(name, self._layers)
+        usual = usual_name(name, self._layers, self._moved, self._sites)
         if site := self._sites.get(name) or self._sites.get(usual.removeprefix("module:")):
             return self._tensors[site]
         layer, _, head = usual.rpartition(".")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Feed, padded
+from interp.engine.naming import moved_on
 from interp.engine.positions import At, is_single, locate
 from interp.engine.recording import Recorder, Targets, Wish
 from interp.engine.running import evaluating, plan_batches
@@ -61,6 +62,7 @@ def capture_tokens(
         edits=model.edits,
         vocabulary=model.vocabulary,
         layers=model.n_layers,
+        moved=moved_on(model.anatomy),
     )
 
 

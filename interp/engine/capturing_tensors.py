@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Feed, padded
 from interp.engine.media import Inputs
+from interp.engine.naming import moved_on
 from interp.engine.pooling import masked_mean
 from interp.engine.recording import Wish, as_shown, on_path
 from interp.engine.running import evaluating
@@ -108,7 +109,14 @@ def capture_tensors(model: "Model", given: Any, sites: Mapping[Site, str], wish:
             seconds = positions.clamp(min=0).double() * inputs.frames.seconds
     tensors = {recorder.site: recorder.result() for recorder in recorders}
     return Activations(
-        tensors, sites, mask=mask, at=wish.shown_at, edits=model.edits, layers=model.n_layers, seconds=seconds
+        tensors,
+        sites,
+        mask=mask,
+        at=wish.shown_at,
+        edits=model.edits,
+        layers=model.n_layers,
+        moved=moved_on(model.anatomy),
+        seconds=seconds,
     )
 
 

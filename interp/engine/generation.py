@@ -12,6 +12,7 @@ from torch import Tensor
 from interp.engine.activations import Activations
 from interp.engine.feed import PADDING, Batch, Feed, padded
 from interp.engine.monitors import Monitoring
+from interp.engine.naming import moved_on
 from interp.engine.recording import Recorder, Targets, Wish
 from interp.engine.running import evaluating, plan_batches
 from interp.engine.sampling import Sampler, uniform_draws
@@ -171,6 +172,7 @@ class Decoder:
             edits=model.edits,
             vocabulary=model.vocabulary,
             layers=model.n_layers,
+            moved=moved_on(model.anatomy),
         )
 
     def _check(self) -> None:

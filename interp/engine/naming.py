@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from interp.engine.sites import NUMBERED, UNNUMBERED, Site, aliases, unalias
+from interp.engine.sites import NUMBERED, UNNUMBERED, Site, aliases, moved_aliases, split_alias, unalias
 from interp.errors import InterpError, suggest
 
 if TYPE_CHECKING:
     from interp.engine.anatomy import Anatomy
 
 SiteNames = str | Site | Iterable[str | Site]
+_RESCALES_LOGITS = re.compile(
+    r"(final|output)_logit_softcapping|logits_soft_cap|logits?_scal(e|ing)|lm_head_multiplier"
+)
+"""Fields of a configuration by which the logits differ from the output of the head."""
 
 
 def resolve(anatomy: "Anatomy", names: SiteNames) -> dict[Site, str]:
@@ -32,6 +36,8 @@ def resolve(anatomy: "Anatomy", names: SiteNames) -> dict[Site, str]:
 def _parse(anatomy: "Anatomy", name: str) -> list[Site]:
     if name.startswith("module:"):
         return _module_sites(anatomy, name.removeprefix("module:"))
+    if unalias(name) != name and split_alias(name)[1] in (moved := moved_on(anatomy)):
+        return _moved_sites(anatomy, name, moved)
     kind, *numbers = unalias(name).split(".")
     if kind not in (*UNNUMBERED, *NUMBERED):
         return _module_sites(anatomy, name)
@@ -53,6 +59,26 @@ def _parse(anatomy: "Anatomy", name: str) -> list[Site]:
     if head is not None:
         anatomy.check_head(Site(kind, layers[0]), head)
     return [Site(kind, layer, head) for layer in layers]
+
+
+def moved_on(anatomy: "Anatomy") -> dict[str, str | None]:
+    """This model's `moved_aliases`."""
+    fields = getattr(getattr(anatomy.config, "text_config", anatomy.config), "__dict__", {})
+    rescales = any(_RESCALES_LOGITS.fullmatch(field) and value not in (None, 1) for field, value in fields.items())
+    return moved_aliases(anatomy.known_family, rescales and anatomy.unembed is not None)
+
+
+def _moved_sites(anatomy: "Anatomy", name: str, moved: dict[str, str | None]) -> list[Site]:
+    layer, alias = split_alias(name)
+    if moved[alias] is None:
+        raise InterpError(
+            f"On a model that normalises after its sublayers, TransformerLens's {name!r} is not our {unalias(name)!r}, "
+            "nor any other site. Write our name if you mean that, or else a module's path."
+        )
+    layers = [site.layer for site in _parse(anatomy, f"resid_pre.{layer}")] if layer else []
+    modules = [anatomy.part(moved[alias], index) for index in layers] or [anatomy.unembed]
+    paths = {module: path for path, module in anatomy.given.named_modules()}
+    return [Site("module", path=paths[module]) for module in modules]
 
 
 def _matching_paths(anatomy: "Anatomy", pattern: str) -> list[str]:

@@ -1,7 +1,10 @@
 """The names of places in a model, ours and TransformerLens's. Nothing here needs a model."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+from interp.engine.family_record import Family
 
 UNNUMBERED = ("embed", "pos_embed", "final_norm", "logits")
 PER_HEAD = ("q", "k", "v", "rot_q", "rot_k", "scores", "pattern", "z")
@@ -72,14 +75,43 @@ class Site:
 
 
 def unalias(name: str) -> str:
-    """Our name for a TransformerLens hook point. Any other name comes back unchanged."""
+    """Our name for a TransformerLens hook point, unless it is among `moved_aliases`. Other names are unchanged."""
     if (match := re.fullmatch(r"blocks\.([^.]+)\.(.+)", name)) and match[2] in _BLOCK_ALIASES:
         return f"{_BLOCK_ALIASES[match[2]]}.{match[1]}"
     return _TOP_ALIASES.get(name, name)
 
 
-def usual_name(name: str, layers: int) -> str:
-    """Our name for a site that is given by an alias, or with its layer counted from the end."""
+def moved_aliases(family: Family | None, rescales_logits: bool) -> dict[str, str | None]:
+    """The aliases (without `blocks.N.`) that TransformerLens puts elsewhere on this kind of model: at the output of
+    the module with this path, below the block if it is in one; or, for None, at nothing that we name."""
+    moved: dict[str, str | None] = dict.fromkeys(("hook_unembed", "unembed.hook_out") * rescales_logits, "lm_head")
+    if family is None:
+        return moved
+    if family.attn_post_norm:
+        moved["attn.hook_out"] = family.attn_proj
+    if family.mlp_post_norm:
+        moved["mlp.hook_out"] = family.mlp_chain[-1]
+    if family.mlp_norm is None:
+        moved["ln2.hook_in"] = None
+    if family.norms_stream:
+        after_a_norm = ("hook_embed", "hook_attn_out", "attn.hook_out", "hook_resid_mid", "hook_mlp_in", "ln2.hook_in")
+        moved |= dict.fromkeys(after_a_norm)
+    return moved
+
+
+def split_alias(name: str) -> tuple[str | None, str]:
+    """The layer of `blocks.N.rest`, and the rest."""
+    match = re.fullmatch(r"blocks\.(-?[0-9]+|\*)\.(.+)", name)
+    return (match[1], match[2]) if match else (None, name)
+
+
+def usual_name(name: str, layers: int, moved: Mapping[str, str | None], known: Iterable[str]) -> str:
+    """Our name for a site that is given by an alias, or with its layer counted from the end. A `moved` alias is
+    looked for among the `known` names."""
+    layer, alias = split_alias(name)
+    if alias in moved and layer != "*":
+        path = moved[alias] if layer is None else f"{int(layer) + layers * (int(layer) < 0)}.{moved[alias]}"
+        return next((own for own in known if f".{own}".endswith(f".{path}")), name)
     name = unalias(name)
     if (match := re.fullmatch(r"(\w+)\.(-[0-9]+)(\..+)?", name)) and -layers <= int(match[2]) < 0:
         return f"{match[1]}.{layers + int(match[2])}{match[3] or ''}"

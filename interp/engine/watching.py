@@ -12,6 +12,7 @@ from interp.engine.activations import Activations
 from interp.engine.calls import Call, Pass
 from interp.engine.capturing_tensors import TensorRecorder
 from interp.engine.feed import PADDING, Feed
+from interp.engine.naming import moved_on
 from interp.engine.recording import Sheet, Wish, as_shown, take
 from interp.engine.sites import MAPS, Site
 from interp.engine.wiring import Listener
@@ -164,6 +165,7 @@ class Watch(Mapping[str, Tensor]):
             edits=list(edits.values()),
             vocabulary=self._model.vocabulary,
             layers=self._model.n_layers,
+            moved=moved_on(self._model.anatomy),
         )
 
     def _gather_tensors(self) -> Activations:

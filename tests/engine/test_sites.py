@@ -4,7 +4,8 @@ import transformers
 
 import interp
 from interp.engine.sites import aliases, unalias
-from tests.models import IOI, REAL, ROWS, SHORT, assert_near, real_model, tiny_model, tiny_module
+from tests.interop.peers import bridge_of
+from tests.models import IOI, MORE_FAMILIES, REAL, ROWS, SHORT, assert_near, real_model, tiny_model, tiny_module
 from tests.plain_hooks import plain_sites, real_part, single
 
 
@@ -34,6 +35,39 @@ def test_every_site_equals_transformer_lens(key):
         site = unalias(name)
         assert acts[name] is acts[site]
         assert_near(real_part(acts, site, 0), single({site: cache[name]}, site), 1e-4)
+
+
+@pytest.mark.parametrize("family", [*MORE_FAMILIES, "bert"])
+def test_an_alias_holds_what_transformer_lens_has_there_or_is_refused(family):
+    module = tiny_module(family, attention="eager")
+    with torch.no_grad():
+        _, cache = bridge_of(module).run_with_cache(torch.tensor(ROWS[:1]))
+    model, names = interp.load(module), []
+    # Where it does not compute attention itself, the bridge files the pattern as the scores too.
+    for name in (name for name in aliases("1") if name in cache.cache_dict and "scores" not in name):
+        try:
+            names += [name] * len(model.resolve(name))
+        except interp.InterpError:
+            assert family == "bert" or unalias(name).split(".")[0] not in {site.split(".")[0] for site in model.sites}
+    acts = model.capture(ROWS[0], [*model.sites, *names])
+    for name in names:
+        assert_near(acts[name].flatten(), cache[name].flatten())
+
+
+def test_an_alias_before_a_post_norm_is_never_answered_with_the_value_after_it(tmp_path):
+    from interp.interop.transformer_lens import to_cache
+
+    model, name = tiny_model("gemma2"), "blocks.1.mlp.hook_out"
+    assert model.resolve("blocks.*.attn.hook_out") == model.resolve("model.layers.*.self_attn.o_proj")
+    for index, site in enumerate(("mlp_out.1", name)):
+        acts = model.capture(ROWS[0], site)
+        store = interp.capture(model, [{"text": ROWS[0]}], site, out=tmp_path / str(index))
+        for held in (acts, to_cache(acts, model), store[0]):
+            if site == name:
+                assert_near(held[name].flatten(), model.capture(ROWS[0], "model.layers.1.mlp")[name].flatten())
+            else:
+                with pytest.raises(interp.InterpError):
+                    held[name]
 
 
 def test_patterns_equal_the_models_own_eager_attention(tiny):

@@ -155,3 +155,13 @@ def test_a_pass_other_than_the_one_announced_is_refused():
         to_hooks(peer, interp.Ablate("z.0", at=-40), prompts=TEXTS)
     with pytest.warns(interp.InterpWarning, match="position 40"):
         to_hooks(peer, interp.Ablate("z.0", at=40), prompts=TEXTS)
+
+
+@pytest.mark.parametrize("name", ["blocks.1.attn.hook_out", "blocks.1.mlp.hook_out"])
+def test_an_edit_before_a_post_norm_acts_where_transformer_lens_has_that_name(name):
+    peer, ids, vector = bridge("gemma2"), torch.tensor([[5, 9, 2]]), random_vector(32)
+    edit, expected = interp.Add(name, vector), peer.run_with_hooks(ids, fwd_hooks=[(name, lambda x, hook: x + vector)])
+    assert_near(peer.run_with_hooks(ids, fwd_hooks=to_hooks(peer, edit)), expected)
+    for model in (raw("gemma2"), interp.load(peer)):
+        with model.edit(edit):
+            assert_near(model.capture(ids, "logits")["logits"], expected)

@@ -271,7 +271,7 @@ def processed(**flags):
         ({"hook": "blocks.1.attn.hook_pattern"}, "width changes"),
         ({"d_in": 48}, "width 48, but 'resid_pre.1' has width 32"),
         ({"architecture": "transcoder"}, "no `hook_name_out`"),
-        ({"hook": "blocks.1.hook_mlp_in", "hf_hook_name": "transformer.h.1.ln_2.output"}, "whose output differs"),
+        ({"hook": "blocks.1.hook_mlp_in", "hf_hook_name": "transformer.h.1.mlp.act.input"}, "is not a site"),
         ({"config": {"normalize_activations": "expected_average_only_in"}}, "fold_activation_norm_scaling_factor"),
         ({"config": {"normalize_activations": "covariance_whitening"}}, "fold_activation_whitening"),
         ({"hook": "ln_final.hook_out", **processed(fold_ln=True)}, "fold_ln"),
@@ -340,7 +340,7 @@ def test_a_listed_repository_gets_its_releases_centring(tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained_sae_loaders, "hf_hub_download", download)
     for source in ("gpt2-small-res-jb", "jbloom/GPT2-Small-SAEs-Reformatted"):
         assert interp.attach_sae(raw(), source, sae_id="blocks.1.hook_resid_pre").input.conversion == "centred"
-    with pytest.warns(interp.InterpWarning, match="centre=True"):
+    with pytest.raises(interp.InterpError, match="centre=True or centre=False"):
         interp.attach_sae(raw(), tmp_path)
     assert interp.attach_sae(raw(), tmp_path, centre=True).input.conversion == "centred"
 

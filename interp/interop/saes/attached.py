@@ -36,6 +36,9 @@ class AttachedSAE:
     overrides: list[str]
     """Each mismatch that the user accepted."""
     cautions: list[str]
+    trained_on: str | None = None
+    sums_layers: bool = False
+    """Whether its decoder is the sum of a cross-layer transcoder's, so that only its features mean anything."""
 
     @property
     def sae(self) -> Any:
@@ -96,7 +99,8 @@ class AttachedSAE:
         """`with model.edit(sae.splice(error=False)):` runs the model on the reconstruction.
 
         With the `error` kept, the output is unchanged and gradients flow through the features alone. Positions
-        before `start` are left alone: by default, and without `at`, those that the SAE's training left out.
+        before `start` are left alone: by default, and without `at`, those that the SAE's training left out,
+        and a leading BOS unless the metadata says that it was trained on.
         """
         if start is None:
             start = self.untrained_positions if at is None else 0
@@ -120,11 +124,13 @@ class AttachedSAE:
 
     @property
     def untrained_positions(self) -> int:
-        """How many leading positions the SAE never saw: a `seqpos_slice`'s start, or an excluded BOS."""
-        metadata = self.sae.cfg.metadata
+        """How many leading positions the SAE may never have seen: a `seqpos_slice`'s start, or a BOS. Gemma Scope's
+        training left that out, and its metadata does not say so."""
+        metadata, model = self.sae.cfg.metadata, self.model
         sliced = list(metadata.seqpos_slice or ())
         start = sliced[0] if len(sliced) > 1 and sliced[0] else 0
-        return max(start, int(bool(metadata.exclude_special_tokens and metadata.prepend_bos)))
+        has_bos = metadata.prepend_bos and (model.tokenizer is None or model.vocabulary.lead)
+        return max(start, int(bool(has_bos) and metadata.exclude_special_tokens is not False))
 
     def checked_features(self, features: Indexes) -> list[int]:
         given = features.tolist() if hasattr(features, "tolist") else features
@@ -143,7 +149,7 @@ class AttachedSAE:
             "source": self.source,
             "architecture": config.architecture(),
             "d_sae": self.d_sae,
-            "trained_on": config.metadata.model_name,
+            "trained_on": self.trained_on,
             "hook_name": config.metadata.hook_name,
             "neuronpedia_id": config.metadata.neuronpedia_id,
             "site": self.site,

@@ -9,11 +9,13 @@ from interp.engine import Model, load, relative_gap, tolerance
 from interp.errors import InterpError, warn
 from interp.interop.saes.attached import AttachedSAE
 from interp.interop.saes.coder import Coder
-from interp.interop.saes.origin import other_bos, other_model
-from interp.interop.saes.ports import STREAM, Port, find_port
+from interp.interop.saes.origin import made_by, other_bos, other_model, trained_on
+from interp.interop.saes.ports import Port, find_port, from_hf_name
 from interp.interop.saes.sources import open_sae
 
 _FEW_TOKENS = [1, 2, 3]
+_USUAL_PROCESSING = dict.fromkeys(("fold_ln", "center_writing_weights", "fold_value_biases"), True)
+"""What TransformerLens did to a model's weights unless told not to."""
 
 
 def attach_sae(
@@ -37,10 +39,12 @@ def attach_sae(
     handle = load(model)
     if check_model and hasattr(sae, "to_sae_lens"):  # an artifact knows its model by more than a name
         sae.check(handle)
-    opened, source = open_sae(sae, sae_id, handle.device)
+    opened, source, release = open_sae(sae, sae_id, handle.device)
     metadata = opened.cfg.metadata
-    overrides = _accepted_origin(handle, metadata, check_model)
-    processing = dict(metadata.model_from_pretrained_kwargs or {})
+    origin = trained_on(metadata, release)
+    overrides = _accepted_origin(handle, origin, metadata, check_model)
+    silent = release is None and _is_silent(metadata)
+    processing = dict(_USUAL_PROCESSING if silent and centre else metadata.model_from_pretrained_kwargs or {})
     if centre is not None and centre != bool(processing.get("center_writing_weights")):
         processing["center_writing_weights"] = centre
         overrides.append(f"centre={centre} was given, against the metadata")
@@ -48,26 +52,31 @@ def attach_sae(
     def port(suffix: str, given: str | None) -> Port:
         found, override = _port(handle, metadata, suffix, given, processing, check_site)
         overrides.extend(filter(None, [override]))
+        if silent and centre is None:
+            _refuse_unknown_processing(handle, found, given or metadata[f"hook_name{suffix}"])
         return found
 
     reads = port("", site)
     heads = 1 if not reads.site.has_head_axis else _sample(handle, reads).shape[-2]
     coder = Coder(opened, heads)
-    if coder.transcodes and not (metadata.hook_name_out or output_site):
+    named_output = metadata.hook_name_out or metadata.hf_hook_name_out or output_site
+    if coder.transcodes and not named_output:
         raise InterpError("This transcoder's metadata has no `hook_name_out`. Say what it predicts with `output_site`.")
-    writes = port("_out", output_site) if metadata.hook_name_out or output_site else reads
+    writes = port("_out", output_site) if named_output else reads
     for end, width, verb in ((reads, coder.d_in, "reads"), (writes, coder.d_out, "writes")):
         if handle.anatomy.reads_tokens and (found := end.read(_sample(handle, end)).shape[-1]) != width:
             raise InterpError(f"This SAE {verb} vectors of width {width}, but '{end.site}' has width {found}.")
 
-    cautions = _cautions(handle, metadata, reads, centre, check_model)
-    for caution in cautions:
-        warn(caution)
-    return AttachedSAE(handle, coder, reads, writes, source, overrides, cautions)
+    cautions = []
+    if not origin and check_model:
+        cautions.append("This SAE's metadata names no model, so nothing shows that it was trained on this one.")
+        warn(cautions[0])
+    summed = made_by("mntss_clt_layer_transcoder", metadata, release) is not None
+    return AttachedSAE(handle, coder, reads, writes, source, overrides, cautions, origin, summed)
 
 
-def _accepted_origin(model: Model, metadata: Any, check_model: bool) -> list[str]:
-    if (name := other_model(model, metadata)) and check_model:
+def _accepted_origin(model: Model, origin: str | None, metadata: Any, check_model: bool) -> list[str]:
+    if (name := other_model(model, origin, metadata)) and check_model:
         raise InterpError(
             f"{name}. If you mean it, as with a base model's SAE on its instruction-tuned version, pass "
             "check_model=False and look at the explained variance."
@@ -84,8 +93,10 @@ def _accepted_origin(model: Model, metadata: Any, check_model: bool) -> list[str
 def _port(
     model: Model, metadata: Any, suffix: str, given: str | None, processing: Mapping[str, Any], check: bool
 ) -> tuple[Port, str | None]:
-    """The input or the output, and the override that it took."""
-    name, head = metadata[f"hook_name{suffix}"], metadata[f"hook_head_index{suffix}"]
+    """The input or the output, and the override that it took. Where a release also names a module, that is what it
+    was trained on, and its TransformerLens name is only the nearest hook."""
+    module, head = metadata[f"hf_hook_name{suffix}"], metadata[f"hook_head_index{suffix}"]
+    name = module or metadata[f"hook_name{suffix}"]
     argument = "output_site" if suffix else "site"
     if name is None:
         if given is None:
@@ -93,8 +104,7 @@ def _port(
         return find_port(model, given, head, processing), None
     problem = None
     try:
-        named = find_port(model, name, head, processing)
-        _refuse_two_sites(model, named, metadata[f"hf_hook_name{suffix}"], processing)
+        named = find_port(model, from_hf_name(model, module) if module else name, head, processing)
     except InterpError as error:
         if given is None or check:
             raise InterpError(
@@ -113,15 +123,27 @@ def _port(
     return chosen, mismatch
 
 
-def _refuse_two_sites(model: Model, port: Port, module_name: str | None, processing: Mapping[str, Any]) -> None:
-    """Some releases also name a module, and their TransformerLens name is only the nearest hook to it."""
-    path = (module_name or "").removesuffix(".output")
-    if not path or any(processing.values()) or path not in dict(model.module.named_modules()):
+def _is_silent(metadata: Any) -> bool:
+    """Whether it leaves open if the model's weights were processed. From version 6 on, SAELens records that."""
+    old = int(str(metadata.sae_lens_training_version or 0).partition(".")[0]) < 6
+    return old and metadata.model_from_pretrained_kwargs is None and not metadata.hf_hook_name
+
+
+def _refuse_unknown_processing(model: Model, port: Port, name: str) -> None:
+    """Unless it makes no difference here, as in the stream of a model with RMS norms."""
+    if port.site.path is not None or not model.anatomy.reads_tokens:
         return
-    other = find_port(model, f"module:{path}", None, {})
-    ours, theirs = (end.read(_sample(model, end)) for end in (port, other))
-    if ours.shape != theirs.shape or relative_gap(ours, theirs) > tolerance(model.precision):
-        raise InterpError(f"Its metadata also names the module {path!r}, whose output differs.")
+    try:
+        processed, sample = find_port(model, name, port.site.head, _USUAL_PROCESSING), _sample(model, port)
+        differs = relative_gap(processed.read(sample), port.read(sample)) > tolerance(torch.float32)
+    except InterpError:  # we cannot work out what the processing would do
+        differs = any(isinstance(part, torch.nn.LayerNorm) for part in model.module.modules())
+    if differs:
+        raise InterpError(
+            "This SAE's file does not say whether it was trained on centred and folded weights, as TransformerLens "
+            f"used to give by default, and at {name!r} its features depend on that. Load it by its release's name, or "
+            "pass centre=True or centre=False as its authors say."
+        )
 
 
 def _sample(model: Model, port: Port) -> torch.Tensor:
@@ -129,19 +151,3 @@ def _sample(model: Model, port: Port) -> torch.Tensor:
         return torch.empty(model.n_heads, 0)
     with model.wiring.suspended():
         return model.capture(_FEW_TOKENS, port.site)[port.site]
-
-
-def _cautions(model: Model, metadata: Any, port: Port, centre: bool | None, check_model: bool) -> list[str]:
-    cautions = []
-    if not metadata.model_name and check_model:
-        cautions.append("This SAE's metadata names no model, so nothing shows that it was trained on this one.")
-    family = model.anatomy.known_family
-    old = int(str(metadata.sae_lens_training_version or 0).partition(".")[0]) < 6
-    silent = old and metadata.model_from_pretrained_kwargs is None and centre is None
-    if silent and port.site.kind in STREAM and port.writable and family is not None and family.norm == "layer":
-        cautions.append(
-            "This SAE's file does not say whether it was trained on a centred residual stream, as TransformerLens "
-            "used to give by default. It gets the raw one. Load it by its release's name, or pass centre=True "
-            "or centre=False as its authors say."
-        )
-    return cautions

@@ -116,6 +116,11 @@ class SteerFeatures(SetFeatures):
 
 def placed(kind: type[_SAEEdit], sae: "AttachedSAE", where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
     """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
+    if sae.sums_layers:
+        raise InterpError(
+            "SAELens loads this cross-layer transcoder with its decoders for all later layers summed, so its features "
+            "can be read but not edited. Use a per-layer transcoder."
+        )
     if not sae.output.writable:
         raise InterpError(f"This SAE works on '{sae.site}' {sae.output.conversion}, which can be read but not edited.")
     if sae.input is sae.output or (kind is SteerFeatures and not sae.coder.scales_each_token):

@@ -8,13 +8,30 @@ from interp.engine import Model
 _LOADED_CHECKPOINT = ("checkpoint_index", "checkpoint_value", "revision")
 
 
-def other_model(model: Model, metadata: Any) -> str | None:
-    """How the model differs from the one that the metadata names. An SAE holds nothing but that name."""
-    if not metadata.model_name:
+def made_by(loader: str, metadata: Any, release: Any) -> Any:
+    """The SAE's release, if SAELens converts that with this loader. A loaded SAE is known by its Neuronpedia id."""
+    from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+
+    if release is not None:
+        return release if release.conversion_func == loader else None
+    releases = get_pretrained_saes_directory().values() if metadata.neuronpedia_id else ()
+    found = (one for one in releases if one.conversion_func == loader)
+    return next((one for one in found if metadata.neuronpedia_id in one.neuronpedia_id.values()), None)
+
+
+def trained_on(metadata: Any, release: Any) -> str | None:
+    """The model's name. One loader gives its base model's; elsewhere it is the table of releases that can be wrong."""
+    distilled = made_by("llama_scope_r1_distill", metadata, release)
+    return metadata.model_name if distilled is None else distilled.model
+
+
+def other_model(model: Model, name: str | None, metadata: Any) -> str | None:
+    """How the model differs from the one of that name. An SAE holds nothing more about it."""
+    if not name:
         return None
-    (their_owner, theirs), (our_owner, ours) = _owner_and_name(metadata.model_name), _owner_and_name(model.name)
+    (their_owner, theirs), (our_owner, ours) = _owner_and_name(name), _owner_and_name(model.name)
     if theirs != ours or (their_owner and our_owner and their_owner != our_owner):
-        return f"This SAE was trained on {metadata.model_name!r}, but the model is {model.name!r}"
+        return f"This SAE was trained on {name!r}, but the model is {model.name!r}"
     loading = metadata.model_from_pretrained_kwargs or {}
     for key in _LOADED_CHECKPOINT:
         if loading.get(key) not in (None, "main", *filter(None, [model.revision])):

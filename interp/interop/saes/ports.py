@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from interp.engine import Model, Site, widened
-from interp.engine.sites import MAPS
+from interp.engine.families import find_family
+from interp.engine.sites import MAPS, split_alias, unalias
 from interp.errors import InterpError
 
 PROCESSING = (
@@ -30,6 +31,7 @@ _PROCESSED = (
     "bridge without compatibility mode."
 )
 _NORMALISED = re.compile(r"blocks\.([0-9]+)\.(ln1\.hook_normalized|ln2\.hook_normalized|ln2\.hook_out|mlp\.hook_in)")
+_IN_A_BLOCK = re.compile(r"(?:[A-Za-z_]\w*\.)+([0-9]+)(?:\.(.+))?")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,46 @@ def find_port(model: Model, name: str, head: int | None, processing: Mapping[str
     return Port(site)
 
 
+def from_hf_name(model: Model, name: str) -> str:
+    """For `find_port`, from an `hf_hook_name` such as `model.layers.3.self_attn.o_proj.input`. It counts blocks,
+    whose own path differs between a model's text-only class and its multimodal one."""
+    path, _, end = name.rpartition(".")
+    path, end = (path, end) if end in ("input", "output") else (name, "output")
+    inside = _IN_A_BLOCK.fullmatch(path) if model.n_layers else None
+    if inside is None and end == "output":
+        return f"module:{path}"
+    if inside is not None:
+        layer, part = model.layer(int(inside[1])), inside[2] or ""
+        if known := _sites_by_module(model).get((part, end)):
+            return known.format(layer)
+        if end == "output":
+            block = model.anatomy.blocks[layer]
+            return f"module:{next(own for own, module in model.module.named_modules() if module is block)}.{part}"
+    raise InterpError(f"The input of the module {path!r} is not a site. Name the module before it.")
+
+
+def _sites_by_module(model: Model) -> dict[tuple[str | None, str], str]:
+    """The inputs and outputs of a block's parts that have names, so that processed weights are allowed for."""
+    found: dict[tuple[str | None, str], str] = {("", "input"): "resid_pre.{}", ("", "output"): "resid_post.{}"}
+    anatomy = model.anatomy
+    family = find_family(None, anatomy.model_type) if anatomy.bridged else anatomy.known_family
+    if family is None:
+        return found
+    found[family.attn_proj, "input"], found[family.mlp_proj, "input"] = "z.{}", "mlp_post.{}"
+    found[family.attn_post_norm or family.attn_proj, "output"] = "attn_out.{}"
+    found[family.mlp_post_norm or family.mlp_chain[-1], "output"] = "mlp_out.{}"
+    if not family.norms_stream:
+        found[family.attn_norm, "input"], found[family.mlp_norm, "input"] = "resid_pre.{}", "mlp_in.{}"
+        found[family.mlp_chain[0], "input"] = "blocks.{}.mlp.hook_in"
+        if "mlp_pre" not in anatomy.refused and "mlp_in" not in anatomy.refused:  # or else its own output serves
+            found[family.mlp_norm, "output"] = "blocks.{}.mlp.hook_in"
+    return found
+
+
 def _one_site(model: Model, name: str, head: int | None) -> Site:
+    family = model.anatomy.known_family
+    if family is not None and family.norms_stream and split_alias(name)[1].startswith("hook_"):
+        name = unalias(name)  # a DC-SAE's export names an encoder's sites so
     site, *others = model.anatomy.resolve(name)
     if others:
         raise InterpError(f"An SAE attaches to one site, but {name!r} names {1 + len(others)}.")
@@ -117,7 +158,9 @@ def _without_value_bias(model: Model, site: Site, fold_ln: bool) -> Port:
 
 def _after_norm(model: Model, layer: int, point: str, fold_ln: bool) -> Port:
     """Transcoders read the output of a norm, which is no site of ours but follows from the one before it."""
-    before_attention = point.startswith("ln1")
+    before_attention, family = point.startswith("ln1"), model.anatomy.family
+    if point.startswith("ln") and (family.attn_norm if before_attention else family.mlp_norm) is None:
+        raise InterpError(f"This model has no norm before its sublayers, so it has no {point!r}.")
     site = _one_site(model, f"{'resid_pre' if before_attention else 'mlp_in'}.{layer}", None)
     norm = (model.weights.attention(layer) if before_attention else model.weights.mlp(layer)).norm
     if fold_ln or point.endswith("hook_normalized"):

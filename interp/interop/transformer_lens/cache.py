@@ -9,9 +9,10 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import get_act_name
 
 from interp.engine import Activations, Model, Site
+from interp.engine.naming import moved_on
 from interp.engine.positions import is_single
 from interp.engine.recording import MEAN
-from interp.engine.sites import MAPS, unalias
+from interp.engine.sites import MAPS, unalias, usual_name
 from interp.errors import InterpError, MissingError
 from interp.interop.transformer_lens.names import hook_name
 from interp.interop.transformer_lens.stand_in import StandIn
@@ -36,7 +37,7 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
             "These prompts differ in length, so TransformerLens's pos_slice=-1 would read padding. Capture with "
             "at=-1 or a span, or pass allow_padding=True to fill the gaps with NaN."
         )
-    tensors = {}
+    tensors, moved = {}, moved_on(model.anatomy)
     for name in acts:
         (site,) = model.anatomy.resolve(name)
         if site.head is not None:
@@ -47,7 +48,8 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
             by_token = tensor.movedim(axis, 1)
             padding = ~real.view(*real.shape, *[1] * (tensor.ndim - 2)).to(tensor.device)
             tensor = by_token.masked_fill(padding, torch.nan).movedim(1, axis)
-        tensors[hook_name(site)] = tensor
+        key = hook_name(site)
+        tensors["logits" if site.kind == "logits" and key in moved else key] = tensor
     edited = {site for edit in acts.edits for site in model.anatomy.resolve(edit.site)}
     return Cache(tensors, StandIn(model), edited)
 
@@ -71,7 +73,7 @@ class Cache(ActivationCache):
             return self.cache_dict[name]
         if match := _SCALE.fullmatch(name):
             return self._scale(match[2], None if match[1] is None else int(match[1]))
-        ours = unalias(name)
+        ours = usual_name(name, self.model.cfg.n_layers, moved_on(self.model.handle.anatomy), self.cache_dict)
         for other, tensor in self.cache_dict.items():
             if unalias(other) == ours:
                 return tensor

@@ -11,6 +11,7 @@ from interp.engine import Ablate, Add, Apply, Model, Replace, Site, load, relati
 from interp.engine.editing import editors
 from interp.engine.running import evaluating
 from interp.engine.samples import sample_input
+from interp.engine.sites import unalias
 from interp.engine.wiring import Listener
 from interp.errors import InterpError
 from interp.interop.company import refuse_unseen_company
@@ -52,7 +53,7 @@ def to_hooks(
         if model.processed and not processed:
             _refuse_changed_meaning(listener)
         hooks.append((_hook_point(bridge, model, listener), EditHook(listener, passes)))
-    for listener in {listener.site.kind: listener for listener in listeners}.values():
+    for listener in {listener.site.path or listener.site.kind: listener for listener in listeners}.values():
         _verify(bridge, model, replace(listener.site, head=None), _hook_point(bridge, model, listener))
     return hooks
 
@@ -60,11 +61,13 @@ def to_hooks(
 def _hook_point(bridge: Any, model: Model, listener: Listener) -> str:
     """The hook point's own name: in compatibility mode, a hook under an alias runs twice."""
     site: Site = listener.site
-    if listener.attends or site.path is not None:
+    # A module's output is a hook point only where the edit was given that point's name.
+    name = hook_name(site) if site.path is None else str(listener.edit.site)
+    if listener.attends or (site.path is not None and unalias(name) == name):
         raise InterpError(f"{listener.edit!r} has no hook point in TransformerLens. {_INSTEAD}")
-    point = bridge.hook_dict.get(hook_name(site))
+    point = bridge.hook_dict.get(name)
     if point is None:
-        raise InterpError(f"This bridge has no hook point {hook_name(site)!r} for '{site}'. {_INSTEAD}")
+        raise InterpError(f"This bridge has no hook point {name!r} for '{site}'. {_INSTEAD}")
     if site.kind == "mlp_in" and not bridge.cfg.use_hook_mlp_in:
         raise InterpError(f"To edit '{site}' by a hook, call `bridge.set_use_hook_mlp_in(True)` first.")
     return point.name
