@@ -1,6 +1,8 @@
 """Progress bars: on stderr or in the notebook, and only once the work has proved slow."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -27,6 +29,14 @@ def progress_bar(total: int | None, label: str, unit: str) -> Any:
         position=None if in_terminal else 0,  # a notebook or a log would show the codes that stack bars
         **({"file": _CellLine(), "ncols": 90} if in_notebook else {}),
     )
+
+
+@contextmanager
+def advancing(bar: Any, count: int) -> Iterator[None]:
+    """After the block the bar is `count` further on, also where it reported nothing because its work was saved."""
+    end = bar.n + count
+    yield
+    bar.update(end - bar.n)
 
 
 class _Bar(tqdm):

@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 os.environ.setdefault("WANDB_MODE", "disabled")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -12,6 +13,14 @@ from tests.models import FAMILIES, REAL, real_model, tiny_model
 
 # By default the collector keeps scanning the imported libraries for cycles.
 gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def interp_cache(tmp_path_factory, monkeypatch):
+    """Where commands keep their work: a folder of the test's own, made only if it is used."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("INTERP_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture(params=FAMILIES)

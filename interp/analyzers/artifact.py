@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -20,9 +20,11 @@ from interp.analyzers.settings import RECORDED, configure, defaults
 from interp.engine import Edit, Fingerprint, Model
 from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Table
-from interp.store import Store, is_store, to_plain
+from interp.store import Store, to_plain
 from interp.store.artifacts import check_artifact_folder, read_artifact, write_artifact
 from interp.version import versions
+
+WITHOUT_TEXTS = "Its examples quote the data, and are saved only with --keep-texts, or keep_texts=True."
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -48,6 +50,11 @@ class Artifact(Drawn):
     tensors: dict[str, Tensor] = field(default_factory=dict, metadata=RECORDED)
     check_model: bool = True
     """Whether to refuse a model other than the one that it was fitted on."""
+
+    texts: ClassVar[tuple[str, ...]] = ()
+    """The keys of `data` and `tensors` that hold the user's texts. It must work and draw itself without them."""
+    export_names: ClassVar[tuple[str, ...] | None] = None
+    """The keys of `exports`, so that `interp fit` can check its folder before the work."""
 
     def __init_subclass__(cls) -> None:
         if callable(edits := vars(cls).get("edits")):
@@ -111,14 +118,26 @@ class Artifact(Drawn):
         """`artifact.using(check_model=False)` is a copy with these settings of use. The others stay as they are."""
         return configure(self, self.name, settings)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write a folder, whole or not at all, in place of any artifact that is there.
+    def save(self, path: str | os.PathLike[str], *, keep_texts: bool = False) -> Path:
+        """Write a folder, whole or not at all, in place of an earlier artifact of the same analyzer.
 
+        The examples that it shows, which quote the data, are left out unless you ask to `keep_texts`.
         As with a result, a name that ends in .html gets its page instead, and .png, .pdf or .svg its first figure.
         """
         if Path(path).suffix.lower() in DRAWN_SUFFIXES:
             return self._save_drawing(path)
-        return write_artifact(check_folder(path), self.to_dict(), self.tensors, self.exports())
+        kept = self if keep_texts else self.without_texts()
+        return write_artifact(path, kept.to_dict(), kept.tensors, kept.exports())
+
+    def without_texts(self) -> Self:
+        """A copy that quotes none of the data that it was fitted on: what `save` writes."""
+        return replace(
+            self,
+            data={key: value for key, value in self.data.items() if key not in self.texts},
+            tensors={key: value for key, value in self.tensors.items() if key not in self.texts},
+            settings=_without_token_ids(self.settings),
+            fitted_under=_without_token_ids(self.fitted_under),
+        )
 
     def exports(self) -> dict[str, bytes]:
         """More files for its folder, by relative path, for programs other than interp. They are never read back."""
@@ -154,11 +173,12 @@ class Artifact(Drawn):
         return copy.deepcopy({key: getattr(self, key) for key in _recorded()})
 
     def describe(self) -> dict[str, Any]:
-        """What a result records of it."""
-        digest = hashlib.sha256(json.dumps(self.data, sort_keys=True).encode())
-        for name, tensor in sorted(self.tensors.items()):
+        """What a result records of it, which is the same with its texts and without."""
+        bare = self.without_texts()
+        digest = hashlib.sha256(json.dumps(bare.data, sort_keys=True).encode())
+        for name, tensor in sorted(bare.tensors.items()):
             digest.update(name.encode() + tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
-        record = {"analyzer": self.analyzer, "settings": self.settings, "model": self.model}
+        record = {"analyzer": self.analyzer, "settings": bare.settings, "model": self.model}
         return {**record, "sha256": digest.hexdigest(), **{key: getattr(self, key) for key in defaults(self)}}
 
     def findings(self) -> list[Block]:
@@ -209,13 +229,20 @@ class _Frame(Result):
         return self.data["blocks"]
 
 
-def check_folder(folder: str | os.PathLike[str]) -> Path:
-    """Refuse, before any long work, a place that an artifact could not be saved in."""
+def check_folder(folder: str | os.PathLike[str], analyzer: str = "", kind: type[Artifact] = Artifact) -> Path:
+    """Refuse, before any long work, a place that this analyzer's artifact could not be saved in."""
     if (suffix := Path(folder).suffix.lower()) in DRAWN_SUFFIXES:
         raise InterpError(f"An artifact is a folder, and cannot end in {suffix}. For its page, there is --html.")
-    if is_store(folder):
-        raise InterpError(f"{folder} holds a store of activations. Save the artifact in a folder of its own.")
-    return check_artifact_folder(folder)
+    return check_artifact_folder(folder, analyzer, kind.export_names or ())
+
+
+def _without_token_ids(record: Any) -> Any:
+    """An edit made from captured activations is recorded with the ids of their prompts."""
+    if isinstance(record, list):
+        return list(map(_without_token_ids, record))
+    if isinstance(record, dict):
+        return {key: _without_token_ids(value) for key, value in record.items() if key != "token_ids"}
+    return record
 
 
 def _recorded() -> list[str]:

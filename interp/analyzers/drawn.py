@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from interp.report import Block, html_fragment, html_page, plain_text
 from interp.report.figures import FIGURE_SUFFIXES, Inches, figure_file, figure_of
 from interp.report.page import PAGE_SUFFIXES
-from interp.store import write_whole
+from interp.store.outputs import write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +36,7 @@ class Drawn:
         self, path: str | os.PathLike[str], index: int = 0, *, title: str | None = None, size: Inches | None = None
     ) -> Path:
         """`result.save_figure("heads.pdf")` writes that `figure` as PNG, PDF or SVG, with its text editable."""
-        return write_whole(path, figure_file(self.findings(), path, index, title, size))
+        return write_output(path, figure_file(self.findings(), path, index, title, size))
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -51,5 +51,5 @@ class Drawn:
     def _save_drawing(self, path: str | os.PathLike[str]) -> Path:
         """Its page or its first figure, by the name's ending."""
         return (
-            write_whole(path, self.to_html()) if Path(path).suffix.lower() in PAGE_SUFFIXES else self.save_figure(path)
+            write_output(path, self.to_html()) if Path(path).suffix.lower() in PAGE_SUFFIXES else self.save_figure(path)
         )

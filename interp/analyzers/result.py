@@ -16,8 +16,9 @@ from interp.analyzers.registry import find_result_type, name_of
 from interp.analyzers.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
-from interp.report import Block, Fold, Heading, Note, Table
-from interp.store import results_json, safe_csv, to_plain, write_whole
+from interp.report import Block, Fold, Heading, Note, Table, verdict_first
+from interp.store import results_json, safe_csv, to_plain
+from interp.store.outputs import write_output
 from interp.version import versions
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Result(Drawn):
             return self._save_drawing(path)
         if suffix not in ("", ".json", ".csv"):
             raise InterpError(f"A result is saved as .json, .html, .csv, .png, .pdf or .svg, not {suffix}.")
-        return write_whole(path, safe_csv(self.records()) if suffix == ".csv" else results_json([self._flat()]))
+        return write_output(path, safe_csv(self.records()) if suffix == ".csv" else results_json([self._flat()]))
 
     def describe(self) -> dict[str, Any]:
         """What another result records when this one is among its settings."""
@@ -124,13 +125,14 @@ class Result(Drawn):
             for group in ("settings", "model", "versions")
             for key, value in getattr(self, group).items()
         ]
-        return [
+        blocks: list[Block] = [
             Heading(self.analyzer, source),
             *(Note(caution, caution=True) for caution in self.cautions),
             *([Note(f"With edits active: {edits}.")] if edits else []),
             *self.findings(),
             Fold("Settings and provenance", [Table(["name", "value"], provenance)]),
         ]
+        return verdict_first(blocks)
 
     def keys(self) -> list[str]:
         """What `result[...]` takes."""

@@ -9,7 +9,8 @@ Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 `spread(function, items)` yields what `map` would, in order, but the function may run in another process, on a
 copy of the model under the same edits. So it must return what it finds, and change nothing outside itself. Whatever
-joins the items, such as a mean or a bootstrap, is computed after it as usual.
+joins the items, such as a mean or a bootstrap, is computed after it as usual. In a command, each value is also saved,
+so that an interrupted run goes on from there.
 """
 
 

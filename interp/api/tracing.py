@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from interp.analyzers import Analyzer, Result
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.registry import analyzer_names, find_analyzer, name_of
+from interp.analyzers.resuming import Resumable, is_resuming
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
@@ -115,8 +116,10 @@ def check_traces(analyzer: Any, name: str) -> None:
 def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], spread: Spread) -> Result:
     if spread is not map and not can_spread(analyzer):
         warn(f"{name} cannot be spread over workers (its `run` takes no `spread`), so it runs in this process.")
-        spread = map
-    result = analyzer.run(model, prompts) if spread is map else analyzer.run(model, prompts, spread=spread)
+    if can_spread(analyzer) and (spread is not map or is_resuming()):
+        result = analyzer.run(model, prompts, spread=Resumable(spread))
+    else:
+        result = analyzer.run(model, prompts)
     if not isinstance(result, Result):
         raise InterpError(
             f"{name}.run returned a {type(result).__name__}. End it with "
@@ -135,4 +138,6 @@ def _in_place_of_prompts(word: str, analyzer: Any) -> bool:
 def _is_table(source: Any, model: Model) -> bool:
     if isinstance(source, os.PathLike):
         return not os.fspath(source).lower().endswith(SUFFIXES.get(model.modality, ()))
+    if isinstance(source, list | tuple) and source and isinstance(source[0], Mapping) and "role" not in source[0]:
+        return not source[0].keys() <= {field.name for field in fields(Prompt)}
     return hasattr(source, "columns") or hasattr(source, "column_names")

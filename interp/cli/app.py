@@ -10,6 +10,8 @@ import typer
 import interp
 from interp.cli import capturing, checking, fitting, generating, listing, tracing
 from interp.cli.output import say
+from interp.cli.resuming import note_start
+from interp.cli.signals import interruptible
 from interp.errors import InterpError, InterpWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -29,18 +31,20 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Look inside a neural network."""
+    note_start(context)
 
 
 def main(arguments: list[str] | None = None) -> None:
     """A user's mistake exits with 2 and a few lines on stderr; anything else is our bug, and keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a token need not fit the terminal's encoding
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), interruptible():
         usual, said = warnings.showwarning, set()
 
         def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:

@@ -8,7 +8,8 @@ import typer
 
 import interp
 from interp.cli import options
-from interp.cli.output import say
+from interp.cli.output import Writes, checked_files, say
+from interp.cli.paths import check_apart, labelled, setting_paths
 from interp.errors import InterpError
 
 
@@ -53,15 +54,17 @@ def capture(
     revision: options.Revision = None,
 ) -> None:
     """Run a file through a model, and keep the activations of some sites on disk."""
-    from interp.store import check_writable
+    from interp.store.manifest import is_store_file
     from interp.store.writer import check_store_folder
 
     # Whatever can be wrong without the model is found before it is loaded.
     loading = options.model_settings("capture", settings)
     if not data.expanduser().exists():
         raise InterpError(f"Cannot read {data}: No such file or directory.")
-    if csv is not None and check_writable(csv).resolve() == data.expanduser().resolve():
-        raise InterpError("--data and --csv must name different files.")
+    inputs = labelled("--data", data) + labelled("--model", model) + setting_paths(options.typed_settings(settings))
+    check_apart([("--out", out), *checked_files(None, None, csv)], inputs)
+    if csv is not None and csv.expanduser().resolve().parent == out.expanduser().resolve() and is_store_file(csv.name):
+        raise InterpError(f"{csv} is one of the store's own files. Give another name.")
     rename = options.split_columns(columns)
     check_store_folder(out)
     options.check_spreading(workers, ray)
@@ -85,11 +88,15 @@ def capture(
             announce=say,
         )
     except KeyboardInterrupt:
-        say("Interrupted. Every finished shard is kept, and the same command goes on from there.")
+        say("Interrupted. Every finished shard is kept, and the same command resumes from there.")
         raise
+    writes = Writes({"--out": out})
     if csv is not None:
-        say(f"Wrote {store.to_csv(csv)}")
+        writes.attempt("--csv", lambda: store.to_csv(csv))
+    failure = writes.finish("--out")
     print(store)
+    if failure:
+        writes.fail(failure)
 
 
 def _positions(at: str | None) -> Any:

@@ -8,13 +8,16 @@ import typer
 import interp
 from interp.cli import options
 from interp.cli.choosing import chosen_with
-from interp.cli.output import check_outputs, deliver
+from interp.cli.output import Results
+from interp.cli.paths import check_apart, labelled
+from interp.cli.resuming import Command, Job
 from interp.errors import InterpError
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "ceiling")
 
 
 def generate(
+    context: typer.Context,
     text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The prompt, in quotes.")] = None,
     prompts: Annotated[
         Path | None, typer.Option(help="A file (CSV, JSON Lines, xlsx, ...) with the column text.")
@@ -63,7 +66,8 @@ def generate(
     if columns and prompts is None:
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
-    check_outputs(json, html, csv, source=prompts)
+    results, inputs = Results(json, html, csv), labelled("--prompts", prompts)
+    check_apart(results.files, inputs)
     given = (
         [interp.Prompt(text)] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
     )
@@ -74,13 +78,12 @@ def generate(
     )
     using = [artifact for _, artifact in chosen_with(folders or [], typed, check_generates)]
     analyzer = configure(Generate, "generate", {"using": using, **chosen})
+    job = Job("generate", analyzer, options.typed_settings(settings), folders or [])
+    command = Command(context, [job], inputs + labelled("--model", model), results.files)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
-    deliver(
-        [interp.trace(handle, [options.as_turn(prompt) if chat else prompt for prompt in given], analyzer)],
-        json,
-        html,
-        csv,
-    )
+    given = [options.as_turn(prompt) if chat else prompt for prompt in given]
+    with command, results, command.running(job, handle, given):
+        results.add(interp.trace(handle, given, analyzer))
 
 
 def _refuse_sampling(typed: dict[str, str]) -> None:

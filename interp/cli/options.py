@@ -63,16 +63,21 @@ def split_columns(columns: list[str] | None) -> dict[str, str]:
     return pairs
 
 
-def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """The `model.` settings, parsed, and the others as typed."""
-    from interp.analyzers.settings import readings
-
+def typed_settings(settings: list[str] | None) -> dict[str, str]:
     pairs = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not equals or not key:
             raise InterpError(f"--set takes KEY=VALUE, such as acc.seeding=prob, not {setting!r}.")
         pairs[key.strip()] = value
+    return pairs
+
+
+def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The `model.` settings, parsed, and the others as typed."""
+    from interp.analyzers.settings import readings
+
+    pairs = typed_settings(settings)
     loading = {
         key.removeprefix("model."): readings(value)[0] for key, value in pairs.items() if key.startswith("model.")
     }

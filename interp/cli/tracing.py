@@ -1,6 +1,7 @@
 """`interp trace`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,15 +10,17 @@ import typer
 import interp
 from interp.cli import options
 from interp.cli.choosing import chosen_with
-from interp.cli.output import check_outputs, deliver
+from interp.cli.output import Results
+from interp.cli.paths import check_apart, labelled
+from interp.cli.resuming import Command, Job
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
-    from interp import Result
     from interp.inputs.tasks import Task
 
 
 def trace(
+    context: typer.Context,
     text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The prompt, in quotes.")] = None,
     answer: Annotated[
         list[str] | None,
@@ -74,7 +77,8 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
-    from interp.api.tracing import check_traces, run_analyzer
+    from interp.analyzers import resumable_call
+    from interp.api.tracing import run_analyzer
     from interp.engine.prompts import names_a_file
     from interp.inputs.prompt_files import with_spaces
     from interp.interop.ray_pool import spreading
@@ -95,26 +99,38 @@ def trace(
     if columns and prompts is None:
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
-    check_outputs(json, html, csv, source=prompts, figure=figure)
+    results, inputs = Results(json, html, csv, figure), labelled("--prompts", prompts)
+    check_apart(results.files, inputs)
     given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
     given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
     given = list(map(with_spaces, given)) if add_spaces else given
     given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
-    chosen = chosen_with(analyzers or ["acc"], typed, check_traces)
+    jobs = _jobs(analyzers or ["acc"], typed, options.typed_settings(settings))
+    inputs += labelled("--model", model) + labelled("a prompt", given, words=False)
+    command = Command(context, jobs, inputs, results.files)
     options.check_spreading(workers, ray)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)
 
-    results: list[Result] = []
-    try:
-        with spreading(handle, workers, ray) as spread:
-            for name, analyzer in chosen:
-                results.append(replace(run_analyzer(analyzer, name, handle, given, spread), analyzer=name))
-    finally:  # what has finished is kept, even if a later analyzer refuses or is interrupted
-        if results:
-            deliver(results, json, html, csv, figure)
+    with command, results, spreading(handle, workers, ray) as spread:
+        for job in jobs:
+            with command.running(job, handle, given):
+                result = resumable_call(partial(run_analyzer, job.analyzer, job.name, handle, given, spread))
+            results.add(replace(result, analyzer=job.name))
+
+
+def _jobs(choices: list[str], typed: dict[str, str], settings: dict[str, str]) -> list[Job]:
+    """A change to one analyzer's settings leaves the others' saved work alone."""
+    from interp.api.tracing import check_traces
+
+    jobs = []
+    for choice, (name, analyzer) in zip(dict.fromkeys(choices), chosen_with(choices, typed, check_traces), strict=True):
+        prefixes = ("", name, choice, Path(choice).name, "model", "task")
+        own = {key: text for key, text in settings.items() if key.rpartition(".")[0] in prefixes}
+        jobs.append(Job(name, analyzer, own, [choice] if choice != name else []))
+    return jobs
 
 
 def _one(values: list[str] | None) -> Any:

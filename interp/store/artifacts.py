@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from interp.errors import InterpError, first_line
 from interp.store.files import check_writable, write_whole
+from interp.store.manifest import is_store
 
 ARTIFACT_FORMAT = 1
 MANIFEST = "artifact.json"
@@ -26,12 +27,43 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
     return (_folder(path) / MANIFEST).is_file()
 
 
-def check_artifact_folder(path: str | os.PathLike[str]) -> Path:
-    """Refuse, before any long work, a place that an artifact could not be saved in."""
+def artifact_files(folder: Path) -> list[str]:
+    """The files of the artifact in this folder, by relative path; none if there is none."""
+    if not (manifest := _manifest_in(folder)):
+        return []
+    try:
+        listed = [manifest["tensors"]["file"], *manifest.get("exports", ())]
+        return [MANIFEST, *(name for name in listed if folder.resolve() in (folder / name).resolve().parents)]
+    except (KeyError, TypeError, ValueError):
+        return [MANIFEST]
+
+
+def check_artifact_folder(path: str | os.PathLike[str], analyzer: str, exports: Iterable[str]) -> Path:
+    """Refuse a folder in which this analyzer's artifact would replace anything but an earlier one of its own."""
     folder = Path(path).expanduser()
-    if folder.exists() and not folder.is_dir():
+    if os.path.lexists(folder) and not folder.is_dir():
         raise InterpError(f"{path} is a file, and an artifact is saved as a folder. Give another name.")
-    check_writable(folder / MANIFEST)
+    if is_store(folder):
+        raise InterpError(f"{path} holds a store of activations. Save the artifact in a folder of its own.")
+    if held := _manifest_in(folder):
+        if held["format"] > ARTIFACT_FORMAT:
+            raise InterpError(
+                f"{path} holds an artifact of format {held['format']}, from a newer interp, which would be replaced. "
+                "Save in another folder, or upgrade interp."
+            )
+        if held["analyzer"] != analyzer:
+            raise InterpError(
+                f"{path} holds an artifact of {held['analyzer']!r}, which one of {analyzer!r} would replace. Save in "
+                "another folder, or delete that one first."
+            )
+    earlier = artifact_files(folder)
+    for name in (MANIFEST, *exports):
+        if name not in earlier and os.path.lexists(folder / name):
+            raise InterpError(
+                f"{folder / name} is not part of an artifact that interp can read, and would be replaced. Save in "
+                "another folder, or move that file first."
+            )
+        check_writable(folder / name)
     return folder
 
 
@@ -39,14 +71,12 @@ def write_artifact(
     path: str | os.PathLike[str], record: Mapping[str, Any], tensors: Mapping[str, Tensor], exports: Mapping[str, bytes]
 ) -> Path:
     """The tensors go first, under a name of their own, so until the manifest is replaced the old artifact is whole."""
-    folder = check_artifact_folder(path)
+    folder = check_artifact_folder(path, record["analyzer"], exports)
     content = safetensors.torch.save({name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()})
     checksum = hashlib.sha256(content).hexdigest()
     file = folder / f"tensors-{checksum[:12]}.safetensors"
     manifest = {"format": ARTIFACT_FORMAT, **record, "tensors": {"file": file.name, "sha256": checksum}}
-    manifest["exports"], earlier = sorted(exports), _exports_of(folder)
-    for name in (name for name in exports if name not in earlier and (folder / name).exists()):
-        raise InterpError(f"{folder / name} is not an artifact's, and would be replaced. Save in another folder.")
+    manifest["exports"], earlier = sorted(exports), artifact_files(folder)
     text, existed = json.dumps(manifest, allow_nan=False) + "\n", file.exists()
     write_whole(file, content)
     try:
@@ -55,10 +85,7 @@ def write_artifact(
         if not existed:
             file.unlink()
         raise
-    _remove(folder, earlier)
-    for other in folder.iterdir():
-        if _TENSORS.fullmatch(other.name) and other != file:
-            other.unlink()
+    _remove(folder, [name for name in earlier if name not in (MANIFEST, file.name)])
     for name, exported in exports.items():
         write_whole(folder / name, exported)
     return folder
@@ -92,13 +119,13 @@ def read_artifact(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[st
         raise _damaged(folder, first_line(error)) from None
 
 
-def _exports_of(folder: Path) -> list[str]:
-    """Those that the artifact in this folder lists, and that lie inside it."""
-    try:
-        listed = json.loads((folder / MANIFEST).read_bytes())["exports"]
-        return [name for name in listed if folder.resolve() in (folder / name).resolve().parents]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+def _manifest_in(folder: Path) -> dict[str, Any] | None:
+    """None unless interp wrote it. Of a newer format, only the number is relied on."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else {}
+        if manifest["format"] > ARTIFACT_FORMAT or all(isinstance(manifest[k], kind) for k, kind in _REQUIRED.items()):
+            return manifest
+    return None
 
 
 def _remove(folder: Path, names: list[str]) -> None:
@@ -125,4 +152,6 @@ def _read(file: Path) -> bytes:
 
 
 def _damaged(folder: Path, cause: str) -> InterpError:
-    return InterpError(f"The artifact in {folder} is damaged: {cause}. Restore it from a copy, or fit it again.")
+    return InterpError(
+        f"The artifact in {folder} is damaged: {cause}. Restore it from a copy, or delete it and fit again."
+    )

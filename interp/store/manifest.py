@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,10 @@ class Manifest:
 
 def shard_name(number: int) -> str:
     return f"shard-{number:05}.safetensors"
+
+
+def is_store_file(name: str) -> bool:
+    return name in (MANIFEST, INDEX, JOURNAL) or bool(re.fullmatch(r"shard-[0-9]+\.safetensors", name))
 
 
 def is_store(path: Any) -> bool:

@@ -18,9 +18,9 @@ from interp.engine.families import find_family
 from interp.engine.sites import moved_aliases, usual_name
 from interp.errors import InterpError, MissingError, suggest
 from interp.store import summary
-from interp.store.files import write_whole
 from interp.store.index import read_columns, read_entries
 from interp.store.manifest import INDEX, Manifest, read_finished, shard_name
+from interp.store.outputs import write_output
 from interp.store.shuffling import shuffled_batches
 from interp.store.spreadsheets import safe_csv
 
@@ -123,12 +123,8 @@ class Store:
 
     def to_csv(self, path: str | os.PathLike[str]) -> Path:
         """Write the index, without the token ids, for a spreadsheet. No cell can become a formula."""
-        if Path(path).expanduser().resolve() in (
-            self.path.resolve() / name for name in ("manifest.json", *self.manifest.files)
-        ):
-            raise InterpError(f"{path} is one of the store's own files.")
         frame = self.rows.astype(object).where(self.rows.notna(), None)
-        return write_whole(path, safe_csv(frame.to_dict("records"), list(frame.columns)))
+        return write_output(path, safe_csv(frame.to_dict("records"), list(frame.columns)))
 
     def describe(self) -> dict[str, Any]:
         """What a result records of it."""

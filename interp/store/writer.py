@@ -133,8 +133,8 @@ def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool
         )
     total = len(survey.shard_rows)
     done = f" ({total - len(shards):,} finished already)" if len(shards) < total else ""
-    rows = sum(survey.shard_rows)
-    return f"{rows:,} rows in {total:,} shard(s){done}: {size_text(needed)} to write, {size_text(free)} free."
+    rows, resuming = sum(survey.shard_rows), "Resuming: " if done and shards else ""
+    return f"{resuming}{rows:,} rows in {total:,} shard(s){done}: {size_text(needed)} to write, {size_text(free)} free."
 
 
 def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:

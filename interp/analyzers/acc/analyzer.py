@@ -69,7 +69,7 @@ class ACC:
     seed: NonNegativeInt = 0
     """Of the random channels in the control."""
     batch_size: PositiveInt | None = None
-    """How many prompts to trace together; by default as many as take about half a gigabyte."""
+    """How many prompts to trace together; by default as many as take about half a gigabyte, up to 32."""
 
     name: ClassVar[str] = "acc"
     result_type: ClassVar[type] = ACCResult

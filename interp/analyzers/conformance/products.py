@@ -47,6 +47,7 @@ def round_trip(trial: Trial) -> None:
     if lost := next((text for text in _strings(findings(outcome)) if _DESCRIPTION.fullmatch(text)), None):
         raise Fault(f"A finding is a {lost}, of which only that name is kept. Return tensors, numbers, lists or dicts.")
     reopened = reopen(trial)
+    outcome = outcome.without_texts() if isinstance(outcome, Artifact) else outcome
     if key := first_difference(outcome.to_dict() | findings(outcome), reopened.to_dict() | findings(reopened)):
         raise Fault(f"{key!r} is not the same once saved and opened. Build the outcome with `of`, and leave it alone.")
     if reopened.to_html() != outcome.to_html():

@@ -14,6 +14,7 @@ from interp.analyzers.dash_attention.measuring import measure, token_losses
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.dash_attention.view import DashRoutingResult
 from interp.analyzers.data import Data, needed
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
@@ -64,10 +65,10 @@ class DashRouting:
         dash.edits(model)  # refuses another model's summary queries before any work
         points, cautions = [], []
         with progress_bar(len(tokenized) * (1 + 2 * len(targets)), "dash-attention", "pass") as bar, FastProducts():
-            dense = token_losses(model, tokenized, bar.update)
+            dense = resumable_call(token_losses, model, tokenized, bar.update)
             for target in targets:
-                calibrated, reached = calibrate_nearest(model, tokenized, target, dash)
-                point = measure(model, tokenized, calibrated, dense, self.seed, bar.update)
+                calibrated, reached = resumable_call(calibrate_nearest, model, tokenized, target, dash)
+                point = resumable_call(measure, model, tokenized, calibrated, dense, self.seed, bar.update)
                 gammas = [layer.gamma for layer in calibrated.edits(model)]
                 points.append({"target": target, "gammas": gammas, **point})
                 if (least := min(reached.values())) < target - 0.01:

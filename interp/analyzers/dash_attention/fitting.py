@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
+from interp.analyzers.resuming import resumable_call
 from interp.engine import Attend, FastProducts, Feed, Model, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -77,7 +78,9 @@ def fit_summary_queries(
     with progress_bar(len(chosen), "fit", "layer") as bar:
         for layer, collector in zip(chosen, collectors, strict=True):
             examples = [collector.examples[index] for index in order]
-            vectors[layer], *pair = fit_layer(examples[:training], examples[training:], chunk_size, steps)
+            vectors[layer], *pair = resumable_call(
+                fit_layer, examples[:training], examples[training:], chunk_size, steps
+            )
             losses.append(pair)
             bar.update()
     fitted, mean_keys = torch.tensor(losses).T

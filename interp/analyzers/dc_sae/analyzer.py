@@ -24,6 +24,7 @@ from interp.analyzers.dc_sae.settings import BRANCHES, Training
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.dc_sae.view import verdict
+from interp.analyzers.resuming import depends_on
 from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError, first_line
@@ -65,6 +66,7 @@ class DCSAE(Training):
     name: ClassVar[str] = "dc-sae"
     artifact_type: ClassVar[type] = FittedDCSAE
     result_type: ClassVar[type] = DCSAEResult
+    written_settings: ClassVar[tuple[str, ...]] = ("store", "checkpoint")
 
     def __post_init__(self) -> None:
         if self.k > self.latents:
@@ -85,13 +87,14 @@ class DCSAE(Training):
         if source.model.modality == "audio" and self.view in (None, "augment"):
             source = replace(source, perturbs=not any(map(is_perturbed, source.rows())))
         with self._store_folder() as folder:
-            store = source.capture(site, self.max_tokens, folder)
+            store = source.capture(site, self.max_tokens, folder, lasting=bool(self.store or self.checkpoint))
             return self._fit(model, Corpus.of(store, site, self.skip), Data(store), source, device)
 
     def _fit(
         self, model: Model | None, corpus: Corpus, data: Data, source: Source | None, device: torch.device
     ) -> FittedDCSAE:
         self._check_width(corpus.site, corpus.d)
+        depends_on(corpus.store.manifest.data)
         too_short: list[int] = []
         catalogue = Catalogue.read(corpus.labelled(data, too_short), self.held_out, self.seed)
         training, sample = catalogue.training, catalogue.sample(self.evaluated, self.seed)

@@ -9,6 +9,7 @@ from typing import Any
 from interp.analyzers.data import Data
 from interp.analyzers.dc_sae import clips
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed
+from interp.analyzers.resuming import resumable
 from interp.engine import Audio, Model, hearing
 from interp.errors import InterpError, located
 from interp.inputs import USUAL_NAMES, Row, read_name
@@ -61,13 +62,16 @@ class Source:
         """These rows of the store, made again."""
         return {row: one["audio"] for row, one in enumerate(islice(self, max(rows, default=-1) + 1)) if row in rows}
 
-    def capture(self, site: str, max_tokens: int, folder: Path) -> Store:
-        """A store that is there already is checked, finished and used."""
+    def capture(self, site: str, max_tokens: int, folder: Path, lasting: bool) -> Store:
+        """A store that is there already is checked, finished and used. The shards of one that is not `lasting` are
+        saved as steps."""
         model = self.model
         text = model.modality == "text"
         limit = min(max_tokens, model.vocabulary.context or max_tokens) if text else None
         recipe = Recipe([site], None, None, None, limit, "windows" if text else "refuse", None, _SHARD_TOKENS)
-        write_store(check_store_folder(folder), model, self, None, recipe, map, lambda _: None)
+        write_store(
+            check_store_folder(folder), model, self, None, recipe, map if lasting else resumable, lambda _: None
+        )
         return Store(folder)
 
 

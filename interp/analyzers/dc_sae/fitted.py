@@ -1,9 +1,9 @@
 """A fitted DC-SAE: it traces, opens features, gives steering vectors, and is a SAELens SAE."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import PositiveInt
@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
-from interp.analyzers.dc_sae.gallery import Galleries
+from interp.analyzers.dc_sae.gallery import Galleries, has_excerpts, without_excerpts
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.tracing import DCSAEResult, active_features
 from interp.analyzers.dc_sae.view import report
@@ -31,12 +31,24 @@ class FittedDCSAE(Artifact):
     features: int | list[int] | None = None
     """The features to show, instead of the strongest."""
 
+    texts: ClassVar[tuple[str, ...]] = ("tokens", "example_tokens")
+    export_names: ClassVar[tuple[str, ...]] = tuple(
+        folder + name
+        for folder in ("", *(f"{branch}/" for branch in BRANCHES))
+        for name in ("cfg.json", "sae_weights.safetensors")
+    )
+
     @property
     def dictionary(self) -> Dictionary:
         return Dictionary.from_tensors(self.tensors, self.data["k"])
 
+    def without_texts(self) -> Self:
+        bare = super().without_texts()
+        return replace(bare, data=bare.data | {"galleries": list(map(without_excerpts, self.data["galleries"]))})
+
     def findings(self) -> list[Block]:
-        return report(self.metrics, self.data, self.tensors["history"])
+        galleries = [self._gallery(one["feature"]) for one in self.data["galleries"]]
+        return report(self.metrics, self.data | {"galleries": galleries}, self.tensors["history"])
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> DCSAEResult:
         self.check(model)
@@ -107,7 +119,7 @@ class FittedDCSAE(Artifact):
     def _gallery(self, feature: int, spell: Any = None) -> dict[str, Any]:
         # The report's own galleries hold their sounds, which may be in no file.
         kept = [one for one in self.data["galleries"] if one["feature"] == feature and spell is None]
-        return kept[0] if kept else Galleries(self.tensors, self.data).of(feature, spell)
+        return kept[0] if kept and has_excerpts(kept[0]) else Galleries(self.tensors, self.data).of(feature, spell)
 
     def _checked(self, features: Any) -> list[int]:
         given = features.tolist() if isinstance(features, torch.Tensor) else features

@@ -19,6 +19,7 @@ from interp.errors import InterpError
 _COMMON = (0.01, 0.25)
 """The paper's galleries are of features that are active on these shares of the data."""
 _SHOWN = 4
+_EXCERPTS = {"tokens", "token_ids", "mp3"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,10 @@ class Galleries:
         stop = min(start + CONTEXT * stride, length)
         values = self.tensors["example_values"][feature, slot, : -((start - stop) // stride)].tolist()
         example = {**self.data["renditions"][rendition], "values": values, "peak": max(values)}
-        if "example_tokens" not in self.tensors:
+        if "clips" in self.data:
             return example | self._sound(row, (start / length, stop / length))
+        if "example_tokens" not in self.tensors:  # it was saved without its texts
+            return example
         ids = self.tensors["example_tokens"][feature, slot, : len(values)].tolist()
         tokens = spell(ids) if spell else [self.data["tokens"].get(str(one), f"<{one}>") for one in ids]
         return example | {"token_ids": ids, "tokens": tokens}
@@ -96,6 +99,18 @@ class Galleries:
         except InterpError:
             return {"clip": path, "mp3": None, "why": "its file cannot be read"}
         return {"clip": path, "mp3": base64.b64encode(mp3).decode(), "seconds": [first, last]}
+
+
+def has_excerpts(gallery: Mapping[str, Any]) -> bool:
+    return any(one.keys() & _EXCERPTS for one in gallery["top"])
+
+
+def without_excerpts(gallery: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the feature is active, without what is said there."""
+    return dict(gallery) | {
+        kind: [{key: value for key, value in one.items() if key not in _EXCERPTS} for one in gallery[kind]]
+        for kind in ("top", "random")
+    }
 
 
 def example_tokens(corpus: Corpus, places: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from interp.analyzers.artifact import WITHOUT_TEXTS
+from interp.analyzers.dc_sae.gallery import has_excerpts
 from interp.report import Block, Heading, Note, ShadedRow, ShadedTokens, Sound, Sounds, Table, number, percent
 
 _TITLES = {"top": "Strongest", "random": "Control: random windows where it is active"}
@@ -15,6 +17,9 @@ def gallery_blocks(gallery: Mapping[str, Any]) -> list[Block]:
     if not gallery["top"]:
         return [Heading(title, gallery["branch"]), Note("It is never active in the evaluated renditions.")]
     detail = f"{gallery['branch']}, active at {percent(gallery['density'])} of positions"
+    if not has_excerpts(gallery):
+        strongest = "; ".join(map(_label, gallery["top"]))
+        return [Heading(title, detail), _spread(gallery["spread"]), Note(f"Strongest in: {strongest}. {WITHOUT_TEXTS}")]
     limit = gallery["top"][0]["peak"]
     examples = [_examples(gallery[kind], name, limit) for kind, name in _TITLES.items()]
     return [Heading(title, detail), _spread(gallery["spread"]), *examples]

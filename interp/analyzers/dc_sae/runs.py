@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal, get_args
 
 import safetensors.torch
@@ -18,6 +19,7 @@ from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.sampling import Read, Sampler, with_shuffled_works
 from interp.analyzers.dc_sae.settings import Training
 from interp.analyzers.dc_sae.training import Trainer
+from interp.analyzers.resuming import resumable_loop
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import check_writable, write_whole
@@ -62,14 +64,22 @@ class Runs:
         if path is not None and path.exists():
             trainer.restore(safetensors.torch.load_file(path))
         saved, saved_at = trainer.done, time.monotonic()
+
+        def step(_: int) -> None:
+            nonlocal saved, saved_at
+            trainer.step(sampler.batch(trainer.done, self.mean, self.scale, views=trainer.contrast > 0))
+            bar.set_postfix_str(f"error {trainer.history[trainer.done - 1, 0]:.3f}", refresh=False)
+            bar.update(trainer.done - bar.n)
+            if path is not None and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                saved, saved_at = self._save(path, trainer), time.monotonic()
+
         try:
-            with progress_bar(settings.steps - trainer.done, label, "step") as bar:
-                while trainer.done < settings.steps:
-                    trainer.step(sampler.batch(trainer.done, self.mean, self.scale, views=trainer.contrast > 0))
-                    bar.set_postfix_str(f"error {trainer.history[trainer.done - 1, 0]:.3f}", refresh=False)
-                    bar.update()
-                    if path is not None and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                        saved, saved_at = self._save(path, trainer), time.monotonic()
+            with progress_bar(settings.steps, label, "step") as bar:
+                if path is None:
+                    state = SimpleNamespace(state_dict=trainer.state, load_state_dict=trainer.restore)
+                    resumable_loop(step, range(settings.steps), [state])
+                for index in range(trainer.done, settings.steps):  # a checkpoint needs no second copy
+                    step(index)
         finally:
             if path is not None and trainer.whole and trainer.done > saved:
                 self._save(path, trainer)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
@@ -38,6 +38,8 @@ class SweepSettings:
     """One ordinary pass for each patch, sharing nothing: slow, and a check on the fast path."""
     seed: NonNegativeInt = 0
     """Of the bootstrap."""
+
+    written_settings: ClassVar[tuple[str, ...]] = ("checkpoint",)
 
     def _settle(self, usual_direction: str) -> None:
         ablation = self.replacement != "corrupt"

@@ -22,11 +22,12 @@ from interp.analyzers.probes.sweep import PENALTIES, Family
 from interp.analyzers.probes.training import Trainer, moments
 from interp.analyzers.probes.transcripts import has_reply
 from interp.analyzers.probes.view import ProbeResult
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.analyzers.several import Names, listed
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.progress import progress_bar
+from interp.progress import advancing, progress_bar
 from interp.store import Store
 
 _OWN_SETTINGS = {
@@ -186,7 +187,10 @@ class Probe(Labelling):
             trainer = Trainer(read, training, validation, mean, scale, pool, device=device, **schedule)
             with progress_bar(trainer.steps * (1 + self.permutations), "train", "step") as bar:
                 labels = [torch.from_numpy(trial.partition.labels), *self._permuted(trial, training, validation)]
-                runs = [trainer.fit(given, self.seed + run, bar.update) for run, given in enumerate(labels)]
+                runs = []
+                for run, given in enumerate(labels):
+                    with advancing(bar, trainer.steps):
+                        runs.append(resumable_call(trainer.fit, given, self.seed + run, bar.update))
             scores = np.stack([trainer.scores(network, trial.held).double().numpy() for network, _ in runs])
             readout, losses = runs[0]
             metrics = {"validation_loss": losses, "epoch": 1 + int(np.argmin(losses))}
@@ -201,7 +205,7 @@ class Probe(Labelling):
         best, chosen, sweep = None, 0, []
         with progress_bar(len(states.sites), "sweep", "site") as bar:
             for index, site in enumerate(states.sites):
-                if found := family.best(vectors[:, index], labels, training, validation, penalties):
+                if found := resumable_call(family.best, vectors[:, index], labels, training, validation, penalties):
                     auroc = trial.ranking.auroc(found(vectors[trial.held, index]))
                     loss = found.validation_loss
                     sweep.append({"site": site, "penalty": found.penalty, "validation_loss": loss, "auroc": auroc})
@@ -212,7 +216,7 @@ class Probe(Labelling):
             raise InterpError(f"Every example has the same state at {', '.join(states.sites)}. Read another site.")
         vectors, permuted = vectors[:, chosen], []
         for shuffled in self._permuted(trial, training, validation):
-            control = family.best(vectors, shuffled, training, validation, [best.penalty])
+            control = resumable_call(family.best, vectors, shuffled, training, validation, [best.penalty])
             assert control is not None
             permuted.append(control(vectors[trial.held]).numpy())
         cautions = []

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from interp.analyzers.batches import generate_in_steps
 from interp.analyzers.probes.commitment_view import CommitmentResult
 from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
@@ -111,7 +112,8 @@ class Commitment:
             return []
         budgets = [self.max_new_tokens - (end - len(trace.spans.prompt)) for trace, end in prefixes]
         with FastProducts():
-            out = model.generate(
+            out = generate_in_steps(
+                model,
                 [trace.tokenized(end) for trace, end in prefixes],
                 max_new_tokens=max(*budgets, 1),
                 temperature=self.temperature,
@@ -127,7 +129,7 @@ class Commitment:
                 row=trace.reply.row,
                 finished=stopped and len(ids) <= max(budget, 1),
             )
-            for (trace, end), budget, ids, stopped in zip(prefixes, budgets, out.token_ids, out.stopped, strict=True)
+            for (trace, end), budget, (ids, stopped) in zip(prefixes, budgets, out, strict=True)
         ]
 
     def _point(self, cut: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from interp.analyzers.batches import generate_in_steps
 from interp.analyzers.data import Data, needed
 from interp.analyzers.probes.classes import Label, column_labels
 from interp.analyzers.probes.examples import Example, Reply
@@ -15,6 +16,7 @@ from interp.analyzers.probes.rows import SPANS, as_row, check_tokenizer, from_ro
 from interp.analyzers.probes.spans import THINK_TAGS, Spans
 from interp.analyzers.probes.templates import filled, named_in
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply, spoken
+from interp.analyzers.resuming import depends_on
 from interp.analyzers.settings import configure
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
@@ -84,6 +86,7 @@ class Labelling:
             if data.store is not None and not any(has_reply(example.spans) for example in unlabelled):
                 remedy = "This store shows no replies. Capture the rows of `probes.replies(model, data)`."
             raise InterpError(f"`label` returned {counts}, so there is one class only, and a probe needs two. {remedy}")
+        depends_on([(example.ids, example.label) for example in kept])  # a judge may not say the same twice
         return kept, len(unlabelled) - len(kept)
 
     def unlabelled(
@@ -163,7 +166,8 @@ class Labelling:
 
     def _generated(self, model: Model, reader: Transcriber, prompts: Sequence[Example]) -> list[Example]:
         with FastProducts():
-            out = model.generate(
+            out = generate_in_steps(
+                model,
                 [example.tokenized() for example in prompts],
                 max_new_tokens=self.max_new_tokens,
                 temperature=self.temperature,
@@ -171,7 +175,7 @@ class Labelling:
             )
         return [
             reader.example([*e.ids, *ids], len(e.ids), e.reply.prompt, e.index, e.where, e.reply.row, finished)
-            for e, ids, finished in zip(prompts, out.token_ids, out.stopped, strict=True)
+            for e, (ids, finished) in zip(prompts, out, strict=True)
         ]
 
     def _stored(self, model: Model | None, store: Store, rows: Sequence[Row]) -> list[Example]:

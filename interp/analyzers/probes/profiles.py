@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interp.analyzers.resuming import resumable_call
 from interp.engine import FastProducts, Feed, Model, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -45,17 +46,21 @@ def layer_profiles(
     sites = [str(site) for site in model.resolve("pattern.*")]
     profiles = torch.zeros(len(prompts), len(sites), steps, masks[0].shape[1])
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+
+    def profiled(chunk: list[int]) -> Tensor:
+        shares = torch.zeros(len(chunk), len(prompts[chunk[0]]) + 1, profiles.shape[3])
+        for row, index in enumerate(chunk):
+            shares[row, : len(masks[index])] = masks[index] / masks[index].sum(0).clamp(min=1)
+        reducer = _Reducer(sites, shares, profiles[chunk])
+        model.generate([prompts[index] for index in chunk], max_new_tokens=steps, stop_ids=[], monitor=reducer)
+        return reducer.profiles
+
     with progress_bar(len(prompts), "attention-profile", "prompt") as bar, FastProducts():
         while waiting:
             longest = len(prompts[waiting[0]])
             count = min(max(_WEIGHTS_AT_ONCE // (len(sites) * model.n_heads * longest**2), 1), 64)
             chunk, waiting = waiting[:count], waiting[count:]
-            shares = torch.zeros(len(chunk), longest + 1, profiles.shape[3])
-            for row, index in enumerate(chunk):
-                shares[row, : len(masks[index])] = masks[index] / masks[index].sum(0).clamp(min=1)
-            reducer = _Reducer(sites, shares, profiles[chunk])
-            model.generate([prompts[index] for index in chunk], max_new_tokens=steps, stop_ids=[], monitor=reducer)
-            profiles[chunk] = reducer.profiles
+            profiles[chunk] = resumable_call(profiled, chunk)
             bar.update(len(chunk))
     return profiles
 

@@ -1,16 +1,18 @@
 """The activations of examples, from a model or a store, of which only a few are in memory at once."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.probes.examples import Example
+from interp.analyzers.resuming import resumable
 from interp.engine import FastProducts, Model, widened
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -38,20 +40,12 @@ class States:
 
     def __iter__(self) -> Iterator[tuple[int, Block]]:
         """Each example's index and states, in no particular order."""
-        with progress_bar(sum(span.stop for span in self.spans), "read", "token") as bar:
-            for index, block in self._from_store() if isinstance(self.source, Store) else self._from_model(self.source):
-                if not block.isfinite().all():
-                    raise InterpError(
-                        f"{self.examples[index].where}: the activations are not finite. Did half precision overflow?"
-                    )
-                yield index, block
-                bar.update(self.spans[index].stop)
+        return self._read(lambda block: block)
 
     def reduced(self, reduce: Callable[[Block], Tensor]) -> Tensor:
         """`[example, ...]`: one function of each example's states."""
         found = None
-        for index, block in self:
-            value = reduce(block)
+        for index, value in self._read(reduce):
             found = value.new_empty(len(self.examples), *value.shape) if found is None else found
             found[index] = value
         assert found is not None
@@ -84,8 +78,25 @@ class States:
 
             yield read
 
-    def _from_store(self) -> Iterator[tuple[int, Block]]:
-        return ((index, self._stored(index)) for index in range(len(self.examples)))
+    def _read(self, reduce: Callable[[Block], Tensor]) -> Iterator[tuple[int, Tensor]]:
+        def checked(index: int, block: Block) -> tuple[int, Tensor]:
+            if not block.isfinite().all():
+                raise InterpError(
+                    f"{self.examples[index].where}: the activations are not finite. Did half precision overflow?"
+                )
+            return index, reduce(block)
+
+        if isinstance(model := self.source, Store):
+            found: Iterable[tuple[int, Tensor]] = (checked(i, self._stored(i)) for i in range(len(self.examples)))
+        else:
+            batches = resumable(
+                lambda rows: list(map(checked, rows, self._captured(model, rows))), self._batches(model)
+            )
+            found = chain.from_iterable(batches)
+        with progress_bar(sum(span.stop for span in self.spans), "read", "token") as bar:
+            for index, value in found:
+                yield index, value
+                bar.update(self.spans[index].stop)
 
     def _stored(self, index: int) -> Block:
         assert isinstance(self.source, Store)
@@ -93,17 +104,19 @@ class States:
         tokens = [row[site][None] if self.source.pooled else row[site][span.start : span.stop] for site in self.sites]
         return stacked(tokens, self.sites, lead=1)
 
-    def _from_model(self, model: Model) -> Iterator[tuple[int, Block]]:
+    def _batches(self, model: Model) -> Iterator[list[int]]:
         budget = min(_TOKENS_AT_ONCE, _VALUES_AT_ONCE // (len(self.sites) * model.d_model))
         waiting = sorted(range(len(self.examples)), key=lambda index: -self.spans[index].stop)
         while waiting:
             count = max(budget // self.spans[waiting[0]].stop, 1)
-            chunk, waiting = waiting[:count], waiting[count:]
-            with FastProducts():
-                acts = model.capture([self.examples[i].tokenized(self.spans[i].stop) for i in chunk], list(self.sites))
-            blocks = stacked([acts[site].cpu() for site in self.sites], self.sites, lead=2)
-            for block, index in zip(blocks, chunk, strict=True):
-                yield index, block[self.spans[index].start : self.spans[index].stop]
+            rows, waiting = waiting[:count], waiting[count:]
+            yield rows
+
+    def _captured(self, model: Model, rows: list[int]) -> list[Block]:
+        with FastProducts():
+            acts = model.capture([self.examples[i].tokenized(self.spans[i].stop) for i in rows], list(self.sites))
+        blocks = stacked([acts[site].cpu() for site in self.sites], self.sites, lead=2)
+        return [block[self.spans[i].start : self.spans[i].stop] for block, i in zip(blocks, rows, strict=True)]
 
 
 def stacked(tensors: Sequence[Tensor], sites: Sequence[str], lead: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.analyzers.probes.partition import Indexes
 from interp.analyzers.probes.readouts import Pool, Readout, pool_all, random_network
 from interp.analyzers.probes.states import Block
+from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.schedules import warm_cosine
 from interp.errors import InterpError
 
@@ -66,8 +67,10 @@ class Trainer:
         optimiser = torch.optim.AdamW(weights, self.learning_rate, weight_decay=_DECAY, foreach=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
         random, targets = np.random.default_rng(seed), labels.float().to(self.device)
-        best, losses = network, []
-        for _ in range(self.n_epochs):
+        best: dict[str, Tensor] = {}
+        losses: list[float] = []
+
+        def epoch(_: int) -> None:
             for batch in self._batched(random.permutation(self.training)):
                 with torch.enable_grad():
                     binary_cross_entropy_with_logits(self._logits(network, batch), targets[batch]).backward()
@@ -83,8 +86,10 @@ class Trainer:
                     "Training diverged. Lower `learning_rate`, and check that the activations are finite."
                 )
             if losses[-1] == min(losses):
-                best = Readout({name: tensor.detach().clone() for name, tensor in network.tensors.items()}, self.pool)
-        return best, losses
+                best.update({name: tensor.detach().clone() for name, tensor in network.tensors.items()})
+
+        resumable_loop(epoch, range(self.n_epochs), [*weights, optimiser, schedule, random, best, losses])
+        return Readout(best, self.pool), losses
 
     @torch.no_grad()
     def scores(self, network: Readout, indexes: Indexes) -> Float[Tensor, "example"]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from interp.analyzers import Result
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
 from interp.analyzers.probes.boards import band_curves, estimates_curve, scoreboard, sizes_note
 from interp.analyzers.probes.following import Series, series
 from interp.analyzers.probes.spans import Spans
@@ -100,6 +100,8 @@ def probe_report(probe: Artifact) -> list[Block]:
     if samples := probe.data.get("samples"):
         rows = [ShadedRow(s["tokens"], s["trajectory"], "positive" if s["label"] else "negative") for s in samples]
         blocks.append(ShadedTokens(rows, "Test examples, drawn at random", _SHADING, centre=0.5, limit=0.5))
+    elif samples is None and probe.data.get("bands"):
+        blocks.append(Note(WITHOUT_TEXTS))
     return blocks
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.recall.strata import Case
+from interp.analyzers.resuming import resumable_loop
 from interp.engine import Model, Patch, Replay, Site, Tokenized, Variant
 
 _PAIRS_AT_ONCE = 128
@@ -43,11 +44,15 @@ def route_effects(
     answers = torch.tensor([case.answer[0] for case in cases])
     size = int(np.clip(_MEMORY // (Replay.bytes_per_token(model) * max(map(len, corrupt))), 1, _PAIRS_AT_ONCE))
     totals = torch.zeros(len(cases), len(routes), dtype=torch.float64)
-    for pairs in torch.tensor([len(prompt) for prompt in corrupt]).argsort(stable=True).split(size):
+
+    def add(pairs: Tensor) -> None:
         rows = owners[pairs]
         points = _points(model, [corrupt[pair] for pair in pairs], clean[:, rows], answers[rows], routes, random)
         totals.index_add_(0, rows, points)
         advance(len(pairs))
+
+    batches = torch.tensor([len(prompt) for prompt in corrupt]).argsort(stable=True).split(size)
+    resumable_loop(add, batches, [totals, random])
     return (totals / owners.bincount()[:, None]).numpy()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from interp.analyzers.guards import refuse_edits
 from interp.analyzers.metrics import Metric, Scorer, fields_needed, gap_is_negligible, metric_label
 from interp.analyzers.pairs import make_pairs
+from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.scrubbing.classes import Layout, describe, layouts
 from interp.analyzers.scrubbing.hypothesis import read_hypothesis
 from interp.analyzers.scrubbing.scrubber import Scrubber
@@ -55,14 +57,19 @@ class Scrubbing:
         groups = layouts(examples, roots)
         random = np.random.default_rng(self.seed)
         scores = {run: np.empty((1 if run == "clean" else self.draws, len(examples))) for run in ("clean", *_RUNS)}
+
+        def scrub(index: int) -> None:
+            layout = groups[index]
+            residuals = self._residuals(Scrubber(model, roots, layout, random), layout, random, bar.update)
+            clean_logits = unembedding.logits(residuals["clean"][0]) if self.metric == "kl" else None
+            scorer = Scorer(model, self.metric, [example.answers for example in layout.examples], clean_logits)
+            columns = [example.index for example in layout.examples]
+            for run, draws in residuals.items():
+                scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
+            bar.update(2 * self.draws * sum(len(done.examples) for done in groups[: index + 1]) - bar.n)
+
         with FastProducts(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
-            for layout in groups:
-                residuals = self._residuals(Scrubber(model, roots, layout, random), layout, random, bar.update)
-                clean_logits = unembedding.logits(residuals["clean"][0]) if self.metric == "kl" else None
-                scorer = Scorer(model, self.metric, [example.answers for example in layout.examples], clean_logits)
-                columns = [example.index for example in layout.examples]
-                for run, draws in residuals.items():
-                    scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
+            resumable_loop(scrub, range(len(groups)), [scores, random])
 
         findings = self._summary(scores)
         findings.update(claims=_claims(roots, groups), layouts=len(groups))
@@ -76,11 +83,14 @@ class Scrubbing:
         # All three runs share these donors, so a hypothesis about parts that do nothing recovers exactly zero.
         rest = layout.anyone.draw(rows, random)
         found = {"clean": [scrubber.unscrubbed(own)], "random": [scrubber.unscrubbed(rest)]}
-        for run in ("scrubbed", "control"):
-            for start in range(0, len(rows), size):
-                chunk = slice(start, start + size)
-                found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], control=run == "control"))
-                advance(len(found[run][-1]))
+
+        def scrub(part: tuple[str, slice]) -> None:
+            run, chunk = part
+            found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], control=run == "control"))
+            advance(len(found[run][-1]))
+
+        chunks = [slice(start, start + size) for start in range(0, len(rows), size)]
+        resumable_loop(scrub, list(product(("scrubbed", "control"), chunks)), [found, random])
         return {run: torch.cat(chunks).unflatten(0, (-1, len(own))) for run, chunks in found.items()}
 
     def _summary(self, scores: Scores) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 
 EXPORT_FORMAT = 1
+EXPORT_NAMES = ("export/steer.json", "export/weights.safetensors", "export/test-vectors.safetensors", "export/steer.py")
 _CODE = Path(__file__).with_name("plain_torch.py")
 
 
@@ -23,7 +24,7 @@ def module_paths(model: Model, names: Sequence[str]) -> dict[str, str]:
 
 
 def export_files(steer: Steer, module: str, sample: Tensor, model: Mapping[str, Any]) -> dict[str, bytes]:
-    """`sample` holds real activations `[position, d]`, from which interp's own edit makes the test vectors."""
+    """`sample` holds states `[position, d]`, from which interp's own edit makes the test vectors."""
     shared = {field.name for field in fields(Steer)}
     own = {field.name: getattr(steer, field.name) for field in fields(steer) if field.name not in shared}
     weights = {name: value.contiguous().clone() for name, value in own.items() if isinstance(value, Tensor)}
@@ -37,9 +38,10 @@ def export_files(steer: Steer, module: str, sample: Tensor, model: Mapping[str, 
     }
     hidden = sample[None].float()
     vectors = {"hidden": hidden, "positions": torch.arange(len(sample))[None], "expected": steer.apply(hidden).clone()}
-    return {
-        "export/steer.json": (json.dumps(description, indent=2) + "\n").encode(),
-        "export/weights.safetensors": safetensors.torch.save(weights),
-        "export/test-vectors.safetensors": safetensors.torch.save(vectors),
-        "export/steer.py": _CODE.read_bytes(),
-    }
+    contents = [
+        (json.dumps(description, indent=2) + "\n").encode(),
+        safetensors.torch.save(weights),
+        safetensors.torch.save(vectors),
+        _CODE.read_bytes(),
+    ]
+    return dict(zip(EXPORT_NAMES, contents, strict=True))

@@ -57,7 +57,7 @@ def test_long_sounds_become_windows_without_padding_that_can_be_played(tmp_path)
     assert_near(store[2]["resid_post.1"][5:], model.capture(second, "resid_post.1")["resid_post.1"][0, 5:], 0.05)
     assert not torch.allclose(store[2]["resid_post.1"], store[3]["resid_post.1"], atol=0.01)
 
-    opened = interp.open(fitted.save(tmp_path / "sae"))
+    opened = interp.open(fitted.save(tmp_path / "sae", keep_texts=True))
     shown = {one["feature"] for one in opened["galleries"]}
     other = next(f for f in range(32) if opened["density"][f] > 0 and f not in shown)
     example = opened.feature(other)["galleries"][0]["top"][0]

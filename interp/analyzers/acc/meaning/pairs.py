@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.acc.carried import Signal
 from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.windows import Window
 from interp.engine import FastProducts, Model, Prompt
 from interp.errors import InterpError
@@ -94,26 +95,27 @@ def _search(
     sites = [(f"rot_q.{s.form.layer}.{s.form.head}", f"rot_k.{s.form.layer}.{s.form.kv_head}") for s in signals]
     step = max(_BATCH_TOKENS // max(len(window.ids) for window in windows), 1)
     found = np.zeros((len(signals), len(windows), 2, 3))
+
+    def search(start: int) -> None:
+        batch = [Prompt(window.ids) for window in windows[start : start + step]]
+        with FastProducts():
+            acts = model.capture(batch, sorted({site for pair in sites for site in pair}), to="cpu")
+        assert acts.mask is not None
+        width = acts.mask.shape[1]
+        behind = torch.arange(width)[:, None] - torch.arange(width)
+        # The first token has only itself to attend to, so it is no destination.
+        real = (acts.mask & (torch.arange(width) > 0))[:, :, None] & (behind >= 0)
+        noise = torch.as_tensor(random.random(real.shape))
+        for index, (signal, (query, key)) in enumerate(zip(signals, sites, strict=True)):
+            hidden = ~real | (behind >= signal.form.softmax.visible(width))
+            if not sink and signal.firing.src > 0:  # its activations are outliers, and would win in most windows
+                hidden[:, :, 0] = True
+            scores = pair_scores(signal, acts[query], acts[key])
+            chosen = torch.stack([x.masked_fill(hidden, -torch.inf).flatten(1).argmax(1) for x in (scores, noise)], 1)
+            columns = [chosen // width, chosen % width, scores.flatten(1).gather(1, chosen)]
+            found[index, start : start + step] = torch.stack(columns, -1).numpy()
+        bar.update(start + len(batch) - bar.n)
+
     with progress_bar(len(windows), "signals", "window") as bar, torch.no_grad():
-        for start in range(0, len(windows), step):
-            batch = [Prompt(window.ids) for window in windows[start : start + step]]
-            with FastProducts():
-                acts = model.capture(batch, sorted({site for pair in sites for site in pair}), to="cpu")
-            assert acts.mask is not None
-            width = acts.mask.shape[1]
-            behind = torch.arange(width)[:, None] - torch.arange(width)
-            # The first token has only itself to attend to, so it is no destination.
-            real = (acts.mask & (torch.arange(width) > 0))[:, :, None] & (behind >= 0)
-            noise = torch.as_tensor(random.random(real.shape))
-            for index, (signal, (query, key)) in enumerate(zip(signals, sites, strict=True)):
-                hidden = ~real | (behind >= signal.form.softmax.visible(width))
-                if not sink and signal.firing.src > 0:  # its activations are outliers, and would win in most windows
-                    hidden[:, :, 0] = True
-                scores = pair_scores(signal, acts[query], acts[key])
-                chosen = torch.stack(
-                    [x.masked_fill(hidden, -torch.inf).flatten(1).argmax(1) for x in (scores, noise)], 1
-                )
-                columns = [chosen // width, chosen % width, scores.flatten(1).gather(1, chosen)]
-                found[index, start : start + step] = torch.stack(columns, -1).numpy()
-            bar.update(len(batch))
+        resumable_loop(search, range(0, len(windows), step), [found, random])
     return found

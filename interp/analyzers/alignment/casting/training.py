@@ -11,6 +11,7 @@ from torch import Tensor
 from interp.analyzers.alignment.casting.adapter import Adapter, relational_loss
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.whitening import Whitening
+from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.schedules import warm_cosine
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -53,21 +54,25 @@ class Training:
             )
             schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
             unit = Adapter.stored(weights | {"mean": own.mean.float()})
-            teacher, losses = theirs(u).float(), []
+            teacher = theirs(u).float()
+            losses: list[float] = []
+
+            def learn(step: int) -> None:
+                rows = torch.randperm(len(h), generator=generator)[: self.batch_size]
+                batch = h[rows]
+                change = unit.change(batch / size, u[rows] / source_size)
+                output = ((batch - unit.mean) / spread + change) @ (weights["mixing"] @ unit.head).T
+                relational = relational_loss(output, teacher[rows])
+                optimiser.zero_grad()
+                self._total(relational, output, rows).backward()
+                torch.nn.utils.clip_grad_norm_(weights.values(), _CLIP)
+                optimiser.step()
+                schedule.step()
+                losses.append(float(relational.detach()))
+                bar.update(step + 1 - bar.n)
+
             with progress_bar(self.steps, "casting", "step") as bar:
-                for _ in range(self.steps):
-                    rows = torch.randperm(len(h), generator=generator)[: self.batch_size]
-                    batch = h[rows]
-                    change = unit.change(batch / size, u[rows] / source_size)
-                    output = ((batch - unit.mean) / spread + change) @ (weights["mixing"] @ unit.head).T
-                    relational = relational_loss(output, teacher[rows])
-                    optimiser.zero_grad()
-                    self._total(relational, output, rows).backward()
-                    torch.nn.utils.clip_grad_norm_(weights.values(), _CLIP)
-                    optimiser.step()
-                    schedule.step()
-                    losses.append(float(relational.detach()))
-                    bar.update()
+                resumable_loop(learn, range(self.steps), [*weights.values(), optimiser, schedule, generator, losses])
         done = Adapter.stored({name: tensor.detach() for name, tensor in unit.tensors().items()})
         value = None if done.value is None else done.value / source_size
         return replace(

@@ -17,15 +17,18 @@ from interp.analyzers.alignment.reading.items import Items, read_rows
 from interp.analyzers.alignment.reading.matrices import is_matrices, items_of, read_matrices
 from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
+from interp.analyzers.resuming import depends_on, resumable
 from interp.analyzers.several import Names, listed
 from interp.engine import FastProducts, Model, Pool, Site, load, widened
 from interp.errors import InterpError, suggest
 from interp.inputs import USUAL_NAMES, Row
+from interp.progress import progress_bar
 from interp.store import Store, is_store
 from interp.store.artifacts import is_artifact
 
 Layers = StrictBool | StrictInt | tuple[StrictInt, ...] | Names
 """All or none, or some: numbers mean `resid_post`, and names are sites."""
+_ITEMS_IN_A_STEP = 512
 _BY_POSITION: dict[Any, str] = {0: "first", -1: "last"}
 
 
@@ -128,12 +131,26 @@ def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features
     pool: Any = model.pooling if asked == "model" else asked
 
     def run(reader: Model, sites: list[str]) -> dict[str, Tensor]:
-        with FastProducts():
-            acts = reader.capture(inputs, sites, pool=pool, to="cpu")
-        return {name: acts[name].flatten(1) for name in sites}
+        def pooled(start: int) -> dict[str, Tensor]:
+            with FastProducts():
+                acts = reader.capture(given[start : start + _ITEMS_IN_A_STEP], sites, pool=pool, to="cpu")
+            return {name: acts[name].flatten(1) for name in sites}
+
+        given: Any = reader.tokenize(inputs) if reader.modality == "text" else inputs
+        found: dict[str, Tensor] = {}
+        starts = range(0, len(given), _ITEMS_IN_A_STEP)
+        with progress_bar(len(given) if starts[1:] else 1, "features", " items") as bar:
+            for start, step in zip(starts, resumable(pooled, starts), strict=True):
+                for name, part in step.items():
+                    found[name] = found[name] if start else part.new_empty(len(given), part.shape[1])
+                    found[name][start : start + len(part)] = part
+                bar.update(len(part))
+        return found
 
     captured = cache(lambda: run(model, layers))
     items = Items.of(rows, model.modality)
+    depends_on(model)
+    depends_on(items.hashes)
     return Features(
         model.name, items, site, layers, pool, lambda s: captured()[s], model, lambda other: run(other, [site])[site]
     )

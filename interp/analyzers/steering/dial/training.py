@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.steering.dial.pairs import Pair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
@@ -53,16 +54,19 @@ def train(
     }
     adapter = replace(start, **weights)  # type: ignore[arg-type]
     optimiser = torch.optim.Adam(weights.values(), rate)
+
+    def learn(step: int) -> None:
+        optimiser.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / len(lessons))
+        optimiser.zero_grad()
+        loss = objective(model, adapter, lessons[step], temperature, kl_weight)
+        if not loss.isfinite():
+            raise InterpError(f"Training diverged at step {step}. Lower the rate, or load the model in float32.")
+        loss.backward()
+        optimiser.step()
+        bar.update(step + 1 - bar.n)
+
     with progress_bar(len(lessons), f"train {start.formula}", "step") as bar, torch.enable_grad(), FastProducts():
-        for step, lesson in enumerate(lessons):
-            optimiser.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / len(lessons))
-            optimiser.zero_grad()
-            loss = objective(model, adapter, lesson, temperature, kl_weight)
-            if not loss.isfinite():
-                raise InterpError(f"Training diverged at step {step}. Lower the rate, or load the model in float32.")
-            loss.backward()
-            optimiser.step()
-            bar.update()
+        resumable_loop(learn, range(len(lessons)), [*weights.values(), optimiser])
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
 
 

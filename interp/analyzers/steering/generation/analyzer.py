@@ -10,6 +10,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from interp.analyzers.adjustable import Adjustable
 from interp.analyzers.artifact import Artifact
+from interp.analyzers.batches import generation_batches
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDIAL
@@ -19,6 +21,7 @@ from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Edit, Model, Prompt, Tokenized
 from interp.errors import InterpError
+from interp.progress import progress_bar
 
 
 @checked
@@ -47,13 +50,27 @@ class Generate:
         for one in opened:
             check_generates(one, getattr(one, "name", type(one).__name__))
         steers, probes = [one for one in opened if _steers(one)], [one for one in opened if not _steers(one)]
+        # A bare edit may have a row for each prompt, so then they all go in one call.
+        bare = any(isinstance(one, Edit) for one in steers)
+        batches = [list(range(len(tokenized)))] if bare else generation_batches(model, tokenized)
         # Another model's artifact is refused here, before any text is generated.
-        plans = [(labels, self._edits(model, own)) for labels, own in self._plans(steers, len(tokenized))]
-        runs = [
-            run
-            for labels, edits in [([UNSTEERED], []), *(plans if steers else [])]
-            for run in self._runs(model, tokenized, labels, edits, probes)
-        ]
+        plans = {
+            size: [(labels, self._edits(model, own)) for labels, own in self._plans(steers, size)]
+            for size in set(map(len, batches))
+        }
+
+        def generated(rows: list[int], labels: list[str], edits: list[Edit]) -> list[dict[str, Any]]:
+            found = self._runs(model, [tokenized[row] for row in rows], labels, edits, probes)
+            return [run | {"prompt": rows[run["prompt"]]} for run in found]
+
+        by_prompt: list[list[dict[str, Any]]] = [[] for _ in tokenized]
+        with progress_bar(len(tokenized) if batches[1:] else 1, "generate", "prompt") as bar:
+            for rows in batches:
+                for labels, edits in [([UNSTEERED], []), *(plans[len(rows)] if steers else [])]:
+                    for run in resumable_call(generated, rows, labels, edits):
+                        by_prompt[run["prompt"]].append(run)
+                bar.update(len(rows))
+        runs = [run for alike in zip(*by_prompt, strict=True) for run in alike]
         return GenerationResult.of(replace(self, using=opened), model, tokenized, runs=runs)
 
     def _plans(self, steers: list[Any], prompts: int) -> list[tuple[list[str], list[Any]]]:

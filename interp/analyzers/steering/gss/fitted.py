@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
 from interp.analyzers.adjustable import Levels
 from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
@@ -42,6 +46,16 @@ class FittedGSS(Steering):
 
     def findings(self) -> list[Block]:
         return gss_report(self)
+
+    def _test_states(self, steer: Steer) -> Float[Tensor, "position d"]:
+        """Each probe reads twice its threshold or half of it. Then all stay above it for long enough to open a gate
+        that needs a run."""
+        random, probes = super()._test_states(steer), self.tensors["probes"].float()
+        states = random[torch.arange(len(random) + self.settings["run_length"] + 1) % len(random)]
+        above = states[:, : probes.shape[1]] > 0
+        above[len(random) :] = True
+        readings = torch.where(above, 2.0, 0.5) * self.tensors["thresholds"].float() * states[:, -1:].sign()
+        return states + (readings - states @ probes) @ torch.linalg.pinv(probes)
 
 
 def gate_steps(model: Model, steer: Steer, prompts: Sequence[Tokenized]) -> list[list[float]]:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.analyzers.resuming import depends_on
 from interp.analyzers.steering.passages import Passage, require_language_model
 from interp.analyzers.steering.scoring import score_plainly
 from interp.engine import Fingerprint, Model, load
@@ -26,6 +27,7 @@ class Reference:
         elif isinstance(given, nn.Module):
             given = load(given)
         if isinstance(given, Model):
+            depends_on(given)
             vocabularies = {Fingerprint.of(one).tokenizer for one in (model, require_language_model(given))} - {None}
             if len(vocabularies) > 1:
                 raise InterpError(

@@ -1,0 +1,109 @@
+"""Which saved work belongs to a command, and what the user is told about it."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import typer
+
+from interp.cli.output import say
+from interp.cli.paths import Paths, check_apart, contents, labelled, setting_paths
+from interp.cli.signals import uninterrupted
+from interp.errors import InterpError
+
+if TYPE_CHECKING:
+    from interp.engine import Model
+    from interp.store.saved_work import SavedWork
+
+_NO_EFFECT = ("json", "html", "csv", "figure", "out", "keep_texts", "analyzers", "settings")
+"""Options that do not bear on an analyzer's result, or whose share is in its `Job`."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One analyzer of a command."""
+
+    name: str
+    analyzer: Any
+    settings: Mapping[str, str]
+    """Each `--set` that may bear on it, as typed."""
+    folders: list[str] = field(default_factory=list)
+    """The artifacts that it uses."""
+
+    @property
+    def inputs(self) -> Paths:
+        """Without the checkpoints that it writes, and resumes from, by itself."""
+        written = {path for _, path in self.checkpoints}
+        named = [*setting_paths(self.settings), *labelled(f"a setting of {self.name}", self.analyzer, words=False)]
+        return [(option, path) for option, path in (*labelled("--with", self.folders), *named) if path not in written]
+
+    @property
+    def checkpoints(self) -> Paths:
+        keys = getattr(self.analyzer, "written_settings", ())
+        return [named for key in keys for named in labelled(f"--set {key}", getattr(self.analyzer, key))]
+
+
+class Command:
+    """Inside `with command:`, the steps of `with command.running(job, model):` are kept until the outer block ends
+    well. `inputs` are the files that all jobs read. Making one refuses outputs that would replace what is read."""
+
+    def __init__(self, context: typer.Context, jobs: Sequence[Job], inputs: Paths, outputs: Paths) -> None:
+        check_apart(outputs, [*inputs, *(named for job in jobs for named in job.inputs)])
+        files = [(option, path) for option, path in outputs if option != "--out"]
+        check_apart(files, [named for job in jobs for named in job.checkpoints])
+        self._options = {key: value for key, value in context.params.items() if key not in _NO_EFFECT}
+        self._verb, self._started = context.command.name, context.meta["started"]
+        self._inputs, self._outputs = inputs, {path.expanduser().resolve() for _, path in outputs}
+        self._known: dict[str, Any] = {}
+        self._works: list[SavedWork] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with uninterrupted():
+            for work in self._works:
+                if error is None:
+                    work.remove()
+                elif work.on_disk or not isinstance(error, InterpError):  # a prompt refusal leaves nothing behind
+                    work.flush()
+            ending = "Interrupted. " if isinstance(error, KeyboardInterrupt | SystemExit) else ""
+            if kept := [work for work in self._works if work.on_disk]:
+                place = kept[0].folder if len(kept) == 1 else kept[0].folder.parent
+                say(f"{ending}The work so far is kept in {place}. Run the same command again to resume.")
+            elif ending:
+                say("Interrupted before any step of the work was saved.")
+
+    @contextmanager
+    def running(self, job: Job, model: "Model | None", prompts: Any = None) -> Iterator[None]:
+        from interp.analyzers.resuming import identity_of, resuming
+        from interp.store import to_plain
+        from interp.store.saved_work import SavedWork
+        from interp.version import versions
+
+        if not self._known:
+            self._known = {
+                "the version of interp, torch or transformers": versions(),
+                **{str(path): contents(path, self._outputs) for _, path in self._inputs},
+                "the model": None if model is None else identity_of(model),
+                "the list of prompts": to_plain(prompts, brief=True),
+            }
+        own = {str(path): contents(path, self._outputs) for _, path in job.inputs}
+        paths = [str(path) for option, path in self._inputs if option.startswith("--")]
+        command = [self._verb, to_plain(self._options), job.name, dict(job.settings), job.folders, paths]
+        kind = type(job.analyzer)
+        inputs = self._known | own | {"the analyzer": [kind.__module__, to_plain(job.analyzer, brief=True)]}
+        self._works.append(work := SavedWork(command, inputs, kind.__module__.partition(".")[0], self._started))
+        if work.outdated:
+            say(f"Starting {job.name} afresh: {work.outdated} has changed since its unfinished run.")
+        elif work.on_disk:
+            say(f"Resuming {job.name} from the work kept in {work.folder}. To start afresh, delete that folder.")
+        with resuming(work):
+            yield
+
+
+def note_start(context: typer.Context) -> None:
+    """Before a plug-in is imported: code that is edited after this may not be the code that runs."""
+    context.meta["started"] = time.time_ns()
