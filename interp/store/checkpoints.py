@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from interp.engine import Fingerprint, Model
 from interp.errors import InterpError
 from interp.store.files import check_writable, write_whole
 
@@ -22,15 +23,22 @@ _SECONDS_BETWEEN_SAVES = 10.0
 class Checkpoint:
     """`with Checkpoint(path, run, shape) as saved:` fill in `saved.table`, which is NaN where work remains.
 
-    `run` describes the work, part by part; a file made for other work is refused and left alone.
-    Without a path, nothing is kept.
+    `run` describes the work, part by part; a file made for other work, or with another `model`, is refused and left
+    alone. Without a path, nothing is kept.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None, run: dict[str, Any], shape: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        run: dict[str, Any],
+        shape: tuple[int, ...],
+        model: Model | None = None,
+    ) -> None:
         self._path = None if path is None else check_writable(path)
         self._run = {
             key: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for key, part in run.items()
         }
+        self._fingerprint = None if path is None or model is None else Fingerprint.of(model)
         self._saved_at = time.monotonic()
         self.table: NDArray[np.float64] = np.full(shape, np.nan)
         if self._path is not None and self._path.exists():
@@ -58,6 +66,7 @@ class Checkpoint:
         remaining = int(np.isnan(self.table).sum())
         if self._path is not None and remaining < self._remaining:
             metadata = {"kind": _KIND, "format": str(CHECKPOINT_FORMAT), **self._run}
+            metadata |= {"fingerprint": json.dumps(self._fingerprint.to_dict())} if self._fingerprint else {}
             write_whole(self._path, save({"table": self.table}, metadata))
         self._remaining, self._saved_at = remaining, time.monotonic()
 
@@ -74,4 +83,7 @@ class Checkpoint:
         differing = [key for key, digest in self._run.items() if recorded.get(key) != digest]
         if differing or table.shape != self.table.shape:
             raise self.refusal(f"it differs in its {' and '.join(differing) or 'size'}")
+        then = Fingerprint.from_dict(json.loads(recorded["fingerprint"])) if "fingerprint" in recorded else None
+        if then and self._fingerprint and (difference := then.difference(self._fingerprint)):
+            raise self.refusal(f"the model or the metric has changed ({difference})")
         self.table = table.copy()

@@ -307,3 +307,11 @@ def test_an_artifact_that_cannot_be_saved_is_kept_elsewhere(run, monkeypatch):
     code, _, err = run(f"{PROBE} --out probe --html probe.html --json fit.json")
     assert (code, kept_in(err).metrics) == (2, json.loads(Path("fit.json").read_text())["metrics"])
     assert Path("probe.html").exists()
+
+
+def test_the_page_of_a_fit_shows_examples_and_its_folder_holds_them_only_if_asked(run):
+    assert run(f"{PROBE} --out bare --html page.html")[0] == run(f"{PROBE} --out full --keep-texts")[0] == 0
+    assert "Test examples" in Path("page.html").read_text(encoding="utf-8")
+    assert "Test examples" in interp.open("full").to_html()
+    assert "--keep-texts" in interp.open("bare").to_html()
+    assert not any(b" Ann" in content for content in everything_in("bare").values())

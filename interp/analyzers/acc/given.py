@@ -10,6 +10,7 @@ from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import CircuitsResult
 from interp.analyzers.guards import refuse_other_model
 from interp.analyzers.result import Result
+from interp.analyzers.resuming import resumable
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError
 from interp.store import read_results
@@ -18,7 +19,7 @@ from interp.store import read_results
 def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list[dict[str, Any]]:
     """One for each prompt. `given` is what `given_circuits` takes, an `ACC` to trace with, or None for the default."""
     if given is None or isinstance(given, ACC):
-        return (given or ACC()).run(model, [prompt.prompt for prompt in prompts])["circuits"]
+        return (given or ACC()).run(model, [prompt.prompt for prompt in prompts], resumable)["circuits"]
     by_tokens: dict[tuple[int, ...], list[dict[str, Any]]] = {}
     for circuit in given_circuits(model, given):
         by_tokens.setdefault(tuple(circuit["token_ids"]), []).append(circuit)

@@ -61,11 +61,13 @@ def fit_summary_queries(
     """
     DashAttention(chunk_size=chunk_size)  # checks it
     chosen = sorted(layer_numbers(model, layers))
-    usable = [prompt for prompt in model.tokenize(prompts) if len(prompt) > 2 * chunk_size]
+    distinct = {tuple(prompt.ids): prompt for prompt in model.tokenize(prompts)}  # a copy could land in both parts
+    usable = [prompt for prompt in distinct.values() if len(prompt) > 2 * chunk_size]
     if len(usable) < 2:
         raise InterpError(
             f"Fitting needs two prompts of more than {2 * chunk_size} tokens, one of them to hold out, and has "
-            f"{len(usable)}: in a shorter one no token has a choice of chunks. Give longer ones or lower chunk_size."
+            f"{len(usable)} different ones: in a shorter one no token has a choice of chunks. Give longer ones or "
+            "lower chunk_size."
         )
     generator = torch.Generator().manual_seed(seed)
     collectors = [_Collector(f"z.{layer}", chunk_size, generator) for layer in chosen]

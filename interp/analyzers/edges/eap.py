@@ -15,10 +15,11 @@ from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
 from interp.analyzers.edges.singles import exact_changes
 from interp.analyzers.edges.trials import Trials, finite
 from interp.analyzers.metrics import Metric, gap_is_negligible
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
-from interp.progress import progress_bar
+from interp.progress import advancing, progress_bar
 from interp.stats import estimate_mean
 
 _LISTED = 20
@@ -101,11 +102,18 @@ class EAP:
         count, exists = len(trials.prompts), trials.graph.exists
         dtype = np.float64 if trials.model.dtype == torch.float64 else np.float32
         estimates, full, empty = np.empty((count, len(trials.graph)), dtype), 0.0, 0.0
+
+        def estimated(rows: list[int]) -> tuple[NDArray[Any], float, float]:
+            chunk = trials.chunk(rows, SENDER_SITES)
+            scores = finite(
+                edge_scores(trials, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient"
+            )
+            return scores, chunk.full.sum(), trials.score(chunk, trials.keeping_edges(torch.zeros_like(exists))).sum()
+
         with progress_bar(count * self.steps, "eap", "run") as bar:
             # The graph of a backward pass outweighs an ablated pass, and each step keeps its gradients.
-            for chunk in trials.chunks(SENDER_SITES, weight=1.5 + self.steps / 10):
-                scores = edge_scores(trials, chunk, self.steps, bar.update)
-                estimates[chunk.rows] = finite(scores.cpu()[:, exists], "The metric's gradient")
-                full += chunk.full.sum() / count
-                empty += trials.score(chunk, trials.keeping_edges(torch.zeros_like(exists))).sum() / count
+            for rows in trials.batches(weight=1.5 + self.steps / 10):
+                with advancing(bar, len(rows) * self.steps):
+                    estimates[rows], with_all, with_none = resumable_call(estimated, rows)
+                full, empty = full + with_all / count, empty + with_none / count
         return estimates, full, empty

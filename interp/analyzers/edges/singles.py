@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from interp.analyzers.edges.graph import ARROW
 from interp.analyzers.edges.replacements import SENDER_SITES
 from interp.analyzers.edges.trials import Chunk, Trials, finite
+from interp.analyzers.resuming import resumable_call
 from interp.engine import Patch, Replay, Site, Variant
 from interp.progress import progress_bar
 
@@ -20,15 +21,19 @@ def exact_changes(trials: Trials, edges: Sequence[str]) -> NDArray[np.float64]:
     model, changes = trials.model, np.empty((len(edges), len(trials.prompts)))
     sites = [Site(kind, layer) for layer in range(model.n_layers) for kind in _RECEIVING]
     sites.append(Site("resid_post", model.n_layers - 1))
+
+    def changed(rows: list[int]) -> NDArray[np.float64]:
+        chunk = trials.chunk(rows, [*SENDER_SITES, "resid_pre.*", *sites])
+        replay = Replay(model, chunk.prompts, sites)
+        score = chunk.scorer.of_logits if replay.why_plain else chunk.scorer.of_residual
+        clean = score(next(replay.outputs([Variant()])))
+        variants = (Variant([_patch(trials, chunk, edge)]) for edge in edges)
+        return np.stack([finite(score(output) - clean, "The metric") for output in replay.outputs(variants)])
+
     with progress_bar(changes.size, "verify", "run") as bar, torch.no_grad():
-        for chunk in trials.chunks([*SENDER_SITES, "resid_pre.*", *sites]) if edges else ():
-            replay = Replay(model, chunk.prompts, sites)
-            score = chunk.scorer.of_logits if replay.why_plain else chunk.scorer.of_residual
-            clean = score(next(replay.outputs([Variant()])))
-            variants = (Variant([_patch(trials, chunk, edge)]) for edge in edges)
-            for index, output in enumerate(replay.outputs(variants)):
-                changes[index, chunk.rows] = finite(score(output) - clean, "The metric")
-                bar.update(len(chunk.rows))
+        for rows in trials.batches() if edges else ():
+            changes[:, rows] = resumable_call(changed, rows)
+            bar.update(len(edges) * len(rows))
     return changes
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import median
 from typing import Any
 
@@ -20,10 +20,11 @@ from interp.analyzers.guards import refuse_edits
 from interp.analyzers.means import donor_of, without_lone
 from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.pairs import Pairs, make_pairs
+from interp.analyzers.resuming import resumable, resumable_call
 from interp.analyzers.templates import template_sizes
 from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized, widened
 from interp.errors import InterpError
-from interp.progress import progress_bar
+from interp.progress import advancing, progress_bar
 
 Ablation = Callable[[Donors], list[Edit]]
 LAST = "resid_post.-1"
@@ -121,12 +122,19 @@ class Trials:
     def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
         full, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
+
+        def measured(rows: list[int]) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
+            chunk, scores = self.chunk(rows), []
+            for score in resumable(partial(self.score, chunk), ablations):
+                scores.append(score)
+                bar.update(len(rows))
+            return chunk.full, scores
+
         with progress_bar(values.size, label, "run") as bar:
-            for chunk in self.chunks():
-                full[chunk.rows] = chunk.full
-                for index, ablation in enumerate(ablations):
-                    values[index, chunk.rows] = self.score(chunk, ablation)
-                    bar.update(len(chunk.rows))
+            for rows in self.batches():
+                with advancing(bar, len(rows) * len(ablations)):
+                    full[rows], scores = resumable_call(measured, rows)
+                values[:, rows] = np.reshape(scores, (len(ablations), len(rows)))
         return full, values
 
     def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
@@ -134,17 +142,20 @@ class Trials:
             last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
             return finite(chunk.scorer.of_residual(last), "The metric")
 
-    def chunks(self, sites: Sequence[str | Site] = (), weight: float = 1.0) -> Iterator[Chunk]:
-        """Prompts of similar length, with these sites of their clean run. `weight` is the memory that a token
-        will need, relative to an ablated pass."""
+    def batches(self, weight: float = 1.0) -> Iterator[list[int]]:
+        """Rows of similar length that fit in memory together. `weight` is the memory that a token will need, relative
+        to an ablated pass."""
         per_token = len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
         waiting = sorted(range(len(self.prompts)), key=lambda row: -len(self.prompts[row]))
         while waiting:
             count = max(1, int(_BYTES_OF_DIFFERENCES / per_token / len(self.prompts[waiting[0]])))
             rows, waiting = waiting[:count], waiting[count:]
-            with FastProducts(), torch.no_grad():
-                chunk = self._chunk(rows, sites)
-            yield chunk
+            yield rows
+
+    def chunk(self, rows: list[int], sites: Sequence[str | Site] = ()) -> Chunk:
+        """These prompts, with these sites of their clean run."""
+        with FastProducts(), torch.no_grad():
+            return self._chunk(rows, sites)
 
     def _chunk(self, rows: list[int], sites: Sequence[str | Site]) -> Chunk:
         pairs = [self.pairs.kept[row] for row in rows]

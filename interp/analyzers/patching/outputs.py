@@ -14,6 +14,7 @@ from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, check_roles, find_senders
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
+from interp.analyzers.resuming import resumable, resumable_loop
 from interp.analyzers.templates import template_sizes
 from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
 from interp.errors import InterpError, suggest
@@ -33,16 +34,23 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
     means = _means(model, grid, [given for side in mean_over for given in sides[side]])
     scores = {side: np.empty(len(prompts)) for side in sides}
     patched = np.empty((len(prompts), len(grid.cells)))
+
+    def patch_batch(rows: slice) -> None:
+        score = _Score(model, settings.metric, prompts[rows], sides["clean"][rows])
+        for side, inputs in sides.items():
+            scores[side][rows] = score(inputs[rows])
+        donor = _donor(model, grid, sides[donating][rows]) if settings.replacement == "corrupt" else means
+
+        def patched_score(cell: Cell) -> Any:
+            with model.edit(_patch(grid, cell, donor)):
+                return score(sides[receiving][rows])
+
+        for index, found in enumerate(resumable(patched_score, grid.cells)):
+            patched[rows, index] = found
+            bar.update(rows.start * len(grid.cells) + (index + 1) * len(found) - bar.n)
+
     with progress_bar(patched.size, "activation-patching", " patches") as bar, torch.no_grad():
-        for rows in _batches(model, grid, sides["clean"]):
-            score = _Score(model, settings.metric, prompts[rows], sides["clean"][rows])
-            for side, inputs in sides.items():
-                scores[side][rows] = score(inputs[rows])
-            donor = _donor(model, grid, sides[donating][rows]) if settings.replacement == "corrupt" else means
-            for index, cell in enumerate(grid.cells):
-                with model.edit(_patch(grid, cell, donor)):
-                    patched[rows, index] = score(sides[receiving][rows])
-                bar.update(len(prompts[rows]))
+        resumable_loop(patch_batch, list(_batches(model, grid, sides["clean"])), [scores, patched])
 
     by_axis = patched.reshape(len(prompts), *map(len, grid.labels.values()))
     findings, cautions = summarise_effects(settings, scores["clean"], scores.get("corrupt"), by_axis)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from interp.analyzers.patching.rows import Rows
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
 from interp.analyzers.registry import name_of
+from interp.analyzers.resuming import resumable, resumable_loop
 from interp.analyzers.settings import defaults
 from interp.analyzers.spreading import Spread, spread_width
 from interp.analyzers.templates import lone_prompts, template_sizes
@@ -67,9 +67,10 @@ class Sweep:
         self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str], spread: Spread = map
     ) -> PatchingResult:
         settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
-        saved = Checkpoint(settings.checkpoint, self._identity(), (len(_BASELINES) + len(cells), len(kept)))
+        shape = len(_BASELINES) + len(cells), len(kept)
+        saved = Checkpoint(settings.checkpoint, self._identity(), shape, self._model)
         means = self._means() if self._mean_over else None
-        here, label = spread is map, name_of(settings)
+        here, label = spread in (map, resumable), name_of(settings)
         with saved, progress_bar(_undone(saved.table), label, " patches") as bar, torch.no_grad():
 
             def advance(count: int) -> None:
@@ -139,13 +140,20 @@ class Sweep:
                 raise saved.refusal(f"its {side} scores differ, so the model or the metric has changed")
             row[:] = np.where(np.isnan(row), scores, row)
 
-        waiting = [(i, cell) for i, cell in enumerate(self.grid.cells, len(_BASELINES)) if np.isnan(table[i]).any()]
-        patches = self._patches(rows, [cell for _, cell in waiting], donated, means, skip_prefix=shared)
-        for (index, _), output in zip(waiting, replay.outputs(variants(replay, patches)), strict=True):
-            count = int(np.isnan(table[index]).sum())
-            table[index] = rows.score(output, shared).numpy()
-            if advance is not None:
-                advance(count)
+        def patch(numbered: list[tuple[int, Cell]]) -> None:
+            if not (waiting := [(index, cell) for index, cell in numbered if np.isnan(table[index]).any()]):
+                return
+            patches = patches_of([cell for _, cell in waiting])
+            for (index, _), output in zip(waiting, replay.outputs(variants(replay, patches)), strict=True):
+                count = int(np.isnan(table[index]).sum())
+                table[index] = rows.score(output, shared).numpy()
+                if advance is not None:
+                    advance(count)
+
+        # A step is a whole site, so that a resumed run packs the same patches together, and rounds alike.
+        by_site = groupby(enumerate(self.grid.cells, len(_BASELINES)), lambda numbered: numbered[1].site)
+        patches_of = self._patcher(rows, donated, means, skip_prefix=shared)
+        resumable_loop(patch, [list(numbered) for _, numbered in by_site], [table])
         return replay.why_plain
 
     def _run_other(self, prompts: list[Tokenized], shared: bool) -> tuple[Tensor, Activations | None]:
@@ -160,16 +168,19 @@ class Sweep:
             [acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]
         ), acts if sites else None
 
-    def _patches(
-        self, rows: Rows, cells: list[Cell], donated: Activations | None, means: Means | None, skip_prefix: bool
-    ) -> Iterator[Patch]:
+    def _patcher(
+        self, rows: Rows, donated: Activations | None, means: Means | None, skip_prefix: bool
+    ) -> Callable[[list[Cell]], Iterator[Patch]]:
+        """A function from some cells of one site to their patches."""
         receiving, paired = rows.prompts(self._receiving), self._settings.replacement == "corrupt"
         donors = rows.prompts("clean" if self._receiving == "corrupt" else "corrupt") if paired else receiving
         placements = [locate_place(receiving, donors, place) for place in self.grid.places]
         if paired and skip_prefix:
             placements = [placement.after([pair.shared_prefix for pair in rows.owners]) for placement in placements]
         blank = self._model.capture(receiving[0].ids[:2], self.grid.sites) if donated is means is None else None
-        for site, own in groupby(cells, attrgetter("site")):
+
+        def patches(cells: list[Cell]) -> Iterator[Patch]:
+            site = cells[0].site
             if donated is not None:
                 held = donated[site]
             elif means is not None:
@@ -177,9 +188,11 @@ class Sweep:
             else:
                 assert blank is not None
                 held = torch.zeros_like(blank[site][0, 0]).expand(*placements[0].where.shape, *blank[site].shape[2:])
-            for cell in own:
+            for cell in cells:
                 placement = placements[cell.place]
                 yield Patch(cell.sender, placement.of_donor(cell.own(held)), placement.where)
+
+        return patches
 
     def _chunks(self, most: int | None = None) -> list[slice]:
         kept, settings = self._pairs.kept, self._settings

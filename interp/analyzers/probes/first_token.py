@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from interp.analyzers.batches import generate_in_steps
 from interp.analyzers.data import Data
 from interp.analyzers.probes.controls import Floats, Labels, Trial
 from interp.analyzers.probes.examples import Example, column, visible
@@ -57,8 +58,8 @@ class FittedFirstToken(FittedOnForm):
         self._refuse_other_form(self.settings, tokenized)
         examples = [reader.given(prompt, index) for index, prompt in enumerate(tokenized)]
         if bare := [example for example in examples if not has_reply(example.spans)]:
-            out = model.generate([example.tokenized() for example in bare], max_new_tokens=_BEFORE_THINKING)
-            for example, ids in zip(bare, out.token_ids, strict=True):
+            out = generate_in_steps(model, [example.tokenized() for example in bare], max_new_tokens=_BEFORE_THINKING)
+            for example, (ids, _) in zip(bare, out, strict=True):
                 examples[example.index] = reader.example([*example.ids, *ids], len(example.ids), "", example.index)
         firsts = [_thinking(example)[:1] for example in examples]
         states = States(model, [self["site"]], examples, firsts).reduced(lambda block: block[0, 0].double())

@@ -43,6 +43,7 @@ class FittedProbe(FittedOnForm):
     """A function is not saved, so give it again."""
 
     result_type: ClassVar[type[ProbeResult]] = ProbeResult
+    texts: ClassVar[tuple[str, ...]] = ("samples",)
 
     @staticmethod
     def named(readout: Readout) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.probes.rows import unpacked
+from interp.analyzers.resuming import resumable_call
 from interp.engine import FastProducts, Model, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -34,15 +35,19 @@ def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[floa
     """Of each of a prompt's `forced` tokens. Only the rows that predict them are unembedded."""
     found: dict[int, list[float]] = {}
     waiting = sorted(range(len(prompts)), key=lambda index: -prompts[index].forced)
+
+    def scored(marked: list[Tokenized]) -> list[list[float]]:
+        logprobs = []
+        for prompt, rows in zip(marked, model.capture(marked, "logits", at=["predicting"])["logits"], strict=True):
+            ids = torch.tensor(prompt.ids[len(prompt) - prompt.forced :], dtype=torch.long, device=rows.device)
+            logprobs.append(log_probabilities(rows[: len(ids)]).gather(1, ids[:, None])[:, 0].tolist())
+        return logprobs
+
     with progress_bar(len(prompts), "log-probabilities", "text") as bar, FastProducts():
         while waiting:
             count = max(_LOGITS_AT_ONCE // (max(prompts[waiting[0]].forced, 1) * (model.vocabulary.size or 1)), 1)
             chunk, waiting = waiting[:count], waiting[count:]
-            marked = [prompts[index].continued([]) for index in chunk]
-            logits = model.capture(marked, "logits", at=["predicting"])["logits"]
-            for index, prompt, rows in zip(chunk, marked, logits, strict=True):
-                ids = torch.tensor(prompt.ids[len(prompt) - prompt.forced :], dtype=torch.long, device=rows.device)
-                found[index] = log_probabilities(rows[: len(ids)]).gather(1, ids[:, None])[:, 0].tolist()
+            found.update(zip(chunk, resumable_call(scored, [prompts[i].continued([]) for i in chunk]), strict=True))
             bar.update(len(chunk))
     return [found[index] for index in range(len(prompts))]
 

@@ -26,6 +26,7 @@ from interp.analyzers.probes.states import States, choose_sites
 from interp.analyzers.probes.sweep import Family
 from interp.analyzers.probes.transfer_view import FittedTransfer
 from interp.analyzers.probes.view import ProbeResult
+from interp.analyzers.resuming import depends_on
 from interp.analyzers.settings import checked
 from interp.engine import Model, load
 from interp.errors import InterpError
@@ -66,6 +67,7 @@ class ProbeTransfer:
         target, data = needed(model, "as the target of the transfer"), Data.of(data)
         probe, bank = self._probes()
         origin = load(self.source or probe.model["name"], **({} if self.source else _as_fitted(probe)))
+        depends_on(origin)
         for one in (probe, *bank):
             one.check_use(origin)
         rows = [{**row.others, **row.values} for row in data.rows(COLUMNS)]

@@ -12,9 +12,11 @@ from interp.analyzers.guards import refuse_edits
 from interp.analyzers.pairs import Pair, make_pairs
 from interp.analyzers.registry import find_analyzer
 from interp.analyzers.result import Result
+from interp.analyzers.resuming import resumable, resumable_call
 from interp.analyzers.second_opinion import opinions
 from interp.analyzers.second_opinion.view import POOLED, SecondOpinionResult
 from interp.analyzers.settings import checked, configure
+from interp.analyzers.spreading import can_spread
 from interp.engine import Model, Prompt
 from interp.errors import InterpError, InterpWarning
 from interp.progress import progress_bar
@@ -120,7 +122,7 @@ class SecondOpinion:
     def _traced(self, name: str, model: Model, prompts: Sequence[Prompt], **settings: Any) -> Result:
         analyzer = configure(find_analyzer(name), name, {"seed": self.seed, **settings})
         with warnings.catch_warnings(action="ignore", category=InterpWarning):  # its cautions become ours
-            return analyzer.run(model, prompts)
+            return resumable_call(analyzer.run, model, prompts, *[resumable] * can_spread(analyzer))
 
 
 def _faithfulness(tests: Mapping[str, Result]) -> dict[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -10,11 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.metrics import log_probabilities
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Patch, Replay, Variant, widened
 from interp.errors import InterpError
-from interp.progress import progress_bar
+from interp.progress import advancing, progress_bar
 
 _CHUNK_BYTES, _KEPT_BYTES = 6e8, 2.5e9
 _UNEMBEDDED = 128
@@ -64,24 +66,34 @@ class Scorer:
     def score(self, steers: Sequence[Steer | None]) -> list[Scores]:
         found: list[list[Tensor]] = [[] for _ in steers]
         largest = [0.0] * len(steers)
+
+        def scored(number: int, *_: Any) -> list[tuple[list[Tensor], float]]:
+            """Its other arguments tell this step from any other."""
+            scores = []
+            for score in self._chunk(number).score(steers):
+                scores.append(score)
+                bar.update(len(score[0]))
+            return scores
+
         with progress_bar(self._count * len(steers), "score", "passage") as bar:
-            for chunk in self._chunks():
-                for index, (figures, most) in enumerate(chunk.score(steers)):
+            for number, group in enumerate(self._groups):
+                with advancing(bar, len(group) * len(steers)):
+                    scores = resumable_call(scored, number, group, list(steers))
+                for index, (figures, most) in enumerate(scores):
                     found[index] += figures
                     largest[index] = max(largest[index], most)
-                    bar.update(len(figures))
         return [_assembled(figures, most) for figures, most in zip(found, largest, strict=True)]
 
     def hidden(self, site: str) -> Float[Tensor, "token d"]:
         """The unsteered activations that predict the scored tokens."""
-        return torch.cat([chunk.hidden[site][chunk.predicting] for chunk in self._chunks()])
+        chunks = map(self._chunk, range(len(self._groups)))
+        return torch.cat([chunk.hidden[site][chunk.predicting] for chunk in chunks])
 
-    def _chunks(self) -> Iterator["_Chunk"]:
-        for index, group in enumerate(self._groups):
-            chunk = self._kept.get(index) or _Chunk(self._model, group, self._sites, self._kl)
-            if self._sites and (index + 1) * _CHUNK_BYTES <= _KEPT_BYTES:
-                self._kept[index] = chunk
-            yield chunk
+    def _chunk(self, number: int) -> "_Chunk":
+        chunk = self._kept.get(number) or _Chunk(self._model, self._groups[number], self._sites, self._kl)
+        if self._sites and (number + 1) * _CHUNK_BYTES <= _KEPT_BYTES:
+            self._kept[number] = chunk
+        return chunk
 
 
 def score_plainly(model: Model, passages: Sequence[Passage]) -> Scores:

@@ -15,10 +15,11 @@ from interp.analyzers.acc.edits.view import SignalEditsResult
 from interp.analyzers.acc.flows import incoming, main_firings
 from interp.analyzers.acc.given import chosen_edges, circuits_for
 from interp.analyzers.guards import refuse_edits
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt, Tokenized
 from interp.errors import InterpError
-from interp.progress import progress_bar
+from interp.progress import advancing, progress_bar
 from interp.stats import Estimate, class_codes, estimate_mean, estimate_ratio
 
 
@@ -57,17 +58,24 @@ class SignalEdits:
         tokenized = model.tokenize(prompts)
         circuits = circuits_for(model, tokenized, self.circuit)
         planned = [self._groups(circuit, len(circuits)) for circuit in circuits]
+
+        def tried(index: int) -> list[dict[str, Any]]:
+            prompt, circuit, groups, own = tokenized[index], circuits[index], planned[index], []
+            signals = signals_of(model, circuit, [edge for group in groups for edge in group])
+            for group in groups:
+                random = np.random.default_rng([self.seed, *group, *prompt.ids])
+                changed = [at_keys(signals[edge], self.keys) for edge in group]
+                found = resumable_call(self._measure, model, prompt, circuit["prediction"], changed, random)
+                node = circuit["edges"][group[0]]["downstream"]
+                own.append({"prompt": index, "node": node, "edges": group, **found})
+                bar.update()
+            return own
+
         trials = []
         with progress_bar(sum(map(len, planned)), self.name, self.unit) as bar:
-            for index, (prompt, circuit, groups) in enumerate(zip(tokenized, circuits, planned, strict=True)):
-                signals = signals_of(model, circuit, [edge for group in groups for edge in group])
-                for group in groups:
-                    random = np.random.default_rng([self.seed, *group, *prompt.ids])
-                    changed = [at_keys(signals[edge], self.keys) for edge in group]
-                    found = self._measure(model, prompt, circuit["prediction"], changed, random)
-                    node = circuit["edges"][group[0]]["downstream"]
-                    trials.append({"prompt": index, "node": node, "edges": group, **found})
-                    bar.update()
+            for index, groups in enumerate(planned):
+                with advancing(bar, len(groups)):
+                    trials += resumable_call(tried, index)
         return SignalEditsResult.of(
             self, model, tokenized, trials=trials, summary=self._summary(trials), circuits=circuits
         )

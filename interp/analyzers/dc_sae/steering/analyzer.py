@@ -16,6 +16,7 @@ from interp.analyzers.dc_sae.fitted import FittedDCSAE
 from interp.analyzers.dc_sae.steering.fitted import FittedDCSAESteering
 from interp.analyzers.dc_sae.steering.judge import Judge, Passage
 from interp.analyzers.dc_sae.steering.view import ARMS, steering_verdict
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.engine import Add, FastProducts, Model
 from interp.errors import InterpError
@@ -115,17 +116,22 @@ class DCSAESteering:
     ) -> tuple[dict[str, list[str]], dict[str, dict[str, Any]]]:
         """Every arm has the same random draws, so they differ only through the steer."""
         sampling: dict[str, Any] = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "seed")}
-        texts, scores = {}, {}
+
+        def generated(vector: torch.Tensor | None) -> tuple[list[str], list[list[int]]]:
+            shaped = [] if vector is None else [vector.unflatten(-1, sae.data["shape"])]
+            with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), FastProducts():
+                out = model.generate(prompts, **sampling)
+            return out.text, out.token_ids
+
+        texts: dict[str, list[str]] = {}
+        scores = {}
         with progress_bar(len(vectors), "generate", "steer") as bar:
             for arm, vector in vectors.items():
-                shaped = [] if vector is None else [vector.unflatten(-1, sae.data["shape"])]
-                with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), FastProducts():
-                    out = model.generate(prompts, **sampling)
-                texts[arm] = out.text
+                texts[arm], token_ids = resumable_call(generated, vector)
                 scores[arm] = {
-                    "performer": judge.performer(out.text, toward),
-                    "work": judge.work(out.text, works),
-                    "distinct": np.array([len(set(ids)) / max(len(ids), 1) for ids in out.token_ids]),
+                    "performer": judge.performer(texts[arm], toward),
+                    "work": judge.work(texts[arm], works),
+                    "distinct": np.array([len(set(ids)) / max(len(ids), 1) for ids in token_ids]),
                 }
                 bar.update()
         return texts, scores

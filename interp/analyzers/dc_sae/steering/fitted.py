@@ -1,6 +1,7 @@
 """The steer that was scored, as an edit."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from interp.analyzers.adjustable import Adjustable, Levels, added
 from interp.analyzers.dc_sae.steering.view import steering_report
@@ -14,6 +15,8 @@ class FittedDCSAESteering(Adjustable):
 
     strength: Levels | None = None
     """By default the one that was scored."""
+
+    texts: ClassVar[tuple[str, ...]] = ("samples",)
 
     def edits(self, model: Model) -> list[Add]:
         self.check(model)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
 from interp.report import Block, Fold, Note, Table, Verdict, number, with_interval
 from interp.stats import end_of
 
@@ -23,10 +23,11 @@ def steering_verdict(metrics: Mapping[str, Any]) -> Verdict:
 
 
 def steering_report(fitted: Artifact) -> list[Block]:
-    toward, samples = fitted.data["toward"], fitted.data["samples"]
+    toward, samples = fitted.data["toward"], fitted.data.get("samples", [])
+    count = f"{len(samples)} " if samples else ""
     introduction = (
         f"Toward {toward} at {fitted.data['site']}, along the features {', '.join(map(str, fitted.data['features']))}, "
-        f"with strength {fitted.settings['strength']:g}. Scored on continuations of {len(samples)} held-out passages."
+        f"with strength {fitted.settings['strength']:g}. Scored on continuations of {count}held-out passages."
     )
     arms = [
         [
@@ -64,5 +65,5 @@ def steering_report(fitted: Artifact) -> list[Block]:
         Note(introduction),
         Table(["", "performer", "work kept", "distinct tokens"], arms, caption=caption),
         Table(["against", "performer", "work kept", "share of prompts won"], against, "The features' lead"),
-        Fold("Continuations", texts),
+        Fold("Continuations", texts) if samples else Note(WITHOUT_TEXTS),
     ]

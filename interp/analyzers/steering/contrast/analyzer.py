@@ -107,7 +107,7 @@ class Contrast:
                 "sizes": {part: len(own) for part, own in pairs.parts.items()},
                 "left_out": pairs.left_out,
             },
-            tensors={"vectors": vectors, "means": means, "sample": fit.values[layer, :4].flatten(0, 1)},
+            tensors={"vectors": vectors, "means": means},
             modules=modules,
             levels=levels,
             answers_given=test.pairs[0].answers is not None,

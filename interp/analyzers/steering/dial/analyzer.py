@@ -84,7 +84,6 @@ class DIAL:
 
         evaluation = Evaluation(model, Preference(model, test, site), neutral["test"], [site])
         responses = sweeps(evaluation, adapters, self.temperature, self.seed)
-        sample = model.capture(as_fed(short[0].ids), site)[site][0].float()
         return FittedDIAL.of(
             replace(self, background=described(self.background, neutral)),
             model,
@@ -92,7 +91,7 @@ class DIAL:
             cautions=[*cautions, *dial_verdict(to_plain(responses)).cautions],
             metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses}
             | {"sizes": {"train": len(training), "test": len(test)}},
-            tensors={**tensors, "sample": sample},
+            tensors=tensors,
             modules=modules,
             pairs_used=min(len(training), self.steps * self.batch_size),
         )

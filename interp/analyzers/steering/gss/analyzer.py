@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.analyzers.several import Names, listed
 from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
@@ -112,7 +113,6 @@ class GSS(Windowing):
         test = Evaluation(model, Suppression(model, partition.tests, [site]), clean["test"], [site])
         outcomes = test.beside_controls(steer, _RANDOM, self.seed, subspaces[site].controls(steer, step, self.seed))
         generation, examples = self._generation(model, steer, partition)
-        sample = model.capture(as_fed(partition.calibration[0].ids), site)[site][0]
         return FittedGSS.of(
             replace(self, background=described(self.background, clean), reference=reference.given),
             model,
@@ -123,7 +123,6 @@ class GSS(Windowing):
                 "probes": steer.probes,
                 "steers": steer.steers,
                 "thresholds": steer.thresholds,
-                "sample": sample.float(),
             },
             modules={site: modules[site]},
             audit={**audit, "high": high, "margin": margin},
@@ -205,7 +204,7 @@ class GSS(Windowing):
     ) -> tuple[dict[str, Any], list[dict[str, str]]]:
         passages = evenly([passage for own in partition.tests.values() for passage in own], _GENERATED)
         steers = {"fitted": steer, "random_1": random_steers(steer, 1, self.seed)[0]}
-        figures = {name: free_generation(model, passages, one) for name, one in steers.items()}
+        figures = {name: resumable_call(free_generation, model, passages, one) for name, one in steers.items()}
         texts = {name: found.pop("texts") for name, found in figures.items()}
         decode = model.vocabulary.decode
         examples = [

@@ -25,6 +25,7 @@ class FittedGSS(Steering):
     """By default the one chosen on validation data."""
 
     result_type: ClassVar[type] = GateResult
+    texts: ClassVar[tuple[str, ...]] = (*Steering.texts, "firing", "examples")
 
     def unchecked_edit(self) -> GatedSteer:
         parts = {name: self.tensors[name] for name in ("probes", "steers", "thresholds")}

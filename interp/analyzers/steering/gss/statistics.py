@@ -1,6 +1,6 @@
 """The sums that the closed form needs, streamed in float64: one pass for all sites, and no activation kept."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.metrics import log_probabilities
+from interp.analyzers.resuming import resumable_call, resumable_loop
 from interp.analyzers.steering.gss.closed_form import Square
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.passages import Passage, as_fed
@@ -38,7 +39,8 @@ def memorised_moments(
     whole = [Passage(passage.ids, 2) for passage in passages]
     expected = reference.logprobs(whole)
     sums = _Sums(sites)
-    for first, batch in _batches(whole, _TOKENS_WITH_GRADIENTS, "gradients"):
+
+    def add(first: int, batch: Sequence[Passage]) -> None:
         acts = model.capture([as_fed(passage.ids[:-1]) for passage in batch], [*sites, "logits"], grad=True)
         with torch.enable_grad():
             targets = torch.tensor([passage.targets for passage in batch], device=acts["logits"].device)
@@ -47,6 +49,8 @@ def memorised_moments(
             gradients = torch.autograd.grad(-logprobs[high].sum(), [acts[site] for site in sites])
         for site, gradient in zip(sites, gradients, strict=True):
             sums.add(site, acts[site].detach().cpu()[:, 1:][high], gradient.cpu()[:, 1:][high])
+
+    _accumulate(add, whole, _TOKENS_WITH_GRADIENTS, "gradients", sums)
     if not sums.counts[sites[0]]:
         raise InterpError(
             f"No token of the memorised windows is more likely than under the reference ({reference.name}) by "
@@ -58,38 +62,56 @@ def memorised_moments(
 
 def background_moments(model: Model, passages: Sequence[Passage], sites: Sequence[str]) -> dict[str, Moments]:
     sums = _Sums(sites)
-    for found in activations(model, passages, sites):
-        for site, hidden in found.items():
+
+    def add(_: int, batch: Sequence[Passage]) -> None:
+        for site, hidden in _hidden(model, sites, batch).items():
             sums.add(site, hidden, hidden)
+
+    _accumulate(add, passages, _TOKENS, "background", sums)
     return sums.means()
 
 
 def activations(
     model: Model, passages: Sequence[Passage], sites: Sequence[str]
 ) -> Iterator[dict[str, Float[Tensor, "token d"]]]:
-    """Batch by batch, without position 0."""
-    for _, batch in _batches(passages, _TOKENS, "background"):
-        acts = model.capture([as_fed(passage.ids) for passage in batch], sites, to="cpu")
-        yield {site: acts[site][:, 1:].flatten(0, 1) for site in sites}
+    """Batch by batch."""
+    with progress_bar(len(passages), "background", "window") as bar:
+        for _, batch in _batches(passages, _TOKENS):
+            yield resumable_call(_hidden, model, sites, batch)
+            bar.update(len(batch))
+
+
+def _hidden(model: Model, sites: Sequence[str], batch: Sequence[Passage]) -> dict[str, Float[Tensor, "token d"]]:
+    """Without position 0."""
+    acts = model.capture([as_fed(passage.ids) for passage in batch], sites, to="cpu")
+    return {site: acts[site][:, 1:].flatten(0, 1) for site in sites}
 
 
 class _Sums:
     def __init__(self, sites: Sequence[str]) -> None:
         self.counts = dict.fromkeys(sites, 0)
-        self._first, self._second = ({site: torch.zeros((), dtype=torch.float64) for site in sites} for _ in range(2))
+        self.first, self.second = ({site: torch.zeros((), dtype=torch.float64) for site in sites} for _ in range(2))
 
     def add(self, site: str, hidden: Float[Tensor, "token d"], other: Float[Tensor, "token d"]) -> None:
         self.counts[site] += len(hidden)
-        self._first[site] = self._first[site] + hidden.double().sum(0)
-        self._second[site] = self._second[site] + hidden.double().T @ other.double()
+        self.first[site] = self.first[site] + hidden.double().sum(0)
+        self.second[site] = self.second[site] + hidden.double().T @ other.double()
 
     def means(self) -> dict[str, Moments]:
-        return {site: Moments(self._first[site] / n, self._second[site] / n) for site, n in self.counts.items()}
+        return {site: Moments(self.first[site] / n, self.second[site] / n) for site, n in self.counts.items()}
 
 
-def _batches(passages: Sequence[Passage], tokens: int, label: str) -> Iterator[tuple[int, Sequence[Passage]]]:
+def _batches(passages: Sequence[Passage], tokens: int) -> list[tuple[int, Sequence[Passage]]]:
     size = max(tokens // len(passages[0].ids), 1)
+    return [(first, passages[first : first + size]) for first in range(0, len(passages), size)]
+
+
+def _accumulate(
+    add: Callable[[int, Sequence[Passage]], None], passages: Sequence[Passage], tokens: int, label: str, sums: _Sums
+) -> None:
+    def step(numbered: tuple[int, Sequence[Passage]]) -> None:
+        add(*numbered)
+        bar.update(numbered[0] + len(numbered[1]) - bar.n)
+
     with progress_bar(len(passages), label, "window") as bar:
-        for first in range(0, len(passages), size):
-            yield first, (batch := passages[first : first + size])
-            bar.update(len(batch))
+        resumable_loop(step, _batches(passages, tokens), [sums.counts, sums.first, sums.second])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
 from interp.analyzers.result import Result
 from interp.analyzers.steering.evaluation import random_outcomes
 from interp.analyzers.steering.evaluation_view import cost_table, steer_name
@@ -58,8 +58,6 @@ class GateResult(Result):
 
 def gss_report(steer: Artifact) -> list[Block]:
     outcomes = steer["test"]
-    firing = [ShadedRow(row["tokens"], row["steps"], row["text"]) for row in steer["firing"]]
-    examples = [[example[key] for key in ("prompt", "unsteered", "steered")] for example in steer["examples"]]
     return [
         gss_verdict(outcomes),
         Note(_summary(steer)),
@@ -67,6 +65,14 @@ def gss_report(steer: Artifact) -> list[Block]:
         Note(_generation(steer["generation"], steer.settings["continuation"])),
         cost_table(outcomes, "Cost on held-out clean text"),
         *_search(steer["trials"], steer.settings["budget"]),
+        *(_examples(steer) if "examples" in steer else [Note(WITHOUT_TEXTS)]),
+    ]
+
+
+def _examples(steer: Artifact) -> list[Block]:
+    firing = [ShadedRow(row["tokens"], row["steps"], row["text"]) for row in steer["firing"]]
+    examples = [[example[key] for key in ("prompt", "unsteered", "steered")] for example in steer["examples"]]
+    return [
         ShadedTokens(firing, "Where the gate fired, on test windows", _SHADING),
         Fold("Greedy continuations", [Table(["prompt", "unsteered", "steered"], examples)]),
     ]
