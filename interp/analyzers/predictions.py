@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from interp.engine import Answers, Model, Tokenized
-from interp.report import Block, Fold, Note, Table, Tokens, number, percent, quoted
+from interp.report import Block, Fold, Note, Table, Tokens, join_tokens, number, percent, quoted
 
 _LISTED_PROMPTS = 24
 
@@ -77,5 +77,5 @@ def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence
 
 
 def _ending(prompt: Mapping[str, Any]) -> str:
-    text = "".join(prompt["tokens"])
+    text = join_tokens(prompt["tokens"])
     return text if len(text) <= 40 else f"…{text[-39:]}"

@@ -48,14 +48,11 @@ class Answers:
 def resolve_answers(vocabulary: Vocabulary, tokenized: Tokenized, sequences: bool) -> Answers:
     """`sequences` says whether the caller can score more than one token."""
     prompt = tokenized.prompt
-    text = vocabulary.decode(tokenized.ids) if tokenized.text is None else tokenized.text
 
     def options(role: str, given: Answer | None) -> list[list[int]]:
         found: list[list[int]] = []
         for option in [] if given is None else [given] if isinstance(given, str | int) else given:
-            if isinstance(option, str) and not prompt.verbatim and vocabulary.tokenizer is not None:
-                _check_spacing(role, option, text)
-            ids = [option] if isinstance(option, int) else _continuation(vocabulary, text, option)
+            ids = [option] if isinstance(option, int) else _continuation(vocabulary, tokenized, role, option)
             vocabulary.check_ids(ids)
             if len(ids) > 1 and not (sequences and prompt.score == "sequence"):
                 _check_first_token(role, option, vocabulary.tokens(ids), prompt.score, sequences)
@@ -77,29 +74,35 @@ def resolve_answers(vocabulary: Vocabulary, tokenized: Tokenized, sequences: boo
     return answers
 
 
-def _continuation(vocabulary: Vocabulary, text: str, answer: str) -> list[int]:
-    """The tokens of `answer` as they would follow `text`."""
-    # Where the two would merge into one token ("17" + "00"), the answer is read as after a line break.
-    for lead in (text[-200:], "\n", ""):
-        before, whole = vocabulary.encode(lead), vocabulary.encode(lead + answer)
-        if whole[: len(before)] == before and len(whole) > len(before):
-            return whole[len(before) :]
-    raise InterpError(f"The answer {answer!r} has no tokens in this model's vocabulary.")
-
-
-def _check_spacing(role: str, answer: str, text: str) -> None:
-    escape = "If it is meant as typed, give verbatim=True (--verbatim)."
-    if text.endswith(" ") and not answer[0].isdigit():
+def _continuation(vocabulary: Vocabulary, prompt: Tokenized, role: str, answer: str) -> list[int]:
+    """The tokens of `answer` in the joined text. A model seldom continues a prompt that stops inside a token."""
+    text = vocabulary.decode(prompt.ids) if prompt.text is None else prompt.text
+    ids, escape = vocabulary.following(prompt, answer), "If it is meant as typed, give verbatim=True (--verbatim)."
+    if prompt.prompt.verbatim:
+        ids = ids or vocabulary.encode_apart(answer)
+    elif text.endswith(" ") and (ids is None or answer.startswith(" ")):
         raise InterpError(
-            f"The prompt ends in a space (...{text[-20:]!r}), but a word's token includes the space before it. "
+            f"The prompt ends in a space (...{text[-20:]!r}), but the {role}'s token includes the space before it. "
             f"Remove it from the prompt, and write the {role} as {' ' + answer.lstrip(' ')!r}. {escape}"
         )
-    if _lacks_space(text, answer):
+    elif _lacks_space(text, answer) and not vocabulary.ends_in_special(prompt):
         raise InterpError(
             f"The {role} {answer!r} has no leading space, so it would be scored as the rest of a word "
             f"(...{text[-12:] + answer!r}), which is another token. Write {' ' + answer!r}; for a whole file, give "
             f"--add-spaces, or add_spaces=True to interp.prompts. {escape}"
         )
+    elif ids is None and (text[-1:] + answer[0]).isdigit():  # "17" + "00": models have seen numbers split every way
+        ids = vocabulary.encode_apart(answer)
+    elif ids is None:
+        joined, start = vocabulary.joined(prompt, answer)
+        raise InterpError(
+            f"Written together, the prompt's end and the {role} {answer!r} make the tokens "
+            f"{vocabulary.tokens(joined)[start:]}, so the model would not give it after this prompt. End the prompt "
+            f"before the first of these, and move the rest into the {role}. {escape}"
+        )
+    if not ids:
+        raise InterpError(f"The {role} {answer!r} has no tokens in this model's vocabulary.")
+    return ids
 
 
 def _lacks_space(text: str, answer: str) -> bool:

@@ -65,7 +65,7 @@ def summarise(
     answer, contrast = scores[: len(answers.answer)], scores[len(answers.answer) :]
     return Prediction(
         top.indices.tolist(),
-        model.vocabulary.tokens(top.indices.tolist()),
+        model.vocabulary.tokens(top.indices.tolist(), alone=True),
         top.values.exp().tolist(),
         float(answer.exp().sum()) if len(answer) else None,
         float(contrast.exp().sum()) if len(contrast) else None,
@@ -101,7 +101,7 @@ def spacing_doubts(model: "Model", prompt: Tokenized, logits: Float[Tensor, "voc
     if (prompt.text or "").endswith(" ") and prompt.prompt.answer is None and not prompt.prompt.verbatim:
         return [f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow."]
     for option in unspaced(prompt):
-        bare, spaced = model.vocabulary.encode(option), model.vocabulary.encode(f" {option}")
+        bare, spaced = map(model.vocabulary.encode_apart, (option, f" {option}"))
         if len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > _TEN_TIMES:
             return [
                 f"{option!r} was scored as typed, but after {prompt} the model finds {' ' + option!r}, with "

@@ -1,15 +1,18 @@
 """Prompts into token ids: BOS, chat templates, spans and the context limit."""
 
-import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
-
+from interp.engine.chat_templates import ChatTemplate
 from interp.engine.prompts import Prompt, as_prompts, checked_chat, is_opaque
-from interp.errors import InterpError, first_line
+from interp.engine.token_bytes import align_pieces, decode, token_bytes
+from interp.errors import InterpError
+from interp.token_labels import label_pieces
+
+_TAIL = 200
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,16 @@ class Vocabulary:
         own = getattr(self.tokenizer, "pad_token_id", None)
         return getattr(self.tokenizer, "eos_token_id", None) if own is None else own
 
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and those that go after it."""
         if self.tokenizer is None:
             return [], []
-        framed, bare = self._from_text(Prompt("a"), "a", "a", templated=False).ids, self.encode("a")
+        framed, bare = self._encode_prompt("a", templated=False), self.encode("a")
         start = next(start for start in range(len(framed), -1, -1) if framed[start : start + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
 
@@ -101,15 +108,63 @@ class Vocabulary:
         if self.tokenizer is None:
             return "".join(f"<{token}>" for token in ids)
         lead = list(after[-4:])
-        before, whole = (
-            self.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (lead, [*lead, *ids])
-        )
+        before, whole = (decode(self.tokenizer, part) for part in (lead, [*lead, *ids]))
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
-    def tokens(self, ids: Iterable[int]) -> list[str]:
-        """Each token's own text."""
-        anchor = [] if self.tokenizer is None else self.encode("a")
-        return [self.decode([token], after=anchor) for token in ids]
+    def tokens(self, ids: Iterable[int], *, alone: bool = False) -> list[str]:
+        """Each token's own text. One that holds part of a character shows that character and its bytes: `東⟨e6 9d⟩`.
+
+        The ids are consecutive tokens, unless each stands `alone`, as in a ranking. Then only the bytes are known.
+        """
+        pieces = self._pieces(ids)
+        return [label_pieces([piece])[0] for piece in pieces] if alone else label_pieces(pieces)
+
+    def ends_in_special(self, prompt: Tokenized) -> bool:
+        """Whether the prompt's last token is a special one, such as ends a chat's header."""
+        added = getattr(self.tokenizer, "added_tokens_decoder", None)  # in mistral-common, a method that raises
+        return prompt.ids[-1] in (
+            *getattr(self.tokenizer, "all_special_ids", ()),
+            *(() if callable(added) else added or ()),
+        )
+
+    def following(self, prompt: Tokenized, text: str) -> list[int] | None:
+        """The ids of `text` where it follows the prompt; None if one token would hold parts of both."""
+        tail = self._tail(prompt)
+        if (ids := self._after(tail, text)) is not None:
+            return ids
+        apart = self.encode_apart(text)  # the prompt's own last token may change, as "\\n\\n" does before a word
+        return apart if apart and self.encode(tail + text)[-len(apart) :] == apart else None
+
+    def encode_apart(self, text: str) -> list[int]:
+        """The ids of `text` where it joins nothing before it. SentencePiece puts a space before a text on its own."""
+        return self._after("\n", text) or self.encode(text)
+
+    def joined(self, prompt: Tokenized, text: str) -> tuple[list[int], int]:
+        """The ids of the prompt and `text` written together, and the index of the first that holds any of `text`."""
+        before, body, after = ([], prompt.ids, []) if prompt.text is None else self.unframed(prompt.ids)
+        tail = self._tail(prompt)
+        old, new = self.encode(tail), self.encode(tail + text)
+        kept = len(commonprefix([old, new]))  # noqa: RUF071  (these are ids, not paths)
+        if kept < len(old) and body[kept - len(old) :] != old[kept:]:  # ids that no text gives stay as they are
+            return [*before, *body, *self.encode_apart(text), *after], len(before) + len(body)
+        ids = [*before, *body[: len(body) - (len(old) - kept)], *new[kept:]]
+        return [*ids, *after], len(ids) - len(self.following(prompt, text) or new[kept:])
+
+    def offsets(self, prompt: Tokenized, message: int = -1) -> list[tuple[int, int]]:
+        """Each token's range of characters, from the start of the prompt's text, or of one message of a chat."""
+        text, content, base = prompt.text or "", prompt.prompt.text, 0
+        if _is_chat(prompt.prompt):
+            base = self.chat_template.message_start(content, prompt.prompt.chat, text, message)  # type: ignore[arg-type]
+        if getattr(self.tokenizer, "is_fast", False):
+            encoding = self._run(text, add_special_tokens=False, return_offsets_mapping=True)
+            ids, ranges = encoding["input_ids"], encoding["offset_mapping"]
+            # The tokenizer's own special tokens lie around these, and a doubled BOS has been left out.
+            end = len(prompt) - (0 if _is_chat(prompt.prompt) else len(self.unframed(prompt.ids)[2]))
+            ranges = [(0, 0)] * (end - len(ids)) + ranges[max(len(ids) - end, 0) :] + [(0, 0)] * (len(prompt) - end)
+        else:
+            special = set(self.tokenizer.all_special_ids)
+            ranges = align_pieces(text, self._pieces(prompt.ids), [token in special for token in prompt.ids])
+        return [(start - base, stop - base) for start, stop in ranges]
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if self.size is not None and not (min(ids) >= 0 and max(ids) < self.size):
@@ -132,40 +187,51 @@ class Vocabulary:
         if is_opaque(content):
             raise InterpError(f"This model reads a string, token ids or chat messages, not {content!r:.80}.")
         if isinstance(content, str):
-            tokenized = self._from_text(prompt, content, content, templated=False)
+            tokenized = Tokenized(prompt, self._encode_prompt(content, templated=False), content, {})
         elif _is_chat(prompt):
-            last = str(content[-1].get("content", ""))
-            tokenized = self._from_text(prompt, self._render(content, chat), last, templated=True)
+            text, ids = self.chat_template.render(content, chat)
+            prompt = prompt if chat == prompt.chat else replace(prompt, chat=chat)
+            tokenized = Tokenized(prompt, ids or self._encode_prompt(text, templated=True), text, {})
         else:
-            _check_spans(prompt, len(content), "tokens")
-            spans = {name: list(range(*span)) for name, span in prompt.spans.items()}
-            tokenized = Tokenized(prompt, list(content), None, spans)
+            tokenized = Tokenized(prompt, list(content), None, {})
         if not tokenized.ids:
             raise InterpError(f"The prompt {tokenized} is empty once tokenised.")
         self.check_ids(tokenized.ids)
         self.check_length(tokenized)
-        return tokenized
+        return replace(tokenized, spans=self._place_spans(tokenized)) if prompt.spans else tokenized
 
-    def _from_text(self, prompt: Prompt, text: str, spanned: str, templated: bool) -> Tokenized:
-        """`spanned` is the part of `text` that the prompt's spans count in."""
-        encoding = self._run(
-            text,
-            add_special_tokens=not templated,  # a template writes its own
-            return_special_tokens_mask=True,
-            return_offsets_mapping=bool(prompt.spans),
-        )
-        ids = self._with_bos(encoding["input_ids"], encoding["special_tokens_mask"])
-        if not prompt.spans:
-            return Tokenized(prompt, ids, text, {})
-        _check_spans(prompt, len(spanned), "characters")
-        if (base := text.rfind(spanned)) < 0 or "offset_mapping" not in encoding:
-            raise InterpError("Spans cannot be placed: the tokenizer or its chat template hides the offsets.")
-        shift = len(ids) - len(encoding["input_ids"])
-        spans = {
-            name: [i + shift for i in _covering(name, text, base + start, base + end, encoding["offset_mapping"])]
-            for name, (start, end) in prompt.spans.items()
-        }
-        return Tokenized(prompt, ids, text, spans)
+    def _encode_prompt(self, text: str, templated: bool) -> list[int]:
+        """A template writes its own special tokens."""
+        encoding = self._run(text, add_special_tokens=not templated, return_special_tokens_mask=True)
+        return self._with_bos(encoding["input_ids"], encoding["special_tokens_mask"])
+
+    def _place_spans(self, tokenized: Tokenized) -> dict[str, list[int]]:
+        prompt = tokenized.prompt
+        content: Any = prompt.text
+        if tokenized.text is None:
+            _check_spans(prompt, len(content), "tokens")
+            return {name: list(range(*span)) for name, span in prompt.spans.items()}
+        own = content if isinstance(content, str) else str(content[-1].get("content", ""))
+        _check_spans(prompt, len(own), "characters")
+        offsets = self.offsets(tokenized)
+        return {name: _covering(name, own, start, end, offsets) for name, (start, end) in prompt.spans.items()}
+
+    def _pieces(self, ids: Iterable[int]) -> list[bytes]:
+        if self.tokenizer is None:
+            return [self.decode([token]).encode() for token in ids]
+        anchor = self.encode("a")
+        return [token_bytes(self.tokenizer, int(token), self.decode([token], after=anchor)) for token in ids]
+
+    def _tail(self, prompt: Tokenized) -> str:
+        """The end of a prompt's text, which is all that can change how what follows is tokenised."""
+        tail = (self.decode(prompt.ids[-_TAIL:]) if prompt.text is None else prompt.text)[-_TAIL:]
+        # Some tokenizers never read a special token out of text. Nothing joins one.
+        unreadable = self.ends_in_special(prompt) and self.encode(tail)[-1:] != prompt.ids[-1:]
+        return "\n" if unreadable and not self.frame[1] else tail
+
+    def _after(self, before: str, text: str) -> list[int] | None:
+        old, new = self.encode(before), self.encode(before + text)
+        return new[len(old) :] if new[: len(old)] == old else None
 
     def _with_bos(self, ids: list[int], added: list[int]) -> list[int]:
         """A BOS that the user typed stays, and no second one joins it."""
@@ -176,22 +242,6 @@ class Vocabulary:
             rest = rest[1:]
         wanted = tokenizer_adds if self.bos is None else self.bos
         return [bos_id, *rest] if wanted and rest[:1] != [bos_id] else rest
-
-    def _render(self, messages: Sequence[Mapping[str, Any]], chat: Mapping[str, Any]) -> str:
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise InterpError("Chat messages need a tokenizer with a chat template; give this model plain text.")
-        render = self.tokenizer.apply_chat_template
-        for name in chat:  # Jinja ignores a variable that the template never reads
-            if name not in inspect.signature(render).parameters and name not in str(self.tokenizer.chat_template):
-                raise InterpError(f"This model's chat template does not use {name!r}, so it would have no effect.")
-        # A final assistant message is a prefix to continue; anything else is a turn to answer.
-        continuing = chat.get("continue_final_message", messages[-1]["role"] == "assistant")
-        continuing = continuing and not chat.get("add_generation_prompt")
-        defaults = {"add_generation_prompt": not continuing, "continue_final_message": continuing}
-        try:
-            return render(messages, **{**defaults, **chat, "tokenize": False})
-        except (TemplateError, ValueError, TypeError) as error:
-            raise InterpError(f"The chat template refused these messages: {first_line(error)}") from error
 
     def _run(self, text: str, **options: Any) -> Any:
         if self.tokenizer is None:
@@ -215,10 +265,10 @@ def _check_spans(prompt: Prompt, length: int, unit: str) -> None:
 
 def _covering(name: str, text: str, start: int, end: int, offsets: Sequence[tuple[int, int]]) -> list[int]:
     """The tokens that make up `text[start:end]`. They may overhang it by spaces and punctuation only."""
-    inside = [i for i, (left, right) in enumerate(offsets) if left < end and right > start]
+    inside = [i for i, (left, right) in enumerate(offsets) if max(left, start) < min(right, end)]
     if not inside:
         raise InterpError(f"The span {name!r} ({text[start:end]!r}) covers no token.")
-    left, right = offsets[inside[0]][0], offsets[inside[-1]][1]
+    left, right = max(offsets[inside[0]][0], 0), offsets[inside[-1]][1]
     if any(character.isalnum() for character in text[left:start] + text[end:right]):
         raise InterpError(
             f"The span {name!r} ({text[start:end]!r}) cuts through a token: its tokens spell "

@@ -17,6 +17,7 @@ from interp.report.terminal import plain_text, print_blocks
 from interp.report.text import number, percent, printable, quoted, token_at
 from interp.report.tokens import ShadedRow, ShadedTokens
 from interp.report.verdicts import Verdict, verdict_first
+from interp.token_labels import join_tokens
 
 __all__ = [
     "Block",
@@ -44,6 +45,7 @@ __all__ = [
     "figure_url",
     "html_fragment",
     "html_page",
+    "join_tokens",
     "number",
     "percent",
     "plain_text",

@@ -10,6 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from interp.report.text import printable
+from interp.token_labels import join_tokens
 
 Cell = str | Sequence[str]
 """One line, or several."""
@@ -57,8 +58,14 @@ class Tokens:
     tokens: Sequence[str]
     template: ClassVar[str] = "tokens"
 
+    @property
+    def as_typed(self) -> str:
+        """The prompt itself, where tokens split its characters and so cannot be read along."""
+        whole = join_tokens(self.tokens)
+        return "" if whole == "".join(self.tokens) else whole
+
     def terminal(self) -> RenderableType:
-        text = Text()
+        text = Text(f"{printable(self.as_typed)}\n" if self.as_typed else "")
         for position, token in enumerate(self.tokens):
             text.append(printable(token), "cyan").append(f"[{position}]", "dim")
         return text

@@ -11,7 +11,7 @@ from interp.analyzers.acc.traced import Details, TracedCircuit
 from interp.analyzers.predictions import list_predictions, name_options, show_prediction
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Note, Table, Verdict, number, token_at, with_interval
+from interp.report import Block, Fold, Note, Table, Verdict, join_tokens, number, token_at, with_interval
 from interp.stats import end_of
 
 SHOWN_PROMPTS = 24
@@ -50,7 +50,7 @@ def traced(circuit: dict[str, Any], tokens: list[str], label: str, details: Deta
     prediction = circuit["prediction"]
     versus = circuit["seeding"] == "linear" and prediction["contrast"]
     output = name_options(prediction["answer"]) + (f" over {name_options(prediction['contrast'])}" if versus else "")
-    text = "".join(tokens)
+    text = join_tokens(tokens)
     title = label + (text if len(text) <= 90 else f"…{text[-89:]}")
     return TracedCircuit(circuit, tokens, title, "the direction" if circuit.get("directed") else output, details or {})
 

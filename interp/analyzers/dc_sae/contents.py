@@ -69,6 +69,6 @@ class Contents:
             )
             return
         ids = tokens.unique().tolist()
-        self.data["tokens"] = dict(zip(map(str, ids), vocabulary.tokens(ids), strict=True))
+        self.data["tokens"] = dict(zip(map(str, ids), vocabulary.tokens(ids, alone=True), strict=True))
         if (bos := getattr(vocabulary.tokenizer, "bos_token_id", None)) is not None:
             self.data["bos"] = self._corpus.store.token_ids(0)[0] == bos

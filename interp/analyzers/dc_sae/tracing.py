@@ -11,7 +11,7 @@ from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, number
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, join_tokens, number
 
 _SHOWN = 8
 _STEPS = 64
@@ -50,7 +50,7 @@ class DCSAEResult(Result):
         return rows + [
             {"feature": gallery["feature"], "branch": gallery["branch"], "activation": one["peak"], "example": kind}
             | {key: one[key] for key in ("work", "rendition", "performer", "clip") if key in one}
-            | ({"text": "".join(one["tokens"])} if "tokens" in one else {})
+            | ({"text": join_tokens(one["tokens"])} if "tokens" in one else {})
             for gallery in self["galleries"]
             for kind in ("top", "random")
             for one in gallery[kind]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Heading, Note, Table, Verdict, number, quoted, with_interval
+from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
 from interp.stats import clears
 
@@ -86,7 +86,7 @@ class FeaturesResult(Result):
     def _prompt(self, index: int) -> Block:
         tokens, features = self.prompts[index]["tokens"], self["features"][index]
         if not features:
-            return Note(f"No feature is active in prompt {index}: {quoted(''.join(tokens))}.")
+            return Note(f"No feature is active in prompt {index}: {quoted(join_tokens(tokens))}.")
         rows = [
             ShadedRow(
                 tokens,

@@ -59,6 +59,6 @@ class Lens:
             "prediction": prediction,
             "layers": [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
             "positions": positions,
-            "top_tokens": [model.vocabulary.tokens(row) for row in top.indices.tolist()],
+            "top_tokens": [model.vocabulary.tokens(row, alone=True) for row in top.indices.tolist()],
             "top_probs": top.values.exp(),
         }

@@ -108,6 +108,11 @@ class Probe(Labelling):
                 "`until_answer` finds no reply in these texts, so it would cut nothing. Put replies in a column "
                 "'response', or give chats; for a store of chats, pass the model too."
             )
+        if self.until_answer and not any(example.spans.reasoning for example in examples):
+            raise InterpError(
+                "`until_answer` finds no reasoning in these replies, so the probe would read their prompts alone. Say "
+                "where an answer starts with `think_tags`, `answer_marker` or `answer_from`."
+            )
         partition = Partition.of(examples, data.windows_of)
         training, validation, test = partition.three_ways(self.seed)
         fitted = np.concatenate([training, validation])

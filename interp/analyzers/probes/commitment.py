@@ -13,7 +13,6 @@ from interp.analyzers.batches import generate_in_steps
 from interp.analyzers.probes.commitment_view import CommitmentResult
 from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
-from interp.analyzers.probes.spans import THINK_TAGS
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply
 from interp.analyzers.settings import checked
 from interp.engine import FastProducts, Model, Prompt
@@ -45,7 +44,7 @@ class Commitment:
     """For a whole reply, the kept prefix included."""
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    think_tags: tuple[str, str] = THINK_TAGS
+    think_tags: tuple[str, str] | None = None
     answer_marker: str | None = None
     answer_from: Function | None = None
     seed: NonNegativeInt = 0

@@ -73,7 +73,7 @@ class FittedFirstToken(FittedOnForm):
             probabilities=scores.sigmoid(),
             predicted=scores >= self["threshold"],
             first_tokens=model.vocabulary.tokens(
-                [e.ids[first.start] for e, first in zip(examples, firsts, strict=True)]
+                [e.ids[first.start] for e, first in zip(examples, firsts, strict=True)], alone=True
             ),
             probe=self.describe(),
             metrics={key: self.metrics[key] for key in ("auroc", "controls")},

@@ -13,7 +13,7 @@ from interp.analyzers.probes.classes import Label, column_labels
 from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
 from interp.analyzers.probes.rows import SPANS, as_row, check_tokenizer, from_row, tokenizer_of, unpacked
-from interp.analyzers.probes.spans import THINK_TAGS, Spans
+from interp.analyzers.probes.spans import Spans
 from interp.analyzers.probes.templates import filled, named_in
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply, spoken
 from interp.analyzers.resuming import depends_on
@@ -42,7 +42,8 @@ class Labelling:
     temperature: NonNegativeFloat = 0.0
     samples: PositiveInt = 1
     """Replies to generate for each row."""
-    think_tags: tuple[str, str] = THINK_TAGS
+    think_tags: tuple[str, str] | None = None
+    """What a reply writes before and after its reasoning. By default, what the chat template does."""
     answer_marker: str | None = None
     """A regular expression whose first match in a reply starts the answer, such as `"####|The answer is"`."""
     answer_from: Function | None = None
@@ -53,7 +54,7 @@ class Labelling:
         answer_pattern(self.answer_marker, self.answer_from)
         if self.template is not None:
             named_in(self.template)
-        if not all(self.think_tags):
+        if not all(self.think_tags or ()):
             raise InterpError("`think_tags` are two strings that are not empty, such as <think> and </think>.")
         if self.samples > 1 and not self.temperature:
             raise InterpError(f"Greedy decoding would give one reply {self.samples} times. Set a `temperature`.")
@@ -105,13 +106,13 @@ class Labelling:
             columns = {**row.others, **row.values}
             with located(row.where):
                 prompt = model.tokenize([self.prompt(columns)])[0]
-                ids = [*prompt.ids, *self._response(model, prompt, columns)]
+                ids, start = self._with_response(model, prompt, columns)
             if SPANS in columns:
                 example = self._reread(reader, from_row(ids, columns, index, row.where))
-            elif len(ids) > len(prompt):
+            elif len(ids) > start:
                 finished = bool(read_label(columns.get("finished", True), row.where))
                 text = spoken(prompt.prompt.text)
-                example = reader.example(ids, len(prompt), text, index, row.where, columns, finished)
+                example = reader.example(ids, start, text, index, row.where, columns, finished)
             else:
                 example = reader.given(prompt, index, row.where, columns)
             if generate and len(example.spans.prompt) == len(example.ids):
@@ -141,19 +142,22 @@ class Labelling:
             content = str(content)
         return Prompt([{"role": "user", "content": content}] if self.chat and isinstance(content, str) else content)
 
-    def _response(self, model: Model, prompt: Tokenized, columns: Mapping[str, Any]) -> list[int]:
+    def _with_response(self, model: Model, prompt: Tokenized, columns: Mapping[str, Any]) -> tuple[list[int], int]:
+        """The ids of the prompt and any response that the row has, and where that starts."""
         response = to_plain(columns.get("response"))
         if response is None or SPANS in columns or (self.template and "response" in named_in(self.template)):
-            return []
+            return prompt.ids, len(prompt)
         if isinstance(response, list) and response and isinstance(response[0], Mapping):
             if [message.get("role") for message in response] != ["assistant"]:
                 raise InterpError("as messages, 'response' is one turn of the assistant. Put earlier ones in 'text'.")
             response = response[0].get("content", "")
-        ids = response if isinstance(response, list) else model.vocabulary.encode(str(response))
-        if ids:
-            model.vocabulary.check_ids(model.tokenize([Prompt(ids)])[0].ids)
-            model.vocabulary.check_length(prompt.continued(ids))
-        return ids
+        if response in ("", []):
+            return prompt.ids, len(prompt)
+        is_ids = isinstance(response, list)
+        ids, start = (
+            ([*prompt.ids, *response], len(prompt)) if is_ids else model.vocabulary.joined(prompt, str(response))
+        )
+        return model.tokenize([Prompt(ids)])[0].ids, start
 
     def _reread(self, reader: Transcriber, example: Example) -> Example:
         """A row of `replies` keeps its spans, unless the answer is now placed in another way."""

@@ -72,8 +72,8 @@ class Outcome(Labelling):
         examples = [example for example in labelled if example.spans.reasoning]
         if not examples:
             raise InterpError(
-                f"No example has any reasoning to follow. Reasoning is what a reply holds between {self.think_tags[0]} "
-                f"and {self.think_tags[1]}, or before `answer_marker` or `answer_from`. Replies come from a column "
+                "No example has any reasoning to follow. Reasoning is what a reply holds between its template's "
+                "`think_tags`, or before `answer_marker` or `answer_from`. Replies come from a column "
                 "'response', or are generated for a `label` function."
             )
         _refuse_seen(probe, examples)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool
@@ -51,15 +52,15 @@ def role_masks(
         masks[positions, roles.index(role_of(name))] = True
     if prompt.text is None:
         return masks  # token ids have no text for a rule to read
-    text, own = prompt.text, spoken(prompt.prompt.text)
-    encoding = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, base = encoding["input_ids"], text.rfind(own)
-    shift = next((i for i in range(len(prompt) - len(ids) + 1) if prompt.ids[i : i + len(ids)] == ids), None)
-    if shift is None or base < 0 or "offset_mapping" not in encoding:
-        raise InterpError("Roles cannot be placed: the tokenizer or its chat template hides the offsets.")
+    content: Any = prompt.prompt.text
+    own = spoken(content)
+    asked = [] if isinstance(content, str) else [i for i, turn in enumerate(content) if turn["role"] == "user"]
+    offsets = model.vocabulary.offsets(prompt, *asked[-1:])
     for name, pattern in compiled(rules).items():
-        matched = {base + character for found in pattern.finditer(own) for character in range(*found.span())}
-        for position, (start, end) in enumerate(encoding["offset_mapping"], shift):
-            inked = {character for character in range(start, end) if not text[character].isspace()}
+        matched = {character for found in pattern.finditer(own) for character in range(*found.span())}
+        for position, (start, end) in enumerate(offsets):
+            inked = {
+                character for character in range(max(start, 0), min(end, len(own))) if not own[character].isspace()
+            }
             masks[position, roles.index(name)] |= bool(inked) and inked <= matched
     return masks

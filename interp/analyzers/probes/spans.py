@@ -5,14 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from os.path import commonprefix
-
-from jinja2 import TemplateError
 
 from interp.engine import Model
-
-THINK_TAGS = ("<think>", "</think>")
-_MESSAGE, _CONTEXT = "<message>", 12
 
 
 @dataclass(frozen=True)
@@ -41,16 +35,21 @@ class Spans:
 
 
 class SpanFinder:
-    """`SpanFinder(model).find(ids, prompt_length)` reads the chat template's turns and the think tags."""
+    """`SpanFinder(model).find(ids, prompt_length)` reads the chat template's turns and the think tags.
 
-    def __init__(self, model: Model, think_tags: Sequence[str] = THINK_TAGS) -> None:
-        self._model, (self._opening, self._closing) = model, think_tags
+    The tags are the template's own, unless others are given.
+    """
+
+    def __init__(self, model: Model, think_tags: Sequence[str] | None = None) -> None:
+        self._model, self.template = model, model.vocabulary.chat_template
+        self._opening, self._closing = think_tags or self.template.think_tags
+        self._header = self.template.reply_header.partition(self._opening)[0]
         self._pieces: dict[int, str] = {}
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's own text."""
         new = list(set(ids) - self._pieces.keys())
-        self._pieces.update(zip(new, self._model.vocabulary.tokens(new), strict=True))
+        self._pieces.update(zip(new, self._model.vocabulary.tokens(new, alone=True), strict=True))
         return [self._pieces[token] for token in ids]
 
     def find(self, ids: Sequence[int], prompt_length: int | None = None) -> Spans:
@@ -58,7 +57,7 @@ class SpanFinder:
         pieces = self.pieces(ids)
         text, starts = "".join(pieces), [0, *accumulate(map(len, pieces))]
         shown = text if prompt_length is None else text[: starts[prompt_length]]
-        turn = shown.rfind(self._header) + len(self._header) if self._header and self._header in shown else None
+        turn = self._last_turn(shown)
         if prompt_length is None:
             begins = turn if turn is not None else text.rfind(self._opening) if self._opening in text else len(text)
             prompt_length = max(bisect_left(starts, begins), 1)
@@ -75,12 +74,13 @@ class SpanFinder:
         opening, closing = (-1, -1) if closed else (reply.find(self._opening), reply.find(self._closing))
         if opened or 0 <= closing < opening:
             opening = -1
-        if closed or not (opened or opening >= 0 or closing >= 0):
-            return Spans(range(first), range(first, first), range(first, end))
 
         def after(character: int) -> int:
             return bisect_left(starts, starts[first] + character, first, end)
 
+        if closed or not (opened or opening >= 0 or closing >= 0):
+            channel = self.template.answer_opening
+            return Spans(range(first), range(first, first), range(after(len(channel) * reply.startswith(channel)), end))
         start = first if opening < 0 else after(opening + len(self._opening))
         if closing < 0:
             return Spans(range(first), range(start, end), range(end, end))
@@ -95,28 +95,16 @@ class SpanFinder:
         ends = range(start + 1, len(ids) + 1)
         return start + bisect_right(ends, character, key=lambda end: len(decode(ids[start:end], after=ids[:start])))
 
-    @cached_property
-    def user_turn(self) -> tuple[str, str]:
-        """The last of what the template writes before a user's message, and the first of what it writes after."""
-        before, _, after = self._rendered(False).rpartition(_MESSAGE)
-        return before[-_CONTEXT:], after[:_CONTEXT].rstrip()
-
-    @cached_property
-    def _header(self) -> str:
-        """What the template writes to begin the assistant's turn, less any think tag that it opens."""
-        opened = self._rendered(True)
-        shared = commonprefix([opened, self._rendered(False)])  # noqa: RUF071  (these are texts, not paths)
-        header = opened[len(shared) :] or opened.rpartition(_MESSAGE)[2]
-        return header.partition(self._opening)[0]
-
-    def _rendered(self, to_answer: bool) -> str:
-        tokenizer, turn = self._model.tokenizer, [{"role": "user", "content": _MESSAGE}]
-        if not getattr(tokenizer, "chat_template", None):
-            return ""
-        try:
-            return tokenizer.apply_chat_template(turn, add_generation_prompt=to_answer, tokenize=False)
-        except (TemplateError, ValueError, TypeError):
-            return ""
+    def _last_turn(self, text: str) -> int | None:
+        """Where the assistant's last turn starts, after its header. gpt-oss writes that again before its answer."""
+        if not self._header or self._header not in text:
+            return None
+        last = text.rindex(self._header)
+        earlier = text.rfind(self._header, 0, last) + len(self._header)
+        answers = self._header in self._closing and text.startswith(
+            self._closing, last - self._closing.index(self._header)
+        )
+        return earlier if answers and text.startswith(self._opening, earlier) else last + len(self._header)
 
     @cached_property
     def _stop_ids(self) -> set[int | None]:

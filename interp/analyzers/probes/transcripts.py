@@ -15,7 +15,7 @@ from interp.errors import InterpError
 
 class Transcriber:
     def __init__(
-        self, model: Model, think_tags: Sequence[str], answer_marker: str | None, answer_from: Function | None
+        self, model: Model, think_tags: Sequence[str] | None, answer_marker: str | None, answer_from: Function | None
     ) -> None:
         self._model, self.finder = model, SpanFinder(model, think_tags)
         self._marker = answer_pattern(answer_marker, answer_from)
@@ -53,7 +53,7 @@ class Transcriber:
     def _last_turn(self, ids: Sequence[int]) -> str:
         """A prompt known only by its ids, as text: for a chat, the last thing that the user said."""
         text = self._model.vocabulary.decode(ids)
-        before, after = self.finder.user_turn
+        before, after = self.finder.template.user_turn
         return text.rpartition(before)[2].partition(after)[0] if before and after and before in text else text
 
     def _answer_start(self, reply: Reply, where: str) -> int | None:

@@ -181,7 +181,7 @@ class ProbeTransfer:
         return Labelling(
             positive=self.positive,
             chat=reads["chat"] if self.chat is None else self.chat,
-            think_tags=tuple(reads["think_tags"]),
+            think_tags=reads["think_tags"] and tuple(reads["think_tags"]),
             answer_marker=None if self.answer_from else reads["answer_marker"],
             answer_from=self.answer_from,
         )

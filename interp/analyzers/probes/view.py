@@ -8,7 +8,19 @@ from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
 from interp.analyzers.probes.boards import band_curves, estimates_curve, scoreboard, sizes_note
 from interp.analyzers.probes.following import Series, series
 from interp.analyzers.probes.spans import Spans
-from interp.report import Block, Curve, Curves, Fold, Note, ShadedRow, ShadedTokens, Table, number, with_interval
+from interp.report import (
+    Block,
+    Curve,
+    Curves,
+    Fold,
+    Note,
+    ShadedRow,
+    ShadedTokens,
+    Table,
+    join_tokens,
+    number,
+    with_interval,
+)
 
 _SHOWN, _PLOTTED, _LISTED = 12, 6, 50
 _SHADING = "Blue is above one half and red below."
@@ -59,7 +71,7 @@ class ProbeResult(Result):
     def _summary(self) -> Table:
         outcomes, rows = self.data.get("outcomes"), []
         for index, trajectory in enumerate(self["trajectories"][:_LISTED]):
-            text = "".join(self.prompts[index]["tokens"][: self["spans"][index]["prompt"][1]])
+            text = join_tokens(self.prompts[index]["tokens"][: self["spans"][index]["prompt"][1]])
             read = trajectory[self["first_read"][index] :] or [None]
             row = [str(index), text if len(text) <= 60 else f"…{text[-59:]}", number(read[-1]), number(max(read))]
             rows.append(row + ([number(outcomes[index])] if outcomes else []))

@@ -6,7 +6,7 @@ import numpy as np
 
 from interp.analyzers.metrics import metric_label
 from interp.analyzers.result import Result
-from interp.report import Block, Curve, Curves, Table, Verdict, number, with_interval
+from interp.report import Block, Curve, Curves, Table, Verdict, join_tokens, number, with_interval
 from interp.stats import clears
 
 _WORST = 5
@@ -92,7 +92,7 @@ class ScrubbingResult(Result):
     def _worst(self) -> Table:
         columns = [self["values"]["clean"], self["values"]["scrubbed"], self["absolute_changes"]["scrubbed"]]
         rows = [
-            [str(index), "".join(self.prompts[index]["tokens"])[-80:], *(number(c[index], ".3f") for c in columns)]
+            [str(index), join_tokens(self.prompts[index]["tokens"])[-80:], *(number(c[index], ".3f") for c in columns)]
             for index in np.argsort(columns[-1])[::-1][:_WORST]
         ]
         return Table(["prompt", "text", "unscrubbed", "scrubbed", "absolute change"], rows, "Explained worst")

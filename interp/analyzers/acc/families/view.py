@@ -11,7 +11,7 @@ from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import traced
 from interp.analyzers.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, number
+from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, join_tokens, number
 from interp.stats import ALPHA
 
 _FIRINGS, _PAIRED_LABELS = 12, 8
@@ -45,7 +45,7 @@ class CircuitFamiliesResult(Result):
         return [
             {
                 "prompt": index,
-                "text": "".join(prompt["tokens"]),
+                "text": join_tokens(prompt["tokens"]),
                 "label": label,
                 "counted": index in clusters,
                 "cluster": clusters.get(index),

@@ -9,6 +9,7 @@ from torch import nn
 from interp.analyzers.acc.meaning.pairs import Example
 from interp.engine import FastProducts, Model, load
 from interp.errors import InterpError
+from interp.report import join_tokens
 
 _MARKS = "In each text, one token is marked <<destination>> and one [[source]]. They may be the same token."
 _LONGEST = 40
@@ -28,7 +29,7 @@ def marked(example: Example) -> str:
     for position, (left, right) in ((example.src, ("[[", "]]")), (example.dest, ("<<", ">>"))):
         word = tokens[position].lstrip(" ") or tokens[position]
         tokens[position] = tokens[position].removesuffix(word) + left + word + right
-    return "".join(tokens).replace("\n", "\\n").strip(" ")
+    return join_tokens(tokens).replace("\n", "\\n").strip(" ")
 
 
 def as_writer(given: Any, setting: str) -> Writer:
@@ -70,7 +71,7 @@ class _Chat:
 
     def judge(self, description: str, examples: Sequence[Example]) -> list[bool | None]:
         """A small model says yes, or no, to nearly everything. So the half with the best odds of yes are taken."""
-        yes, no = (self._model.vocabulary.encode(word)[0] for word in ("Yes", "No"))
+        yes, no = (self._model.vocabulary.encode_apart(word)[0] for word in ("Yes", "No"))
         with FastProducts():
             logits = self._model.capture([_turn(_question(description, e)) for e in examples], "logits", at=-1)[
                 "logits"

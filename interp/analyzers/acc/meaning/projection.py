@@ -27,7 +27,7 @@ def project(model: Model, signal: Signal, random: np.random.Generator) -> dict[s
         min(_TOKENS, changes.shape[1])
     )
     found: dict[str, Any] = {
-        name: {"token_ids": ids, "tokens": model.vocabulary.tokens(ids), "deviations": values}
+        name: {"token_ids": ids, "tokens": model.vocabulary.tokens(ids, alone=True), "deviations": values}
         for name, ids, values in zip(("signal", "partner"), best.indices.tolist(), best.values.tolist(), strict=False)
     }
     return {**found, "control": float(best.values[2:, 0].mean())}

@@ -1,7 +1,7 @@
 """Pairs of continuations, and how much a model prefers the positive one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxtyping import Float
@@ -92,22 +92,24 @@ def _pair(model: Model, row: Row) -> Pair:
     given = row.values.get("text", _start(model, row))
     with located(row.where):
         (prompt,) = model.tokenize(Prompt(given))
-        pair = Pair(*(Passage.of(prompt.ids, _continuation(model, prompt, row, side)) for side in _SIDES))
+        pair = Pair(*(_passage(model, prompt, row, side) for side in _SIDES))
         model.tokenize([pair.positive.fed(), pair.negative.fed()])  # refuses what is past the context
     return pair
 
 
-def _continuation(model: Model, prompt: Tokenized, row: Row, side: str) -> list[int]:
+def _passage(model: Model, prompt: Tokenized, row: Row, side: str) -> Passage:
     given = row.values[side]
-    if not isinstance(given, str) or prompt.text is None:
-        return text_ids(model, given, repr(side))
-    if prompt.text[-1].isalnum() and given[0].isalnum() and (prompt.text[-1] + given[0]).isascii():
+    if not isinstance(given, str) or model.tokenizer is None or "text" not in row.values:
+        return Passage.of(prompt.ids, text_ids(model, given, repr(side)))
+    if prompt.text and prompt.text[-1].isalnum() and given[0].isalnum() and (prompt.text[-1] + given[0]).isascii():
         raise InterpError(
             f"{side!r} follows the text as it is written, which would give {prompt.text[-12:] + given[:12]!r}. "
             "Start it with a space."
         )
-    asked = replace(prompt, prompt=replace(prompt.prompt, answer=given, score="sequence", verbatim=True))
-    return model.answers(asked, sequences=True).answer[0]
+    ids, start = model.vocabulary.joined(prompt, given)
+    if not start:
+        raise InterpError(f"The text and {side!r} begin with one token, so nothing predicts it. Give a longer text.")
+    return Passage(tuple(ids), start)
 
 
 def _start(model: Model, row: Row) -> list[int]:

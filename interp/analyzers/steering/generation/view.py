@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, number
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, join_tokens, number
 
 UNSTEERED = "unsteered"
 _SHOWN = 50
@@ -30,7 +30,7 @@ class GenerationResult(Result):
 def _texts(prompt: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]) -> list[Block]:
     given = prompt["text"]
     if not isinstance(given, str):
-        given = str(given[-1].get("content")) if isinstance(given[-1], dict) else "".join(prompt["tokens"])
+        given = str(given[-1].get("content")) if isinstance(given[-1], dict) else join_tokens(prompt["tokens"])
     rows = [["prompt", given.split("\n")]]
     for run in runs:
         same = run["run"] != UNSTEERED and run["token_ids"] == runs[0]["token_ids"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from interp.analyzers.result import Result
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, number
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, join_tokens, number
 from interp.stats import end_of, estimate_mean
 
 _MISSED, _PREDICTED, _REPRODUCED = -0.45, 0.2, 1.0
@@ -55,7 +55,7 @@ class MemorisationResult(Result):
             for key in ("loss", "reference_loss")
         ]
         accuracy = sum(window["accuracy"] for window in windows) / len(windows)
-        begins = "".join(self.prompts[text]["tokens"][:12])[:32]
+        begins = join_tokens(self.prompts[text]["tokens"][:12])[:32]
         return [str(text), begins, str(len(reproduced)), str(len(windows)), number(accuracy), *losses]
 
     def _shaded(self, text: int, windows: list[dict[str, Any]]) -> ShadedRow:
