@@ -43,6 +43,15 @@ class Anatomy:
         self.blocks = self._find_blocks()
         self.refused = self._missing_kinds()
         """For each kind of site that this model lacks, the reason. A failed self-check adds to it."""
+        self.outputs: Any = None
+        """The `ModuleOutputs` that have been measured."""
+        self._parents = [part._modules for part in given.modules() if part._modules]
+        self._structure = self._read_structure()
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a submodule has been replaced, added or removed since, or a size has changed. It is cheap."""
+        return self._read_structure() != self._structure
 
     @property
     def family(self) -> Family:
@@ -178,6 +187,15 @@ class Anatomy:
         if not -count <= layer < count:
             raise InterpError(f"This model has layers 0 to {count - 1}, not {layer}.")
         return layer % count
+
+    def _read_structure(self) -> list[Any]:
+        sizes = getattr(self.config, "__dict__", {})
+        weight = None if self.unembed is None else self.unembed._parameters.get("weight")
+        return [
+            *map(tuple, map(dict.values, self._parents)),
+            [sizes.get(name) for name in ("vocab_size", "max_position_embeddings", "n_positions")],
+            None if weight is None else (weight.shape, weight.dtype),
+        ]
 
     def _find_family(self, given: str | Family | None) -> Family | None:
         found = find_family(given, self.model_type)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 Deliver = Callable[["Listener", Tensor, Feed, bool], Tensor]
 """Shows a listener a tensor; the flag says that its head has been picked already."""
-FeedOf = Callable[[int, int], Feed]
-"""The feed of the pass under way, given its rows and columns."""
+FeedOf = Callable[[int, int], Feed | None]
+"""The feed of the pass under way, given its rows and columns; None if the listeners are not to see this pass."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ class AttentionTap:
         self._route.remove()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-        feed = self._feed(query.shape[0], query.shape[2])
+        if (feed := self._feed(query.shape[0], query.shape[2])) is None:
+            return self._route.kernel(self._route.implementation, query, key, value, mask, **options)
         keys = feed.over_keys(key.shape[2])
         first_key = min(feed.key_positions.shape[1], key.shape[2]) - query.shape[2]
         for listener in self._at("rot_q"):
@@ -169,7 +170,8 @@ def stand_in(
             raise InterpError(f"{what} cannot replace attention that has {name}.")
     if not attended.causal:
         raise InterpError(f"{what} is causal, and this model's attention is not.")
-    if feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed):
+    masked = feed.prompts is None and attended.mask is not None and not _is_plainly_causal(attended, feed)
+    if masked or getattr(feed.batch, "positions_unknown", None):
         raise InterpError(
             f"{what} attends causally to every real token, so it would ignore this call's own attention mask "
             "or its packed sequences."

@@ -52,7 +52,8 @@ class BridgedAttentionTap:
         """Keys pass here before the cache, so each is edited once."""
         tokens = value.transpose(1, 2) if self._rotates else self._anatomy.split_heads(kind[-1], value)
         for listener in self._at(kind):
-            tokens = self._deliver(listener, tokens, self._feed(*tokens.shape[:2]), False)
+            if (feed := self._feed(*tokens.shape[:2])) is not None:
+                tokens = self._deliver(listener, tokens, feed, False)
         if self._at("z"):
             self._seen[kind] = tokens.transpose(1, 2)
         return tokens.transpose(1, 2) if self._rotates else tokens.flatten(2)
@@ -71,7 +72,8 @@ class BridgedAttentionTap:
     def _map(self, kind: str, value: Tensor, unseen: float) -> Tensor:
         if not (listeners := self._at(kind)) or self._at("z") or "hidden" not in self._seen:
             return value
-        feed = self._feed(value.shape[0], value.shape[2])
+        if (feed := self._feed(value.shape[0], value.shape[2])) is None:
+            return value
         feed, hidden = feed.with_keys(feed.over_keys(value.shape[3]).positions), self._seen["hidden"]
         tokens = value.transpose(1, 2).masked_fill(hidden, unseen)
         for listener in listeners:
@@ -88,7 +90,8 @@ class BridgedAttentionTap:
         if not seen.keys() >= {"rot_q", "keys", "hidden"}:
             raise InterpError("This bridge does not show its queries and keys, so its attention cannot be replaced.")
         query, (key, value), mask = seen["rot_q"], seen["keys"], ~seen["hidden"][:, None, :, 0]
-        feed = self._feed(query.shape[0], query.shape[2])
+        if (feed := self._feed(query.shape[0], query.shape[2])) is None:
+            return args
         feed = feed.with_keys(feed.over_keys(key.shape[2]).positions)
         attended = Attended(
             query,

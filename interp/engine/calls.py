@@ -1,10 +1,11 @@
 """Follows the user's own `forward` and `generate` calls, to tell which tokens each pass is fed."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,8 +13,20 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from interp.engine.anatomy import Anatomy
+from interp.engine.call_arguments import (
+    as_id_list,
+    cached_length,
+    find_cache,
+    packs_sequences,
+    parameter_names,
+    real_tokens,
+)
 from interp.engine.feed import Batch, Feed
-from interp.errors import InterpError, warn
+from interp.engine.prompt_ends import RecentCalls, Remembered, real_rows, stated_lengths
+from interp.engine.taps import first_tensor
+from interp.engine.threads import borrowed, in_owning_thread, require_thread
+from interp.engine.tokens import Tokenized
+from interp.errors import InterpError
 
 _COUNT_FROM_THE_MASK = ("opt", "roberta")
 
@@ -23,99 +36,165 @@ class Call(Batch):
     """One batch of sequences: a first pass, and the passes that continue it."""
 
     prompt_lengths: Int[Tensor, "batch"]
+    real: Bool[Tensor, "batch key"]
+    """Which of the tokens fed so far are not padding."""
     stop_ids: list[int] = field(default_factory=list)
     """After one of these, `generate` feeds a row nothing but padding."""
-    fed: int = 0
+    may_be_decoding: bool = False
+    """Whether its prompt is an earlier call's tokens and one more, which the model may have generated."""
+    positions_unknown: str | None = None
+    """Why its columns cannot be counted as positions, if they cannot."""
 
 
 @dataclass(frozen=True)
 class Pass:
     call: Call
     feed: Feed
-    token_ids: Int[Tensor, "batch column"] | None
     cached: int
     """How many columns came before this pass, in the cache."""
 
 
+class CallHost(Protocol):
+    """What a `CallFollower` reports to."""
+
+    @property
+    def follows_pass(self) -> bool:
+        """Whether the pass under way is one of the user's that the hooks should act on."""
+
+    @property
+    def stated_prompts(self) -> Sequence[Tokenized]:
+        """The prompts that the user says their calls start with."""
+
+    def before_generate(self, beams: int) -> None: ...
+
+    def start_pass(self, current: Pass) -> None: ...
+
+    def end_pass(self, succeeded: bool) -> None: ...
+
+
 @dataclass
 class _Generating:
-    prompt_columns: int | None
+    """A call of `generate`. It may also run other sequences than its prompts, as guidance and token healing do."""
+
+    ids: Int[Tensor, "batch column"] | None
+    columns: int | None
+    """The width of its prompts, with whatever a cache held already."""
     stop_ids: list[int]
-    uncached: Call | None = None
+    main: Call | None = None
+    calls: set[Call] = field(default_factory=set)
+
+    def prompt_lengths(self, real: Bool[Tensor, "batch key"]) -> Int[Tensor, "batch"]:
+        """A prompt may be fed in chunks. Those still to come are taken to hold no padding, until they are seen."""
+        return real[:, : self.columns].sum(1) + max((self.columns or 0) - real.shape[1], 0)
+
+    def is_main(self, ids: Tensor | None, cached: int, total: int) -> bool:
+        """Whether a pass that continues no known cache is over its prompts."""
+        if self.columns is None or (self.main is not None and total < self.columns):
+            return False
+        if ids is None or self.ids is None or cached or self.ids.shape[1] != self.columns:
+            return True
+        shared, copies = min(total, self.columns), len(ids) // len(self.ids)
+        return torch.equal(ids[:, :shared].cpu(), self.ids[:, :shared].repeat_interleave(copies, dim=0).cpu())
 
 
 class CallFollower:
     """Hooks the model until `remove`, and reports each pass's start and end."""
 
-    def __init__(
-        self,
-        anatomy: Anatomy,
-        is_ours: Callable[[], bool],
-        on_generate: Callable[[int], None],
-        on_start: Callable[[Pass], None],
-        on_end: Callable[[bool], None],
-    ) -> None:
-        self._anatomy = anatomy
-        self._is_ours, self._on_generate, self._on_start, self._on_end = (
-            is_ours,
-            on_generate,
-            on_start,
-            on_end,
-        )
+    def __init__(self, anatomy: Anatomy, host: CallHost) -> None:
+        self._anatomy, self._host, self._thread = anatomy, host, threading.get_ident()
         self._by_cache: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()
+        self._latest_state: tuple[Any, Call] | None = None
+        """A cache that is a list cannot be a weak key."""
         self._generating: _Generating | None = None
+        self._recent = RecentCalls()
+        self._awaiting_logits: Remembered | None = None
         self._parameters = parameter_names(anatomy.trunk)
         self.latest: Pass | None = None
         self.logits_to_keep: Any = 0
         self._handles = [
-            anatomy.module.register_forward_pre_hook(self._note_logits, with_kwargs=True),
+            anatomy.module.register_forward_pre_hook(self._note_logits_kept, with_kwargs=True),
             anatomy.trunk.register_forward_pre_hook(self._start, with_kwargs=True),
             anatomy.trunk.register_forward_hook(self._end, always_call=True),
+            anatomy.module.register_forward_hook(self._note_prediction),
         ]
         self._own_generate = vars(anatomy.module).get("generate")
         if hasattr(anatomy.module, "generate"):
             vars(anatomy.module)["generate"] = self._following(anatomy.module.generate)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        while self._handles:
+            self._handles.pop().remove()
         vars(self._anatomy.module).pop("generate", None)
         if self._own_generate is not None:
             vars(self._anatomy.module)["generate"] = self._own_generate
 
+    def take_over(self, earlier: "CallFollower") -> None:
+        """Go on from where a follower that was removed for a while left off."""
+        self._by_cache, self._latest_state, self._recent = earlier._by_cache, earlier._latest_state, earlier._recent
+        self._generating = earlier._generating
+
     def _following(self, generate: Any) -> Callable[..., Any]:
         """Without a cache, only `generate`'s arguments tell where the prompt ends."""
+        module = self._anatomy.module
 
         @functools.wraps(generate)
         def followed(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-            configs = (
-                given.get("generation_config"),
-                getattr(self._anatomy.module, "generation_config", None),
-            )
+            configs = (given.get("generation_config"), getattr(module, "generation_config", None))
 
             def setting(name: str) -> Any:
                 values = (getattr(config, name, None) for config in configs)
                 return given.get(name, next((value for value in values if value is not None), None))
 
-            self._on_generate(setting("num_beams") or 1)
-            prompts = [given.get(name) for name in ("inputs_embeds", "inputs", "input_ids")]
-            columns = next((prompt.shape[1] for prompt in prompts if prompt is not None), None)
-            if self._anatomy.reads_tokens:  # what MusicGen is given is the text that it is conditioned on
-                self._generating = _Generating(columns, as_id_list(setting("eos_token_id")))
-            try:
-                return generate(*args, **kwargs)
-            finally:
-                self._generating = None
+            with borrowed(module) if given.get("streamer") is not None else nullcontext():
+                require_thread(module)
+                if not self._handles and threading.get_ident() != self._thread:
+                    raise InterpError("The `with` block ended before this thread began to generate. Stream inside it.")
+                if given.get("cache_implementation") == "paged":
+                    raise InterpError(
+                        "Continuous batching packs its sequences in a thread of its own. Use another cache."
+                    )
+                self._host.before_generate(setting("num_beams") or 1)
+                # What MusicGen is given is the text that it is conditioned on. A model may draft for itself.
+                if not self._anatomy.reads_tokens or self._generating is not None:
+                    return generate(*args, **kwargs)
+                ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
+                widths = (given.get("attention_mask"), given.get("inputs_embeds"), ids)
+                columns = next((one.shape[1] for one in widths if one is not None and one.ndim in (2, 3)), None)
+                generating = self._generating = _Generating(ids, columns, as_id_list(setting("eos_token_id")))
+                try:
+                    output = generate(*args, **kwargs)
+                finally:
+                    self._generating = None
+                self._remember_generated(generating, getattr(output, "sequences", output))
+                return output
 
         return followed
 
-    def _note_logits(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.logits_to_keep = kwargs.get("logits_to_keep", 0)
+    def _remember_generated(self, generating: _Generating, sequences: Any) -> None:
+        if (call := generating.main) is None or not isinstance(sequences, Tensor) or len(sequences) != len(call.real):
+            return
+        if (fed := sequences[:, :-1]).shape[1] <= call.real.shape[1]:
+            self._recent.add(call, real_rows(fed, call.real[:, : fed.shape[1]]), extends=True)
+
+    def _is_followed(self) -> bool:
+        return self._host.follows_pass and in_owning_thread(self._anatomy.module)
+
+    def _note_logits_kept(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if in_owning_thread(self._anatomy.module):
+            self.logits_to_keep = kwargs.get("logits_to_keep", 0)
+
+    def _note_prediction(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if not self._is_followed() or self._awaiting_logits is None or self._anatomy.unembed is None:
+            return
+        waiting, self._awaiting_logits, found = self._awaiting_logits, None, first_tensor(output)
+        if found is not None and found[1].ndim == 3 and not isinstance(self.logits_to_keep, Tensor):
+            waiting.note_logits(found[1], waiting.call.real)
 
     def _start(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_ours():
+        if not self._host.follows_pass:
             return
+        require_thread(self._anatomy.module)
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
         ids = given.get("input_ids")
         if self._anatomy.reads_codes and ids is not None:  # each sequence is one row for each codebook
@@ -125,78 +204,85 @@ class CallFollower:
             return  # the model will say what is missing
         if tokens.ndim < 2:
             raise InterpError(f"Call the model with ids of shape [batch, position], not {list(tokens.shape)}.")
-        batch, columns = tokens.shape[:2]
-        cache = given.get("past_key_values")
-        cached = int(cache.get_seq_length()) if cache is not None else 0
-        real = _real_tokens(given.get("attention_mask"), batch, cached + columns)
-        self._warn_of_shifted_positions(real, given.get("position_ids"))
+        (rows, columns), cache, mask = tokens.shape[:2], find_cache(given), given.get("attention_mask")
+        earlier, counted = self._call_of(cache, rows), cached_length(cache)
+        cached = counted if counted is not None else 0 if earlier is None else earlier.real.shape[1]
+        if earlier is not None and not 0 < cached <= earlier.real.shape[1]:
+            earlier = None
+        real = real_tokens(mask, rows, cached, columns, None if earlier is None else earlier.real)
+        self._refuse_shifted_positions(real, given.get("position_ids"))
 
-        call = self._continued(cache, cached, batch) or self._new_call(real, cached)
-        call.fed = cached + columns
-        if self._generating is not None and given.get("use_cache") is False:
-            self._generating.uncached = call
-        self.latest = Pass(call, Feed.from_mask(real, columns, call.prompt_lengths, batch=call), ids, cached)
-        self._on_start(self.latest)
+        self._awaiting_logits = None
+        call = earlier if self._continues(earlier, cached) else None
+        call = call or self._uncached_or_new(tokens, ids, real, cached)
+        call.real = real
+        if self._generating is not None and call is self._generating.main and not self._host.stated_prompts:
+            call.prompt_lengths = self._generating.prompt_lengths(real)
+        if counted is None and earlier is None:
+            call.positions_unknown = "its recurrent cache was filled outside the block, or copied, and counts no tokens"
+        elif packs_sequences(given.get("position_ids"), real[:, cached:]):
+            call.positions_unknown = "its `position_ids` show packed sequences, several to a row"
+        feed = Feed.from_mask(real, columns, call.prompt_lengths, batch=call)
+        self.latest = Pass(call, replace(feed, token_ids=ids), cached)
+        self._host.start_pass(self.latest)
 
     def _end(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if self._is_ours():
+        if not self._is_followed():
             return
-        if output is not None and self.latest is not None:  # the output is None when the pass raised
-            for part in output.values() if isinstance(output, Mapping) else output:
-                if hasattr(part, "get_seq_length"):
-                    self._by_cache[part] = self.latest.call
-        self._on_end(output is not None)
+        if self.latest is not None and (cache := find_cache(output)) is not None:
+            if isinstance(cache, list | tuple):
+                self._latest_state = cache, self.latest.call
+            else:
+                self._by_cache[cache] = self.latest.call
+        self._host.end_pass(output is not None)  # the output is None when the pass raised
 
-    def _continued(self, cache: Any, cached: int, batch: int) -> Call | None:
-        if not cached:
-            return self._generating.uncached if self._generating is not None and cache is None else None
-        call = self._by_cache.get(cache)
-        if call is None or len(call.prompt_lengths) != batch:
-            return None
-        # Inside `generate` a cropped cache means rejected draft tokens; outside it, a new continuation.
-        return call if self._generating is not None or call.fed == cached else None
+    def _call_of(self, cache: Any, rows: int) -> Call | None:
+        """The call that filled this cache."""
+        if isinstance(cache, list | tuple):
+            call = self._latest_state[1] if self._latest_state and self._latest_state[0] is cache else None
+        else:
+            call = None if cache is None else self._by_cache.get(cache)
+        return call if call is not None and len(call.real) == rows else None
 
-    def _new_call(self, real: Bool[Tensor, "batch key"], cached: int) -> Call:
-        if self._generating is None or self._generating.prompt_columns is None:
-            return Call(real[:, : cached or None].sum(1))
-        columns = self._generating.prompt_columns
-        still_to_come = max(columns - real.shape[1], 0)  # a prompt may be fed in chunks
-        return Call(real[:, :columns].sum(1) + still_to_come, self._generating.stop_ids)
+    def _continues(self, earlier: Call | None, cached: int) -> bool:
+        """Inside `generate` a cropped cache means rejected draft tokens; outside it, a new continuation."""
+        if self._generating is not None:
+            return earlier in self._generating.calls
+        return earlier is not None and earlier.real.shape[1] == cached
 
-    def _warn_of_shifted_positions(self, real: Bool[Tensor, "batch key"], position_ids: Any) -> None:
+    def _uncached_or_new(self, tokens: Tensor, ids: Tensor | None, real: Tensor, cached: int) -> Call:
+        generating, stated = self._generating, self._host.stated_prompts
+        is_main = generating is not None and generating.is_main(ids, cached, real.shape[1])
+        if is_main and generating is not None and generating.main is not None:
+            return generating.main  # it has no cache, or has dropped it, as Phi-3 does where its rotation changes
+        rows = [] if cached or not self._anatomy.reads_tokens else real_rows(tokens, real)
+        if cached and is_main and generating is not None and getattr(generating.ids, "shape", None) == real.shape:
+            rows = real_rows(generating.ids, real)  # type: ignore[arg-type]
+        extended, decoding = self._recent.extended_by(rows)
+
+        if stated and (is_main or generating is None):
+            call = Call(stated_lengths(stated, ids, real), real)
+            if extended is not None and torch.equal(extended.call.prompt_lengths, call.prompt_lengths):
+                call = extended.call if [row[:-1] for row in rows] == extended.rows else call
+        elif is_main and generating is not None:
+            call = Call(generating.prompt_lengths(real), real, may_be_decoding=decoding)
+        else:
+            call = Call(real[:, : cached or None].sum(1), real, may_be_decoding=decoding)
+
+        if generating is not None:
+            call.stop_ids = generating.stop_ids
+            generating.calls.add(call)
+            generating.main = call if is_main else generating.main
+        if rows and not is_main:
+            self._awaiting_logits = self._recent.add(call, rows, extended is not None)
+        return call
+
+    def _refuse_shifted_positions(self, real: Bool[Tensor, "batch key"], position_ids: Any) -> None:
         family = self._anatomy.known_family
         if family is None or not family.pos_embed or family.name in _COUNT_FROM_THE_MASK:
             return
         if position_ids is None and not real[:, 0].all():
-            warn(
-                "This call is padded on the left without `position_ids`, so the model gives the shorter prompts "
+            raise InterpError(
+                "This call is padded on the left without `position_ids`, so the model would give the shorter prompts "
                 "the wrong position embeddings. Pass position_ids=(mask.cumsum(1) - 1).clamp(min=0), or pad right."
             )
-
-
-def parameter_names(module: nn.Module) -> list[str]:
-    """Of its class's `forward`. nnsight puts one on the instance that takes `*args`."""
-    return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
-def as_id_list(ids: Any) -> list[int]:
-    """A token id, several, or none, as configurations write them."""
-    try:
-        return [] if ids is None else torch.as_tensor(ids).reshape(-1).tolist()
-    except (TypeError, ValueError):
-        raise InterpError(f"Stop tokens are given as ids, not {ids!r}: `model.tokenizer.encode` finds them.") from None
-
-
-def _real_tokens(mask: Any, batch: int, total: int) -> Bool[Tensor, "batch key"]:
-    if isinstance(mask, Mapping):
-        mask = mask.get("full_attention", next(iter(mask.values())))
-    if mask is None:
-        return torch.ones(batch, total, dtype=torch.bool)
-    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < total:
-        raise InterpError(
-            f"Positions cannot be read from this attention mask: it must be a tensor that covers all {total} "
-            "tokens, the cached ones included."
-        )
-    if mask.ndim == 4:  # padding is what no query may look at
-        mask = (mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min).any(2).any(1)
-    return mask[:, :total].bool().expand(batch, total).cpu()

@@ -48,7 +48,7 @@ def capture_tokens(
             inputs = {"input_ids": ids.clamp(min=0), "attention_mask": real.long()}
             inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
             columns = targets.columns(feed) if narrow_logits else None
-            with nullcontext() if columns is None else model.wiring.unembedding_only(columns):
+            with nullcontext() if columns is None else model.wiring.unembedding_only(model.anatomy, columns):
                 model.wiring.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
             bar.update(int(real.sum()))
 

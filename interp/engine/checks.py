@@ -9,10 +9,13 @@ from einops import einsum
 from torch import Tensor
 
 from interp.engine.activations import Activations
+from interp.engine.editing import editors
+from interp.engine.edits import Replace
 from interp.engine.norms import read_head_norm
 from interp.engine.products import FastProducts
 from interp.engine.projections import Projection
 from interp.engine.rotary import read_rotary
+from interp.engine.running import is_device_failure
 from interp.engine.samples import capture_sample
 from interp.engine.sites import PER_HEAD, Site
 from interp.engine.weights import Weights
@@ -39,6 +42,7 @@ class Check:
 
 
 Gaps = Iterator[tuple[str, float]]
+_LENGTH = 6
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,30 @@ def _residual(model: "Model", acts: Activations) -> Gaps:
         yield from ((name, relative_gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
 
 
+def _gate(model: "Model", _: Activations) -> Gaps:
+    """With the gate held at one number, the neurons are a multiple of the other branch. With the two swapped, not."""
+    anatomy, family = model.anatomy, model.anatomy.family
+    seen: dict[str, Tensor] = {}
+    branch, output = anatomy.find(family.mlp_linear, 0), anatomy.find(family.mlp_proj, 0)
+    if branch is None or output is None:
+        yield "no gate", 0.0
+        return
+    if anatomy.bridged:
+        branch, output = getattr(branch, "hook_out", branch), getattr(output, "hook_in", output)
+    with (
+        branch.register_forward_hook(lambda _, args, value: seen.update(linear=value.cpu().double())),
+        output.register_forward_pre_hook(lambda _, args: seen.update(neurons=args[0].cpu().double()), prepend=True),
+    ):
+        held = editors(model, [Replace("mlp_pre.0", torch.tensor(1.0))])
+        capture_sample(model, [Site("resid_post", 0)], _LENGTH, held)
+    neurons = seen["neurons"]
+    linear = seen["linear"][..., -neurons.shape[-1] :]
+    yield (
+        "mlp_post.0",
+        relative_gap(linear * (linear * neurons).sum() / linear.square().sum().clamp_min(1e-300), neurons),
+    )
+
+
 def _attention(model: "Model", acts: Activations) -> Gaps:
     anatomy = model.anatomy
     for layer in _layers(model):
@@ -117,6 +145,7 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
         total, size = written.sum(-2) + attention.output_bias(folded=False), written.abs().amax(-2)
         total, size = (total, size) if scale is None else (total / scale[..., None], size / scale[..., None])
         yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], size)
+    yield from _gate(model, acts)
     last = model.n_layers - 1
     for layer in (0, last) if "mlp_pre.0" in acts else ():  # one record serves all layers, and folding an MLP is slow
         mlp = weights.mlp(layer)
@@ -150,6 +179,7 @@ _PLANS = {
         _residual,
     ),
     "attention": _Plan("q, k and v reproduce each head's pattern and output", PER_HEAD, _attention),
+    "gate": _Plan("`mlp_pre` is the branch of the MLP that goes through the activation", (), _gate),
     "weights": _Plan(
         "the folded weights reproduce the activations and logits",
         (
@@ -172,32 +202,32 @@ _PLANS = {
 GUARDED_SITES = {
     "residual": ("embed", "pos_embed", "attn_out", "resid_mid", "mlp_in", "mlp_out"),
     "attention": PER_HEAD,
+    "gate": ("mlp_pre",),
 }
 """The kinds of site whose documented meaning rests on each check."""
 
 
 def check_names(model: "Model") -> list[str]:
-    """Weights are folded only for causal language models."""
+    """Weights are folded only for causal language models. Their check includes that of the gate."""
     anatomy = model.anatomy
     if anatomy.known_family is None:
         return []
     foldable = anatomy.reads_tokens and anatomy.causal and not anatomy.family.norms_stream
-    return [name for name in _PLANS if foldable or name != "weights"]
+    return ["residual", "attention", *(["weights"] if foldable else [])]
 
 
 def run_check(model: "Model", name: str) -> Check:
     plan, allowed = _PLANS[name], tolerance(model.dtype)
-    try:
-        sites = [site for site in model.anatomy.all_sites() if site.kind in plan.kinds]
-        sites += [Site("module", path=path) for path in _cross_attention(model).values()]
-        acts = capture_sample(model, (site for site in sites if (site.layer or 0) in _layers(model)), 6)
-        with (
-            model.wiring.suspended(),
-            torch.no_grad(),
-            torch.autocast(model.device.type, enabled=False),
-            FastProducts(),
-        ):
-            where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
-    except Exception as failure:  # a wrong record can break in any way, and the model must still load
-        return Check(name, plan.claim, False, None, allowed, first_line(failure))
+    with model.wiring.suspended():
+        try:
+            sites = [site for site in model.anatomy.all_sites() if site.kind in plan.kinds]
+            sites += [Site("module", path=path) for path in _cross_attention(model).values()]
+            sites = [site for site in sites if (site.layer or 0) in _layers(model)]
+            acts = capture_sample(model, sites, _LENGTH) if sites else Activations({}, {})
+            with torch.no_grad(), torch.autocast(model.device.type, enabled=False), FastProducts():
+                where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
+        except Exception as failure:  # a wrong record can break in any way, and the model must still load
+            if is_device_failure(failure):
+                raise
+            return Check(name, plan.claim, False, None, allowed, first_line(failure))
     return Check(name, plan.claim, error <= allowed, error, allowed, where)

@@ -1,7 +1,8 @@
 """Puts edits to work: which sites they attach to, and which tokens and heads they may touch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
@@ -9,14 +10,18 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from interp.engine.calls import Pass
-from interp.engine.edits import Attend, Edit
+from interp.engine.edits import Ablate, Add, Apply, Attend, Edit, Replace
 from interp.engine.feed import PADDING, Feed, padded
 from interp.engine.sites import Site
+from interp.engine.tokens import Tokenized
 from interp.engine.wiring import Listener
 from interp.errors import InterpError, warn
 
 if TYPE_CHECKING:
     from interp.engine.model import Model
+
+_BUILT_IN = (Add, Replace, Ablate, Apply)
+"""Only `at` and `tokens` make these depend on positions. A subclass may read the feed for itself."""
 
 
 @runtime_checkable
@@ -37,14 +42,20 @@ class Editor(Listener):
         self.unreached: set[int] | None = None
         """In the user's own calls, which may yet go on: the named positions not fed so far."""
         self.saw_generation = self.saw_pass = self.visited = False
+        self._may_be_decoding = False
 
     def start(self, current: Pass) -> None:
-        self.saw_pass = True
+        self.saw_pass, self._may_be_decoding = True, current.call.may_be_decoding
+        by_position = self.edit.at is not None or self.edit.tokens != "all" or type(self.edit) not in _BUILT_IN
+        if by_position and not self.attends:  # `stand_in` refuses for those
+            self.require_positions(current)
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
         self.visited = True
         if feed is None:
             return self.visit_whole(value, Feed.unpadded(len(value), 1))
+        if self._may_be_decoding and feed.prompts is None:
+            self._refuse_if_prompt_matters(value, feed)
         chosen = self._chosen(feed)
         if not chosen.any() and not self.keeps_state:
             return value
@@ -59,12 +70,28 @@ class Editor(Listener):
         if self.edit.at is not None or self.edit.tokens != "all" or self.edit.heads is not None:
             raise InterpError(
                 f"{self.edit!r} names tokens or heads, but '{self.site}' gave a tensor of shape "
-                f"{list(value.shape)} whose positions are unknown: it has no position axis, or it ran outside "
-                "the model's forward pass (as under gradient checkpointing)."
+                f"{list(value.shape)} whose positions are unknown: it has no position axis after that of the "
+                "prompts, or it ran outside the model's forward pass."
             )
         if not self.edit.allows_padding:  # a function expects the module's own shape
             return self.edit.change(value, self.site, rows, rows.real)
         return self.edit.change(value[:, None], self.site, rows, rows.real)[:, 0].contiguous()
+
+    def _refuse_if_prompt_matters(self, value: Tensor, feed: Feed) -> None:
+        """The last token of this call's prompt may really be a generated one. Is the edit the same either way?"""
+        shorter = replace(feed, prompt_lengths=feed.prompt_lengths - 1)
+        chosen = self._chosen(feed)
+        same = torch.equal(chosen, self._chosen(shorter))
+        if same and not self.keeps_state and type(self.edit) not in _BUILT_IN and chosen.any():
+            with torch.no_grad():
+                same = torch.equal(*(self.edit.change(value, self.site, one, chosen) for one in (feed, shorter)))
+        if not same:
+            raise InterpError(
+                f"{self.edit!r} depends on where the prompt ends, and this call is an earlier one with one more token, "
+                "as in a decoding loop. Say what the prompt is, with `model.edit(..., prompt=prompt)`. If each call is "
+                "a prompt of its own, give each its own `with` block."
+            )
+        self._may_be_decoding = False
 
     def _chosen(self, feed: Feed) -> Bool[Tensor, "batch column"]:
         chosen = feed.real
@@ -101,8 +128,8 @@ class Editor(Listener):
 class EditBlock:
     """The `with` block of `Model.edit`. Its edits are checked against the model when it is made."""
 
-    def __init__(self, model: "Model", edits: Iterable[Any]) -> None:
-        self._model, self._open = model, ExitStack()
+    def __init__(self, model: "Model", edits: Iterable[Any], prompts: Sequence[Tokenized] = ()) -> None:
+        self._model, self._prompts, self._open = model, prompts, ExitStack()
         self._unused = False
         self._placed = editors(model, edits)
         self._editors: list[Editor] = []
@@ -113,7 +140,7 @@ class EditBlock:
             raise InterpError("This block is open already. Call `model.edit` again to apply its edits twice.")
         self._unused = False
         fresh = [Editor(placed.site, placed.edit) for placed in self._placed]
-        self._open.enter_context(self._model.wiring.attached(self._model.anatomy, fresh))
+        self._open.enter_context(self._model.wiring.attached(self._model.anatomy, fresh, self._prompts))
         self._editors = fresh
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:

@@ -35,6 +35,8 @@ class Feed:
     batch: Batch = field(default_factory=Batch)
     lengths: Sequence[int] | None = None
     """The positions of every input of the call, where those are not prompts."""
+    token_ids: Int[Tensor, "batch column"] | None = None
+    """In the user's own calls, the ids being fed, on their own device; `None` for embeddings."""
 
     @classmethod
     def from_mask(
@@ -74,7 +76,8 @@ class Feed:
 
     def narrow(self, columns: Int[Tensor, "batch chosen"]) -> "Feed":
         """The feed of a tensor that holds only these columns."""
-        return replace(self, positions=self.positions.gather(1, columns))
+        ids = None if self.token_ids is None else self.token_ids.gather(1, columns.to(self.token_ids.device))
+        return replace(self, positions=self.positions.gather(1, columns), token_ids=ids)
 
     def with_keys(self, key_positions: Int[Tensor, "batch key"]) -> "Feed":
         return replace(self, key_positions=key_positions)
@@ -83,7 +86,7 @@ class Feed:
         """The feed of a layer's `count` keys: a sliding cache has dropped some, a static one has spares."""
         spare = max(count - self.key_positions.shape[1], 0)
         keys = torch.nn.functional.pad(self.key_positions[:, -count:], (0, spare), value=PADDING)
-        return replace(self, positions=keys, key_positions=keys)
+        return replace(self, positions=keys, key_positions=keys, token_ids=None)
 
     def locate(self, at: At, whole_call: bool = False) -> list[list[int]]:
         """The positions that `at` means in each row, or in each prompt of the `whole_call`."""

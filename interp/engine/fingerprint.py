@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from interp.engine.naming import SiteNames
 from interp.engine.samples import capture_sample, has_sample
 from interp.engine.sites import MAPS, Site
+from interp.engine.weight_sketches import Stage, changed_tensor, sketch_weights
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
@@ -22,35 +24,43 @@ _POSITIONS, _DIRECTIONS = 12, 8
 _TENSORS, _ENTRIES = 48, 8
 _SAME = 5e-3
 """In float32, Pythia's activations move by up to 2e-4 with the attention kernel."""
+_MARGIN = 4.0
+"""How many times its measured size the effect of rounding may be. Eager attention gives 3.2 on Pythia."""
 _ROUNDED = 0.9
-"""How far rounding may move the activations of a model whose weights are the same. Pythia's last z: 0.46."""
+"""The most that rounding may move the activations. Pythia's last z in bfloat16: 0.46."""
+_HALF = 1e-6
+"""A larger epsilon is that of half precision."""
+
+Sketches = dict[str, list[list[float]]]
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     """`Fingerprint.of(model, sites).difference(other)` is None for a copy in any precision, and else a reason.
 
-    Half precision can move activations further than a light fine-tune does, so there a sample of the weights decides.
+    Every weight before the sites must be the same, and so must the activations there, up to the model's own rounding.
     """
 
     tokenizer: str | None
     epsilon: float
-    """That of the model's arithmetic."""
-    activations: dict[str, list[list[float]]]
+    """That of the model's dtype."""
+    activations: Sketches
     """For each site, some positions of a fixed input, along a few fixed directions."""
     weights: list[float]
+    """A small sample of the weights. It decides where one of two fingerprints has no `stages`."""
+    stages: list[Stage] | None = None
+    """A sketch of every weight before the sites: the embeddings, then each block, then the head."""
+    rounding: dict[str, float] | None = None
+    """In half precision, how far rounding moves the activations at each site."""
 
     @classmethod
     def of(cls, model: "Model", sites: SiteNames = ()) -> "Fingerprint":
-        """Active edits play no part. Without `sites`, the last block's output stands for the model."""
-        sites = sites or (["resid_post.-1"] if model.n_layers else [])
-        found = list(model.anatomy.resolve(sites)) if sites and has_sample(model) else []
-        acts = capture_sample(model, found, _POSITIONS) if found else None
-        sketches = {site.name: _sketch(acts[site], site) for site in found if acts is not None}
-        return cls(_tokenizer_hash(model.tokenizer), torch.finfo(model.precision).eps, sketches, _sampled(model))
+        """Active edits play no part. Without `sites` it covers all the weights, and the last block's output."""
+        found = list(model.anatomy.resolve(sites)) if sites else []
+        return cls._measure(model, found, _stages_before(found), torch.finfo(model.dtype).eps)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value is not None or key == "tokenizer"}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Fingerprint":
@@ -60,25 +70,90 @@ class Fingerprint:
             raise InterpError("The record of which model this was made with is damaged.") from None
 
     def difference(self, model: "Model | Fingerprint") -> str | None:
-        """Two fingerprints are compared at the sites that both have, or else by their weights."""
+        """Two fingerprints are compared by the weights and at the sites that both cover."""
         try:
-            other = model if isinstance(model, Fingerprint) else Fingerprint.of(model, list(self.activations))
+            other = model if isinstance(model, Fingerprint) else self._counterpart(model)
         except InterpError as error:
             return f"its sites cannot be read here ({str(error).rstrip('.')})"
         if None not in (self.tokenizer, other.tokenizer) and self.tokenizer != other.tokenizer:
             return "its tokenizer has another vocabulary"
-        coarsest = max(self.epsilon, other.epsilon)
-        same_weights = len(self.weights) == len(other.weights) and torch.allclose(
-            torch.tensor(self.weights), torch.tensor(other.weights), rtol=2 * coarsest, atol=1e-7
-        )
+        changed, same_weights = self._compare_weights(other)
         shared = [site for site in self.activations if site in other.activations]
-        if not (gaps := {site: _gap(self.activations[site], other.activations[site]) for site in shared}):
+        if not shared:
             return None if same_weights else "its weights differ"
-        site = max(gaps, key=gaps.__getitem__)
-        if gaps[site] <= (_ROUNDED if same_weights and coarsest > 1e-6 else _SAME):
-            return None
-        size = "" if gaps[site] == torch.inf else f" by {gaps[site]:.1%}"
-        return f"its activations at '{site}' differ{size}"
+        gaps = {site: _gap(self.activations[site], other.activations[site]) for site in shared}
+        for site in sorted(gaps, key=gaps.__getitem__, reverse=True):
+            if gaps[site] > (self._allowed_gap(other, site) if same_weights else _SAME):
+                size = "" if gaps[site] == torch.inf else f" by {gaps[site]:.1%}"
+                weight = f", and so does its weight {changed}" if changed else ""
+                return f"its activations at '{site}' differ{size}{weight}"
+        return f"its weight {changed} differs" if changed else None
+
+    @classmethod
+    def _measure(cls, model: "Model", sites: list[Site], stages: int | None, rounded_to: float) -> "Fingerprint":
+        """`rounded_to` is the epsilon whose effect is measured."""
+        sites = sites or (list(model.anatomy.resolve("resid_post.-1")) if model.n_layers else [])
+        activations = _activations(model, sites) if sites and has_sample(model) else {}
+        return cls(
+            _tokenizer_hash(model.tokenizer),
+            torch.finfo(model.dtype).eps,
+            activations,
+            _sampled(model),
+            None if stages == 0 or model.processed else sketch_weights(model.anatomy, stages),
+            _rounding(model, sites, activations, rounded_to) if activations and rounded_to > _HALF else None,
+        )
+
+    def _counterpart(self, model: "Model") -> "Fingerprint":
+        sites = list(model.anatomy.resolve(list(self.activations))) if self.activations else []
+        coarsest = max(self.epsilon, torch.finfo(model.dtype).eps)
+        return self._measure(model, sites, len(self.stages or ()), coarsest)
+
+    def _compare_weights(self, other: "Fingerprint") -> tuple[str | None, bool]:
+        """A weight that both have and that differs, and whether they are known to be the same throughout."""
+        if self.stages is None or other.stages is None:
+            coarsest = max(self.epsilon, other.epsilon)
+            ours, theirs = torch.tensor(self.weights), torch.tensor(other.weights)
+            return None, ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=2 * coarsest, atol=1e-7)
+        pairs = list(zip(self.stages, other.stages, strict=False))
+        in_float16 = {one.epsilon == torch.finfo(torch.float16).eps for one in (self, other)}
+        changed = changed_tensor(pairs, rounded_twice=len(in_float16) > 1)
+        return changed, changed is None and all(ours.keys() == theirs.keys() for ours, theirs in pairs)
+
+    def _allowed_gap(self, other: "Fingerprint", site: str) -> float:
+        if max(self.epsilon, other.epsilon) < _HALF:
+            return _SAME
+        measured = [one.rounding[site] for one in (self, other) if one.rounding is not None]
+        return min(_SAME + _MARGIN * max(measured, default=_ROUNDED), _ROUNDED)
+
+
+def _stages_before(sites: list[Site]) -> int | None:
+    """How many stages of weights can affect these sites; None for all."""
+    if not sites or any(site.layer is None for site in sites):
+        return None
+    return max((site.layer or 0) + (1 if site.kind == "resid_pre" else 2) for site in sites)
+
+
+def _activations(model: "Model", sites: list[Site]) -> Sketches:
+    acts = capture_sample(model, sites, _POSITIONS)
+    return {site.name: _sketch(acts[site], site) for site in sites}
+
+
+def _rounding(model: "Model", sites: list[Site], plain: Sketches, epsilon: float) -> dict[str, float]:
+    """How far the activations move when every layer's output is off by one rounding error."""
+
+    def disturb(_: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        errors = torch.rand(output.shape, generator=random).sub(0.5).to(output.device)
+        return (output * (1 + epsilon * errors)).to(output.dtype)
+
+    random = torch.Generator().manual_seed(0)
+    with model.wiring.suspended(), ExitStack() as hooks:
+        for part in model.anatomy.module.modules():
+            if part._parameters:
+                hooks.enter_context(part.register_forward_hook(disturb))
+        disturbed = _activations(model, sites)
+    return {site: float(f"{_gap(plain[site], disturbed[site]):.3g}") for site in plain}
 
 
 def _sketch(value: Tensor, site: Site) -> list[list[float]]:

@@ -22,6 +22,11 @@ def user_hooks(module: nn.Module) -> dict[int, nn.Module]:
     }
 
 
+def replaced_forwards(module: nn.Module) -> tuple[int, ...]:
+    """Changes when a submodule, or its class, is given another `forward`."""
+    return tuple(id(vars(part).get("forward", type(part).forward)) for part in module.modules())
+
+
 def let_collectors_run_last(hooks: Hooks) -> None:
     """So that `output_hidden_states` shows our edits. Where the user has hooks too, their order is left alone."""
     if all(_package(hook) in ("interp", "transformers") for hook in hooks.values()):

@@ -80,7 +80,7 @@ class Decoder:
             progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
         ):
             for rows in plan_batches(lengths, model.device, wish.batch_size, pad, self.steps):
-                for row, ids in zip(rows, self._decode(rows, draws[rows], listeners, halted, bar), strict=True):
+                for row, ids in zip(rows, self._decode(rows, draws, targets, listeners, halted, bar), strict=True):
                     new_ids[row] = ids
 
         stopped = [bool(ids) and ids[-1] in self.stop_ids for ids in new_ids]
@@ -94,7 +94,13 @@ class Decoder:
         return Generation(text, new_ids, activations, stopped, prompt_ids, sampled_with, halted.tolist())
 
     def _decode(
-        self, rows: list[int], draws: Float[Tensor, "batch step"], listeners: list[Listener], halted: Tensor, bar: Any
+        self,
+        rows: list[int],
+        draws: Float[Tensor, "prompt step"],
+        targets: Targets,
+        listeners: list[Listener],
+        halted: Tensor,
+        bar: Any,
     ) -> list[list[int]]:
         ids = padded([self.prompts[row].ids for row in rows], left=True)
         lengths = (ids != PADDING).sum(1)
@@ -106,19 +112,21 @@ class Decoder:
             last = step == self.steps or bool(ended.all())
             if last and not listeners:
                 break
+            cache = None if self._is_outdated(cache, ids) else cache
             columns = ids.shape[1] if cache is None else 1
             feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, self.steps, batch)
             inputs = self._inputs(ids, feed, cache)
             for monitor in self.monitors:
                 monitor.begin(ids[:, -columns:])
             output = self.model.wiring.run(feed, (), inputs, until=listeners if last else ())
+            targets.positions[rows, :step] = PADDING  # a token that is fed again keeps its first activations
             for stopping in (monitor.stopping for monitor in self.monitors if monitor.stopping is not None):
                 halted[rows] |= stopping & ~ended
                 ended |= stopping
             if last or (self.monitors and ended.all()):
                 break
             cache = getattr(output, "past_key_values", None) if self.use_cache else None
-            chosen = self.sampler.choose(output.logits[:, -1], draws[:, step]).masked_fill(ended, PADDING)
+            chosen = self.sampler.choose(output.logits[:, -1], draws[rows, step]).masked_fill(ended, PADDING)
             ids = torch.cat([ids, chosen[:, None]], dim=1)
             ended |= torch.isin(chosen, stop_ids)
             for row, token in zip(rows, chosen.tolist(), strict=True):
@@ -131,9 +139,17 @@ class Decoder:
                 if cache is not None:
                     cache.batch_select_indices(kept)
                 rows = [rows[index] for index in kept]
-                ids, lengths, ended, draws = ids[kept], lengths[kept], ended[kept], draws[kept]
+                ids, lengths, ended = ids[kept], lengths[kept], ended[kept]
         bar.update(len(new_ids) * (self.steps - step))
         return list(new_ids.values())
+
+    def _is_outdated(self, cache: Any, ids: Tensor) -> bool:
+        """Whether transformers would drop the cache here, as it does for Phi-3 where all positions rotate anew."""
+        module: Any = self.model.anatomy.module
+        if cache is None or not self.model.anatomy.rescales_positions(ids.shape[1]):
+            return False
+        inputs = module.prepare_inputs_for_generation(ids, past_key_values=cache, next_sequence_length=1)
+        return inputs.get("past_key_values") is not cache
 
     def _may_drop_rows(self, cache: Any) -> bool:
         """Not if anything relies on a row keeping its place, nor from a cache that may hold more than keys."""

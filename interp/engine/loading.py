@@ -1,8 +1,8 @@
 """From a name, a folder or a module to a `Model`."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from interp.engine.families import find_family
 from interp.engine.family_record import Family
 from interp.engine.model import Model
+from interp.engine.pretrained import HUB_ARGUMENTS, Home, from_pretrained
 from interp.engine.running import find_device
 from interp.engine.wrappers import core_of, users_module
 from interp.errors import InterpError, first_line
@@ -23,7 +24,6 @@ _DTYPES = {
     "float16": torch.float16,
 }
 _OPEN = "What interp has saved is read by `interp.open`."
-_HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only")
 
 
 def load(
@@ -51,8 +51,11 @@ def load(
         raise InterpError(f"`bos` is None, True or False, not {bos!r}.")
     if not (tokenizer is None or callable(tokenizer) or isinstance(tokenizer, str | os.PathLike)):
         raise InterpError(f"`tokenizer` is a Hugging Face tokenizer, its name or its folder, not {tokenizer!r}.")
+    older_name = loader_arguments.pop("torch_dtype", None)  # transformers takes both, and `dtype` wins
+    dtype = older_name if dtype is None else dtype
     find_family(family, None)  # a misspelt name should not cost a download
-    hub = {name: loader_arguments[name] for name in _HUB_ARGUMENTS if name in loader_arguments}
+    hub = {name: loader_arguments[name] for name in HUB_ARGUMENTS if name in loader_arguments}
+    homes: list[Home] = []
     name = wrapper = None
     on_hub = isinstance(source, str) and not os.path.isdir(os.path.expanduser(source))
     if revision is not None and not (on_hub or isinstance(source, Model)):
@@ -61,8 +64,8 @@ def load(
         name = os.path.expanduser(source)
         with _explained(name):
             pinned = _pin(name, revision, hub, must_be_folder=not isinstance(source, str))
-            module = _from_pretrained(name, _dtype(dtype), device, pinned, trust_remote_code, loader_arguments)
-        hub["revision"], revision = pinned, getattr(pinned, "resolved", revision)
+            module, homes = from_pretrained(name, _dtype(dtype), device, pinned, trust_remote_code, loader_arguments)
+        revision = getattr(pinned, "resolved", revision)
     elif isinstance(source, Model):
         if (tokenizer, processor, family, dtype, device, revision, bos) != (None,) * 7 or loader_arguments:
             raise InterpError("This model is loaded already. To change its options, pass `model.module`.")
@@ -71,24 +74,26 @@ def load(
         wrapper, module = source, _own_module(source, _dtype(dtype), device, loader_arguments)
 
     hub["trust_remote_code"] = trust_remote_code
+    core = core_of(module)
+    homes = [(where, hub | within) for where, within in homes or [(getattr(core, "name_or_path", ""), {})] if where]
     if isinstance(tokenizer, str | os.PathLike):
         with _explained(str(tokenizer)):
-            tokenizer = _tokenizer(str(tokenizer), {k: v for k, v in hub.items() if k != "revision"})
+            tokenizer = _tokenizer(str(tokenizer), hub)
     elif tokenizer is None:
-        tokenizer = getattr(processor, "tokenizer", None) or _matching_tokenizer(core_of(module), wrapper, hub)
+        tokenizer = getattr(processor, "tokenizer", None) or _matching_tokenizer(core, wrapper, homes)
     if isinstance(processor, str | os.PathLike):
         with _explained(str(processor)):
-            processor = _processor(str(processor), core_of(module), {k: v for k, v in hub.items() if k != "revision"})
+            processor = _processor(str(processor), core, hub)
     elif processor is None:
-        processor = _matching_processor(core_of(module), hub)
+        processor = _matching_processor(core, homes)
     return Model(module, tokenizer=tokenizer, processor=processor, family=family, bos=bos, name=name, revision=revision)
 
 
-def _own_module(source: Any, dtype: torch.dtype | None, device: Any, loader_arguments: dict[str, Any]) -> nn.Module:
+def _own_module(source: Any, dtype: Any, device: Any, loader_arguments: dict[str, Any]) -> nn.Module:
     source = users_module(source)
     weight = next(source.parameters(), torch.empty(0))
     moved = device is not None and find_device(device) != weight.device
-    if moved or dtype not in (None, weight.dtype):
+    if moved or dtype not in (None, "auto", weight.dtype):
         raise InterpError(
             f"Your module is {weight.dtype} on {weight.device}, and interp never changes a module that it is "
             "given. Call `.to(...)` on it yourself."
@@ -117,41 +122,7 @@ def _pin(name: str, revision: str | None, hub: dict[str, Any], must_be_folder: b
         return revision
 
 
-def _from_pretrained(
-    name: str, dtype: torch.dtype | None, device: Any, revision: Any, trust: bool, arguments: dict[str, Any]
-) -> nn.Module:
-    import transformers
-
-    if device is not None and "device_map" in arguments:
-        raise InterpError("Give either `device` or `device_map`, not both.")
-    target = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    on_cpu = target.type == "cpu" or arguments.get("device_map") == "cpu"
-    source = {"revision": revision or "main", "trust_remote_code": trust}
-    located = {key: arguments[key] for key in (*_HUB_ARGUMENTS, "subfolder") if key in arguments}
-    config = arguments.get("config") or transformers.AutoConfig.from_pretrained(name, **source, **located)
-    # The class that the checkpoint was saved from, so that no head is left randomly initialised.
-    saved_as = getattr(transformers, (config.architectures or ["?"])[0], None)
-    causal = trust or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if saved_as is None or trust:
-        saved_as = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    else:
-        del source["trust_remote_code"]
-    placement = {} if target.type == "cpu" else {"device_map": target}
-    module, report = saved_as.from_pretrained(
-        name,
-        dtype=dtype or (torch.float32 if on_cpu else "auto"),
-        output_loading_info=True,
-        **{**source, **placement, **arguments},
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise InterpError(
-            f"The checkpoint {name} lacks {len(missing)} of {type(module).__name__}'s weights, such as "
-            f"{missing[0]}, which would be random. If that is meant, load it yourself and pass the module."
-        )
-    return module
-
-
-def _matching_tokenizer(module: nn.Module, wrapper: Any, hub: dict[str, Any]) -> Any:
+def _matching_tokenizer(module: nn.Module, wrapper: Any, homes: list[Home]) -> Any:
     """The tokenizer saved with the model. Without one, token ids still work, and text gets an error.
 
     A wrapper's own is used only if it knows other tokens: TransformerLens changes its copy to add a BOS.
@@ -159,25 +130,27 @@ def _matching_tokenizer(module: nn.Module, wrapper: Any, hub: dict[str, Any]) ->
     if getattr(module, "main_input_name", None) != "input_ids":
         return None
     theirs = getattr(wrapper, "tokenizer", None)
-    try:
-        saved = _tokenizer(name, hub) if (name := getattr(module, "name_or_path", "")) else None
-    except (OSError, ValueError, InterpError):
-        saved = None
+    saved = _first_found(_tokenizer, homes)
     return saved if theirs is None or (saved is not None and saved.get_vocab() == theirs.get_vocab()) else theirs
 
 
-def _matching_processor(module: nn.Module, hub: dict[str, Any]) -> Any:
-    name, codec = getattr(module, "name_or_path", ""), getattr(getattr(module, "config", None), "audio_encoder", None)
+def _matching_processor(module: nn.Module, homes: list[Home]) -> Any:
+    """Without one, the model's own tensors still work."""
+    codec = getattr(getattr(module, "config", None), "audio_encoder", None)
     if getattr(codec, "model_type", None) == "encodec":  # MusicGen's, which needs only its rate
         from transformers import EncodecFeatureExtractor
 
         return EncodecFeatureExtractor(sampling_rate=getattr(codec, "sampling_rate", 0))
-    if not name or getattr(module, "main_input_name", "input_ids") == "input_ids":
+    if getattr(module, "main_input_name", "input_ids") == "input_ids":
         return None
-    try:
-        return _processor(name, module, hub)
-    except (OSError, ValueError, ImportError):  # the model's own tensors still work
-        return None
+    return _first_found(lambda name, hub: _processor(name, module, hub), homes)
+
+
+def _first_found(read: Callable[[str, dict[str, Any]], Any], homes: list[Home]) -> Any:
+    for name, hub in homes:
+        with suppress(OSError, ValueError, ImportError, InterpError):
+            return read(name, hub)
+    return None
 
 
 def _processor(name: str, module: nn.Module, hub: dict[str, Any]) -> Any:
@@ -237,9 +210,9 @@ def _cause(error: BaseException) -> str:
     return first_line(error)
 
 
-def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is None or dtype in _DTYPES.values():
-        return dtype  # type: ignore[return-value]
+def _dtype(dtype: str | torch.dtype | None) -> str | torch.dtype | None:
+    if dtype in (None, "auto", *_DTYPES.values()):
+        return dtype
     if dtype not in _DTYPES:
         raise InterpError(f"`dtype` is one of {', '.join(_DTYPES)}, not {dtype!r}.")
     return _DTYPES[str(dtype)]

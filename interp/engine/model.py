@@ -13,14 +13,14 @@ from interp.engine import residual
 from interp.engine.activations import Activations
 from interp.engine.anatomy import Anatomy
 from interp.engine.answers import Answers, resolve_answers
-from interp.engine.calls import as_id_list, parameter_names
+from interp.engine.call_arguments import as_id_list, parameter_names
 from interp.engine.capturing import capture_tokens
 from interp.engine.capturing_tensors import capture_tensors
 from interp.engine.checks import GUARDED_SITES, Check, check_names, run_check
 from interp.engine.editing import EditBlock, EditSource
 from interp.engine.edits import Edit
 from interp.engine.family_record import Family
-from interp.engine.foreign import user_hooks
+from interp.engine.foreign import replaced_forwards, user_hooks
 from interp.engine.generation import Decoder, Generation
 from interp.engine.media import as_media_prompts
 from interp.engine.monitors import Monitoring, as_monitor
@@ -30,13 +30,14 @@ from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
 from interp.engine.prompts import Prompt, as_prompts, names_a_file
 from interp.engine.recording import Wish
-from interp.engine.running import find_device
+from interp.engine.running import find_device, is_repacked
 from interp.engine.sampling import Sampler
 from interp.engine.sites import Site
 from interp.engine.tokens import Tokenized, Vocabulary
 from interp.engine.watching import Watch
 from interp.engine.weights import Weights
 from interp.engine.wiring import Wiring
+from interp.engine.wrappers import describe_adapters
 from interp.errors import InterpError, warn
 
 
@@ -45,6 +46,9 @@ class Model:
 
     One thread uses a model at a time. `anatomy`, `wiring` and `accepted` are the engine's own, and may change.
     """
+
+    _anatomy: Anatomy
+    _vocabulary: Vocabulary
 
     def __init__(
         self,
@@ -58,21 +62,27 @@ class Model:
         revision: str | None = None,
     ) -> None:
         self.module, self.tokenizer, self.processor = module, tokenizer, processor
-        self.anatomy = Anatomy(module, family)
-        self.name = name or getattr(self.anatomy.module, "name_or_path", "") or type(module).__name__
+        self._family, self._bos = family, bos
+        anatomy = Anatomy(module, family)
+        self.name = name or getattr(anatomy.module, "name_or_path", "") or type(module).__name__
         self.revision = revision
         """The commit that the weights came from, if interp fetched them."""
-        self.wiring = Wiring.of(self.anatomy)
-        size, context = (getattr(self.anatomy.config, f, None) for f in ("vocab_size", "max_position_embeddings"))
-        if context and self.anatomy.model_type in ("roberta", "xlm-roberta"):
-            context -= 2  # their positions start after the padding index
-        self.vocabulary = Vocabulary(tokenizer, bos, size, context)
-        self._parameters = parameter_names(self.anatomy.module)
-        self._checks: dict[tuple[str, frozenset[int]], Check] = {}
-        if self.anatomy.known_family is not None:
-            for name, kinds in GUARDED_SITES.items():
-                if not (check := self._verify(name, frozenset(user_hooks(self.anatomy.module)))).passed:
-                    self.anatomy.refused = dict.fromkeys(kinds, str(check)) | self.anatomy.refused
+        self.wiring = Wiring.of(anatomy)
+        self._bind(anatomy)
+
+    @property
+    def anatomy(self) -> Anatomy:
+        """What is where in the module as it is now: its parts may have been replaced since `load`."""
+        if self._anatomy.outdated:
+            self._bind(Anatomy(self.module, self._family))
+        return self._anatomy
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        anatomy = self.anatomy
+        if self._vocabulary.tokenizer is not self.tokenizer:
+            self._vocabulary = self._read_vocabulary(anatomy)
+        return self._vocabulary
 
     def capture(
         self,
@@ -102,23 +112,23 @@ class Model:
             return capture_tensors(self, inputs, found, wish)
         return capture_tokens(self, self.tokenize(inputs, chat=chat), found, wish)
 
-    def edit(self, *edits: Edit | EditSource | Sequence[Edit]) -> AbstractContextManager[None]:
-        """`with model.edit(interp.Ablate("z.9.6")):` changes every pass in the block, ours and the user's."""
-        return EditBlock(self, edits)
+    def edit(self, *edits: Edit | EditSource | Sequence[Edit], prompt: Any = None) -> AbstractContextManager[None]:
+        """`with model.edit(interp.Ablate("z.9.6")):` changes every pass in the block, ours and the user's.
+
+        For a decoding loop of your own, give its `prompt`, or one for each row: later tokens count as generated.
+        """
+        return EditBlock(self, edits, self._stated(prompt))
 
     @contextmanager
-    def watch(self, sites: Any) -> Iterator[Any]:
+    def watch(self, sites: Any, *, prompt: Any = None) -> Iterator[Any]:
         """`with model.watch(["resid_post.8"]) as seen:` records the user's own `forward` and `generate`.
 
-        Given a `Monitor` such as a probe, it shows that every pass instead, and yields it.
+        Given a `Monitor` such as a probe, it shows that every pass instead, and yields it. `prompt` is as in `edit`.
         """
-        if (monitor := as_monitor(self, sites)) is not None:
-            with self.wiring.attached(self.anatomy, Monitoring(self, monitor, ours=False).listeners):
-                yield monitor
-            return
-        watch = Watch(self, self.anatomy.resolve(sites))
-        with self.wiring.attached(self.anatomy, watch.listeners):
-            yield watch
+        monitor = as_monitor(self, sites)
+        reader = Watch(self, self.anatomy.resolve(sites)) if monitor is None else Monitoring(self, monitor, ours=False)
+        with self.wiring.attached(self.anatomy, reader.listeners, self._stated(prompt)):
+            yield reader if monitor is None else monitor
 
     def generate(
         self,
@@ -225,8 +235,8 @@ class Model:
 
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
-        hooks = frozenset(user_hooks(self.anatomy.module))
-        return [self._verify(name, hooks) for name in check_names(self)]
+        conditions = self._conditions()
+        return [self._verify(name, conditions) for name in check_names(self)]
 
     @property
     def weights(self) -> Weights:
@@ -319,8 +329,10 @@ class Model:
 
     @property
     def precision(self) -> torch.dtype:
-        """The dtype that products are computed in: `dtype`, unless autocast is on."""
+        """The dtype that products are computed in: `dtype`, unless autocast is on or a quantised kernel rounds."""
         device = self.device.type
+        if device == "cpu" and is_repacked(self.anatomy.module):
+            return torch.bfloat16
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
 
     @property
@@ -348,6 +360,8 @@ class Model:
             "adds_bos": bool(self.vocabulary.lead) if self.modality == "text" and self.tokenizer is not None else None,
             **({} if self.module is self.anatomy.module else {"wrapper": type(self.module).__name__}),
             **({"processed": True} if self.processed else {}),
+            **({"date": date} if (date := self.vocabulary.chat_template.date) else {}),
+            **describe_adapters(self.anatomy.module),
         }
 
     def accepted(self, **arguments: Any) -> dict[str, Any]:
@@ -358,11 +372,41 @@ class Model:
         layers = f", {self.n_layers} layers" if self.n_layers else ""
         return f"Model({self.name!r}{layers}, {_dtype_name(self.dtype)}, {self.device})"
 
-    def _verify(self, name: str, hooks: frozenset[int]) -> Check:
-        """A verdict holds for as long as the user's own hooks on the model stay the same."""
-        if (name, hooks) not in self._checks:
-            self._checks[name, hooks] = run_check(self, name)
-        return self._checks[name, hooks]
+    def _stated(self, prompt: Any) -> list[Tokenized]:
+        return [] if prompt is None else self.tokenize(prompt)
+
+    def _bind(self, anatomy: Anatomy) -> None:
+        """Start again from this anatomy, and refuse the sites whose self-check fails."""
+        earlier = vars(self).copy()
+        try:
+            self._anatomy, self._vocabulary = anatomy, self._read_vocabulary(anatomy)
+            self._parameters = parameter_names(anatomy.module)
+            self._checks: dict[tuple[Any, ...], Check] = {}
+            for name, kinds in GUARDED_SITES.items() if anatomy.known_family is not None else ():
+                if not (check := self._verify(name, self._conditions())).passed:
+                    anatomy.refused = dict.fromkeys(kinds, str(check)) | anatomy.refused
+        except BaseException:  # an anatomy whose checks were interrupted must not pass for a checked one
+            vars(self).update(earlier)
+            raise
+
+    def _read_vocabulary(self, anatomy: Anatomy) -> Vocabulary:
+        size, context = (getattr(anatomy.config, name, None) for name in ("vocab_size", "max_position_embeddings"))
+        if context and anatomy.model_type in ("roberta", "xlm-roberta"):
+            context -= 2  # their positions start after the padding index
+        return Vocabulary(self.tokenizer, self._bos, size, context)
+
+    def _conditions(self) -> tuple[Any, ...]:
+        """What a self-check's verdict depends on, besides the anatomy."""
+        module, kernel = self.anatomy.module, getattr(self.anatomy.config, "_attn_implementation", None)
+        adapters = str(describe_adapters(module))
+        return frozenset(user_hooks(module)), replaced_forwards(module), self.dtype, kernel, adapters
+
+    def _verify(self, name: str, conditions: tuple[Any, ...]) -> Check:
+        """A check that could not run is tried again next time."""
+        check = self._checks.get((name, conditions)) or run_check(self, name)
+        if check.error is not None:
+            self._checks[name, conditions] = check
+        return check
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -69,10 +69,10 @@ class Monitoring:
         if current is self._pass:
             return
         self._pass, call, feed = current, current.call, current.feed
-        self.begin(current.token_ids)
+        self.begin(feed.token_ids)
         last = self._last.setdefault(call, torch.full_like(feed.prompt_lengths, _NEVER))
-        if current.token_ids is not None and call.stop_ids:
-            stops = torch.isin(current.token_ids.cpu(), torch.tensor(call.stop_ids)) & feed.generated
+        if feed.token_ids is not None and call.stop_ids:
+            stops = torch.isin(feed.token_ids.cpu(), torch.tensor(call.stop_ids)) & feed.generated
             self._last[call] = last.minimum(feed.positions.masked_fill(~stops, _NEVER).amin(1))
 
     def receive(self, site: Site, value: Tensor, feed: Feed | None) -> None:
@@ -99,6 +99,7 @@ class _Lookout(Listener):
         self._monitoring = monitoring
 
     def start(self, current: Pass) -> None:
+        self.require_positions(current)
         self._monitoring.follow(current)
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.engine.running import evaluating
+from interp.engine.running import evaluating, is_device_failure
 from interp.errors import InterpError, first_line
 
 _LOUD = 64.0
@@ -63,6 +63,8 @@ def _measured(module: Any, like: Tensor) -> Projection:
         with evaluating(module), torch.autocast(like.device.type, enabled=False):
             outputs = exact(module.forward(units[None])[0])
     except (AttributeError, RuntimeError, TypeError) as error:
+        if is_device_failure(error):
+            raise
         raise InterpError(
             f"The weights of this {type(module).__name__} cannot be read ({first_line(error)}). "
             "Captures and edits still work."

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 from interp.engine.audio import Audio
-from interp.errors import InterpError, suggest, warn
+from interp.errors import InterpError, suggest
 
 Message = Mapping[str, Any]
 Content = str | Sequence[int] | Sequence[Message] | Any
@@ -134,9 +134,9 @@ def _refuse_padding(rows: list[Sequence[int]], pad_id: int | None) -> None:
                 "padding. If every token is meant, pass a mask of ones."
             )
         if (run := runs.pop()) > 1:  # one could be BOS or EOS
-            warn(
-                f"These token ids have {run} of the padding token {pad_id} on the {side}, which the model will read "
-                "as text. Pass them with their `attention_mask` to leave those out."
+            raise InterpError(
+                f"These token ids have {run} of the padding token {pad_id} on the {side}, which the model would read "
+                "as text. Pass {'input_ids': ids, 'attention_mask': mask}, with a mask of ones if every token is meant."
             )
 
 

@@ -16,6 +16,9 @@ _ACCELERATOR_BUDGET = 16384
 # A pass costs about as much as this many tokens just for reading the weights, so less padding than this
 # is cheaper than one more pass.
 _FREE_PADDING = 64
+_REPACKS = "support_avx512bf16_for_cpu"
+"""With this set, a 4-bit layer of bitsandbytes rounds its scales to bfloat16 for good in its first pass in eval mode,
+and computes in bfloat16 from then on. Our passes must neither change the user's weights nor depend on the processor."""
 
 
 @contextmanager
@@ -25,9 +28,12 @@ def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
         raise InterpError("Gradients cannot be taken under `torch.inference_mode()`; call this outside it.")
     training = [part for part in module.modules() if part.training]
     trainable = [weight for weight in module.parameters() if weight.requires_grad] if grad else []
+    repacking = [part for part in module.modules() if vars(part).get(_REPACKS)]
     try:
         for part in training:
             part.training = False
+        for part in repacking:
+            setattr(part, _REPACKS, False)
         for weight in trainable:
             weight.requires_grad_(False)
         with torch.set_grad_enabled(grad):
@@ -35,8 +41,29 @@ def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+        for part in repacking:
+            setattr(part, _REPACKS, True)
         for weight in trainable:
             weight.requires_grad_(True)
+
+
+def is_repacked(module: nn.Module) -> bool:
+    """Whether a call of the user's own has moved its 4-bit layers to the bfloat16 kernel; see `_REPACKS`."""
+    if not getattr(module, "is_quantized", False):
+        return False
+    states = (getattr(weight, "quant_state", None) for weight in module.parameters())
+    return any(getattr(state, "packing_format_for_cpu", False) for state in states)
+
+
+def is_device_failure(error: BaseException | None) -> bool:
+    """Whether memory ran out or the device failed, here or in the error's cause. That says nothing of the model."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError | torch.AcceleratorError):
+        return True
+    # The CPU's allocator, MPS and cuBLAS raise a plain RuntimeError.
+    phrases = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+    return any(phrase in str(error).lower() for phrase in phrases) or is_device_failure(error.__cause__)
 
 
 def find_device(device: Any) -> torch.device:

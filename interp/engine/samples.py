@@ -1,6 +1,6 @@
 """The bare model on one fixed input, for self-checks and fingerprints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from interp.engine.media import frame_count
 from interp.engine.products import FastProducts
 from interp.engine.recording import Wish
 from interp.engine.sites import Site
+from interp.engine.wiring import Listener
 
 if TYPE_CHECKING:
     from interp.engine.model import Model
@@ -27,9 +28,15 @@ def sample_input(model: "Model", length: int) -> Any:
     return _ids(model, length) if model.anatomy.reads_tokens else _tensors(model, length)
 
 
-def capture_sample(model: "Model", sites: Iterable[Site], length: int) -> Activations:
+def capture_sample(model: "Model", sites: Iterable[Site], length: int, edits: Sequence[Listener] = ()) -> Activations:
+    """No edit acts on it but those that are given."""
     names, sample = {site: str(site) for site in sites}, sample_input(model, length)
-    with model.wiring.suspended(), torch.autocast(model.device.type, enabled=False), FastProducts():
+    with (
+        model.wiring.suspended(),
+        model.wiring.attached(model.anatomy, edits),
+        torch.autocast(model.device.type, enabled=False),
+        FastProducts(),
+    ):
         if model.anatomy.reads_tokens:
             return capture_tokens(model, model.tokenize(sample), names, Wish(model.device))
         return capture_tensors(model, sample, names, Wish(model.device))

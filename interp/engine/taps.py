@@ -107,18 +107,27 @@ def _on_output(module: nn.Module, site: Site, visit: Visit) -> RemovableHandle:
     def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         if isinstance(output, Tensor):
             return visit(output)
-        slots = dict(enumerate(output)) if isinstance(output, tuple | list) else output
-        tensors = {k: v for k, v in slots.items() if isinstance(v, Tensor)} if isinstance(slots, Mapping) else {}
-        key = next((key for key, tensor in tensors.items() if tensor.ndim), None)
-        if key is None:
+        if (found := first_tensor(output)) is None:
             raise InterpError(f"'{site}' returned a {type(output).__name__} that holds no tensor.")
-        if (changed := visit(tensors[key])) is tensors[key]:
+        key, value = found
+        if (changed := visit(value)) is value:
             return output
-        if str(site) in ("logits", OUTPUT) and key != next(iter(tensors)):
+        if str(site) in ("logits", OUTPUT) and key != next(iter(_tensors(output))):
             raise InterpError(f"The model's loss would not see an edit of '{site}': compute it from the logits.")
         return _with_item(output, key, changed)
 
     return module.register_forward_hook(hook)
+
+
+def first_tensor(output: Any) -> tuple[Any, Tensor] | None:
+    """The tensor that stands for a module's output, with its index or key. A loss has no axes, and is skipped."""
+    tensors = {None: output} if isinstance(output, Tensor) else _tensors(output)
+    return next(((key, tensor) for key, tensor in tensors.items() if tensor.ndim), None)
+
+
+def _tensors(output: Any) -> dict[Any, Tensor]:
+    slots = dict(enumerate(output)) if isinstance(output, tuple | list) else output
+    return {k: v for k, v in slots.items() if isinstance(v, Tensor)} if isinstance(slots, Mapping) else {}
 
 
 def _with_item(container: Any, key: Any, value: Tensor) -> Any:

@@ -44,6 +44,7 @@ class _Watcher(Listener):
         """Rows, positions and values."""
 
     def start(self, current: Pass) -> None:
+        self.require_positions(current)
         self._watch.follow(current)
 
     def columns(self, feed: Feed) -> Tensor | None:
@@ -142,7 +143,7 @@ class Watch(Mapping[str, Tensor]):
         rows = self.latest = self._calls[current.call]
         rows.known = torch.zeros_like(rows.lengths) if current.cached else rows.lengths
         rows.lengths = feed.key_positions.amax(1) + 1
-        ids = torch.full_like(feed.positions, PADDING) if current.token_ids is None else current.token_ids
+        ids = torch.full_like(feed.positions, PADDING) if feed.token_ids is None else feed.token_ids
         for row, positions, tokens in zip(rows.ids, feed.positions.tolist(), ids.tolist(), strict=True):
             row.update(zip(positions, tokens, strict=True))
 

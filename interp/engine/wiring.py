@@ -6,7 +6,7 @@ and then the readers, so a reader always sees the edited value.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -20,10 +20,14 @@ from interp.engine.anatomy import Anatomy
 from interp.engine.attention import AttentionTap
 from interp.engine.bridged_attention import BridgedAttentionTap
 from interp.engine.calls import CallFollower, Pass
+from interp.engine.checkpointing import in_backward, in_checkpoint, not_checkpointed
 from interp.engine.feed import Feed
 from interp.engine.foreign import let_collectors_run_last
+from interp.engine.module_outputs import Arguments, ModuleOutputs
 from interp.engine.sites import INSIDE_ATTENTION, Site
 from interp.engine.taps import tap, through
+from interp.engine.threads import claimed, in_owning_thread, require_thread
+from interp.engine.tokens import Tokenized
 from interp.errors import InterpError
 
 
@@ -57,6 +61,13 @@ class Listener:
     def start(self, current: Pass) -> None:
         """A pass of the user's own begins."""
 
+    def require_positions(self, current: Pass) -> None:
+        if reason := current.call.positions_unknown:
+            raise InterpError(
+                f"{'A watch' if self.edit is None else repr(self.edit)} needs each token's position, which this call "
+                f"does not show: {reason}. Feed one sequence to a row, from its start, inside the block."
+            )
+
 
 Layout = Callable[[int, int], Feed | None]
 """For a batch that is not tokens: the feed of a tensor of so many rows and columns, if those are its positions."""
@@ -83,6 +94,9 @@ class Wiring:
         self._awaited: set[Listener] = set()
         self._proven: set[tuple[Site, bool]] = set()
         self._in_module = False
+        self._stated: list[Sequence[Tokenized]] = []
+        self._pass_scope = ExitStack()
+        self._differentiable = True
         self.ours = False
         """Whether the pass under way was started by `run`, rather than by the user."""
 
@@ -104,24 +118,56 @@ class Wiring:
     def in_pass(self) -> bool:
         return self.ours or self._in_module or self._feed is not None
 
+    @property
+    def follows_pass(self) -> bool:
+        return not in_backward() and not (self.ours and in_owning_thread(self._anatomy.module))
+
+    @property
+    def stated_prompts(self) -> Sequence[Tokenized]:
+        return next((prompts for prompts in reversed(self._stated) if prompts), ())
+
     @contextmanager
-    def attached(self, anatomy: Anatomy, listeners: Sequence[Listener]) -> Iterator[None]:
-        try:
-            self._rewire([*self._listeners, *((anatomy, listener) for listener in listeners)])
-            yield
-        finally:
-            mine = set(listeners)
-            self._rewire([entry for entry in self._listeners if entry[1] not in mine])
+    def attached(
+        self, anatomy: Anatomy, listeners: Sequence[Listener], prompts: Sequence[Tokenized] = ()
+    ) -> Iterator[None]:
+        """`prompts` are what the user's own calls start with, for as long as the block lasts."""
+        with claimed(anatomy.module):
+            if not self._listeners:
+                self._anatomy = anatomy
+            self.measure_outputs(anatomy, listeners)
+            self._stated.append(prompts)
+            try:
+                self._rewire([*self._listeners, *((anatomy, listener) for listener in listeners)])
+                yield
+            finally:
+                in_owning_thread(anatomy.module)  # waits for a thread that is still streaming
+                mine = set(listeners)
+                self._stated.remove(prompts)
+                self._rewire([entry for entry in self._listeners if entry[1] not in mine])
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The bare model, for work that must not see the user's edits."""
-        active = self._listeners
-        try:
-            self._rewire([])
-            yield
-        finally:
-            self._rewire(active)
+        with claimed(self._anatomy.module):
+            active, follower = self._listeners, self._follower
+            try:
+                self._rewire([])
+                yield
+            finally:
+                self._rewire(active)
+                if follower is not None and self._follower is not None:
+                    self._follower.take_over(follower)
+
+    def measure_outputs(
+        self, anatomy: Anatomy, listeners: Sequence[Listener], arguments: Arguments | None = None
+    ) -> None:
+        """Run the trials that these listeners' sites need, once. A model that reads no text is tried on `arguments`."""
+        if arguments is None and not anatomy.reads_tokens:
+            return
+        outputs, edited = _outputs_of(anatomy), [one.site for one in listeners if one.edit is not None]
+        if outputs.lacks([one.site for one in listeners], edited):
+            with self.suspended():
+                outputs.measure(edited, arguments)
 
     def run(
         self, feed: Feed | Layout | None, args: Sequence[Any], kwargs: dict[str, Any], until: Sequence[Listener] = ()
@@ -129,6 +175,9 @@ class Wiring:
         """One pass of our own. With `until`, it ends as soon as those listeners have all been visited."""
         if self.ours:
             raise InterpError("The model was called from inside one of its own passes (from an edit?).")
+        if not self._anatomy.follows_calls:
+            for anatomy, listener in self._listeners:
+                self.measure_outputs(anatomy, [listener], (args, kwargs))
         # A module named by its path may run several times in a pass, or never, which only a whole pass can show.
         editors = (listener for _, listener in self._listeners if listener.edit is not None)
         by_path = {(one.site, one.edit is None) for one in (*until, *editors) if one.site.path is not None}
@@ -137,6 +186,7 @@ class Wiring:
         self._visits.clear()
         self._awaited = set(until) if by_path <= self._proven else set()
         try:
+            self._differentiable = torch.is_grad_enabled()
             output = self._anatomy.module(*args, **kwargs)
             self._check_visited(logits=True)
             self._proven |= by_path
@@ -147,7 +197,7 @@ class Wiring:
             self.ours, self._feed, self._layout, self._awaited = False, None, None, set()
 
     @contextmanager
-    def unembedding_only(self, columns: Int[Tensor, "batch chosen"]) -> Iterator[None]:
+    def unembedding_only(self, anatomy: Anatomy, columns: Int[Tensor, "batch chosen"]) -> Iterator[None]:
         """Within a `run`, compute logits for these columns alone."""
 
         def narrow(_: Any, args: tuple[Any, ...]) -> Any:
@@ -156,19 +206,20 @@ class Wiring:
             self._logit_feed = self._feed.narrow(columns)
             return (args[0].take_along_dim(columns.to(args[0].device)[..., None], dim=1), *args[1:])
 
-        assert self._anatomy.unembed is not None
-        with self._anatomy.unembed.register_forward_pre_hook(narrow):
+        assert anatomy.unembed is not None
+        with anatomy.unembed.register_forward_pre_hook(narrow):
             yield
 
     def _rewire(self, listeners: list[tuple[Anatomy, Listener]]) -> None:
         self._listeners, self._in_module = listeners, False
+        self._pass_scope.close()
         while self._handles:
             self._handles.pop().remove()
         if not listeners and self._follower is not None:
             self._follower.remove()
             self._follower, self._feed = None, None
         if listeners and self._follower is None and self._anatomy.follows_calls:
-            self._follower = CallFollower(self._anatomy, lambda: self.ours, self._refuse_beams, self._start, self._end)
+            self._follower = CallFollower(self._anatomy, self)
 
         inside = defaultdict(list)
         # `mlp_in` shares its hook with `resid_mid`, but comes after the skip connection has branched off.
@@ -177,7 +228,7 @@ class Wiring:
             if listener.attends or listener.site.kind in INSIDE_ATTENTION:
                 inside[listener.site.layer].append((anatomy, listener))
             else:
-                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, listener)))
+                self._handles.append(tap(anatomy, listener.site, partial(self._arrive, _outputs_of(anatomy), listener)))
                 let_collectors_run_last(self._handles[-1].hooks_dict_ref())
         if listeners and not self._anatomy.follows_calls:
             self._handles.append(self._anatomy.module.register_forward_pre_hook(self._enter_module))
@@ -187,24 +238,31 @@ class Wiring:
             kind = BridgedAttentionTap if anatomy.bridged else AttentionTap
             self._handles.append(kind(anatomy, layer, waiting, self._feed_of_attention, self._deliver))
 
-    def _arrive(self, listener: Listener, value: Tensor) -> Tensor:
-        """Work out what a hooked tensor's axes are, and show it to the listener."""
+    def _arrive(self, outputs: ModuleOutputs, listener: Listener, value: Tensor) -> Tensor:
+        """Show a hooked tensor to the listener, by token if it has positions."""
+        if not self._acts_now():
+            return value
         feed = self._feed_of_logits(value) if listener.site.kind == "logits" else self._feed
+        axes = outputs.axes(listener.site, value)
         if feed is not None:
-            batch, columns = feed.positions.shape
-            if value.ndim >= 3 and value.shape[1] == columns and value.shape[0] in (1, batch):
-                tokens = value.expand(batch, *value.shape[1:])  # position embeddings are shared by the rows
-            elif value.ndim == 2 and len(value) == batch * columns and (columns > 1 or listener.site.path is None):
-                tokens = value.unflatten(0, (batch, columns))
-            else:
+            if axes is None or (tokens := axes.as_tokens(value, *feed.positions.shape)) is None:
                 return self._deliver(listener, value, None)
             changed = self._deliver(listener, tokens, feed)
-            return value if changed is tokens else changed.flatten(0, 1) if value.ndim == 2 else changed
+            return value if changed is tokens else axes.restored(changed)
         is_map = value.ndim == 4 and listener.site.path is not None and self._anatomy.convolves
-        sequence = not self._anatomy.reads_tokens and value.ndim >= 3 and not is_map
+        sequence = not self._anatomy.reads_tokens and value.ndim >= 3 and not is_map and axes is not None
         return self._deliver(listener, value, (self._layout or Feed.unpadded)(*value.shape[:2]) if sequence else None)
 
-    def _feed_of_attention(self, batch: int, columns: int) -> Feed:
+    def _acts_now(self) -> bool:
+        """A checkpointed layer that runs again in `backward` had no hook of ours in it the first time."""
+        if in_backward():
+            return False
+        require_thread(self._anatomy.module)
+        return True
+
+    def _feed_of_attention(self, batch: int, columns: int) -> Feed | None:
+        if not self._acts_now():
+            return None
         feed = self._feed
         if feed is None and not self._anatomy.reads_tokens:
             feed = (self._layout or Feed.unpadded)(batch, columns)
@@ -225,6 +283,11 @@ class Wiring:
             raise InterpError(
                 f"'{listener.site}' runs more than once in a pass, so it has no single value. "
                 "Name a module around it that runs once."
+            )
+        if listener.writes and (self._differentiable or not self.in_pass) and in_checkpoint():
+            raise InterpError(
+                f"'{listener.site}' lies inside a gradient checkpoint that transformers did not set, which would "
+                "recompute it unchanged during `backward`. Turn checkpointing off around it, or name a site outside."
             )
         head = listener.site.head
         if feed is None and head is None:
@@ -252,24 +315,37 @@ class Wiring:
             kept = torch.arange(feed.positions.shape[1])[-logits.shape[1] :]
         return feed.narrow(kept.cpu().remainder(feed.positions.shape[1]).expand(len(logits), -1))
 
-    def _start(self, current: Pass) -> None:
+    def start_pass(self, current: Pass) -> None:
+        self._begin()
         self._feed = current.feed
-        self._visits.clear()
         for _, listener in self._listeners:
             listener.start(current)
 
-    def _end(self, succeeded: bool) -> None:
+    def end_pass(self, succeeded: bool) -> None:
         self._feed = None
+        self._pass_scope.close()
         if succeeded:
             self._check_visited(logits=False)
 
+    def _begin(self) -> None:
+        """A pass of the user's own begins. Ours run in eval mode, where transformers checkpoints nothing."""
+        self._visits.clear()
+        self._differentiable = torch.is_grad_enabled() or in_checkpoint()
+        self._pass_scope.close()
+        if self._differentiable:
+            self._pass_scope.enter_context(not_checkpointed(self._anatomy, [one.site for _, one in self._listeners]))
+
     def _enter_module(self, *_: Any) -> None:
         """A model that takes tensors has no feed to follow, but its passes still begin and end."""
-        self._in_module = not self.ours
-        self._visits.clear()
+        if self._acts_now() and not self.ours:
+            self._begin()
+            self._in_module = True
 
     def _leave_module(self, _: Any, args: Any, output: Any) -> None:
+        if in_backward() or not in_owning_thread(self._anatomy.module):
+            return
         self._in_module = False
+        self._pass_scope.close()
         if output is not None:
             self._check_visited(logits=True)
 
@@ -282,7 +358,7 @@ class Wiring:
                     "wrappers or torch.compile can bypass hooks."
                 )
 
-    def _refuse_beams(self, beams: int) -> None:
+    def before_generate(self, beams: int) -> None:
         for _, listener in self._listeners:
             if beams > 1 and listener.keeps_state:
                 what = "A watch" if listener.edit is None else type(listener.edit).__name__
@@ -290,3 +366,10 @@ class Wiring:
                     f"{what} at '{listener.site}' follows each row from step to step, but beam search reorders "
                     "the rows. Generate with num_beams=1."
                 )
+
+
+def _outputs_of(anatomy: Anatomy) -> ModuleOutputs:
+    """They are kept with the anatomy, and so are measured again when the model changes."""
+    if anatomy.outputs is None:
+        anatomy.outputs = ModuleOutputs(anatomy)
+    return anatomy.outputs

@@ -36,8 +36,8 @@ def core_of(module: nn.Module) -> nn.Module:
         raise InterpError("Compiled code can bypass interp's hooks. Pass the model that was compiled, `._orig_mod`.")
     if made_by(module, "transformer_lens") and hasattr(type(module), "original_model"):
         return core_of(given.original_model)
+    _refuse_adapters_outside(getattr(module, "peft_config", {}).values())
     if made_by(module, "peft") and hasattr(module, "get_base_model"):
-        _refuse_adapters_outside(given.peft_config.values())
         return core_of(given.get_base_model())
     config = getattr(module, "config", None)
     reads_codes = getattr(getattr(config, "decoder", None), "num_codebooks", None)
@@ -55,6 +55,20 @@ def _refuse_adapters_outside(configs: Any) -> None:
                 f"This PEFT adapter ({kind}) acts outside the model's layers, so interp would run without it. "
                 "Adapters that replace layers, such as LoRA, work."
             )
+
+
+def adapters_of(layer: Any) -> list[str] | None:
+    """The PEFT adapters that a layer applies on top of its own weights; None if PEFT has not wrapped it."""
+    if "base_layer" not in layer._modules or not hasattr(layer, "disable_adapters"):
+        return None
+    return [] if layer.disable_adapters or layer.merged else list(layer.active_adapters)
+
+
+def describe_adapters(module: nn.Module) -> dict[str, list[str]]:
+    """For a model's record: the adapters that act on it, if it has any, even when all are off."""
+    layers: list[Any] = [part for part in module.modules() if adapters_of(part) is not None]
+    acting = (layer.merged_adapters or layer.active_adapters for layer in layers if not layer.disable_adapters)
+    return {"adapters": sorted({name for names in acting for name in names})} if layers else {}
 
 
 def is_bridged(module: nn.Module) -> bool:

@@ -45,6 +45,7 @@ def apply_edits(model: Any, *edits: Any) -> None:
     with _paused(interleaver):
         handle = load(model)
         listeners: list[Any] = editors(handle, edits)
+        handle.wiring.measure_outputs(handle.anatomy, listeners)
     if id(handle.anatomy.module) not in interleaver.envoys:
         raise InterpError(f"This trace is of another model than {handle.name}.")
     if handle.edits:
@@ -129,7 +130,8 @@ class _OnRows(Listener):
         rows, part = self._rows, value[self._rows]
         if feed is not None:
             narrowed = {name: getattr(feed, name)[rows] for name in ("positions", "key_positions", "prompt_lengths")}
-            feed = replace(feed, **narrowed, rows=torch.arange(len(part)))
+            ids = None if feed.token_ids is None else feed.token_ids[rows]
+            feed = replace(feed, **narrowed, rows=torch.arange(len(part)), token_ids=ids)
         changed = self._inner.visit(part, feed)
         return value if changed is part else torch.cat([value[: rows.start], changed, value[rows.stop :]])
 

@@ -54,7 +54,7 @@ def test_the_last_position_is_a_real_token_whatever_the_padding(gpt2, side):
         assert_near(gpt2.capture(inputs, "logits", at=-1)["logits"], expected, 1e-5)
     with pytest.raises(interp.InterpError, match=f"padded on the {side}.*attention_mask"):
         gpt2.capture(ids, "logits", at=-1)
-    with pytest.warns(interp.InterpWarning, match=f"9 of the padding token 50256 on the {side}"):
+    with pytest.raises(interp.InterpError, match=f"9 of the padding token 50256 on the {side}"):
         gpt2.capture(ids[0], "embed")
 
 

@@ -95,6 +95,18 @@ def test_weights_in_four_bits_are_seen_dequantised(tmp_path):
         assert_same_findings(*(interp.trace(one, PAIRS, name) for one in (model, plain.float())))
 
 
+def test_our_passes_never_move_four_bit_weights_to_the_bfloat16_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes").nn.modules, "has_avx512bf16", lambda: True)
+    test_weights_in_four_bits_are_seen_dequantised(tmp_path)
+    model = quantised(tmp_path, load_in_4bit=True)
+    model.generate(LONG_ROW, max_new_tokens=2)
+    layer = model.module.model.layers[0].mlp.up_proj
+    assert (layer.support_avx512bf16_for_cpu, layer.weight.quant_state.absmax.dtype) == (True, torch.float32)
+    assert model.precision == torch.float32
+    layer.weight.quant_state.packing_format_for_cpu = True  # as a call of the user's own leaves it
+    assert model.precision == torch.bfloat16
+
+
 def test_a_model_that_rounds_its_activations_is_edited_but_not_taken_apart(tmp_path):
     model = quantised(tmp_path, load_in_8bit=True)
     vector, layer = random_vector(64), model.module.model.layers[1]

@@ -4,12 +4,15 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import interp
-from tests.models import IOI, ROWS, tiny_module
+from tests.analyzers.probes.cases import tokenizer
+from tests.models import IOI, ROWS, assert_near, tiny_module
 
 
 def test_a_name_loads_in_float32_and_records_its_commit(real):
@@ -112,3 +115,53 @@ def test_a_revision_that_could_not_be_honoured_is_not_recorded(tmp_path):
     for source in (tiny_module("gpt2"), tmp_path, str(tmp_path)):
         with pytest.raises(interp.InterpError, match="commit on the Hub"):
             interp.load(source, revision="step1000")
+
+
+def _logits(module):
+    return module(torch.tensor(ROWS[:1])).logits.detach()
+
+
+def test_torch_dtype_and_subfolder_act_as_in_transformers(tmp_path):
+    tiny_module("llama").save_pretrained(tmp_path / "step-1")
+    tokenizer().save_pretrained(tmp_path / "step-1")
+    model = interp.load(tmp_path, subfolder="step-1", torch_dtype=torch.bfloat16, device="cpu")
+    assert model.dtype == torch.bfloat16
+    assert model.tokenize("the cat")[0].ids == tokenizer()("the cat").input_ids
+
+
+def test_an_adapters_folder_loads_on_its_base(tmp_path):
+    tiny_module("llama").save_pretrained(tmp_path / "base")
+    tokenizer().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    model = interp.load(tmp_path / "lora", device="cpu")
+    assert_near(model.capture(ROWS[0], "logits")["logits"], _logits(adapted))
+    assert not torch.allclose(_logits(adapted), _logits(tiny_module("llama")), atol=1e-2)
+    assert (model.describe()["adapters"], len(model.tokenizer)) == (["default"], len(tokenizer()))
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_reward_model_keeps_its_head(tmp_path, trust):
+    reward = transformers.Qwen3ForSequenceClassification(tiny_module("qwen3", num_labels=1).config).eval()
+    reward.save_pretrained(tmp_path)
+    model = interp.load(tmp_path, trust_remote_code=trust, device="cpu")
+    assert_near(model.capture(ROWS[0], "output")["output"], _logits(reward))
+
+
+def test_a_head_of_the_checkpoints_own_code_is_loaded_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    config = tiny_module("qwen3", num_labels=1, tie_word_embeddings=True).config
+    reward = transformers.Qwen3ForSequenceClassification(config).eval()
+    reward.save_pretrained(tmp_path / "model")
+    config.architectures, config.auto_map = ["Reward"], {"AutoModelForSequenceClassification": "reward.Reward"}
+    config.save_pretrained(tmp_path / "model")
+    code = "import transformers\nclass Reward(transformers.Qwen3ForSequenceClassification): pass\n"
+    (tmp_path / "model/reward.py").write_text(code)
+    with pytest.raises(interp.InterpError, match=r"would lose 1 of its weights, such as score.*trust_remote_code"):
+        interp.load(tmp_path / "model")
+    monkeypatch.setattr(transformers.AutoModelForSequenceClassification, "register", lambda *_, **__: None)
+    model = interp.load(tmp_path / "model", trust_remote_code=True, device="cpu")
+    assert type(model.module).__name__ == "Reward"
+    assert_near(model.capture(ROWS[0], "output")["output"], _logits(reward))

@@ -46,9 +46,9 @@ def test_logits_that_were_never_computed_are_nan(tiny):
     assert_near(seen["logits"][:, 2:], tiny.capture(seen.token_ids, "logits", at=[2, 3])["logits"])
 
 
-def test_left_padding_that_shifts_learned_positions_is_pointed_out():
+def test_left_padding_that_shifts_learned_positions_is_refused():
     model = tiny_model("gpt2")
-    with model.watch("resid_post.0"), pytest.warns(interp.InterpWarning, match="position_ids"):
+    with model.watch("resid_post.0"), pytest.raises(interp.InterpError, match="position_ids"):
         model.module(**BATCH)
 
 
