@@ -115,7 +115,7 @@ class CallFollower:
             anatomy.module.register_forward_pre_hook(self._note_logits_kept, with_kwargs=True),
             anatomy.trunk.register_forward_pre_hook(self._start, with_kwargs=True),
             anatomy.trunk.register_forward_hook(self._end, always_call=True),
-            anatomy.module.register_forward_hook(self._note_prediction),
+            anatomy.module.register_forward_hook(self._note_prediction, always_call=True),
         ]
         self._own_generate = vars(anatomy.module).get("generate")
         if hasattr(anatomy.module, "generate"):

@@ -49,6 +49,7 @@ class Model:
 
     _anatomy: Anatomy
     _vocabulary: Vocabulary
+    _wiring: Wiring
 
     def __init__(
         self,
@@ -67,15 +68,18 @@ class Model:
         self.name = name or getattr(anatomy.module, "name_or_path", "") or type(module).__name__
         self.revision = revision
         """The commit that the weights came from, if interp fetched them."""
-        self.wiring = Wiring.of(anatomy)
         self._bind(anatomy)
 
     @property
     def anatomy(self) -> Anatomy:
         """What is where in the module as it is now: its parts may have been replaced since `load`."""
-        if self._anatomy.outdated:
-            self._bind(Anatomy(self.module, self._family))
+        self._follow_module()
         return self._anatomy
+
+    @property
+    def wiring(self) -> Wiring:
+        self._follow_module()
+        return self._wiring
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -375,12 +379,16 @@ class Model:
     def _stated(self, prompt: Any) -> list[Tokenized]:
         return [] if prompt is None else self.tokenize(prompt)
 
+    def _follow_module(self) -> None:
+        if self._anatomy.given is not self.module or self._anatomy.outdated:
+            self._bind(Anatomy(self.module, self._family))
+
     def _bind(self, anatomy: Anatomy) -> None:
         """Start again from this anatomy, and refuse the sites whose self-check fails."""
         earlier = vars(self).copy()
         try:
             self._anatomy, self._vocabulary = anatomy, self._read_vocabulary(anatomy)
-            self._parameters = parameter_names(anatomy.module)
+            self._wiring, self._parameters = Wiring.of(anatomy), parameter_names(anatomy.module)
             self._checks: dict[tuple[Any, ...], Check] = {}
             for name, kinds in GUARDED_SITES.items() if anatomy.known_family is not None else ():
                 if not (check := self._verify(name, self._conditions())).passed:

@@ -53,6 +53,15 @@ def test_results_follow_a_module_that_changes_after_load(change):
         assert not model.capture(ROWS[0], "logits")["logits"].any()
 
 
+def test_a_handle_follows_another_module_that_it_is_given():
+    model = tiny_model("llama")
+    model.module = tiny_module("gpt2")
+    with model.edit(interp.Ablate("mlp_out.0")):
+        ours = model.capture(ROWS[0], "logits")["logits"]
+    with model.module.transformer.h[0].mlp.register_forward_hook(lambda _, args, output: output * 0):
+        assert_near(ours, model.module(torch.tensor(ROWS[:1])).logits.detach())
+
+
 def test_a_resized_vocabulary_and_another_tokenizer_are_followed(gpt2):
     model = tiny_model("gpt2")
     model.module.resize_token_embeddings(50257, mean_resizing=False)
