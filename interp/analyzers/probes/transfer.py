@@ -32,7 +32,9 @@ from interp.engine import Model, load
 from interp.errors import InterpError
 
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-_FEWEST_GROUPS, _PERMUTATIONS, _RANDOM_MAPS = 12, 3, 10
+_FEWEST_GROUPS = 12
+_DRAWS = 10
+"""Of each random control. They are cheap, and vary so much that the interval of three would span nearly everything."""
 _LOW_COVERAGE, _LOW_R2 = 0.8, 0.5
 
 
@@ -96,10 +98,10 @@ class ProbeTransfer:
         random = np.random.default_rng(self.seed)
         moved, coverage = mover.move(basis, fitted)
         floors = {
-            "shuffled_pairs": [mover.move(basis, fitted, random.permutation(fitted)) for _ in range(_RANDOM_MAPS)],
+            "shuffled_pairs": [mover.move(basis, fitted, random.permutation(fitted)) for _ in range(_DRAWS)],
             "random_basis": [
                 mover.move(visible_basis(torch.from_numpy(random.normal(size=basis.shape))), fitted)
-                for _ in range(_RANDOM_MAPS)
+                for _ in range(_DRAWS)
             ],
         }
         others = [one.direction for one in bank if not torch.equal(one.direction, weight)]
@@ -256,7 +258,7 @@ def _pooled(model: Model, site: str, examples: Sequence[Example], probe: FittedP
 def _trained(trial: Trial, states: Tensor, training: Indexes, validation: Indexes) -> dict[str, Any]:
     """A linear probe given the target's labels, and the same with the labels permuted."""
     labels, scores = trial.partition.labels, []
-    for given in (labels, *trial.shuffled_labels(_PERMUTATIONS, training, validation)):
+    for given in (labels, *trial.shuffled_labels(_DRAWS, training, validation)):
         found = Family().best(states, torch.from_numpy(given), training, validation)
         scores.append(np.zeros(len(trial.held)) if found is None else found(states[trial.held]).numpy())
     return {"ceiling": scores[0], "permuted": np.stack(scores[1:])}

@@ -101,11 +101,10 @@ def test_the_edit_acts_alike_in_the_users_own_call_in_a_padded_batch_and_with_a_
     clean = model.capture([*ids, 5], "logits")["logits"][0]
     with model.edit(edit):
         ours = model.capture([[*ids, 5], [*ids, 5, 6, 7]], "logits")["logits"][0, : len(ids) + 1]
-        with pytest.warns(interp.InterpWarning, match="cannot see the tokens of your own call") as caught:
-            theirs = [model.module(torch.tensor([[*ids, 5]])).logits[0].detach() for _ in range(2)]
-        assert len(caught) == 1
-        assert_near(theirs[1], ours, 1e-6)
+        assert_near(model.module(torch.tensor([[*ids, 5]])).logits[0].detach(), ours, 1e-6)
+        own = model.module.generate(torch.tensor([ids]), max_new_tokens=2, do_sample=False, pad_token_id=0)
         out = model.generate(ids, max_new_tokens=2, capture="logits", stop_ids=[])
+        assert own[0, len(ids) :].tolist() == out.token_ids[0]
         assert_near(out.activations["logits"][0], model.capture(ids + out.token_ids[0], "logits")["logits"][0, -2:])
     assert (ours - clean).abs().max() > 1e-3
 
@@ -200,3 +199,20 @@ def test_a_circuit_of_another_model_is_refused():
     renamed = replace(result, model=result.model | {"name": "a copy"})
     with pytest.raises(interp.InterpError, match="found on the model 'a copy'"):
         interp.trace(model, ids, "signal-edits", circuit=renamed, top=1, controls=1)
+
+
+@pytest.mark.parametrize("side", ["src", "dest"])
+def test_the_users_own_call_is_refused_unless_its_tokens_are_seen_to_be_the_traced_ones(side):
+    model, ids, result, circuit = traced("gpt2")
+    fed, edge = torch.tensor([ids]), first_edge(circuit, side)[0]
+    other, cache = torch.tensor([ids, [ids[0] + 1, *ids[1:]]]), model.module(fed[:, :1], use_cache=True).past_key_values
+    calls = [
+        ({"input_ids": other}, "other tokens"),
+        ({"inputs_embeds": model.module.get_input_embeddings()(fed)}, "cannot be seen"),
+        ({"input_ids": fed[:, 1:], "past_key_values": cache}, "cannot be seen"),
+    ]
+    for call, message in calls:
+        with model.edit(interp.SignalEdit(result, edge)), pytest.raises(interp.InterpError, match=message):
+            model.module(**call)
+    with model.edit(interp.SignalEdit(result, edge, check_prompt=False)):
+        model.module(other)

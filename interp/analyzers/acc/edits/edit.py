@@ -34,7 +34,7 @@ class SignalEdit:
     keys: Keys = "all"
     """Where a key's signal is changed: at every key up to the destination, as it was traced, or at the source."""
     check_prompt: bool = True
-    """Refuse other tokens than those traced. In the user's own calls they cannot be seen, and it warns instead."""
+    """Refuse other tokens than those traced, in the user's own calls too."""
 
     def __post_init__(self) -> None:
         if self.scope not in get_args(Scope):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from jaxtyping import Float, Int
@@ -11,52 +12,60 @@ from torch import Tensor
 
 from interp.analyzers.acc.carried import Signal
 from interp.engine import Edit, Feed, Model, Site, capped
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
 
 Scope = Literal["local", "global"]
 Term = tuple[Signal, float]
 """A signal, and the multiple of it to add."""
 
 
-@dataclass
-class Traced:
-    """The tokens that the prompts must begin with. The edits of one `SignalEdit` share it, and so warn once."""
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckTokens(Edit):
+    """Changes nothing, and refuses a call that does not begin with the tokens that were traced."""
 
     ids: list[int]
-    warned: bool = False
+    checked: WeakSet[Any] = field(default_factory=WeakSet)
 
-    def check(self, feed: Feed) -> None:
-        if feed.prompts is None:
-            if not self.warned:
-                self.warned = True
-                warn(
-                    "SignalEdit cannot see the tokens of your own call, and its vectors are right only for the prompt "
-                    "that was traced. Use the model's `capture`, `predict` or `generate`, or give check_prompt=False."
-                )
-            return
-        for prompt in (feed.prompts[row] for row in feed.rows.tolist()):
-            if prompt.ids[: len(self.ids)] != self.ids:
-                raise InterpError(
-                    f"This signal was traced on other tokens than those of the prompt {prompt}. To add the same "
-                    "vectors at the same positions anyway, give check_prompt=False."
-                )
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        if feed.prompts is not None:
+            for prompt in (feed.prompts[row] for row in feed.rows.tolist()):
+                if prompt.ids[: len(self.ids)] != self.ids:
+                    raise _refusal(f"This signal was traced on other tokens than those of the prompt {prompt}.")
+            return value
+        traced = feed.real & (feed.positions < len(self.ids))
+        unseen = feed.batch not in self.checked and (feed.key_positions >= 0).sum() > feed.real.sum()
+        if unseen or (feed.token_ids is None and traced.any()):
+            raise _refusal(
+                "This signal is right only for the tokens that it was traced on, and those of this call cannot be "
+                "seen: it is fed embeddings, or a cache that was filled outside the `with` block."
+            )
+        expected = torch.tensor(self.ids)[feed.positions[traced]]
+        if feed.token_ids is not None and (feed.token_ids.cpu()[traced] != expected).any():
+            raise _refusal("This signal was traced on other tokens than those of this call.")
+        self.checked.add(feed.batch)
+        return value
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": "SignalEdit", "site": self.site, "vectors": None}
+
+
+def _refusal(cause: str) -> InterpError:
+    return InterpError(f"{cause} To add the same vectors at the same positions anyway, give check_prompt=False.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shift(Edit):
     table: Float[Tensor, "variant position width"]
     """One variant for every prompt of the call, or one for all."""
-    traced: Traced | None
+    check_prompt: bool
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         return value + self._lookup(feed, feed.positions).to(value)
 
     def describe(self) -> dict[str, Any]:
-        return {"type": "SignalEdit", "site": self.site, "vectors": self.table, "check_prompt": bool(self.traced)}
+        return {"type": "SignalEdit", "site": self.site, "vectors": self.table, "check_prompt": self.check_prompt}
 
     def _lookup(self, feed: Feed, positions: Int[Tensor, "batch column"]) -> Float[Tensor, "batch column width"]:
-        if self.traced is not None:
-            self.traced.check(feed)
         inside = (positions >= 0) & (positions < self.table.shape[1])
         return self.table[feed.rows[:, None] % len(self.table), positions * inside] * inside[..., None]
 
@@ -118,15 +127,15 @@ def shifts(model: Model, variants: Sequence[Sequence[Term]], scope: Scope, ids: 
             table[row, : len(vectors)] += multiple * vectors.cpu()
             positions[site].update([signal.position] if signal.side == "dest" else range(len(vectors)))
             forms[site] = signal.form
-    traced = None if ids is None else Traced(list(ids[:length]))
-    edits: list[Any] = []
+    checks = ids is not None
+    edits: list[Any] = [] if ids is None else [CheckTokens("resid_pre.0", list(ids[:length]))]
     for site in sorted(tables, key=lambda site: site.startswith("scores")):  # queries are changed before they are noted
         table = tables[site].to(torch.promote_types(model.dtype, torch.float32))
         if site.startswith("scores"):
             form, queries = forms[site], NoteQueries(site.replace("scores", "rot_q"))
-            edits += [queries, ShiftOwnKeys(site, table, traced, queries, form.scale, form.softmax.cap, model)]
+            edits += [queries, ShiftOwnKeys(site, table, checks, queries, form.scale, form.softmax.cap, model)]
         else:
-            edits.append(Shift(site, table, traced, at=sorted(positions[site])))
+            edits.append(Shift(site, table, checks, at=sorted(positions[site])))
     return edits
 
 

@@ -1,0 +1,72 @@
+"""The line under a report's heading says whether the finding beat its control, also for what format 1 saved."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import interp
+from interp.report import Heading, Note, Verdict, verdict_first
+
+SAVED = Path(__file__).parents[1] / "saved" / "format-1"
+WITHOUT_A_CONTROL = {
+    "activation-patching", "path-patching", "lens", "generate", "shadow", "attention-profile.json",
+    "attribution",  # format 1's had another scale
+    "localisation", "memorisation",  # the tiny model knows nothing to set beside one
+}  # fmt: skip
+PATHS = [*sorted(SAVED.glob("*.json")), *sorted(path.parent for path in SAVED.glob("*/artifact.json"))]
+
+
+def first_lines(found):
+    """In the terminal, and on the page."""
+    terminal = " ".join(repr(found).split("\n\n")[1].split())
+    page = re.search(r"</h2>\s*<p[^>]*>(.*?)</p>", found.to_html(), re.S)[1]
+    assert terminal.split(".")[0] == page.split(".")[0]
+    return terminal
+
+
+@pytest.mark.parametrize("path", [p for p in PATHS if not {p.name, p.stem} & WITHOUT_A_CONTROL], ids=lambda p: p.name)
+def test_every_analyzer_with_a_control_opens_with_its_verdict(path):
+    assert isinstance(interp.open(path).view()[1], Verdict)
+
+
+def test_a_verdict_comes_before_the_cautions_and_replaces_its_copy_among_them():
+    heading, other, verdict = Heading("fit"), Note("Few rows.", caution=True), Verdict(False, "Random does as well.")
+    blocks = [heading, other, Note(verdict.reason, caution=True), Note("Found."), verdict]
+    assert verdict_first(blocks) == [heading, verdict, other, Note("Found.")]
+
+
+def figure(value, margin=0.05):
+    return {"value": value, "low": value - margin, "high": value + margin}
+
+
+@pytest.mark.parametrize(
+    ("value", "held_out", "said"),
+    [
+        (0.9, True, "Beats its control"),
+        (0.9, False, "Not tested against a control"),
+        (0.22, True, "No better than its control. These methods' heads are not shown to beat random sets: EAP-IG."),
+    ],
+)
+def test_a_second_opinion_names_the_methods_that_do_no_better_than_random_heads(value, held_out, said):
+    opinion = interp.open(SAVED / "second-opinion.json")
+    for method in opinion["faithfulness"]:
+        opinion["faithfulness"][method] = figure(value if method == "eap" else 0.9) | {"control": figure(0, 0.2)}
+    opinion.data.update(ranked_on=[0, 1], tested_on=[2, 3] if held_out else [0, 1])
+    assert first_lines(opinion).startswith(said)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "reproduced", "said"), [(0.5, 0, "Beats"), (0.88, 0, "No better"), (0.5, 4, "No better")]
+)
+def test_a_gss_fit_must_clearly_beat_each_random_steer_on_unseen_windows_too(accuracy, reproduced, said):
+    steer = interp.open(SAVED / "gss")
+
+    def effect(accuracy, reproduced):
+        return {"windows": 8, "reproduced": reproduced, "accuracy": figure(accuracy), "fired": 0.5}
+
+    steer.data["overlap"] = {"seen": 0.5, "unseen": 0.0}
+    for outcome in steer["test"].values():
+        outcome["effect"] = {"seen": effect(0.9, 3), "unseen": effect(0.9, 3)}
+    steer["test"]["fitted"]["effect"] = {"seen": effect(0.5, 0), "unseen": effect(accuracy, reproduced)}
+    assert first_lines(steer).startswith(said)
