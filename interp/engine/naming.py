@@ -75,9 +75,9 @@ def _moved_sites(anatomy: "Anatomy", name: str, moved: dict[str, str | None]) ->
             f"On a model that normalises after its sublayers, TransformerLens's {name!r} is not our {unalias(name)!r}, "
             "nor any other site. Write our name if you mean that, or else a module's path."
         )
-    layers = [site.layer for site in _parse(anatomy, f"resid_pre.{layer}")] if layer else []
-    modules = [anatomy.part(moved[alias], index) for index in layers] or [anatomy.unembed]
-    paths = {module: path for path, module in anatomy.given.named_modules()}
+    layers = [site.layer for site in _parse(anatomy, f"resid_pre.{layer}")] if layer else [None]
+    modules = [anatomy.part(moved[alias], index) if layer else anatomy.unembed for index in layers]
+    paths: dict[object, str] = {module: path for path, module in anatomy.given.named_modules()}
     return [Site("module", path=paths[module]) for module in modules]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,23 +12,59 @@ from interp.inputs import limits
 from interp.inputs.rows import Naming, Row
 from interp.inputs.text_files import UNICODE, encoding_of, open_text
 
-_GAP = re.compile(r"[\s\ufeff]*")
+_BETWEEN = re.compile(r"[\s\ufeff\[\],]*")
+_IN_ARRAY = {(False, ""): False, (False, "["): True, (True, ","): True, (True, "]"): False, (True, "]["): True}
+"""From whether a row is in an array, and the marks that follow it, to whether the next is. Other marks are not JSON."""
 _PIECE = 1 << 18
 
 
 def json_rows(path: Path, naming: Naming) -> Iterator[Row]:
     with open_text(path, encoding_of(path, UNICODE)) as file:
-        stream, is_first = _Stream(file, path), True
-        while start := stream.peek():
-            if start == "[":
-                yield from (naming.from_record(value, where) for where, value in stream.items())
-            else:
-                where, value = stream.where, stream.value()
-                inside = _records_inside(value, naming) if is_first and not stream.peek() else []
-                yield from (naming.from_record(record, f"{path}, item {i}") for i, record in enumerate(inside, 1))
-                if not inside:
-                    yield naming.from_record(value, where)
-            is_first = False
+        values = _values(file, path)
+        top = list(islice(values, 2))
+        if len(top) == 1 and (records := _records_inside(top[0][1], naming)):
+            top = [(f"{path}, item {i}", record) for i, record in enumerate(records, 1)]
+        yield from (naming.from_record(value, where) for where, value in chain(top, values))
+
+
+def _values(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
+    """Where each row is, and its value. `json.load` would need the whole file in memory."""
+    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    text, end, line, count, in_array = "", 0, 1, 0, False
+    while True:
+        gap = _BETWEEN.match(text, end)[0]  # type: ignore[index]
+        start, marks = end + len(gap), re.sub(r"[\s\ufeff]", "", gap)
+        own_line, follows = line + gap.count("\n"), _IN_ARRAY.get((in_array, marks))
+        where = f"{path}, line {own_line}" + (f", item {count + 1}" if follows else "")
+        if marks.count("[") > limits.NESTING:
+            raise limits.too_deep(where)
+        try:
+            value, end = decode(text, start)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated") or error.pos > len(text) - len("-Infinity"):  # it may go on
+                if (held := len(text) - end) >= limits.ROW_CHARACTERS:
+                    raise limits.too_long(where) from None
+                if more := file.read(min(max(held, _PIECE), limits.ROW_CHARACTERS - held)):
+                    text, end = text[end:] + more, 0
+                    continue
+            if start == len(text) and (follows is False or (marks, count) == ("[]", 0)):
+                return
+            own_line += text.count("\n", start, error.pos)
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            hint = " Is it cut short?" if error.pos >= len(text) else ""
+            raise InterpError(f"{path}, line {own_line}: not valid JSON ({cause}).{hint}") from None
+        except RecursionError:
+            raise limits.too_deep(where) from None
+        except ValueError as error:
+            raise InterpError(f"{where}: {error}.") from None
+        if follows is None:
+            raise InterpError(
+                f"{where}: not valid JSON, or not a list of objects (before it comes {marks or 'no comma'!s:.20})."
+            )
+        if text.count("[", start, end) + text.count("{", start, end) > limits.NESTING:
+            limits.check_nesting(value, where)
+        line, count, in_array = own_line + text.count("\n", start, end), count + 1, follows
+        yield where, value
 
 
 def _records_inside(value: Any, naming: Naming) -> list[Any]:
@@ -53,71 +90,6 @@ def _records_inside(value: Any, naming: Naming) -> list[Any]:
 
 def _is_list_of(value: Any, kind: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
-
-
-class _Stream:
-    """`json` parses each value. This holds only the part of the file that it needs."""
-
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
-        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-        self._text, self._index, self._line = "", 0, 1
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
-        while True:
-            self._advance(_GAP.match(self._text, self._index).end())  # type: ignore[union-attr]
-            if self._index < len(self._text) or not self._read_more():
-                return self._text[self._index : self._index + 1]
-
-    def items(self) -> Iterator[tuple[str, Any]]:
-        """Of the array that starts here."""
-        count, mark = 0, "["
-        while mark != "]":
-            self._advance(self._index + 1)
-            if self.peek() != "]" or count:
-                count += 1
-                yield f"{self.where}, item {count}", self.value()
-            if (mark := self.peek()) not in (",", "]"):
-                raise InterpError(f"{self.where}: not valid JSON (expected ',' or ']'). Is it cut short?")
-        self._advance(self._index + 1)
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._index)
-                break
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
-                if not (cut and self._read_more()):
-                    self._advance(error.pos)
-                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise InterpError(f"{self.where}: not valid JSON ({cause}).") from None
-            except RecursionError:
-                raise limits.too_deep(self.where) from None
-            except ValueError as error:
-                raise InterpError(f"{self.where}: {error}.") from None
-        if sum(self._text.count(bracket, self._index, end) for bracket in "[{") > limits.NESTING:
-            limits.check_nesting(value, self.where)
-        self._advance(end)
-        return value
-
-    def _advance(self, index: int) -> None:
-        self._line += self._text.count("\n", self._index, index)
-        self._index = index
-
-    def _read_more(self) -> bool:
-        """Doubles what is at hand, so that a long row is parsed only a few times."""
-        held = len(self._text) - self._index
-        if held >= limits.ROW_CHARACTERS:
-            raise limits.too_long(self.where)
-        if more := self._file.read(min(max(held, _PIECE), limits.ROW_CHARACTERS - held)):
-            self._text, self._index = self._text[self._index :] + more, 0
-        return bool(more)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A file or table of prompts."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from interp.errors import located, warn
 from interp.inputs.fact_files import FACT_COLUMNS, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
 from interp.inputs.records import read_records
-from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, NoColumnError, Row, column_key
+from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Columns, NoColumnError, Row, column_key
 
 _MEDIA_COLUMNS = {**ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
 
@@ -24,7 +24,7 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
     if path is not None and path.is_dir():
         kind = folder_kind(path)
         return _media_prompts(kind, USUAL_NAMES[kind], source, rename)
-    readers = [
+    readers: list[tuple[Columns, Callable[..., Sequence[Prompt]]]] = [
         (PROMPT_COLUMNS, _text_prompts),
         *(({kind: (), **_MEDIA_COLUMNS}, partial(_media_prompts, kind, ())) for kind in SUFFIXES),
         (FACT_COLUMNS, read_facts),

@@ -67,7 +67,7 @@ def column_key(name: Any) -> str:
 
 def names_ids(key: str) -> bool:
     """Whether a column's name says that it holds token ids, as `correct_idx` does."""
-    return key.endswith(("_id", "_ids", "_idx", "_index"))
+    return key == "ids" or key.endswith(("_id", "_ids", "_idx", "_index"))
 
 
 class Naming:

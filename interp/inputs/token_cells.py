@@ -5,7 +5,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, takewhile
+from numbers import Integral
+from operator import eq
 from typing import Any
 
 from interp.errors import InterpError
@@ -51,7 +54,7 @@ def _read(row: Row, typed: bool) -> Row:
         for name, cell in row.values.items():
             if name in _ANSWERS:
                 row.values[name] = _answer(row, name, cell, typed)
-            elif name in _INPUTS and (not isinstance(cell, str) or cell[0] == "[" or row.keys[name].endswith("ids")):
+            elif name in _INPUTS and (not isinstance(cell, str) or cell[0] == "[" or names_ids(row.keys[name])):
                 row.values[name] = _input(row, name, cell, typed)
             elif name in _SPANS and isinstance(cell, str):
                 row.values[name] = _literal(cell, row.keys[name])
@@ -66,7 +69,7 @@ def _input(row: Row, name: str, cell: Any, typed: bool) -> Any:
     key = row.keys[name]
     if not isinstance(cell, str):
         cell = cell.tolist() if getattr(cell, "ndim", 0) == 1 else cell
-    elif key.endswith("ids") or (not typed and _IDS.fullmatch(cell) and _is_tokenised(row, key)):
+    elif names_ids(key) or (not typed and _IDS.fullmatch(cell) and _is_tokenised(row, key)):
         return _ids(cell, key)
     elif _CHAT.match(cell) and (not typed or key in ("messages", "conversations")):
         cell = _literal(cell, key)
@@ -99,7 +102,7 @@ def _answer(row: Row, name: str, cell: Any, typed: bool) -> Any:
         if key.endswith("s") or re.fullmatch(r"""\[["'].*["']\]""", cell):
             return _literal(cell, key)
     elif isinstance(cell, str):
-        as_ids = "tok" in key or row.keys.get("text", "").endswith("ids")
+        as_ids = "tok" in key or names_ids(row.keys.get("text", ""))
         if not typed and as_ids and cell.isdecimal():
             raise _unclear(name, cell, key, "save the table as JSON Lines")
     elif isinstance(cell, int) and isinstance(text, str) and re.search(r"\b\d+\b", text):
@@ -115,7 +118,7 @@ def _unclear(name: str, cell: Any, key: str, as_text: str) -> InterpError:
 
 
 def _ids(cell: str, key: str) -> list[int]:
-    if not (found := _IDS.fullmatch(cell)):
+    if not (found := _IDS.fullmatch(cell)) or cell.count("[") != cell.count("]"):
         cause = " NumPy shortens a long array when it is saved as CSV: save Parquet." if "..." in cell else ""
         raise InterpError(
             f"the column {key!r} should hold whole numbers, such as [464, 3139], not {cell!r:.60}.{cause}"
@@ -139,9 +142,16 @@ def _literal(cell: str, key: str) -> Any:
 def _unpad(row: Row) -> None:
     """Applies each column's own mask, or else `attention_mask`, and leaves a mask of ones."""
     holders = {column_key(name): (cells, name) for cells in (row.others, row.values) for name in cells}
+    if "token_type_ids" in row.others and not isinstance(row.values.get("text", ""), str):
+        segments = row.others["token_type_ids"]
+        if any(_ids(segments, "token_type_ids") if isinstance(segments, str) else segments):
+            raise InterpError(
+                "'token_type_ids' marks a second segment, but only the ids reach the model. To run them as one "
+                "segment, drop that column."
+            )
     used: dict[str, tuple[list[int], list[int]]] = {}
     for name in _INPUTS:
-        if not (isinstance(ids := row.values.get(name), list | tuple) and ids and isinstance(ids[0], int)):
+        if not (isinstance(ids := row.values.get(name), list | tuple) and ids and isinstance(ids[0], Integral)):
             continue
         stem = re.sub(r"_?(input_ids|ids|tokens|toks)$", "", row.keys[name])
         own = (f"{stem}_attention_mask", f"{stem}_mask", f"attention_mask_{stem.removeprefix('input_ids_')}")
@@ -194,12 +204,12 @@ def _refuse_padding(top: list[Row]) -> list[Row]:
     if not top or top[0].keys.get("text") != "input_ids" or "attention_mask" in map(column_key, top[0].others):
         return top
     rows = [row.values.get("text") for row in top]
-    lists = [ids for ids in rows if isinstance(ids, list) and ids and isinstance(ids[0], int)]
+    lists = [ids for ids in rows if isinstance(ids, list) and ids and isinstance(ids[0], Integral)]
     if len(lists) < len(rows) or len(set(map(len, lists))) > 1:
         return top
     for side in (lists, [ids[::-1] for ids in lists]):
         for pad in {ids[0] for ids in side if ids[1:2] == ids[:1]}:
-            runs = [len(list(takewhile(pad.__eq__, ids))) for ids in side]
+            runs = [len(list(takewhile(partial(eq, pad), ids))) for ids in side]
             rest = chain.from_iterable(ids[run:-1] for ids, run in zip(side, runs, strict=True))
             if len(set(runs)) > 1 and pad not in rest:
                 raise InterpError(

@@ -85,6 +85,7 @@ def test_whole_objects_as_libraries_save_them(tmp_path):
     datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
     for source in (tmp_path / "a.json", tmp_path / "a.csv", {k: torch.tensor(v) for k, v in encoding.items()}):
         assert interp.prompts(source) == expected
+    assert interp.prompts([{name: list(np.array(cell)) for name, cell in row.items()} for row in rows]) == expected
     assert interp.prompts(pd.read_csv(tmp_path / "a.csv")) == expected
 
 
@@ -114,6 +115,8 @@ def test_a_whole_number_is_a_token_id_and_gets_no_space(tmp_path):
         ([{"input_ids": [5], "attention_mask": [0]}], "with a one in it"),
         ([{"input_ids": [5, 0], "corrupt": [5, 6], "attention_mask": [1, 0]}], "does not fit 'corrupt'"),
         ([{"conversations": [{"from": "narrator", "value": "a"}]}], "the speaker 'narrator'"),
+        ([{"input_ids": "[5, 6, 7"}], "should hold whole numbers"),
+        ([{"input_ids": [5, 6], "token_type_ids": [0, 1]}], "marks a second segment"),
         ([{"text": "a", "answer_id": 3}], "--column answer=answer_id"),
     ],
 )
