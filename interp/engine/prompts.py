@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
+
 from interp.engine.audio import Audio
 from interp.errors import InterpError, suggest
 
@@ -109,6 +111,11 @@ def _one(item: Any) -> Prompt:
 def _unpadded(encoding: Mapping[str, Any], pad_id: int | None) -> list[Prompt]:
     """The real tokens of a tokenizer's output, whichever side it padded."""
     ids, mask = _plain(encoding["input_ids"]), _plain(encoding.get("attention_mask"))
+    if np.any([np.any(row) for row in _plain(encoding.get("token_type_ids")) or ()]):
+        raise InterpError(
+            "These `token_type_ids` mark a second segment, which interp's calls would not tell the model of. Call "
+            "`model.module` yourself, inside `model.watch` or `model.edit`."
+        )
     if mask is None:
         return as_prompts(ids, pad_id)
     if _is_ids(ids):

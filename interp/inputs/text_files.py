@@ -38,6 +38,8 @@ def encoding_of(path: Path, allowed: Sequence[str]) -> str:
     if (match := from_bytes(sample, cp_isolation=list(allowed), preemptive_behaviour=False).best()) is None:
         raise _not_text(path)
     if match.encoding not in UNICODE:
+        if re.search(rb"[\xc0-\xff]{4}", sample):  # four accented letters in a row are a word of another script
+            raise _not_text(path)
         with open_text(path, match.encoding) as text:
             line = next(filterfalse(str.isascii, lines_of(text, path)))
         word = next(filterfalse(str.isascii, re.split(r'[ ,;|"\t\n]', line)))[:40]

@@ -67,11 +67,12 @@ def test_bos_is_never_doubled(gpt2, bos, tokenizer_adds):
         ([5, 60000], "outside this model's vocabulary"),
         (TURN, "chat template"),
         ([SHORT, None], "not None"),
+        ({"input_ids": [[5, 6]], "token_type_ids": [[0, 1]]}, "second segment"),
         ("caf\udce9", "not valid Unicode"),
         (Prompt(IOI, spans={"IO": (5, 8)}), "cuts through a token"),
         (Prompt(SHORT, spans={"IO": (5, 80)}), "has 24 characters"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_input_that_cannot_be_run_is_refused(gpt2, inputs, message):
     with pytest.raises(interp.InterpError, match=message):

@@ -130,6 +130,9 @@ def test_windows_1252_is_noticed_far_down_a_file(tmp_path, text):
     ("text", "encoding"),
     [
         ("Столица Франции", "cp1251"),
+        ("Рим is Москва", "cp1251"),
+        ("שלום", "cp1255"),
+        ("Αθήνα", "cp1253"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("東京は日本の首都", "cp932"),
         ("法国的首都是", "gbk"),
