@@ -1,12 +1,13 @@
 """Dividing many prompts among calls of `generate`, each of which can be a resumable step."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from interp.analyzers.resuming import resumable_call
 from interp.engine import Model, Tokenized
 from interp.progress import progress_bar
 
+Row = TypeVar("Row")
 _ON_A_CPU, _ON_AN_ACCELERATOR = 32, 512
 
 
@@ -31,8 +32,15 @@ def generate_in_steps(model: Model, prompts: Sequence[Tokenized], **sampling: An
         out = model.generate(batch, **sampling)
         return list(zip(out.token_ids, out.stopped, strict=True))
 
+    return in_generation_steps(generated, model, prompts)
+
+
+def in_generation_steps(
+    generated: Callable[[list[Tokenized]], list[Row]], model: Model, prompts: Sequence[Tokenized]
+) -> list[Row]:
+    """What `generated` gives for each prompt, with a call and a step for each batch."""
     batches = generation_batches(model, prompts)
-    found: dict[int, tuple[list[int], bool]] = {}
+    found: dict[int, Row] = {}
     with progress_bar(len(prompts) if batches[1:] else 1, "generate", "prompt") as bar:
         for rows in batches:
             found.update(zip(rows, resumable_call(generated, [prompts[row] for row in rows]), strict=True))

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import cache, wraps
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -82,6 +83,15 @@ def _takes_anything(adapter: TypeAdapter[Any]) -> bool:
     try:
         adapter.validate_python(object())
     except Exception:  # a plug-in's validator may fail in any way
+        return False
+    return True
+
+
+def takes_a_path(analyzer: Any, key: str) -> bool:
+    """Whether the setting's annotation allows one, as `Path` and `Any` do, and `str` does not."""
+    try:
+        _checked(type(analyzer), "", key, Path(), typed=False)
+    except InterpError:
         return False
     return True
 

@@ -10,7 +10,6 @@ import typer
 import interp
 from interp.cli import capturing, checking, fitting, generating, listing, tracing
 from interp.cli.output import say
-from interp.cli.resuming import note_start
 from interp.cli.signals import interruptible
 from interp.errors import InterpError, InterpWarning
 
@@ -31,13 +30,11 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Look inside a neural network."""
-    note_start(context)
 
 
 def main(arguments: list[str] | None = None) -> None:

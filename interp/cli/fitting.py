@@ -12,7 +12,7 @@ import interp
 from interp.cli import options
 from interp.cli.output import STDOUT, Writes, checked_files, print_json, show
 from interp.cli.paths import Paths, labelled
-from interp.cli.resuming import Command, Job
+from interp.cli.resuming import Command, Invocation, Job
 from interp.cli.signals import uninterrupted
 from interp.errors import InterpError
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 
 def fit(
-    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="ANALYZER", help="One that `interp list` says can be fitted.")],
     data: Annotated[Path, typer.Option(help="A file of rows, or a store from `interp capture`.")],
     out: Annotated[
@@ -46,6 +45,7 @@ def fit(
     revision: options.Revision = None,
 ) -> None:
     """Fit a probe, or another artifact, to data and save it."""
+    asked = Invocation("fit", dict(locals()))
     # Whatever can be wrong without the model is found before it is loaded.
     if not data.expanduser().exists():
         raise InterpError(f"Cannot open {data}: there is no such file or folder.")
@@ -53,7 +53,7 @@ def fit(
     analyzer, renamed = _configured(name, typed), options.split_columns(columns)
     files, inputs = checked_files(json, html), labelled("--data", data) + labelled("--model", model)
     job, outputs = Job(name, analyzer, options.typed_settings(settings)), _checked_folder(out, name, analyzer, files)
-    command = Command(context, [job], inputs, outputs + files)
+    command = Command(asked, [job], inputs, outputs + files)
     flags = {"device": device, "dtype": dtype, "bos": bos, "revision": revision}
     if model is None and _holds_activations(data):
         if loading or any(value is not None for value in flags.values()):
@@ -63,7 +63,7 @@ def fit(
         handle = options.load_model(model or options.DEFAULT_MODEL, loading, **flags)
     if handle is not None and handle.modality != "text" and not _holds_activations(data):
         media = _media_files(data, renamed, handle.modality)
-        command = Command(context, [job], inputs + media, outputs + files)
+        command = Command(asked, [job], inputs + media, outputs + files)
     with command, command.running(job, handle):
         artifact = replace(interp.fit(handle, data, analyzer, columns=renamed), analyzer=name)
         with uninterrupted():

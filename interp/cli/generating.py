@@ -10,14 +10,13 @@ from interp.cli import options
 from interp.cli.choosing import chosen_with
 from interp.cli.output import Results
 from interp.cli.paths import check_apart, labelled
-from interp.cli.resuming import Command, Job
+from interp.cli.resuming import Command, Invocation, Job
 from interp.errors import InterpError
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "ceiling")
 
 
 def generate(
-    context: typer.Context,
     text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The prompt, in quotes.")] = None,
     prompts: Annotated[
         Path | None, typer.Option(help="A file (CSV, JSON Lines, xlsx, ...) with the column text.")
@@ -55,6 +54,7 @@ def generate(
     revision: options.Revision = None,
 ) -> None:
     """Continue a prompt with fitted steers and probes, beside the unsteered text."""
+    asked = Invocation("generate", dict(locals()))
     from interp.analyzers.settings import configure
     from interp.analyzers.steering.generation.analyzer import Generate, check_generates
     from interp.engine.prompts import names_a_file
@@ -79,7 +79,7 @@ def generate(
     using = [artifact for _, artifact in chosen_with(folders or [], typed, check_generates)]
     analyzer = configure(Generate, "generate", {"using": using, **chosen})
     job = Job("generate", analyzer, options.typed_settings(settings), folders or [])
-    command = Command(context, [job], inputs + labelled("--model", model), results.files)
+    command = Command(asked, [job], inputs + labelled("--model", model), results.files)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = [options.as_turn(prompt) if chat else prompt for prompt in given]
     with command, results, command.running(job, handle, given):

@@ -4,9 +4,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-
-import typer
 
 from interp.cli.output import say
 from interp.cli.paths import Paths, check_apart, contents, labelled, setting_paths
@@ -19,6 +18,15 @@ if TYPE_CHECKING:
 
 _NO_EFFECT = ("json", "html", "csv", "figure", "out", "keep_texts", "analyzers", "settings")
 """Options that do not bear on an analyzer's result, or whose share is in its `Job`."""
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What the user typed. It is made on a command's first line, before any plug-in is imported."""
+
+    verb: str
+    options: dict[str, Any]
+    started: int = field(default_factory=time.time_ns)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,18 @@ class Job:
         return [(option, path) for option, path in (*labelled("--with", self.folders), *named) if path not in written]
 
     @property
+    def protected(self) -> Paths:
+        """The inputs that no output may replace. `--set kind=linear` does not name the folder `linear/`."""
+        from interp.analyzers.settings import takes_a_path
+
+        words = {
+            f"--set {key}"
+            for key, text in self.settings.items()
+            if text == Path(text).name and not takes_a_path(self.analyzer, key.rpartition(".")[2].replace("-", "_"))
+        }
+        return [(option, path) for option, path in self.inputs if option not in words or not path.is_dir()]
+
+    @property
     def checkpoints(self) -> Paths:
         keys = getattr(self.analyzer, "written_settings", ())
         return [named for key in keys for named in labelled(f"--set {key}", getattr(self.analyzer, key))]
@@ -49,12 +69,12 @@ class Command:
     """Inside `with command:`, the steps of `with command.running(job, model):` are kept until the outer block ends
     well. `inputs` are the files that all jobs read. Making one refuses outputs that would replace what is read."""
 
-    def __init__(self, context: typer.Context, jobs: Sequence[Job], inputs: Paths, outputs: Paths) -> None:
-        check_apart(outputs, [*inputs, *(named for job in jobs for named in job.inputs)])
+    def __init__(self, asked: Invocation, jobs: Sequence[Job], inputs: Paths, outputs: Paths) -> None:
+        check_apart(outputs, [*inputs, *(named for job in jobs for named in job.protected)])
         files = [(option, path) for option, path in outputs if option != "--out"]
         check_apart(files, [named for job in jobs for named in job.checkpoints])
-        self._options = {key: value for key, value in context.params.items() if key not in _NO_EFFECT}
-        self._verb, self._started = context.command.name, context.meta["started"]
+        self._options = {key: value for key, value in asked.options.items() if key not in _NO_EFFECT}
+        self._verb, self._started = asked.verb, asked.started
         self._inputs, self._outputs = inputs, {path.expanduser().resolve() for _, path in outputs}
         self._known: dict[str, Any] = {}
         self._works: list[SavedWork] = []
@@ -102,8 +122,3 @@ class Command:
             say(f"Resuming {job.name} from the work kept in {work.folder}. To start afresh, delete that folder.")
         with resuming(work):
             yield
-
-
-def note_start(context: typer.Context) -> None:
-    """Before a plug-in is imported: code that is edited after this may not be the code that runs."""
-    context.meta["started"] = time.time_ns()

@@ -12,7 +12,7 @@ from interp.cli import options
 from interp.cli.choosing import chosen_with
 from interp.cli.output import Results
 from interp.cli.paths import check_apart, labelled
-from interp.cli.resuming import Command, Job
+from interp.cli.resuming import Command, Invocation, Job
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 
 def trace(
-    context: typer.Context,
     text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The prompt, in quotes.")] = None,
     answer: Annotated[
         list[str] | None,
@@ -77,6 +76,7 @@ def trace(
     revision: options.Revision = None,
 ) -> None:
     """Explain a prediction: its circuit, or what another analyzer finds."""
+    asked = Invocation("trace", dict(locals()))
     from interp.analyzers import resumable_call
     from interp.api.tracing import run_analyzer
     from interp.engine.prompts import names_a_file
@@ -109,7 +109,7 @@ def trace(
     drawn, typed = _task(task, typed)
     jobs = _jobs(analyzers or ["acc"], typed, options.typed_settings(settings))
     inputs += labelled("--model", model) + labelled("a prompt", given, words=False)
-    command = Command(context, jobs, inputs, results.files)
+    command = Command(asked, jobs, inputs, results.files)
     options.check_spreading(workers, ray)
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)

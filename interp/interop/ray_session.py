@@ -34,7 +34,7 @@ def local_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
         # addresses where it is running. Tasks do not need that server, and no option turns it off.
         with _replaced("ray._private.node.Node.start_api_server", lambda *_, **__: None):
             # Looking for TPUs also asks a metadata address.
-            ray.init("local", num_cpus=cpus, num_gpus=gpus, resources={"TPU": 0}, include_dashboard=False, **_QUIET)
+            _init(ray, "local", num_cpus=cpus, num_gpus=gpus, resources={"TPU": 0}, include_dashboard=False)
         yield
 
 
@@ -44,10 +44,18 @@ def joined_ray(address: str) -> Iterator[None]:
     host = None if address == "auto" else _reachable_host(address)
     with _session(ray, loopback=host in _LOOPBACK):
         try:
-            ray.init(address, **_QUIET)
+            _init(ray, address)
         except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
             raise InterpError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from error
         yield
+
+
+def _init(ray: Any, address: str, **options: Any) -> None:
+    """Ray would put its own handler in place of the one with which a command saves its work."""
+    usual = signal.getsignal(signal.SIGTERM)
+    ray.init(address, **options, **_QUIET)
+    if callable(usual) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, usual)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from typing import Any
 
 import filelock
 import safetensors.torch
+import torch
 
-from interp.engine import Fingerprint, Model, tolerance
+from interp.engine import Edit, Fingerprint, Model, tolerance
 from interp.errors import InterpError, first_line, warn
 from interp.progress import progress_bar
 from interp.store.files import check_writable, replace_file
@@ -76,6 +77,8 @@ def write_store(
             draft.unlink()
         files = {} if old is None else _intact(folder, old)
         shards = [shard for shard in range(len(survey.shard_rows)) if shard_name(shard) not in files]
+        if any(map(_has_function, model.edits)) and (difference := _other_values(folder, model, recipe, survey, files)):
+            raise _refusal(folder, difference)
         announce(_check_room(folder, survey, shards, INDEX in files))
 
         if old is None:
@@ -139,7 +142,7 @@ def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool
 
 def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:
     if difference := Fingerprint.from_dict(old.fingerprint).difference(model):
-        return f"another model, {old.model.get('name')} ({difference.rstrip('.')})"
+        return f"another model, {old.model.get('name')}, or other weights ({difference.rstrip('.')})"
     for key in ("dtype", "bos"):
         if (then := old.model.get(key)) != (now := model.describe()[key]):
             return f"the model's {key} set to {then}, not {now}"
@@ -164,6 +167,26 @@ def _other_contents(old: Manifest, survey: Survey, model: Model) -> str | None:
         then = old.sites[name].witness
         if math.dist(site.witness, then) > allowed * math.hypot(*then):
             return f"other weights, hooks or editing functions: the first row's '{name}' is not what it was"
+    return None
+
+
+def _has_function(edit: Edit) -> bool:
+    return any(map(callable, vars(edit).values()))
+
+
+def _other_values(folder: Path, model: Model, recipe: Recipe, survey: Survey, files: Mapping[str, Any]) -> str | None:
+    """A function cannot be recorded, so only computing the finished shards again shows that it is the same one."""
+    shards = [shard for shard in range(len(survey.shard_rows)) if shard_name(shard) in files and INDEX in files]
+    allowed = max(_SAME_ACTIVATIONS, tolerance(model.precision))
+    with progress_bar(len(shards), "comparing", " shards") as bar:
+        for shard, items in zip(shards, survey.items(folder / INDEX, shards) if shards else (), strict=True):
+            stored = safetensors.torch.load_file(folder / shard_name(shard))
+            for name, now in recipe.shard(model, survey.sites, items, None).items():
+                then, now = (one.reshape(len(one), -1).double() for one in (stored[name], now.cpu()))
+                rounding = torch.finfo(stored[name].dtype).eps if stored[name].is_floating_point() else 0
+                if ((now - then).norm(dim=1) > max(allowed, rounding) * then.norm(dim=1)).any():
+                    return f"other editing functions: '{name}' in {shard_name(shard)} is not what it was"
+            bar.update()
     return None
 
 

@@ -32,6 +32,7 @@ LONG = {
     "signals": {},
     "localisation": {},
     "commitment": {},
+    "sae-features": {},
     "gss": {},
     "contrast": {},
     "outcome": {},
@@ -96,6 +97,21 @@ def test_a_resumed_analyzer_does_only_the_rest_and_finds_the_same(case):
     assert found.to_dict() == expected.to_dict()
     if isinstance(expected, interp.Artifact):
         torch.testing.assert_close(found.tensors, expected.tensors, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
+@pytest.mark.parametrize("name", ["generate", "probe"])
+def test_generating_in_batches_gives_each_prompt_the_tokens_of_one_call(name):
+    model, prompts = sample_model(), [row["text"] for row in sample_data()[:40] + sample_data()[:2]]
+    analyzer = name if name == "generate" else interp.fit(model, sample_data(), name, **needs(name))
+    sampling = {"max_new_tokens": 3, "temperature": 1.0, "seed": 0}
+    assert Interrupting(1).run(lambda: interp.trace(model, prompts, analyzer, **sampling)) is None
+    work = Interrupting()
+    found = work.run(lambda: interp.trace(model, prompts, analyzer, **sampling))
+    rows = found["runs"] if name == "generate" else found.prompts
+    expected = model.generate(prompts, **sampling).token_ids
+    assert [row["token_ids"][-len(ids) :] for row, ids in zip(rows, expected, strict=True)] == expected
+    assert work.finished == 1
 
 
 @dataclass(frozen=True)

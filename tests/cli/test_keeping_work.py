@@ -288,6 +288,11 @@ def test_a_command_replaces_its_own_earlier_outputs(run):
     assert Path("new/table.txt").read_text() == "exported"
 
 
+def test_a_word_in_a_setting_is_not_taken_for_the_folder_of_that_name(run):
+    Path("mean").mkdir()
+    assert run(f"{PROBE} --set pool=mean --out mean")[0] == 0
+
+
 def kept_in(message):
     return interp.open(message.partition("The result is kept in ")[2].partition(", which")[0])
 

@@ -249,3 +249,18 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(model, copy, change, messa
     for use in (interp.Store, lambda out: capture(model, out)):
         with pytest.raises(interp.InterpError, match=message):
             use(copy)
+
+
+def test_a_function_that_differs_only_after_the_first_row_is_refused(tmp_path):
+    model = tiny_model("llama")
+
+    def capture_with(factor):
+        def scale(value):  # the first row has three positions
+            return torch.cat([value[:, :3], factor * value[:, 3:]], 1)
+
+        with model.edit(interp.Apply("resid_post.0", scale)):
+            return interp.capture(model, [{"text": [1, 2, 3]}, {"text": [4, 5, 6, 7]}], "resid_post.1", out=tmp_path)
+
+    assert len(capture_with(2)) == len(capture_with(2)) == 2
+    with pytest.raises(interp.InterpError, match="other editing functions"):
+        capture_with(3)

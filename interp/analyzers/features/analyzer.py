@@ -1,7 +1,7 @@
 """Which of an SAE's features a prompt activates, and what else activates them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor
 from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.features.quality import Quality
 from interp.analyzers.features.view import FeaturesResult
+from interp.analyzers.resuming import depends_on, resumable_call
 from interp.analyzers.settings import checked
 from interp.analyzers.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
@@ -55,11 +56,12 @@ class SAEFeatures:
             raise InterpError("sae-features needs prompts, or else `features` and a `corpus`.")
         tokenized = model.tokenize(prompts) if prompts else []
         sae = self._attached(model)
+        depends_on(sae.describe())
         given = None if self.features is None else sae.checked_features(self.features)
         quality, shown = Quality(sae, self.seed), []
         with progress_bar(len(tokenized), "features", "prompt") as bar:
             for index, prompt in enumerate(tokenized):
-                found = sae.capture(prompt)
+                found = resumable_call(_captured, sae, prompt, None)
                 quality.add(found, _counted(sae, found), [index])
                 shown.append(self._strongest(sae, prompt, found.values[0], given))
                 bar.update()
@@ -110,7 +112,7 @@ class SAEFeatures:
         quality, gallery = Quality(sae, self.seed), Gallery(features, self.examples, self.seed)
         with progress_bar(self.corpus_tokens, "examples", "token") as bar:
             for windows in corpus.batches():
-                found = sae.capture([Prompt(window.ids) for window in windows], features=features)
+                found = resumable_call(_captured, sae, [Prompt(window.ids) for window in windows], features)
                 counted = _counted(sae, found)
                 quality.add(found, counted, [window.row for window in windows])
                 gallery.add(windows, (found.values * counted[..., None]).cpu())
@@ -124,6 +126,11 @@ class SAEFeatures:
             "fit": quality.summary(),
             "features": gallery.summary(quality.tokens, model.vocabulary.tokens),
         }
+
+
+def _captured(sae: AttachedSAE, prompts: Any, features: list[int] | None) -> Features:
+    """Without the capture underneath, which is not needed and could not be saved."""
+    return replace(sae.capture(prompts, features=features), activations=None)  # type: ignore[arg-type]
 
 
 def _first_counted(sae: AttachedSAE) -> int:

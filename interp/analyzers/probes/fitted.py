@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.artifact import Artifact
+from interp.analyzers.batches import in_generation_steps
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.probes.following import Follower
 from interp.analyzers.probes.forms import FittedOnForm
@@ -69,10 +70,7 @@ class FittedProbe(FittedOnForm):
         tokenized = model.tokenize(prompts)
         self._refuse_other_form(self["reads"], tokenized)
         if self.max_new_tokens:
-            monitor = self._monitor(model, None, tokenized)
-            options = {"temperature": self.temperature, "seed": self.seed, "monitor": monitor}
-            model.generate(tokenized, max_new_tokens=self.max_new_tokens, **options)  # type: ignore[arg-type]
-            return monitor.result()
+            return self._followed(model, tokenized, self._generated(model, tokenized))
         if self.stop_above is not None or self.temperature:
             raise InterpError("`stop_above` and `temperature` act on generation. Set `max_new_tokens` too.")
         self.check_use(model)
@@ -95,7 +93,8 @@ class FittedProbe(FittedOnForm):
         if on_token is not None and not callable(on_token):
             raise InterpError(f"`on_token` is a function of a reading, not a {type(on_token).__name__}.")
         probe = self if stop_above is None else replace(self, stop_above=stop_above)
-        return probe._monitor(model, on_token, None)
+        probe.check_use(model)
+        return probe._monitor(model, on_token)
 
     def check_use(self, source: Model | Store) -> None:
         """As `check`. Where another model is allowed, it must still have the probe's sites and width."""
@@ -110,11 +109,18 @@ class FittedProbe(FittedOnForm):
     def findings(self) -> list[Block]:
         return probe_report(self)
 
-    def _monitor(
-        self, model: Model, on_token: Callable[[Reading], Any] | None, prompts: list[Tokenized] | None
-    ) -> ProbeMonitor:
+    def _generated(self, model: Model, prompts: list[Tokenized]) -> list[Track]:
         self.check_use(model)
-        report, check = partial(self._followed, model, prompts), partial(self._refuse_other_form, self["reads"])
+        options: dict[str, Any] = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "seed")}
+
+        def followed(batch: list[Tokenized]) -> list[Track]:
+            model.generate(batch, monitor=(monitor := self._monitor(model, None)), **options)
+            return monitor.tracks
+
+        return in_generation_steps(followed, model, prompts)
+
+    def _monitor(self, model: Model, on_token: Callable[[Reading], Any] | None) -> ProbeMonitor:
+        report, check = partial(self._followed, model, None), partial(self._refuse_other_form, self["reads"])
         return ProbeMonitor(self.follower, report, on_token, self.stop_above, check)
 
     def _reader(self, model: Model) -> Transcriber:

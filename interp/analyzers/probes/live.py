@@ -68,6 +68,10 @@ class ProbeMonitor:
         self._first_row = 0
 
     @property
+    def tracks(self) -> list[Track]:
+        return self._tracks
+
+    @property
     def trajectories(self) -> list[list[float]]:
         """For each row, the probability at every token fed so far, the prompt's included."""
         return [list(track.probabilities) for track in self._tracks]

@@ -12,6 +12,7 @@ from interp.analyzers.probes.examples import visible
 from interp.analyzers.probes.features import GROUPS, TrajectoryFeatures
 from interp.analyzers.probes.following import Series
 from interp.analyzers.probes.partition import Indexes
+from interp.analyzers.resuming import resumable_call
 from interp.engine import Model
 from interp.stats import Ranking
 
@@ -26,7 +27,10 @@ class Study:
     """Returns a scikit-learn classifier."""
 
     def predictor(self, features: Floats) -> Predict:
-        return lambda fitted, labels, held: self.fit(features[fitted], labels).predict_proba(features[held])[:, 1]
+        def predicted(known: Floats, labels: Labels, held: Floats) -> Floats:
+            return self.fit(known, labels).predict_proba(held)[:, 1]
+
+        return lambda fitted, labels, held: resumable_call(predicted, features[fitted], labels, features[held])
 
     def of(self, features: Floats) -> Floats:
         return self.trial.scores(self.predictor(features))

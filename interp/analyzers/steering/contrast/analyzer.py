@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from interp.analyzers.artifact import known_by
 from interp.analyzers.data import Data, needed
+from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
 from interp.analyzers.several import Names, listed
 from interp.analyzers.steering.background import Genres, Need, described, read_background
@@ -75,7 +76,10 @@ class Contrast:
         }
         neutral = read_background(model, self.background, _WINDOW, needs)
 
-        fit, test = Readings.of(model, pairs.parts["train"]), Readings.of(model, pairs.parts["test"])
+        fit, test = (
+            resumable_call(Readings.of, model, pairs.parts["train"]),
+            resumable_call(Readings.of, model, pairs.parts["test"]),
+        )
         levels = sorted({pair.level for pair in fit.pairs}) if pairs.factors else []
         parts = [fit, *map(fit.within, levels)]
         vectors = torch.stack([part.differences.mean(1) for part in parts])

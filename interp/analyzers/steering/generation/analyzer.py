@@ -46,7 +46,7 @@ class Generate:
     def run(self, model: Model, prompts: Sequence[Prompt]) -> GenerationResult:
         tokenized = require_language_model(model).tokenize(prompts)
         given = self.using if isinstance(self.using, list | tuple) else [self.using]
-        opened = [Artifact.open(one) if isinstance(one, str | os.PathLike) else one for one in given]
+        opened: list[Any] = [Artifact.open(one) if isinstance(one, str | os.PathLike) else one for one in given]
         for one in opened:
             check_generates(one, getattr(one, "name", type(one).__name__))
         steers, probes = [one for one in opened if _steers(one)], [one for one in opened if not _steers(one)]
@@ -58,6 +58,11 @@ class Generate:
             size: [(labels, self._edits(model, own)) for labels, own in self._plans(steers, size)]
             for size in set(map(len, batches))
         }
+
+        for probe in probes:
+            probe.monitor(model)
+        # Checking reads every weight, and once is enough.
+        probes = [one.using(check_model=False) if isinstance(one, Artifact) else one for one in probes]
 
         def generated(rows: list[int], labels: list[str], edits: list[Edit]) -> list[dict[str, Any]]:
             found = self._runs(model, [tokenized[row] for row in rows], labels, edits, probes)
