@@ -12,7 +12,7 @@ SAVED = Path(__file__).parents[1] / "saved" / "format-1"
 WITHOUT_A_CONTROL = {
     "activation-patching", "path-patching", "lens", "generate", "shadow", "attention-profile.json",
     "attribution",  # format 1's had another scale
-    "localisation", "memorisation",  # the tiny model knows nothing to set beside one
+    "memorisation",  # the tiny model reproduces nothing
 }  # fmt: skip
 PATHS = [*sorted(SAVED.glob("*.json")), *sorted(path.parent for path in SAVED.glob("*/artifact.json"))]
 
@@ -70,3 +70,19 @@ def test_a_gss_fit_must_clearly_beat_each_random_steer_on_unseen_windows_too(acc
         outcome["effect"] = {"seen": effect(0.9, 3), "unseen": effect(0.9, 3)}
     steer["test"]["fitted"]["effect"] = {"seen": effect(0.5, 0), "unseen": effect(accuracy, reproduced)}
     assert first_lines(steer).startswith(said)
+
+
+@pytest.mark.parametrize(
+    ("ours", "changes", "said"),
+    [
+        (figure(0.9), {}, "Beats"),
+        (figure(0.1), {}, "No better"),
+        (figure(0.9), {"overlap": 2}, "Not tested"),
+        ({"value": 0.9, "low": None, "high": None}, {}, "Not tested"),
+    ],
+)
+def test_a_circuit_beats_random_ones_only_on_other_prompts_and_with_an_interval(ours, changes, said):
+    scored = interp.open(SAVED / "faithfulness.json")
+    scored["control"]["faithfulness"] = figure(0, 0.2)
+    scored.data.update(faithfulness=ours, **changes)
+    assert first_lines(scored).startswith(said)

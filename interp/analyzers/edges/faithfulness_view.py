@@ -42,8 +42,9 @@ class FaithfulnessResult(Result):
     def _verdict(self) -> Verdict:
         if self["overlap"]:
             return Verdict(None, "The circuit was found on some of these prompts, and random ones were not.")
-        if (self["cpr"] if "curves" in self.data else self["faithfulness"]) is None:
-            return Verdict(None, "The whole model and the empty circuit score nearly the same.")
+        figure = self["cpr"] if "curves" in self.data else self["faithfulness"]
+        if figure is None or (figure["low"] is None and len(self.prompts) > 1):
+            return Verdict(None, "The whole model is not shown to score differently from the empty circuit.")
         if "curves" in self.data:
             cpr, cmd = self["cpr"], self["cmd"]
             beaten = {

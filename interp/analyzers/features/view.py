@@ -5,7 +5,7 @@ from typing import Any
 from interp.analyzers.result import Result
 from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
-from interp.stats import clears
+from interp.stats import clears, end_of
 
 _SHOWN = 8
 """Prompts and galleries beyond these are folded away."""
@@ -50,6 +50,7 @@ class FeaturesResult(Result):
         if fit["explained_variance"] is None:
             return []
         beaten = {"that of shuffled coordinates": clears(fit["explained_variance"], fit["control"])}
+        beaten["that of the mean alone"] = end_of(fit["explained_variance"], "low") > 0
         return [Verdict.over("the SAE's explained variance", beaten)]
 
     def _introduction(self) -> Note:

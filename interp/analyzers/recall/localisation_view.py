@@ -40,7 +40,11 @@ class LocalisationResult(Result):
         measured = [stratum for stratum in self["strata"] if stratum["modules"]]
         blocks: list[Block] = [self._counts()]
         if ratios := [stratum for stratum in measured if stratum["localisation"]]:
-            beaten = {f"a random direction ({s['name']})": clears(s["localisation"], s["control"]) for s in ratios}
+            beaten = {
+                f"a random direction ({s['name']})": s["localisation"]["low"] is not None
+                and clears(s["localisation"], s["control"])
+                for s in ratios
+            }
             blocks.append(Verdict.over("the chosen edge", beaten))
         if measured:
             blocks += [self._ratios(measured), self._modules(measured), Fold("Edge effects", [*map(_edges, measured)])]

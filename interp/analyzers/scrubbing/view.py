@@ -41,7 +41,8 @@ class ScrubbingResult(Result):
             f"The hypothesis recovers {shares['scrubbed']} of the {self._metric}; with random donors the same tree "
             f"recovers {shares['control']}. Passing does not prove a hypothesis."
         )
-        return [Verdict(clears(self["recovered"]["scrubbed"], self["recovered"]["control"]), verdict), *blocks]
+        ours, control = self["recovered"]["scrubbed"], self["recovered"]["control"]
+        return [Verdict(ours["low"] is not None and clears(ours, control), verdict), *blocks]
 
     @property
     def _metric(self) -> str:

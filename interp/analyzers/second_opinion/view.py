@@ -68,8 +68,10 @@ class SecondOpinionResult(Result):
             return Verdict(None, "The whole model scores nearly the same as with no head.")
         better = [name for name, found in tests.items() if clears(found, found["control"])]
         if worse := [name for name in tests if name not in better]:
-            rest = f" Those of these do: {'; '.join(better)}." if better else ""
+            rest = f" They are beaten by: {'; '.join(better)}." if better else ""
             return Verdict(False, f"These methods' heads are not shown to beat random sets: {'; '.join(worse)}.{rest}")
+        if len(self["tested_on"]) > 1 and any(found["low"] is None for found in tests.values()):
+            return Verdict(None, "The whole model is not shown to score differently from one with no head.")
         if self["ranked_on"] == self["tested_on"]:
             return Verdict(None, "The heads beat random sets, but on the prompts that they were found on.")
         return Verdict(True, "On held-out prompts, every method's heads keep more of the behaviour than random sets.")
