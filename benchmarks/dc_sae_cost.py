@@ -21,7 +21,7 @@ from interp.analyzers.dc_sae.catalogue import Rendition, Window
 from interp.analyzers.dc_sae.sampling import Sampler
 from interp.analyzers.dc_sae.settings import Training
 from interp.analyzers.dc_sae.training import Trainer
-from interp.engine import miniature
+from interp.engine import tiny_module
 
 D, TOKENS = 768, 32
 SIZES = [(1024, 32, 8, 21), (8192, 64, 16, 7), (65536, 100, 8, 3)]
@@ -48,7 +48,7 @@ def step(width: int, active: int, positions: int, pairs: int) -> None:
 
 
 def capture(folder: Path, rows: int) -> None:
-    model = interp.load(miniature("gpt2", hidden_size=D, num_hidden_layers=1))
+    model = interp.load(tiny_module("gpt2", hidden_size=D, num_hidden_layers=1))
     ids = np.random.default_rng(0).integers(97, size=(rows, TOKENS)).tolist()
     data = [{"text": text, "work": row // 10, "rendition": row % 10} for row, text in enumerate(ids)]
     interp.capture(model, data, "embed", out=folder)

@@ -15,7 +15,7 @@ import torch
 import interp
 from benchmarks.timing import compare, timed
 from interp.analyzers.probes import arithmetic_stories
-from interp.engine import miniature
+from interp.engine import tiny_module
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WAYS = ["generate", "watch"]
@@ -72,7 +72,7 @@ def memory() -> None:
     for row in rows[1::2]:
         for position in random.sample(range(1, TOKENS), TOKENS // 20):
             row["text"][position] = 1
-    model = interp.load(miniature("llama", hidden_size=WIDTH, max_position_embeddings=TOKENS))
+    model = interp.load(tiny_module("llama", hidden_size=WIDTH, max_position_embeddings=TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         interp.capture(model, rows, "resid_pre.0", out=folder)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())

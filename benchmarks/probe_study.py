@@ -16,7 +16,7 @@ import torch
 
 import interp
 from interp.analyzers.probes import arithmetic_stories, first_result, is_wrong, replies
-from interp.engine import FastProducts
+from interp.engine import OneDNNMatmul
 from interp.report import with_interval
 from interp.stats.ranking import Ranking
 from interp.stats.splits import split_groups
@@ -60,7 +60,7 @@ def answers(work: Path) -> None:
         for start in range(0, len(waiting), BATCH):
             if not (path := work / f"replies-{length}-{start}.json").exists():
                 stories, prompts = zip(*waiting[start : start + BATCH], strict=True)
-                with FastProducts():
+                with OneDNNMatmul():
                     rows = [story | reply for story, reply in zip(stories, greedy(model, list(prompts)), strict=True)]
                 path.write_text(json.dumps(rows), encoding="utf-8")
                 print(f"{path.name}: {len(rows)} replies", flush=True)

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 import interp
-from interp.engine import miniature as tiny_module
+from interp.engine import tiny_module
 
 SHORT = "The capital of France is"
 IOI = "When Mary and John went to the store, John gave a drink to"

@@ -19,4 +19,6 @@ def test_built_in_analyzers_leave_the_engines_own_members_alone():
     """Conformance is no analyzer: it disturbs the model behind the engine's back."""
     sources = [path for path in (ROOT / "interp/analyzers").rglob("*.py") if "conformance" not in path.parts]
     assert len(sources) > 100
-    assert [path for path in sources if re.search(r"\.(anatomy|wiring|accepted)\b", path.read_text("utf-8"))] == []
+    assert [
+        path for path in sources if re.search(r"\.(architecture|hook_set|accepted)\b", path.read_text("utf-8"))
+    ] == []

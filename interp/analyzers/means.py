@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.pairs import Pair, Pairs
 from interp.analyzers.templates import Template, lone_prompts, template
-from interp.engine import Model, Site, Tokenized, widened
+from interp.engine import Model, Site, Tokenized, upcast
 from interp.errors import InterpError
 
 _ALONE = (
@@ -61,7 +61,7 @@ def _mean(
             total = sums.setdefault(site, shares.new_zeros(shares.shape[1], *value.shape[2:]))
             width = value.shape[1]
             total[:width] += torch.einsum("rp,rp...->p...", shares[rows, :width], value.cpu().double())
-    return {site: total.to(widened(acts[site][:1])) for site, total in sums.items()}
+    return {site: total.to(upcast(acts[site][:1])) for site, total in sums.items()}
 
 
 def donor_of(pair: Pair, side: str) -> Tokenized:

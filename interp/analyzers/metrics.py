@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine import Answers, Model, widened
+from interp.engine import Answers, Model, upcast
 from interp.errors import InterpError
 
 Metric = Literal["logit_diff", "prob", "kl"] | Callable[..., Tensor]
@@ -37,7 +37,7 @@ def log_probabilities(logits: Float[Tensor, "... vocab"]) -> Float[Tensor, "... 
 
     Its own running sum loses the small terms, by 4e-4 nats among 262,000 tokens. `sum` adds in a tree, and does not.
     """
-    rough = widened(logits).log_softmax(-1)
+    rough = upcast(logits).log_softmax(-1)
     return rough - rough.detach().exp().sum(-1, keepdim=True).log()
 
 

@@ -13,8 +13,8 @@ from interp.analyzers.dash_attention import DashAttention
 from interp.analyzers.edges import AblateEdges
 from interp.api.tracing import trace
 from interp.engine import Audio, Model, Prompt, relative_gap, tolerance
+from interp.engine.capture.fixed_input import has_sample, sample_input
 from interp.engine.checks import GUARDED_SITES
-from interp.engine.samples import has_sample, sample_input
 from interp.errors import InterpError, InterpWarning
 
 _LENGTH = 8
@@ -55,7 +55,7 @@ def _same(model: Model, ours: Any, theirs: Tensor, claim: str) -> None:
 
 def _pair(model: Model) -> Prompt:
     """Two inputs of one length, which differ from the start."""
-    if model.modality == "audio" and not model.anatomy.reads_codes:
+    if model.modality == "audio" and not model.architecture.reads_codes:
         tones = [Audio(np.sin(np.arange(4000) / period) / 2, 16000) for period in (3, 7)]
         return Prompt(tones[0], corrupt=tones[1])
     sample = sample_input(model, _LENGTH)
@@ -71,9 +71,9 @@ def _logits(model: Model, ids: Any) -> Tensor:
 
 
 def _sites(model: Model) -> tuple[str, str] | None:
-    anatomy = model.anatomy
-    if anatomy.known_family is None:
-        return "blocks" if anatomy.blocks else "paths", anatomy.refused["z"]
+    architecture = model.architecture
+    if architecture.known_family is None:
+        return "blocks" if architecture.blocks else "paths", architecture.refused["z"]
     failed = [check for check in model.check() if not check.passed and check.name in GUARDED_SITES]
     return ("blocks", str(failed[0])) if failed else None
 

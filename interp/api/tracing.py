@@ -12,7 +12,7 @@ from interp.analyzers.resuming import Resumable, is_resuming
 from interp.analyzers.settings import configure, defaults
 from interp.analyzers.spreading import Spread, can_spread
 from interp.engine import Model, Prompt, Score, load
-from interp.engine.prompts import names_a_file
+from interp.engine.prompts.prompt import names_a_file
 from interp.errors import InterpError, warn
 from interp.inputs.folders import SUFFIXES
 from interp.inputs.prompt_files import read_prompts, with_spaces

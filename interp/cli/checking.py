@@ -64,9 +64,9 @@ def _report(model: "Model") -> bool:
 
 def _tabulate(pretrained: Iterable["Model"]) -> bool:
     from interp.api.capabilities import capabilities
-    from interp.engine import load, miniature
-    from interp.engine.families import family_names
-    from interp.engine.miniatures import miniature_processor
+    from interp.engine import load, tiny_module
+    from interp.engine.architecture.families import family_names
+    from interp.engine.loading.random_models import tiny_processor
     from interp.progress import progress_bar
 
     rows: dict[str, list[tuple[str, list[Capability]]]] = {name: [] for name in family_names()}
@@ -74,7 +74,7 @@ def _tabulate(pretrained: Iterable["Model"]) -> bool:
 
     def add(model: "Model", weights: str) -> None:
         nonlocal sound
-        found, family = capabilities(model), model.describe()["family"] or f"none ({model.anatomy.model_type})"
+        found, family = capabilities(model), model.describe()["family"] or f"none ({model.architecture.model_type})"
         rows.setdefault(family, []).append((weights, found))
         sound &= _sound(model, found)
 
@@ -83,7 +83,7 @@ def _tabulate(pretrained: Iterable["Model"]) -> bool:
     untried = [name for name, tried in rows.items() if not tried]
     with progress_bar(len(untried), "tiny models", " families") as bar:
         for name in untried:
-            add(load(miniature(name), processor=miniature_processor(name)), "tiny, random")
+            add(load(tiny_module(name), processor=tiny_processor(name)), "tiny, random")
             bar.update()
     columns = ["family", "weights", *(one.name for one in rows["gpt2"][0][1])]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
@@ -99,13 +99,13 @@ def _sound(model: "Model", found: list["Capability"]) -> bool:
 
 def _sites(model: "Model") -> list[Block]:
     blocks: list[Block] = []
-    if model.anatomy.known_family is not None:
+    if model.architecture.known_family is not None:
         heads = f"{model.n_heads} heads of width {model.d_head} ({model.n_kv_heads} for keys and values)"
         blocks.append(Note(f"{model.n_layers} layers, {heads}, residual width {model.d_model}."))
-    kinds = dict.fromkeys(site.kind + ("" if site.layer is None else ".L") for site in model.anatomy.all_sites())
+    kinds = dict.fromkeys(site.kind + ("" if site.layer is None else ".L") for site in model.architecture.all_sites())
     layers = f", with L from 0 to {model.n_layers - 1}" if model.n_layers else ""
     blocks.append(Note(f"Sites{layers}: {', '.join([*kinds, 'any module path'])}."))
     by_reason = defaultdict(list)
-    for kind, reason in model.anatomy.refused.items():
+    for kind, reason in model.architecture.refused.items():
         by_reason[reason].append(kind)
     return [*blocks, *(Note(f"No {', '.join(kinds)}: {reason}.") for reason, kinds in by_reason.items())]

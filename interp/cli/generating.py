@@ -57,7 +57,7 @@ def generate(
     asked = Invocation("generate", dict(locals()))
     from interp.analyzers.settings import configure
     from interp.analyzers.steering.generation.analyzer import Generate, check_generates
-    from interp.engine.prompts import names_a_file
+    from interp.engine.prompts.prompt import names_a_file
 
     if (text is None) == (prompts is None):
         raise InterpError('Give one prompt, as in: interp generate "Once upon a time"; or --prompts FILE.')

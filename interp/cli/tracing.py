@@ -79,7 +79,7 @@ def trace(
     asked = Invocation("trace", dict(locals()))
     from interp.analyzers import resumable_call
     from interp.api.tracing import run_analyzer
-    from interp.engine.prompts import names_a_file
+    from interp.engine.prompts.prompt import names_a_file
     from interp.inputs.prompt_files import with_spaces
     from interp.interop.ray_pool import spreading
 

@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from einops import einsum
 from torch import Tensor
 
-from interp.engine.activations import Activations
-from interp.engine.editing import editors
-from interp.engine.edits import Replace
-from interp.engine.norms import read_head_norm
-from interp.engine.products import FastProducts
-from interp.engine.projections import Projection
-from interp.engine.rotary import read_rotary
-from interp.engine.running import is_device_failure
-from interp.engine.samples import capture_sample
+from interp.engine.capture.fixed_input import capture_sample
+from interp.engine.edits.applying import edit_hooks
+from interp.engine.edits.edit import Replace
+from interp.engine.runner import Runner
+from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.matmul import OneDNNMatmul
+from interp.engine.runtime.passes import is_device_failure
 from interp.engine.sites import PER_HEAD, Site
-from interp.engine.weights import Weights
+from interp.engine.weights.norms import read_head_norm
+from interp.engine.weights.projections import Projection
+from interp.engine.weights.rotary import read_rotary
+from interp.engine.weights.views import Weights
 from interp.errors import first_line
-
-if TYPE_CHECKING:
-    from interp.engine.model import Model
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class _Plan:
     claim: str
     kinds: tuple[str, ...]
     """The kinds of site that it reads."""
-    gaps: Callable[["Model", Activations], Gaps]
+    gaps: Callable[[Runner, Activations], Gaps]
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -66,11 +63,11 @@ def relative_gap(ours: Tensor, theirs: Tensor, *parts: Tensor) -> float:
     return float(((ours - theirs).abs().amax(-1) / size.clamp_min(1e-12)).nan_to_num(torch.inf).max())
 
 
-def _residual(model: "Model", acts: Activations) -> Gaps:
-    anatomy, family, crossed = model.anatomy, model.anatomy.family, _cross_attention(model)
+def _residual(model: Runner, acts: Activations) -> Gaps:
+    architecture, family, crossed = model.architecture, model.architecture.family, _cross_attention(model)
 
     def settled(path: str | None, layer: int, stream: Tensor) -> Tensor:
-        return anatomy.part(path, layer).forward(stream).to(stream) if family.norms_stream else stream
+        return architecture.part(path, layer).forward(stream).to(stream) if family.norms_stream else stream
 
     if (embeddings := [acts[kind] for kind in ("embed", "pos_embed") if kind in acts]) and not family.norms_stream:
         yield "resid_pre.0", relative_gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
@@ -78,26 +75,26 @@ def _residual(model: "Model", acts: Activations) -> Gaps:
         pre, attn, mlp = (acts[f"{kind}.{layer}"] for kind in ("resid_pre", "attn_out", "mlp_out"))
         middle = settled(family.attn_norm, layer, pre + attn + acts.get(crossed.get(layer, ""), 0))
         sums = {f"resid_mid.{layer}": middle, f"resid_post.{layer}": settled(family.mlp_norm, layer, middle + mlp)}
-        sums[f"mlp_in.{layer}"] = pre if anatomy.parallel else middle
+        sums[f"mlp_in.{layer}"] = pre if architecture.parallel else middle
         sums[f"resid_pre.{layer + 1}"] = acts[f"resid_post.{layer}"]
         yield from ((name, relative_gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
 
 
-def _gate(model: "Model", _: Activations) -> Gaps:
+def _gate(model: Runner, _: Activations) -> Gaps:
     """With the gate held at one number, the neurons are a multiple of the other branch. With the two swapped, not."""
-    anatomy, family = model.anatomy, model.anatomy.family
+    architecture, family = model.architecture, model.architecture.family
     seen: dict[str, Tensor] = {}
-    branch, output = anatomy.find(family.mlp_linear, 0), anatomy.find(family.mlp_proj, 0)
+    branch, output = architecture.find(family.mlp_linear, 0), architecture.find(family.mlp_proj, 0)
     if branch is None or output is None:
         yield "no gate", 0.0
         return
-    if anatomy.bridged:
+    if architecture.bridged:
         branch, output = getattr(branch, "hook_out", branch), getattr(output, "hook_in", output)
     with (
         branch.register_forward_hook(lambda _, args, value: seen.update(linear=value.cpu().double())),
         output.register_forward_pre_hook(lambda _, args: seen.update(neurons=args[0].cpu().double()), prepend=True),
     ):
-        held = editors(model, [Replace("mlp_pre.0", torch.tensor(1.0))])
+        held = edit_hooks(model, [Replace("mlp_pre.0", torch.tensor(1.0))])
         capture_sample(model, [Site("resid_post", 0)], _LENGTH, held)
     neurons = seen["neurons"]
     linear = seen["linear"][..., -neurons.shape[-1] :]
@@ -107,26 +104,26 @@ def _gate(model: "Model", _: Activations) -> Gaps:
     )
 
 
-def _attention(model: "Model", acts: Activations) -> Gaps:
-    anatomy = model.anatomy
+def _attention(model: Runner, acts: Activations) -> Gaps:
+    architecture = model.architecture
     for layer in _layers(model):
         pattern, scores = acts[f"pattern.{layer}"], acts[f"scores.{layer}"]
-        rotary = read_rotary(anatomy, layer, pattern.shape[-1], acts[f"q.{layer}"])
+        rotary = read_rotary(architecture, layer, pattern.shape[-1], acts[f"q.{layer}"])
         for kind in "qk":
-            plain = read_head_norm(anatomy, kind, layer).apply(acts[f"{kind}.{layer}"]).transpose(1, 2)
-            attended = acts[f"rot_{kind}.{layer}"].transpose(1, 2)
-            yield f"rot_{kind}.{layer}", relative_gap(rotary.rotate(plain) if rotary else plain, attended)
+            plain = read_head_norm(architecture, kind, layer).apply(acts[f"{kind}.{layer}"]).transpose(1, 2)
+            call = acts[f"rot_{kind}.{layer}"].transpose(1, 2)
+            yield f"rot_{kind}.{layer}", relative_gap(rotary.rotate(plain) if rotary else plain, call)
         values = acts[f"v.{layer}"].to(pattern).repeat_interleave(model.n_heads // model.n_kv_heads, dim=2)
-        pattern = pattern.tril() if anatomy.causal else pattern
+        pattern = pattern.tril() if architecture.causal else pattern
         mixed = einsum(pattern, values, "b head query key, b key head d -> b query head d")
         # Pythia's scores reach 1e5, where float32 rounding alone moves the pattern by a percent.
         noise = 4 * torch.finfo(scores.dtype).eps * float(scores.masked_fill(pattern == 0, 0).abs().max())
         largest = values.abs().cpu().cummax(1).values
-        largest = largest if anatomy.causal else largest[:, -1:].expand_as(largest)
+        largest = largest if architecture.causal else largest[:, -1:].expand_as(largest)
         yield f"z.{layer}", max(relative_gap(mixed, acts[f"z.{layer}"], largest) - noise, 0.0)
 
 
-def _weights(model: "Model", acts: Activations) -> Gaps:
+def _weights(model: Runner, acts: Activations) -> Gaps:
     def read(normalised: Tensor, reader: Projection, name: str) -> tuple[str, float]:
         if reader.weight.ndim == 3:
             product = einsum(normalised, reader.weight, "b t d_model, head d_model d -> b t head d")
@@ -134,7 +131,7 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
             product = normalised @ reader.weight
         return name, relative_gap((product + reader.bias).flatten(2), acts[name].flatten(2), product.flatten(2))
 
-    weights = Weights(model.anatomy)
+    weights = Weights(model.architecture)
     for layer in range(model.n_layers):
         attention, z = weights.attention(layer), acts[f"z.{layer}"]
         entering, value = attention.norm.normalise(acts[f"resid_pre.{layer}"]), attention.value()
@@ -158,18 +155,18 @@ def _weights(model: "Model", acts: Activations) -> Gaps:
         yield "logits", relative_gap(weights.unembedding().logits(acts[f"resid_post.{last}"]), acts["logits"])
 
 
-def _cross_attention(model: "Model") -> dict[int, str]:
+def _cross_attention(model: Runner) -> dict[int, str]:
     """Its path in each layer, if the model has an encoder of its own to attend to."""
-    anatomy, family = model.anatomy, model.anatomy.family
-    if family.cross_attn is None or not getattr(anatomy.module.config, "is_encoder_decoder", False):
+    architecture, family = model.architecture, model.architecture.family
+    if family.cross_attn is None or not getattr(architecture.module.config, "is_encoder_decoder", False):
         return {}
-    paths = {part: path for path, part in anatomy.module.named_modules()}
-    return {layer: paths[anatomy.part(family.cross_attn, layer)] for layer in _layers(model)}
+    paths = {part: path for path, part in architecture.module.named_modules()}
+    return {layer: paths[architecture.part(family.cross_attn, layer)] for layer in _layers(model)}
 
 
-def _layers(model: "Model") -> range:
+def _layers(model: Runner) -> range:
     """An image or a sound has too many positions for every layer's pattern to be held."""
-    return range(model.n_layers if model.anatomy.follows_calls else 1)
+    return range(model.n_layers if model.architecture.follows_calls else 1)
 
 
 _PLANS = {
@@ -207,24 +204,24 @@ GUARDED_SITES = {
 """The kinds of site whose documented meaning rests on each check."""
 
 
-def check_names(model: "Model") -> list[str]:
+def check_names(model: Runner) -> list[str]:
     """Weights are folded only for causal language models. Their check includes that of the gate."""
-    anatomy = model.anatomy
-    if anatomy.known_family is None:
+    architecture = model.architecture
+    if architecture.known_family is None:
         return []
-    foldable = anatomy.reads_tokens and anatomy.causal and not anatomy.family.norms_stream
+    foldable = architecture.reads_tokens and architecture.causal and not architecture.family.norms_stream
     return ["residual", "attention", *(["weights"] if foldable else [])]
 
 
-def run_check(model: "Model", name: str) -> Check:
+def run_check(model: Runner, name: str) -> Check:
     plan, allowed = _PLANS[name], tolerance(model.dtype)
-    with model.wiring.suspended():
+    with model.hook_set.suspended():
         try:
-            sites = [site for site in model.anatomy.all_sites() if site.kind in plan.kinds]
+            sites = [site for site in model.architecture.all_sites() if site.kind in plan.kinds]
             sites += [Site("module", path=path) for path in _cross_attention(model).values()]
             sites = [site for site in sites if (site.layer or 0) in _layers(model)]
             acts = capture_sample(model, sites, _LENGTH) if sites else Activations({}, {})
-            with torch.no_grad(), torch.autocast(model.device.type, enabled=False), FastProducts():
+            with torch.no_grad(), torch.autocast(model.device.type, enabled=False), OneDNNMatmul():
                 where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
         except Exception as failure:  # a wrong record can break in any way, and the model must still load
             if is_device_failure(failure):

@@ -6,19 +6,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from interp.engine.naming import SiteNames
-from interp.engine.samples import capture_sample, has_sample
+from interp.engine.architecture.site_names import SiteNames, resolve_sites
+from interp.engine.capture.fixed_input import capture_sample, has_sample
+from interp.engine.model import Model
 from interp.engine.sites import MAPS, Site
-from interp.engine.weight_sketches import Stage, changed_tensor, sketch_weights
+from interp.engine.weights.sketches import Stage, changed_tensor, sketch_weights
 from interp.errors import InterpError
-
-if TYPE_CHECKING:
-    from interp.engine.model import Model
 
 _POSITIONS, _DIRECTIONS = 12, 8
 _TENSORS, _ENTRIES = 48, 8
@@ -54,9 +52,9 @@ class Fingerprint:
     """In half precision, how far rounding moves the activations at each site."""
 
     @classmethod
-    def of(cls, model: "Model", sites: SiteNames = ()) -> "Fingerprint":
+    def of(cls, model: Model, sites: SiteNames = ()) -> "Fingerprint":
         """Active edits play no part. Without `sites` it covers all the weights, and the last block's output."""
-        found = list(model.anatomy.resolve(sites)) if sites else []
+        found = list(resolve_sites(model.architecture, sites)) if sites else []
         return cls._measure(model, found, _stages_before(found), torch.finfo(model.dtype).eps)
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,21 +88,21 @@ class Fingerprint:
         return f"its weight {changed} differs" if changed else None
 
     @classmethod
-    def _measure(cls, model: "Model", sites: list[Site], stages: int | None, rounded_to: float) -> "Fingerprint":
+    def _measure(cls, model: Model, sites: list[Site], stages: int | None, rounded_to: float) -> "Fingerprint":
         """`rounded_to` is the epsilon whose effect is measured."""
-        sites = sites or (list(model.anatomy.resolve("resid_post.-1")) if model.n_layers else [])
+        sites = sites or (list(resolve_sites(model.architecture, "resid_post.-1")) if model.n_layers else [])
         activations = _activations(model, sites) if sites and has_sample(model) else {}
         return cls(
             _tokenizer_hash(model.tokenizer),
             torch.finfo(model.dtype).eps,
             activations,
             _sampled(model),
-            None if stages == 0 or model.processed else sketch_weights(model.anatomy, stages),
+            None if stages == 0 or model.processed else sketch_weights(model.architecture, stages),
             _rounding(model, sites, activations, rounded_to) if activations and rounded_to > _HALF else None,
         )
 
-    def _counterpart(self, model: "Model") -> "Fingerprint":
-        sites = list(model.anatomy.resolve(list(self.activations))) if self.activations else []
+    def _counterpart(self, model: Model) -> "Fingerprint":
+        sites = list(resolve_sites(model.architecture, list(self.activations))) if self.activations else []
         coarsest = max(self.epsilon, torch.finfo(model.dtype).eps)
         return self._measure(model, sites, len(self.stages or ()), coarsest)
 
@@ -133,12 +131,12 @@ def _stages_before(sites: list[Site]) -> int | None:
     return max((site.layer or 0) + (1 if site.kind == "resid_pre" else 2) for site in sites)
 
 
-def _activations(model: "Model", sites: list[Site]) -> Sketches:
+def _activations(model: Model, sites: list[Site]) -> Sketches:
     acts = capture_sample(model, sites, _POSITIONS)
     return {site.name: _sketch(acts[site], site) for site in sites}
 
 
-def _rounding(model: "Model", sites: list[Site], plain: Sketches, epsilon: float) -> dict[str, float]:
+def _rounding(model: Model, sites: list[Site], plain: Sketches, epsilon: float) -> dict[str, float]:
     """How far the activations move when every layer's output is off by one rounding error."""
 
     def disturb(_: nn.Module, args: Any, output: Any) -> Any:
@@ -148,8 +146,8 @@ def _rounding(model: "Model", sites: list[Site], plain: Sketches, epsilon: float
         return (output * (1 + epsilon * errors)).to(output.dtype)
 
     random = torch.Generator().manual_seed(0)
-    with model.wiring.suspended(), ExitStack() as hooks:
-        for part in model.anatomy.module.modules():
+    with model.hook_set.suspended(), ExitStack() as hooks:
+        for part in model.architecture.module.modules():
             if part._parameters:
                 hooks.enter_context(part.register_forward_hook(disturb))
         disturbed = _activations(model, sites)
@@ -175,8 +173,8 @@ def _gap(ours: list[list[float]], theirs: list[list[float]]) -> float:
     return float(((first - second).norm(dim=1) / first.norm(dim=1).clamp_min(1e-20)).quantile(0.5))
 
 
-def _sampled(model: "Model") -> list[float]:
-    plain = (w for w in model.anatomy.module.parameters() if type(w.data) is Tensor and not w.is_meta)
+def _sampled(model: Model) -> list[float]:
+    plain = (w for w in model.architecture.module.parameters() if type(w.data) is Tensor and not w.is_meta)
     weights = [weight for weight in plain if weight.is_floating_point() and weight.numel()]
     if not weights:
         return []

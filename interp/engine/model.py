@@ -7,86 +7,43 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from interp.engine import residual
-from interp.engine.activations import Activations
-from interp.engine.anatomy import Anatomy
-from interp.engine.answers import Answers, resolve_answers
-from interp.engine.call_arguments import as_id_list, parameter_names
-from interp.engine.capturing import capture_tokens
-from interp.engine.capturing_tensors import capture_tensors
+from interp.engine.architecture.site_names import SiteNames, output_path, resolve_sites
+from interp.engine.architecture.wrappers import describe_adapters
+from interp.engine.capture.media import as_media_prompts
+from interp.engine.capture.pooling import Pool, default_pooling, resolve_pool
+from interp.engine.capture.recording import CaptureOptions
+from interp.engine.capture.tensors import capture_tensors
+from interp.engine.capture.text import capture_tokens
 from interp.engine.checks import GUARDED_SITES, Check, check_names, run_check
-from interp.engine.editing import EditBlock, EditSource
-from interp.engine.edits import Edit
-from interp.engine.family_record import Family
-from interp.engine.foreign import replaced_forwards, user_hooks
-from interp.engine.generation import Decoder, Generation
-from interp.engine.media import as_media_prompts
-from interp.engine.monitors import Monitoring, as_monitor
-from interp.engine.naming import SiteNames
-from interp.engine.pooling import Pool, own_pooling, settle
+from interp.engine.edits.applying import EditBlock, EditSource
+from interp.engine.edits.edit import Edit
+from interp.engine.generation.decoding import Decoder, Generation
+from interp.engine.generation.monitors import Monitoring, as_monitor
+from interp.engine.generation.sampling import Sampler
+from interp.engine.generation.watch import Watch
+from interp.engine.hooks.call_arguments import as_id_list
+from interp.engine.hooks.user_hooks import replaced_forwards, user_hooks
 from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
-from interp.engine.prompts import Prompt, as_prompts, names_a_file
-from interp.engine.recording import Wish
-from interp.engine.running import find_device, is_repacked
-from interp.engine.sampling import Sampler
+from interp.engine.prompts.answers import Answers, resolve_answers
+from interp.engine.prompts.prompt import Prompt, as_prompts, names_a_file
+from interp.engine.prompts.tokenization import Tokenized
+from interp.engine.residual import Decomposition, decompose
+from interp.engine.runner import Runner
+from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.passes import find_device
 from interp.engine.sites import Site
-from interp.engine.tokens import Tokenized, Vocabulary
-from interp.engine.watching import Watch
-from interp.engine.weights import Weights
-from interp.engine.wiring import Wiring
-from interp.engine.wrappers import describe_adapters
+from interp.engine.weights.views import Weights
 from interp.errors import InterpError, warn
 
 
-class Model:
+class Model(Runner):
     """`interp.load("gpt2")` returns one. It hooks `module` while a call or a block lasts, and never otherwise.
 
-    One thread uses a model at a time. `anatomy`, `wiring` and `accepted` are the engine's own, and may change.
+    One thread uses a model at a time. `architecture`, `hook_set` and `accepted` are the engine's own, and may change.
     """
-
-    _anatomy: Anatomy
-    _vocabulary: Vocabulary
-    _wiring: Wiring
-
-    def __init__(
-        self,
-        module: nn.Module,
-        *,
-        tokenizer: Any = None,
-        processor: Any = None,
-        family: str | Family | None = None,
-        bos: bool | None = None,
-        name: str | None = None,
-        revision: str | None = None,
-    ) -> None:
-        self.module, self.tokenizer, self.processor = module, tokenizer, processor
-        self._family, self._bos = family, bos
-        anatomy = Anatomy(module, family)
-        self.name = name or getattr(anatomy.module, "name_or_path", "") or type(module).__name__
-        self.revision = revision
-        """The commit that the weights came from, if interp fetched them."""
-        self._bind(anatomy)
-
-    @property
-    def anatomy(self) -> Anatomy:
-        """What is where in the module as it is now: its parts may have been replaced since `load`."""
-        self._follow_module()
-        return self._anatomy
-
-    @property
-    def wiring(self) -> Wiring:
-        self._follow_module()
-        return self._wiring
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        anatomy = self.anatomy
-        if self._vocabulary.tokenizer is not self.tokenizer:
-            self._vocabulary = self._read_vocabulary(anatomy)
-        return self._vocabulary
 
     def capture(
         self,
@@ -107,14 +64,19 @@ class Model:
         then read each one's `.grad`. The model's weights get no gradient.
         `pool` makes one vector of each prompt's positions. `to="cpu"` moves each tensor there as it is made.
         """
-        found = self.anatomy.resolve(sites)
-        at, mean = settle(self, pool, checked_at(at), list(found), grad)
-        wish = Wish(self.device if to is None else find_device(to), at, mean, grad, batch_size)
+        found = resolve_sites(self.architecture, sites)
+        at, mean = resolve_pool(
+            self.pooling if isinstance(pool, str) and pool == "model" and at is None else pool,
+            checked_at(at),
+            list(found),
+            grad,
+        )
+        options = CaptureOptions(self.device if to is None else find_device(to), at, mean, grad, batch_size)
         if Site("logits") in found and (caution := self.precision_caution):
             warn(caution)
-        if not self.anatomy.reads_tokens:
-            return capture_tensors(self, inputs, found, wish)
-        return capture_tokens(self, self.tokenize(inputs, chat=chat), found, wish)
+        if not self.architecture.reads_tokens:
+            return capture_tensors(self, inputs, found, options)
+        return capture_tokens(self, self.tokenize(inputs, chat=chat), found, options)
 
     def edit(self, *edits: Edit | EditSource | Sequence[Edit], prompt: Any = None) -> AbstractContextManager[None]:
         """`with model.edit(interp.Ablate("z.9.6")):` changes every pass in the block, ours and the user's.
@@ -130,8 +92,12 @@ class Model:
         Given a `Monitor` such as a probe, it shows that every pass instead, and yields it. `prompt` is as in `edit`.
         """
         monitor = as_monitor(self, sites)
-        reader = Watch(self, self.anatomy.resolve(sites)) if monitor is None else Monitoring(self, monitor, ours=False)
-        with self.wiring.attached(self.anatomy, reader.listeners, self._stated(prompt)):
+        reader = (
+            Watch(self, resolve_sites(self.architecture, sites))
+            if monitor is None
+            else Monitoring(self, monitor, ours=False)
+        )
+        with self.hook_set.attached(self.architecture, reader.hooks, self._stated(prompt)):
             yield reader if monitor is None else monitor
 
     def generate(
@@ -165,8 +131,8 @@ class Model:
             monitors.append(Monitoring(self, found, ours=True))
         prompts = self.tokenize(inputs, chat=chat)
         decoder = Decoder(self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache, monitors)
-        wish = Wish(self.device if to is None else find_device(to), batch_size=batch_size)
-        return decoder.run(self.anatomy.resolve(capture) if capture else {}, seed, wish)
+        options = CaptureOptions(self.device if to is None else find_device(to), batch_size=batch_size)
+        return decoder.run(resolve_sites(self.architecture, capture) if capture else {}, seed, options)
 
     def predict(self, inputs: Any) -> list[Prediction]:
         """The likeliest next tokens of each prompt, and the scores of its answer and contrast."""
@@ -193,49 +159,43 @@ class Model:
         at: At | None = -1,
         folded: bool = False,
         capture: str | Sequence[str] = (),
-    ) -> residual.Decomposition:
+    ) -> Decomposition:
         """Split a residual site into embeddings, heads, attention biases and MLPs, which add up to it.
 
         `folded` follows `weights`: vectors are centred under LayerNorm, and value biases leave the heads.
         `capture` names more sites to read in the same pass.
         """
-        return residual.decompose(
-            self, inputs, site, at, folded, [capture] if isinstance(capture, str) else list(capture)
+        return decompose(
+            self, self.weights, inputs, site, at, folded, [capture] if isinstance(capture, str) else list(capture)
         )
 
     def prompts(self, inputs: Any) -> list[Prompt]:
         """One `Prompt` for each input, of whatever kind this model reads."""
-        if self.anatomy.reads_tokens:
+        if self.architecture.reads_tokens:
             return as_prompts(inputs, self.vocabulary.pad_id)
         return list(as_media_prompts(self.modality, inputs))
 
-    def tokenize(self, inputs: Any, *, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
-        """Each prompt as the ids that the model is fed."""
-        if not self.anatomy.reads_tokens:
-            raise InterpError(f"{self.name} is not a Hugging Face text model, so it takes no prompts.")
-        return self.vocabulary.tokenize(inputs, chat)
-
     def answers(self, prompt: Tokenized, *, sequences: bool = False) -> Answers:
         """A prompt's answer and contrast as ids: one token each, unless `sequences` are allowed and asked for."""
-        if not self.anatomy.causal:
+        if not self.architecture.causal:
             raise InterpError(f"{self.name} is not a causal language model, so it predicts no next token.")
         return resolve_answers(self.vocabulary, prompt, sequences)
 
     def resolve(self, sites: SiteNames) -> list[Site]:
         """The sites that these names, aliases and patterns stand for. One that this model lacks is refused."""
-        return list(self.anatomy.resolve(sites))
+        return list(resolve_sites(self.architecture, sites))
 
     def layer(self, number: int) -> int:
         """A block's number from the front: `model.layer(-1)` is the last. One that this model lacks is refused."""
-        return self.anatomy.check_layer(number)
+        return self.architecture.check_layer(number)
 
     def module_path(self, site: str) -> str:
         """The path of the module whose output is this `resid_post` or `mlp_out`, for hooks outside interp."""
-        return self.anatomy.output_path(site)
+        return output_path(self.architecture, site)
 
     def unedited(self) -> AbstractContextManager[None]:
         """`with model.unedited():` runs the bare model inside a block that edits or watches it."""
-        return self.wiring.suspended()
+        return self.hook_set.suspended()
 
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
@@ -245,99 +205,44 @@ class Model:
     @property
     def weights(self) -> Weights:
         """Folded views of the weights. Refused unless the model passes every self-check."""
-        family = self.anatomy.family
+        family = self.architecture.family
         if "weights" not in check_names(self):
             raise InterpError(f"This needs folded weights, which only causal language models have, not {self.name}.")
         for check in self.check():
             if not check.passed:
-                hooked = user_hooks(self.anatomy.module)
+                hooked = user_hooks(self.architecture.module)
                 hint = " Hooks of your own are on it; use `model.edit` instead." if hooked else ""
                 raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.{hint}")
-        return Weights(self.anatomy)
+        return Weights(self.architecture)
 
     @property
     def sites(self) -> list[str]:
         """Every named site, in the order of the forward pass. Module paths work as well."""
-        return [str(site) for site in self.anatomy.all_sites()]
-
-    @property
-    def edits(self) -> list[Edit]:
-        """The edits now active, outermost first."""
-        return self.wiring.edits
-
-    @property
-    def modality(self) -> str:
-        """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
-        return self.anatomy.modality
+        return [str(site) for site in self.architecture.all_sites()]
 
     @property
     def causal(self) -> bool:
         """Whether it predicts each next token from the earlier ones."""
-        return self.anatomy.causal
+        return self.architecture.causal
 
     @property
     def classes(self) -> dict[int, str] | None:
         """What each logit of a classifier is called, where that is known. None if the model has no head."""
-        if self.modality != "tensor" and self.anatomy.trunk is self.anatomy.module:
+        if self.modality != "tensor" and self.architecture.trunk is self.architecture.module:
             return None
-        return dict(getattr(self.anatomy.config, "id2label", None) or {}) if self.anatomy.unembed is None else {}
-
-    @property
-    def processed(self) -> bool:
-        """Whether TransformerLens's compatibility mode has folded and centred its weights."""
-        if not self.anatomy.bridged:
-            return False
-        return bool(
-            getattr(self.module, "_weights_processed", getattr(self.anatomy.blocks[0], "compatibility_mode", 0))
+        return (
+            dict(getattr(self.architecture.config, "id2label", None) or {}) if self.architecture.unembed is None else {}
         )
 
     @property
     def stop_ids(self) -> list[int]:
         """The model's end-of-sequence tokens."""
-        return as_id_list(getattr(getattr(self.anatomy.module, "generation_config", None), "eos_token_id", None))
+        return as_id_list(getattr(getattr(self.architecture.module, "generation_config", None), "eos_token_id", None))
 
     @cached_property
     def pooling(self) -> str:
         """What `pool="model"` does: `mean`, `first` or `last`."""
-        return own_pooling(self)
-
-    @property
-    def n_layers(self) -> int:
-        return len(self.anatomy.blocks)
-
-    @property
-    def n_heads(self) -> int:
-        return self.anatomy.n_heads
-
-    @property
-    def n_kv_heads(self) -> int:
-        return self.anatomy.n_kv_heads
-
-    @property
-    def d_model(self) -> int:
-        return self.anatomy.d_model
-
-    @property
-    def d_head(self) -> int:
-        return self.anatomy.d_head
-
-    @property
-    def device(self) -> torch.device:
-        """Where inputs go, and where captures and weight views are gathered if the model is spread over several."""
-        return self.anatomy.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        weights = self.anatomy.module.parameters()
-        return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
-
-    @property
-    def precision(self) -> torch.dtype:
-        """The dtype that products are computed in: `dtype`, unless autocast is on or a quantised kernel rounds."""
-        device = self.device.type
-        if device == "cpu" and is_repacked(self.anatomy.module):
-            return torch.bfloat16
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
+        return default_pooling(self)
 
     @property
     def precision_caution(self) -> str | None:
@@ -352,25 +257,21 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What a result records about its model."""
-        family = self.anatomy.known_family
+        family = self.architecture.known_family
         return {
             "name": self.name,
             "revision": self.revision,
             "family": None if family is None else family.name,
             "dtype": _dtype_name(self.precision),
             "device": str(self.device),
-            "attention": getattr(self.anatomy.config, "_attn_implementation", None),
+            "attention": getattr(self.architecture.config, "_attn_implementation", None),
             "bos": self.vocabulary.bos,
             "adds_bos": bool(self.vocabulary.lead) if self.modality == "text" and self.tokenizer is not None else None,
-            **({} if self.module is self.anatomy.module else {"wrapper": type(self.module).__name__}),
+            **({} if self.module is self.architecture.module else {"wrapper": type(self.module).__name__}),
             **({"processed": True} if self.processed else {}),
             **({"date": date} if (date := self.vocabulary.chat_template.date) else {}),
-            **describe_adapters(self.anatomy.module),
+            **describe_adapters(self.architecture.module),
         }
-
-    def accepted(self, **arguments: Any) -> dict[str, Any]:
-        """Those of the arguments that the module's `forward` names."""
-        return {name: value for name, value in arguments.items() if name in self._parameters}
 
     def __repr__(self) -> str:
         layers = f", {self.n_layers} layers" if self.n_layers else ""
@@ -379,33 +280,16 @@ class Model:
     def _stated(self, prompt: Any) -> list[Tokenized]:
         return [] if prompt is None else self.tokenize(prompt)
 
-    def _follow_module(self) -> None:
-        if self._anatomy.given is not self.module or self._anatomy.outdated:
-            self._bind(Anatomy(self.module, self._family))
-
-    def _bind(self, anatomy: Anatomy) -> None:
-        """Start again from this anatomy, and refuse the sites whose self-check fails."""
-        earlier = vars(self).copy()
-        try:
-            self._anatomy, self._vocabulary = anatomy, self._read_vocabulary(anatomy)
-            self._wiring, self._parameters = Wiring.of(anatomy), parameter_names(anatomy.module)
-            self._checks: dict[tuple[Any, ...], Check] = {}
-            for name, kinds in GUARDED_SITES.items() if anatomy.known_family is not None else ():
-                if not (check := self._verify(name, self._conditions())).passed:
-                    anatomy.refused = dict.fromkeys(kinds, str(check)) | anatomy.refused
-        except BaseException:  # an anatomy whose checks were interrupted must not pass for a checked one
-            vars(self).update(earlier)
-            raise
-
-    def _read_vocabulary(self, anatomy: Anatomy) -> Vocabulary:
-        size, context = (getattr(anatomy.config, name, None) for name in ("vocab_size", "max_position_embeddings"))
-        if context and anatomy.model_type in ("roberta", "xlm-roberta"):
-            context -= 2  # their positions start after the padding index
-        return Vocabulary(self.tokenizer, self._bos, size, context)
+    def _check_architecture(self) -> None:
+        """Refuse the sites whose self-check fails."""
+        self._checks: dict[tuple[Any, ...], Check] = {}
+        for name, kinds in GUARDED_SITES.items() if self._architecture.known_family is not None else ():
+            if not (check := self._verify(name, self._conditions())).passed:
+                self._architecture.refused = dict.fromkeys(kinds, str(check)) | self._architecture.refused
 
     def _conditions(self) -> tuple[Any, ...]:
         """What a self-check's verdict depends on, besides the anatomy."""
-        module, kernel = self.anatomy.module, getattr(self.anatomy.config, "_attn_implementation", None)
+        module, kernel = self.architecture.module, getattr(self.architecture.config, "_attn_implementation", None)
         adapters = str(describe_adapters(module))
         return frozenset(user_hooks(module)), replaced_forwards(module), self.dtype, kernel, adapters
 

@@ -28,14 +28,16 @@ def is_single(at: At | None) -> bool:
     return isinstance(at, int | str)
 
 
-def locate(at: At, length: int, spans: Mapping[str, list[int]], label: str, room: int | None = 0) -> list[int]:
-    """The positions of `at` in a prompt of `length` tokens, which up to `room` generated ones may follow."""
+def locate(
+    at: At, length: int, spans: Mapping[str, list[int]], label: str, max_new_tokens: int | None = 0
+) -> list[int]:
+    """The positions of `at` in a prompt of `length` tokens, which up to `max_new_tokens` generated ones may follow."""
     positions = []
     for item in [at] if isinstance(at, int | str) else at:
         if isinstance(item, str):
             positions += _span(item, spans, label)
-        elif item < -length or (room is not None and item >= length + room):
-            more = f" and at most {room} generated" if room else ""
+        elif item < -length or (max_new_tokens is not None and item >= length + max_new_tokens):
+            more = f" and at most {max_new_tokens} generated" if max_new_tokens else ""
             raise InterpError(
                 f"Position {item} is out of range: {label} has {length} tokens{more}. Positions count each "
                 "prompt's own tokens from 0, never padding; -1 is its last."

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.activations import Activations
-from interp.engine.answers import Answers
-from interp.engine.tokens import Tokenized
+from interp.engine.capture.text import capture_at
+from interp.engine.prompts.answers import Answers
+from interp.engine.prompts.tokenization import Tokenized
+from interp.engine.runner import Runner
+from interp.engine.runtime.activations import Activations
 from interp.errors import InterpError
-
-if TYPE_CHECKING:
-    from interp.engine.model import Model
 
 _TOP = 5
 _TEN_TIMES = 2.3
@@ -51,7 +49,7 @@ class Prediction:
 
 
 def summarise(
-    model: "Model",
+    model: Runner,
     answers: Answers,
     logits: Float[Tensor, "vocab"],
     sequence_log_probs: Float[Tensor, "option"] | None = None,
@@ -75,7 +73,7 @@ def summarise(
 
 
 def score_sequences(
-    model: "Model",
+    model: Runner,
     prompt: Tokenized,
     answers: Answers,
     sites: Sequence[str] = ("logits",),
@@ -84,7 +82,7 @@ def score_sequences(
     """The log-probability of each answer, then each contrast, under teacher forcing."""
     totals = []
     for option in (*answers.answer, *answers.contrast):  # one by one: to an edit, the rows of a batch are prompts
-        log_probs = read(model.capture(prompt.continued(option[:-1]), sites, at=["predicting"])).cpu().double()
+        log_probs = read(capture_at(model, prompt.continued(option[:-1]), sites, ["predicting"])).cpu().double()
         totals.append(log_probs.log_softmax(-1)[..., 0, range(len(option)), option].sum(-1))
     return torch.stack(totals, dim=-1)
 
@@ -96,7 +94,7 @@ def unspaced(prompt: Tokenized) -> list[str]:
     return [option for option in options if isinstance(option, str) and not option[0].isspace()]
 
 
-def spacing_doubts(model: "Model", prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> list[str]:
+def spacing_doubts(model: Runner, prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> list[str]:
     """Where the text alone could not settle whether a space is missing, see what the model expects."""
     if (prompt.text or "").endswith(" ") and prompt.prompt.answer is None and not prompt.prompt.verbatim:
         return [f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow."]

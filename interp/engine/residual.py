@@ -1,19 +1,20 @@
 """The residual stream as a sum of what each component wrote."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.activations import Activations
+from interp.engine.architecture.site_names import resolve_sites
+from interp.engine.capture.text import capture_at
 from interp.engine.checks import relative_gap, tolerance
 from interp.engine.positions import At
+from interp.engine.runner import Runner
+from interp.engine.runtime.activations import Activations
+from interp.engine.weights.views import Weights
 from interp.errors import InterpError
-
-if TYPE_CHECKING:
-    from interp.engine.model import Model
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,17 @@ class Decomposition:
     """The capture that it was made from."""
 
 
-def decompose(model: "Model", inputs: Any, site: str, at: At | None, folded: bool, also: list[str]) -> Decomposition:
-    weights = model.weights
-    target, *others = model.anatomy.resolve(site)
+def decompose(
+    model: Runner, weights: Weights, inputs: Any, site: str, at: At | None, folded: bool, also: list[str]
+) -> Decomposition:
+    target, *others = resolve_sites(model.architecture, site)
     if others or target.kind not in ("resid_pre", "resid_mid", "resid_post") or target.layer is None:
         raise InterpError(f"Only one residual site, such as 'resid_post.5', can be decomposed; not {site!r}.")
     attention_layers = range(target.layer + (target.kind != "resid_pre"))
     mlp_layers = range(target.layer + (target.kind == "resid_post"))
-    embeddings = [kind for kind in ("embed", "pos_embed") if kind not in model.anatomy.refused]
+    embeddings = [kind for kind in ("embed", "pos_embed") if kind not in model.architecture.refused]
     names = [*embeddings, *(f"z.{i}" for i in attention_layers), *(f"mlp_out.{i}" for i in mlp_layers)]
-    acts = model.capture(inputs, [*names, target, *also], at=at)
+    acts = capture_at(model, inputs, [*names, target, *also], at)
     assert acts.mask is not None
 
     total = acts[target].to(torch.promote_types(model.dtype, torch.float32))

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from interp.engine.family_record import Family
-
 UNNUMBERED = ("embed", "pos_embed", "final_norm", "logits")
 PER_HEAD = ("q", "k", "v", "rot_q", "rot_k", "scores", "pattern", "z")
 PER_KV_HEAD = ("k", "v", "rot_k")
@@ -14,6 +12,8 @@ MAPS = ("scores", "pattern")
 INSIDE_ATTENTION = ("rot_q", "rot_k", *MAPS)
 NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_in", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
 """In the order a block computes them."""
+STREAM = ("embed", "pos_embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_out")
+"""Sites that are the residual stream, or are added to it."""
 
 OUTPUT = "output"
 """The path of the model itself: the first tensor that it returns."""
@@ -79,24 +79,6 @@ def unalias(name: str) -> str:
     if (match := re.fullmatch(r"blocks\.([^.]+)\.(.+)", name)) and match[2] in _BLOCK_ALIASES:
         return f"{_BLOCK_ALIASES[match[2]]}.{match[1]}"
     return _TOP_ALIASES.get(name, name)
-
-
-def moved_aliases(family: Family | None, rescales_logits: bool) -> dict[str, str | None]:
-    """The aliases (without `blocks.N.`) that TransformerLens puts elsewhere on this kind of model: at the output of
-    the module with this path, below the block if it is in one; or, for None, at nothing that we name."""
-    moved: dict[str, str | None] = dict.fromkeys(("hook_unembed", "unembed.hook_out") * rescales_logits, "lm_head")
-    if family is None:
-        return moved
-    if family.attn_post_norm:
-        moved["attn.hook_out"] = family.attn_proj
-    if family.mlp_post_norm:
-        moved["mlp.hook_out"] = family.mlp_chain[-1]
-    if family.mlp_norm is None:
-        moved["ln2.hook_in"] = None
-    if family.norms_stream:
-        after_a_norm = ("hook_embed", "hook_attn_out", "attn.hook_out", "hook_resid_mid", "hook_mlp_in", "ln2.hook_in")
-        moved |= dict.fromkeys(after_a_norm)
-    return moved
 
 
 def split_alias(name: str) -> tuple[str | None, str]:

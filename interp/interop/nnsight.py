@@ -15,11 +15,12 @@ from nnsight.intervention.interleaver import Mediator, OutOfOrderError
 from torch import Tensor, nn
 
 from interp.engine import Feed, Model, load
-from interp.engine.calls import Pass
-from interp.engine.editing import editors
-from interp.engine.wiring import Listener, Wiring
+from interp.engine.edits.applying import edit_hooks
+from interp.engine.hooks.calls import Pass
+from interp.engine.hooks.hook import Hook
+from interp.engine.hooks.hook_set import HookSet
 from interp.errors import InterpError
-from interp.interop.company import refuse_unseen_company
+from interp.interop.active_edits import refuse_edges_with_other_edits
 
 __all__ = ["apply_edits"]
 
@@ -44,9 +45,9 @@ def apply_edits(model: Any, *edits: Any) -> None:
         raise InterpError("The model has started to run. Call `apply_edits` before reading or setting any value.")
     with _paused(interleaver):
         handle = load(model)
-        listeners: list[Any] = editors(handle, edits)
-        handle.wiring.measure_outputs(handle.anatomy, listeners)
-    if id(handle.anatomy.module) not in interleaver.envoys:
+        listeners: list[Any] = edit_hooks(handle, edits)
+        handle.hook_set.measure_outputs(handle.architecture, listeners)
+    if id(handle.architecture.module) not in interleaver.envoys:
         raise InterpError(f"This trace is of another model than {handle.name}.")
     if handle.edits:
         raise InterpError("`model.edit` is active around this trace. Give its edits to `apply_edits` instead.")
@@ -57,7 +58,7 @@ def apply_edits(model: Any, *edits: Any) -> None:
         start, size = caller.batch_group
         listeners = [_OnRows(listener, start, size, interleaver.batcher.total) for listener in listeners]
     run.listeners += listeners
-    refuse_unseen_company(run.listeners)
+    refuse_edges_with_other_edits(run.listeners)
 
 
 class _Worker(Mediator):
@@ -74,8 +75,8 @@ class _Run(_Worker):
         self.listeners: list[Any] = []
 
     def _work(self) -> None:
-        before = {module: set(module._forward_hooks) for module in self._model.anatomy.module.modules()}
-        with Wiring(self._model.anatomy).attached(self._model.anatomy, self.listeners):
+        before = {module: set(module._forward_hooks) for module in self._model.architecture.module.modules()}
+        with HookSet(self._model.architecture).attached(self._model.architecture, self.listeners):
             for module, known in before.items():
                 added = [key for key in module._forward_hooks if key not in known]
                 added = [key for key in added if key not in module._forward_hooks_always_called]
@@ -88,7 +89,7 @@ class _Run(_Worker):
         for listener in self.listeners:
             listener.finish()
 
-    def _serve_first(self, module: nn.Module, hooks: list[Callable[..., Any]]) -> None:
+    def _serve_first(self, module: nn.Module, callbacks: list[Callable[..., Any]]) -> None:
         """nnsight hands out `.output` before PyTorch's hooks run, and the user must read the edited value."""
         location = f"{self.interleaver.envoys[id(module)].path}.output"
 
@@ -97,8 +98,8 @@ class _Run(_Worker):
                 for step in itertools.count():
                     worker.iteration = step
                     output = Mediator.value(location)
-                    for hook in hooks:
-                        output = hook(module, (), output)
+                    for callback in callbacks:
+                        output = callback(module, (), output)
                     Mediator.swap(location, output)
 
         worker = _Worker(work)
@@ -106,7 +107,7 @@ class _Run(_Worker):
         self.interleaver.mediators.insert(0, worker)
 
 
-class _OnRows(Listener):
+class _OnRows(Hook):
     """An edit that sees one invoke's rows as its whole batch."""
 
     writes = True

@@ -53,14 +53,14 @@ def versions() -> dict[str, str]:
 
 def pack_model(model: Model) -> bytes:
     """The model as it is in memory, changed weights and the user's own hooks included."""
-    with model.wiring.suspended():
+    with model.hook_set.suspended():
         return pack(model, {})
 
 
 def model_parts(model: Model) -> dict[str, Any]:
     """What both ends have already, so that a message need only name it."""
     named = [*model.module.named_modules(), *model.module.named_parameters(), *model.module.named_buffers()]
-    own = {"model": model, "anatomy": model.anatomy, "wiring": model.wiring, "vocabulary": model.vocabulary}
+    own = {"model": model, "anatomy": model.architecture, "wiring": model.hook_set, "vocabulary": model.vocabulary}
     return own | {f"module.{name}": part for name, part in named}
 
 

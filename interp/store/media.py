@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from interp.engine import Audio, Model
-from interp.engine.audio import read_audio
-from interp.engine.images import read_image
-from interp.engine.media import Inputs
+from interp.engine.capture.media import Inputs
+from interp.engine.prompts.audio import read_audio
+from interp.engine.prompts.images import read_image
 from interp.errors import InterpError
 from interp.inputs import Row
 from interp.store.manifest import Receipt

@@ -14,8 +14,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from interp.engine import Fingerprint, Model
-from interp.engine.families import find_family
-from interp.engine.sites import moved_aliases, usual_name
+from interp.engine.architecture.families import find_family
+from interp.engine.architecture.site_names import moved_aliases
+from interp.engine.sites import usual_name
 from interp.errors import InterpError, MissingError, suggest
 from interp.store import summary
 from interp.store.index import read_columns, read_entries

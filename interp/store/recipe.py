@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.engine import Activations, At, FastProducts, Model, Tokenized, checked_at
+from interp.engine import Activations, At, Model, OneDNNMatmul, Tokenized, checked_at
+from interp.engine.architecture.site_names import resolve_sites
 from interp.engine.positions import is_single
-from interp.engine.running import plan_batches
+from interp.engine.runtime.passes import plan_batches
 from interp.engine.sites import MAPS, NUMBERED, UNNUMBERED, unalias
 from interp.errors import InterpError
 from interp.store.manifest import StoredSite
@@ -97,7 +98,7 @@ class Recipe:
             size = self.batch_size or _MEDIA_AT_ONCE
             batches = [range(len(items))[start : start + size] for start in range(0, len(items), size)]
         for batch in batches:
-            with FastProducts():
+            with OneDNNMatmul():
                 inputs = [items[index][1] for index in batch]
                 acts = model.capture(
                     inputs, self.sites, at=self.at, pool=self.pool, batch_size=self.batch_size, to="cpu"
@@ -142,7 +143,7 @@ class Recipe:
 
 def storable_sites(model: Model, names: Any) -> list[str]:
     """The usual name of each site. A module keeps `module:` where its path alone would name another site."""
-    sites = list(model.anatomy.resolve(names))
+    sites = list(resolve_sites(model.architecture, names))
     for site in (site for site in sites if site.kind in MAPS):
         raise InterpError(
             f"'{site}' has a key axis that differs in length from row to row, so it cannot be stored. Store rot_q "

@@ -53,7 +53,7 @@ def leaks_when_interrupted(self, model, prompts):
 
 
 def ignores_edits(self, model, prompts):
-    with model.wiring.suspended():
+    with model.hook_set.suspended():
         return Sound.norms(self, model, prompts)
 
 

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import interp
-from interp.engine.running import plan_batches
+from interp.engine.runtime.passes import plan_batches
 from tests.models import IOI, ROWS, SHORT, VOCAB, assert_near, footprint, random_vector, tiny_model
 from tests.plain_hooks import plain_sites, real_part, single
 

@@ -17,7 +17,7 @@ def logits(model, inputs=ROWS):
 def test_an_edit_equals_a_plain_hook_in_our_calls_and_the_users(tiny):
     vector = random_vector(32)
     with torch.no_grad():
-        with tiny.anatomy.blocks[1].register_forward_hook(lambda _, args, output: output + 2 * vector):
+        with tiny.architecture.blocks[1].register_forward_hook(lambda _, args, output: output + 2 * vector):
             expected = tiny.module(IDS).logits
         with tiny.edit(interp.Add("resid_post.1", vector, 2.0)):
             assert_near(logits(tiny, IDS), expected)
@@ -52,7 +52,7 @@ def test_the_models_own_hidden_states_show_an_edit(tiny):
 
 
 def test_a_site_is_read_and_written_on_the_same_side_of_the_users_hook(tiny):
-    tiny.anatomy.blocks[1].register_forward_hook(lambda _, args, output: output + random_vector(32))
+    tiny.architecture.blocks[1].register_forward_hook(lambda _, args, output: output + random_vector(32))
     assert_near(_run(tiny, ROWS, interp.Replace("resid_post.1", tiny.capture(ROWS, "resid_post.1"))), logits(tiny))
 
 
@@ -225,7 +225,7 @@ def test_an_exception_surfaces_and_leaves_nothing_behind(tiny, error, call, site
         "own generate": lambda: tiny.module.generate(IDS, max_new_tokens=2),
         "backward": lambda: tiny.capture(IDS, ["embed", "logits"], grad=True)["logits"].sum().backward(),
     }
-    tiny.anatomy.blocks[2].train()
+    tiny.architecture.blocks[2].train()
     before, clean = footprint(tiny.module), logits(tiny)
     edit = interp.Apply(site, fail_later if call == "backward" else fail)
     with pytest.raises(error, match="from the edit"), tiny.watch("scores.2"), tiny.edit(edit):

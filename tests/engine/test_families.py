@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import interp
-from interp.engine import families
+from interp.engine.architecture import families
 from tests.models import LONG_ROW, MORE_FAMILIES, ROWS, assert_near, footprint, random_vector, tiny_model, tiny_module
 from tests.plain_families import PATHS, family_sites
 

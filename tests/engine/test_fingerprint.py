@@ -35,7 +35,7 @@ def test_a_copy_passes_in_any_precision_and_a_fine_tune_in_none(tiny, dtype):
 def test_edits_and_later_layers_play_no_part(tiny):
     mark = _stored(tiny, "resid_post.0")
     with torch.no_grad():
-        next(tiny.anatomy.blocks[2].parameters()).mul_(2)
+        next(tiny.architecture.blocks[2].parameters()).mul_(2)
     with tiny.edit(interp.Ablate("z.0")):
         assert mark.difference(tiny) is None
 

@@ -91,7 +91,7 @@ def test_rows_that_have_ended_leave_the_batch_and_the_others_go_on_unchanged(fam
     with model.edit(interp.Add("resid_post.0", random_vector(3, 32))):
         free = model.generate(ROWS, **options)
         stops = [free.token_ids[0][1], free.token_ids[1][4]]
-        with model.anatomy.blocks[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+        with model.architecture.blocks[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
             out = model.generate(ROWS, stop_ids=stops, use_cache=use_cache, **options)
     assert sizes[0] == 3 > sizes[-1]
     for row, ids in enumerate(free.token_ids):

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import interp
-from interp.engine.miniatures import miniature_processor
+from interp.engine.loading.random_models import tiny_processor
 from tests.models import assert_near, random_vector, tiny_module
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 20, 24, 3), dtype=np.uint8)
@@ -21,13 +21,13 @@ def tone(seconds, rate):
 
 @pytest.fixture(scope="module")
 def vit():
-    return interp.load(tiny_module("vit"), processor=miniature_processor("vit"))
+    return interp.load(tiny_module("vit"), processor=tiny_processor("vit"))
 
 
 @pytest.fixture(scope="module")
 def whisper():
     """It hears one second, in 50 frames."""
-    return interp.load(tiny_module("whisper"), processor=miniature_processor("whisper"))
+    return interp.load(tiny_module("whisper"), processor=tiny_processor("whisper"))
 
 
 def _through_processor(model, images):
@@ -110,7 +110,7 @@ def test_a_sound_reads_the_same_from_files_and_arrays(whisper, tmp_path):
 
 @pytest.mark.parametrize("rate", [8000, 44100])
 def test_resampling_gives_the_same_tone(rate):
-    from interp.engine.audio import read_audio
+    from interp.engine.prompts.audio import read_audio
 
     pcm = interp.Audio((tone(0.5, rate) * 32768).astype(np.int16), rate)
     np.testing.assert_allclose(read_audio(pcm, 16000)[100:-100], tone(0.5, 16000)[100:-100], atol=2e-3)

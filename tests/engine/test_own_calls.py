@@ -45,7 +45,7 @@ def steered_by_a_hook(model, row, steps, start=None):
         stream = output[0] if isinstance(output, tuple) else output
         stream[:, len(row) if start is None else start :] += VECTOR
 
-    with model.anatomy.blocks[1].register_forward_hook(add):
+    with model.architecture.blocks[1].register_forward_hook(add):
         return decode(model.module, torch.tensor([row]), steps)[0].tolist()
 
 

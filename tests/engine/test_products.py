@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from interp.engine import FastProducts, product
+from interp.engine import OneDNNMatmul, product
 from tests.models import assert_near, random_vector
 
 
@@ -17,7 +17,7 @@ def test_products_equal_float64_whatever_the_strides(shape):
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 200), Conv1D(200, 300)])
 def test_layers_give_the_same_outputs_and_keep_their_gradients(layer):
     x = random_vector(4, 20, 300)
-    with FastProducts():
+    with OneDNNMatmul():
         assert layer(x).requires_grad
         with torch.no_grad():
             fast = layer(x)

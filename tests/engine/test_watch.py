@@ -67,7 +67,7 @@ def test_only_what_keeps_state_refuses_beam_search(tiny):
     for block in (tiny.watch("z.0"), tiny.edit(Remembering("z.0"))):
         with block, pytest.raises(interp.InterpError, match="beam search"):
             tiny.module.generate(ids, num_beams=2, max_new_tokens=2)
-    with tiny.anatomy.blocks[0].mlp.register_forward_hook(lambda _, args, output: output * 0):
+    with tiny.architecture.blocks[0].mlp.register_forward_hook(lambda _, args, output: output * 0):
         expected = tiny.module.generate(ids, num_beams=2, max_new_tokens=5)
     with tiny.edit(interp.Ablate("mlp_out.0")):
         assert torch.equal(tiny.module.generate(ids, num_beams=2, max_new_tokens=5), expected)

@@ -65,7 +65,7 @@ def test_what_an_edit_adds_is_a_component_of_its_own(tiny):
 @pytest.mark.parametrize("analyzer", ["acc", "attribution"])
 def test_a_foreign_hook_that_changes_the_stream_is_noticed(tiny, analyzer):
     tiny.check()
-    tiny.anatomy.blocks[0].register_forward_hook(lambda _, args, output: output + random_vector(32))
+    tiny.architecture.blocks[0].register_forward_hook(lambda _, args, output: output + random_vector(32))
     with pytest.raises(interp.InterpError, match=r"add up.*Hooks of your own"):
         interp.trace(tiny, ROWS[0], analyzer)
 
@@ -94,7 +94,7 @@ def test_a_model_that_fails_a_check_is_refused_by_name():
 def test_a_wrong_record_fails_the_checks():
     from dataclasses import replace
 
-    from interp.engine.families import GPT_NEOX, LLAMA
+    from interp.engine.architecture.families import GPT_NEOX, LLAMA
 
     mislaid = interp.load(tiny_module("gpt_neox"), family=replace(GPT_NEOX, qkv_layout="stacked"))
     assert not mislaid.check()[1].passed

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import interp
-from interp.engine import families
+from interp.engine.architecture import families
 from tests.manual import MANUAL, ROOT
 from tests.models import REAL, real_model
 

@@ -33,7 +33,7 @@ def seen_by_hook(model, part, ids, end="output"):
     def record(_, args, output):
         seen.append(args[0] if end == "input" else output)
 
-    with torch.no_grad(), model.anatomy.blocks[1].get_submodule(part).register_forward_hook(record):
+    with torch.no_grad(), model.architecture.blocks[1].get_submodule(part).register_forward_hook(record):
         model.module(torch.tensor([ids]))
     return seen[0]
 

@@ -10,7 +10,7 @@ import pytest
 
 import interp
 from interp.analyzers.acc import TracedCircuit
-from interp.analyzers.acc.drawing import network
+from interp.analyzers.acc.traced import network
 from tests.models import IOI
 from tests.report.browser import chromium, opened
 

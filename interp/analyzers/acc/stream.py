@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node
 from interp.analyzers.acc.form import Form
-from interp.engine import FastProducts, Model, Rotary, Tokenized, product, relative_gap, tolerance
+from interp.engine import Model, OneDNNMatmul, Rotary, Tokenized, product, relative_gap, tolerance
 from interp.errors import InterpError
 
 
@@ -39,7 +39,7 @@ class Batch:
         kinds += ["q", "k"] * self.norms_heads + ["z"] * (self.layers[0].post_norm is not None)
         sites = [f"{kind}.{layer}" for kind in kinds for layer in range(model.n_layers)]
         sites += [*self.embeddings, f"resid_post.{model.n_layers - 1}"]
-        with FastProducts():
+        with OneDNNMatmul():
             acts = model.capture(list(prompts), sites, to=self.device)
         exact = torch.promote_types(model.dtype, torch.float32)
         self.sites = {site: acts[site].to(exact) for site in sites}

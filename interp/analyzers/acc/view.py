@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from interp.analyzers.acc.circuit import SIDE_NAMES
-from interp.analyzers.acc.drawing import explorer
 from interp.analyzers.acc.flows import incoming
-from interp.analyzers.acc.traced import Details, TracedCircuit
+from interp.analyzers.acc.traced import Details, TracedCircuit, explorer
 from interp.analyzers.predictions import list_predictions, name_options, show_prediction
 from interp.analyzers.result import Result
 from interp.errors import InterpError

@@ -17,7 +17,7 @@ from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
 from interp.analyzers.artifact import Artifact, known_by
 from interp.analyzers.data import Data, needed
 from interp.analyzers.settings import checked
-from interp.engine import Add, FastProducts, Model, Prompt, Tokenized, summarise
+from interp.engine import Add, Model, OneDNNMatmul, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import PROMPT_COLUMNS
 from interp.progress import progress_bar
@@ -137,7 +137,7 @@ def _effects(
     answers = [model.answers(prompt) for prompt in prompts]
 
     def run() -> tuple[Tensor, Tensor]:
-        with FastProducts():
+        with OneDNNMatmul():
             logits = model.capture(prompts, "logits", at=-1, to="cpu")["logits"]
         gaps = [summarise(model, own, row).logit_diff for own, row in zip(answers, logits, strict=True)]
         return torch.tensor(gaps, dtype=torch.float64), logits.double().log_softmax(-1)

@@ -114,7 +114,7 @@ def edits(trial: Trial) -> None:
 def _embedding(model: Model) -> nn.Module:
     """Or, where a model has none, a module that every pass goes through."""
     with suppress(AttributeError, NotImplementedError):
-        return model.anatomy.module.get_input_embeddings()  # type: ignore[operator]
+        return model.architecture.module.get_input_embeddings()  # type: ignore[operator]
     return model.module
 
 

@@ -16,7 +16,7 @@ from interp.analyzers.dash_attention.view import DashRoutingResult
 from interp.analyzers.data import Data, needed
 from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -64,7 +64,7 @@ class DashRouting:
         layers = sorted(layer_numbers(model, self.layers))
         dash.edits(model)  # refuses another model's summary queries before any work
         points, cautions = [], []
-        with progress_bar(len(tokenized) * (1 + 2 * len(targets)), "dash-attention", "pass") as bar, FastProducts():
+        with progress_bar(len(tokenized) * (1 + 2 * len(targets)), "dash-attention", "pass") as bar, OneDNNMatmul():
             dense = resumable_call(token_losses, model, tokenized, bar.update)
             for target in targets:
                 calibrated, reached = resumable_call(calibrate_nearest, model, tokenized, target, dash)

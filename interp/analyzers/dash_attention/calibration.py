@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from interp.analyzers.dash_attention.edit import DashAttention, DashLayer
-from interp.engine import Attend, FastProducts, Feed, Model, Site
+from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -44,7 +44,7 @@ def calibrate_nearest(
     layers = dash.edits(model)
     with progress_bar(len(layers), "calibrate", "layer") as bar:
         solvers = [_Solver(layer.site, layer, sparsity, bar.update) for layer in layers]
-        with model.edit(solvers), FastProducts():
+        with model.edit(solvers), OneDNNMatmul():
             model.capture(batch, layers[-1].site, at=-1, batch_size=len(batch))
     found = {number: solution for solver in solvers for number, solution in solver.found.items()}
     return replace(dash, gamma={n: gamma for n, (gamma, _) in found.items()}), {n: s for n, (_, s) in found.items()}

@@ -16,7 +16,7 @@ from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.resuming import resumable_call
-from interp.engine import Attend, FastProducts, Feed, Model, Site
+from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -71,7 +71,7 @@ def fit_summary_queries(
         )
     generator = torch.Generator().manual_seed(seed)
     collectors = [_Collector(f"z.{layer}", chunk_size, generator) for layer in chosen]
-    with model.edit(collectors), FastProducts():
+    with model.edit(collectors), OneDNNMatmul():
         model.capture(usable, collectors[-1].site, at=-1, batch_size=1)
 
     training = len(usable) - max(len(usable) // 4, 1)

@@ -10,7 +10,7 @@ from interp.analyzers.data import Data
 from interp.analyzers.dc_sae import clips
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed
 from interp.analyzers.resuming import resumable
-from interp.engine import Audio, Model, hearing
+from interp.engine import Audio, Model, audio_limits
 from interp.errors import InterpError, located
 from interp.inputs import USUAL_NAMES, Row, read_name
 from interp.store import Store
@@ -46,7 +46,7 @@ class Source:
             if self.model.modality == "text":
                 yield {"text": row.values["text"], **labels}
                 continue
-            rate, most = hearing(self.model)
+            rate, most = audio_limits(self.model)
             most = max(min(round(self.seconds * rate), most or round(self.seconds * rate)), 1)
             with located(row.where):
                 for samples, place in clips.windows(row.values["audio"], rate, most):

@@ -16,7 +16,7 @@ from interp.analyzers.edges.routing import Router, Tokens, layers_of
 from interp.analyzers.means import donor_of
 from interp.analyzers.pairs import make_pairs
 from interp.analyzers.templates import lone_prompts
-from interp.engine import At, Edit, FastProducts, Model, as_prompts
+from interp.engine import At, Edit, Model, OneDNNMatmul, as_prompts
 from interp.errors import InterpError
 
 
@@ -109,5 +109,5 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
             f"{len(lone)} of {len(donors)} prompts are alone in their template, the first being prompt {lone[0]}, so "
             "each would be its own mean. Give several of each length and span positions, or replacement='corrupt'."
         )
-    with FastProducts():
+    with OneDNNMatmul():
         return Donors.paired(model, donors) if replacement == "corrupt" else Donors.averaged(model, donors)

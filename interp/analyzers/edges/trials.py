@@ -22,7 +22,7 @@ from interp.analyzers.metrics import Metric, Scorer, fields_needed
 from interp.analyzers.pairs import Pairs, make_pairs
 from interp.analyzers.resuming import resumable, resumable_call
 from interp.analyzers.templates import template_sizes
-from interp.engine import Activations, At, Edit, FastProducts, Model, Prompt, Site, Tokenized, widened
+from interp.engine import Activations, At, Edit, Model, OneDNNMatmul, Prompt, Site, Tokenized, upcast
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 
@@ -53,7 +53,7 @@ class Chunk:
 
     def difference(self, site: str) -> Float[Tensor, "prompt position ..."]:
         """`replacement - output` at a sending site, in at least float32, and zero where not `live`."""
-        output = widened(self.clean[site])
+        output = upcast(self.clean[site])
         rows, positions = torch.arange(len(output))[:, None], torch.arange(output.shape[1])
         difference = self.donors.at(site, rows, positions, output) - output
         difference[~self.live] = 0
@@ -138,7 +138,7 @@ class Trials:
         return full, values
 
     def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
-        with FastProducts(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
+        with OneDNNMatmul(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
             last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
             return finite(chunk.scorer.of_residual(last), "The metric")
 
@@ -154,7 +154,7 @@ class Trials:
 
     def chunk(self, rows: list[int], sites: Sequence[str | Site] = ()) -> Chunk:
         """These prompts, with these sites of their clean run."""
-        with FastProducts(), torch.no_grad():
+        with OneDNNMatmul(), torch.no_grad():
             return self._chunk(rows, sites)
 
     def _chunk(self, rows: list[int], sites: Sequence[str | Site]) -> Chunk:

@@ -24,7 +24,7 @@ from interp.analyzers.resuming import resumable, resumable_loop
 from interp.analyzers.settings import defaults
 from interp.analyzers.spreading import Spread, spread_width
 from interp.analyzers.templates import lone_prompts, template_sizes
-from interp.engine import Activations, FastProducts, Model, Patch, Prompt, Replay, Site, Tokenized, Variant
+from interp.engine import Activations, Model, OneDNNMatmul, Patch, Prompt, Replay, Site, Tokenized, Variant
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import Checkpoint, to_plain
@@ -162,7 +162,7 @@ class Sweep:
         if not shared:
             logits = self._model.capture(prompts, "logits", at=["predicting"])
             return logits["logits"][logits.mask], self._model.capture(prompts, sites) if sites else None
-        with FastProducts():
+        with OneDNNMatmul():
             acts = self._model.capture(prompts, [*sites, last := f"resid_post.{self._model.n_layers - 1}"])
         return torch.cat(
             [acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]

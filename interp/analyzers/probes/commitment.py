@@ -15,7 +15,7 @@ from interp.analyzers.probes.examples import Example, Reply
 from interp.analyzers.probes.functions import Function, find_function, verdict
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt
+from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.errors import InterpError
 from interp.stats import estimate_mean
 
@@ -110,7 +110,7 @@ class Commitment:
         if not prefixes:
             return []
         budgets = [self.max_new_tokens - (end - len(trace.spans.prompt)) for trace, end in prefixes]
-        with FastProducts():
+        with OneDNNMatmul():
             out = generate_in_steps(
                 model,
                 [trace.tokenized(end) for trace, end in prefixes],

@@ -18,7 +18,7 @@ from interp.analyzers.probes.templates import filled, named_in
 from interp.analyzers.probes.transcripts import Transcriber, answer_pattern, has_reply, spoken
 from interp.analyzers.resuming import depends_on
 from interp.analyzers.settings import configure
-from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError, located
 from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Row, read_label
 from interp.store import Store, to_plain
@@ -169,7 +169,7 @@ class Labelling:
         )
 
     def _generated(self, model: Model, reader: Transcriber, prompts: Sequence[Example]) -> list[Example]:
-        with FastProducts():
+        with OneDNNMatmul():
             out = generate_in_steps(
                 model,
                 [example.tokenized() for example in prompts],

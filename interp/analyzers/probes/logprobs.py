@@ -10,7 +10,7 @@ from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.probes.rows import unpacked
 from interp.analyzers.resuming import resumable_call
-from interp.engine import FastProducts, Model, Tokenized
+from interp.engine import Model, OneDNNMatmul, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -43,7 +43,7 @@ def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[floa
             logprobs.append(log_probabilities(rows[: len(ids)]).gather(1, ids[:, None])[:, 0].tolist())
         return logprobs
 
-    with progress_bar(len(prompts), "log-probabilities", "text") as bar, FastProducts():
+    with progress_bar(len(prompts), "log-probabilities", "text") as bar, OneDNNMatmul():
         while waiting:
             count = max(_LOGITS_AT_ONCE // (max(prompts[waiting[0]].forced, 1) * (model.vocabulary.size or 1)), 1)
             chunk, waiting = waiting[:count], waiting[count:]

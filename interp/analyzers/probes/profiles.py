@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.analyzers.resuming import resumable_call
-from interp.engine import FastProducts, Feed, Model, Tokenized
+from interp.engine import Feed, Model, OneDNNMatmul, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -55,7 +55,7 @@ def layer_profiles(
         model.generate([prompts[index] for index in chunk], max_new_tokens=steps, stop_ids=[], monitor=reducer)
         return reducer.profiles
 
-    with progress_bar(len(prompts), "attention-profile", "prompt") as bar, FastProducts():
+    with progress_bar(len(prompts), "attention-profile", "prompt") as bar, OneDNNMatmul():
         while waiting:
             longest = len(prompts[waiting[0]])
             count = min(max(_WEIGHTS_AT_ONCE // (len(sites) * model.n_heads * longest**2), 1), 64)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from interp.analyzers.probes.examples import Example
 from interp.analyzers.resuming import resumable
-from interp.engine import FastProducts, Model, widened
+from interp.engine import Model, OneDNNMatmul, upcast
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import Store
@@ -113,7 +113,7 @@ class States:
             yield rows
 
     def _captured(self, model: Model, rows: list[int]) -> list[Block]:
-        with FastProducts():
+        with OneDNNMatmul():
             acts = model.capture([self.examples[i].tokenized(self.spans[i].stop) for i in rows], list(self.sites))
         blocks = stacked([acts[site].cpu() for site in self.sites], self.sites, lead=2)
         return [block[self.spans[i].start : self.spans[i].stop] for block, i in zip(blocks, rows, strict=True)]
@@ -124,7 +124,7 @@ def stacked(tensors: Sequence[Tensor], sites: Sequence[str], lead: int) -> Tenso
     flat = [tensor.flatten(lead).to(tensors[0].device) for tensor in tensors]
     if len(widths := {tensor.shape[-1] for tensor in flat}) > 1:
         raise InterpError(f"One probe's sites must have one width, and {', '.join(sites)} have {sorted(widths)}.")
-    return widened(torch.stack(flat, lead))
+    return upcast(torch.stack(flat, lead))
 
 
 def choose_sites(

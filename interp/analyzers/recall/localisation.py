@@ -25,7 +25,7 @@ from interp.analyzers.recall.strata import (
     without_subject,
 )
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt
+from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
@@ -73,7 +73,7 @@ class Localisation:
         strata, cautions = self._strata(cases), valid.cautions
         if repeats := len(valid.kept) - len(cases):
             cautions.append(f"Left out {repeats} repeated prompt(s).")
-        with FastProducts():
+        with OneDNNMatmul():
             found = [self._stratum(model, name, members) for name, members in strata.items()]
         cautions += [f"{stratum['name']}: {stratum['caution']}" for stratum in found if stratum["caution"]]
         used = {index: row for row, index in enumerate(sorted(i for stratum in found for i in stratum["used"]))}

@@ -14,7 +14,7 @@ from interp.analyzers.recall.resampling import scrubbing_test
 from interp.analyzers.recall.study_view import CollisionResult
 from interp.analyzers.recall.two_blocks import MODULES, TwoBlocks
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, load
+from interp.engine import Model, OneDNNMatmul, load
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import Estimate, estimate_mean, estimate_ratio
@@ -41,7 +41,7 @@ class CollisionStudy:
                 "The study takes a `TwoBlocks(table)` and that table. For other models, use localisation."
             )
         model = load(network)
-        with FastProducts():
+        with OneDNNMatmul():
             findings = self._patches(model, table) | self._probes(model, table)
             findings["scrubbing"] = scrubbing_test(model, table, self.scrubbed, self.seed)
         cautions = []

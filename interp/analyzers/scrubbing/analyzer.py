@@ -22,7 +22,7 @@ from interp.analyzers.scrubbing.scrubber import Scrubber
 from interp.analyzers.scrubbing.tree import Node, bind
 from interp.analyzers.scrubbing.view import ScrubbingResult
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt
+from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
 
@@ -68,7 +68,7 @@ class Scrubbing:
                 scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
             bar.update(2 * self.draws * sum(len(done.examples) for done in groups[: index + 1]) - bar.n)
 
-        with FastProducts(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
+        with OneDNNMatmul(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
             resumable_loop(scrub, range(len(groups)), [scores, random])
 
         findings = self._summary(scores)

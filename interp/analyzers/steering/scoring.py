@@ -14,7 +14,7 @@ from interp.analyzers.metrics import log_probabilities
 from interp.analyzers.resuming import resumable_call
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Feed, Model, Patch, Replay, Variant, widened
+from interp.engine import Feed, Model, Patch, Replay, Variant, upcast
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 
@@ -140,7 +140,7 @@ class _Chunk:
         def variant(steer: Steer) -> Variant:
             before = self.hidden[str(steer.site)]
             after = steer.apply(before, self._feed)
-            change = (widened(after) - widened(before)).abs().amax(-1).cpu() * self._feed.real
+            change = (upcast(after) - upcast(before)).abs().amax(-1).cpu() * self._feed.real
             patches.append((change != 0, float(change.max())))
             return Variant([Patch(self._sites[str(steer.site)], after, change != 0)])
 

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine import Edit, Feed, Site, widened
+from interp.engine import Edit, Feed, Site, upcast
 from interp.errors import InterpError
 
 Hidden = Float[Tensor, "batch column d"]
@@ -65,7 +65,7 @@ class Steer(Edit):
                 f"The steer has {len(self.strength)} values, one for each prompt, but this call has {prompts} "
                 "prompts or rows. For a sweep, repeat the prompt once for each value."
             )
-        return torch.tensor(self.strength, dtype=widened(value).dtype)[feed.rows].view(-1, 1, 1).to(value.device)
+        return torch.tensor(self.strength, dtype=upcast(value).dtype)[feed.rows].view(-1, 1, 1).to(value.device)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -80,7 +80,7 @@ class Scrambled(Steer):
         return self.original.width
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         step = self.original.steered(h, feed, strength) - h
         # One matrix for all tokens, so a steer along a fixed direction stays along a fixed one.
         direction = torch.nn.functional.normalize(step @ self._mixing.to(h), dim=-1)

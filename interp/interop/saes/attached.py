@@ -8,14 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from interp.engine import At, Edit, Model, checked_at, locate
-from interp.engine.feed import PADDING, padded
+from interp.engine import At, Edit, checked_at, locate
 from interp.engine.positions import is_single
+from interp.engine.runtime.feed import PADDING, padded
 from interp.errors import InterpError, warn
-from interp.interop.saes.coder import Coder
-from interp.interop.saes.edits import SetFeatures, Splice, SteerFeatures, placed
+from interp.interop.saes.edits import PlacedSAE, SetFeatures, Splice, SteerFeatures, placed
 from interp.interop.saes.features import Features, encode, explained_variance
-from interp.interop.saes.ports import Port
 from interp.store import to_plain
 
 Tokens = Literal["all", "prompt", "generated"]
@@ -24,30 +22,19 @@ Amounts = float | Sequence[float] | Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AttachedSAE:
+class AttachedSAE(PlacedSAE):
     """An SAE and its place in a model. It puts no hook on the model; its edits act inside `model.edit`."""
 
-    model: Model
-    coder: Coder
-    input: Port
-    output: Port
-    """The same as `input`, but for a transcoder."""
     source: str | None
     overrides: list[str]
     """Each mismatch that the user accepted."""
     cautions: list[str]
     trained_on: str | None = None
-    sums_layers: bool = False
-    """Whether its decoder is the sum of a cross-layer transcoder's, so that only its features mean anything."""
 
     @property
     def sae(self) -> Any:
         """The SAELens object."""
         return self.coder.sae
-
-    @property
-    def site(self) -> str:
-        return str(self.input.site)
 
     @property
     def d_sae(self) -> int:
@@ -64,7 +51,7 @@ class AttachedSAE:
     ) -> Features:
         """`sae.capture(["Hello", "The cat"], at=-1).values` is `[prompt, feature]`; `features` keeps only those."""
         at, kept = checked_at(at), range(self.d_sae) if features is None else self.checked_features(features)
-        text = self.model.anatomy.reads_tokens
+        text = self.model.architecture.reads_tokens
         inputs = self.model.tokenize(inputs, chat=chat) if text else inputs
         whole = self.coder.reads_context and at is not None
         if whole and not text:

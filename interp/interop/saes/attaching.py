@@ -64,7 +64,7 @@ def attach_sae(
         raise InterpError("This transcoder's metadata has no `hook_name_out`. Say what it predicts with `output_site`.")
     writes = port("_out", output_site) if named_output else reads
     for end, width, verb in ((reads, coder.d_in, "reads"), (writes, coder.d_out, "writes")):
-        if handle.anatomy.reads_tokens and (found := end.read(_sample(handle, end)).shape[-1]) != width:
+        if handle.architecture.reads_tokens and (found := end.read(_sample(handle, end)).shape[-1]) != width:
             raise InterpError(f"This SAE {verb} vectors of width {width}, but '{end.site}' has width {found}.")
 
     cautions = []
@@ -72,7 +72,7 @@ def attach_sae(
         cautions.append("This SAE's metadata names no model, so nothing shows that it was trained on this one.")
         warn(cautions[0])
     summed = made_by("mntss_clt_layer_transcoder", metadata, release) is not None
-    return AttachedSAE(handle, coder, reads, writes, source, overrides, cautions, origin, summed)
+    return AttachedSAE(handle, coder, reads, writes, source, overrides, cautions, origin, sums_layers=summed)
 
 
 def _accepted_origin(model: Model, origin: str | None, metadata: Any, check_model: bool) -> list[str]:
@@ -131,7 +131,7 @@ def _is_silent(metadata: Any) -> bool:
 
 def _refuse_unknown_processing(model: Model, port: Port, name: str) -> None:
     """Unless it makes no difference here, as in the stream of a model with RMS norms."""
-    if port.site.path is not None or not model.anatomy.reads_tokens:
+    if port.site.path is not None or not model.architecture.reads_tokens:
         return
     try:
         processed, sample = find_port(model, name, port.site.head, _USUAL_PROCESSING), _sample(model, port)
@@ -147,7 +147,7 @@ def _refuse_unknown_processing(model: Model, port: Port, name: str) -> None:
 
 
 def _sample(model: Model, port: Port) -> torch.Tensor:
-    if not model.anatomy.reads_tokens:
+    if not model.architecture.reads_tokens:
         return torch.empty(model.n_heads, 0)
-    with model.wiring.suspended():
+    with model.hook_set.suspended():
         return model.capture(_FEW_TOKENS, port.site)[port.site]

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine import widened
-from interp.engine.running import evaluating
+from interp.engine import upcast
+from interp.engine.runtime.passes import evaluating
 from interp.errors import InterpError
 
 _UNFOLDED = {
@@ -75,7 +75,7 @@ class Coder:
         """What one unit of a feature adds to the output, with any scaling that the decoder applies."""
         rescale = getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False)
         row = self.sae.W_dec[feature].detach()
-        row = widened(row)
+        row = upcast(row)
         if self.sae.cfg.normalize_activations == "constant_scalar_rescale":
             return row / self.sae.cfg.activation_normalization_factor
         return row / row.norm() if rescale else row.clone()

@@ -2,17 +2,33 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from interp.engine import Edit, Feed, Site
+from interp.engine import Edit, Feed, Model, Site
 from interp.errors import InterpError
+from interp.interop.saes.coder import Coder
+from interp.interop.saes.ports import Port
 
-if TYPE_CHECKING:
-    from interp.interop.saes.attached import AttachedSAE
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlacedSAE:
+    """An SAE with the sites that it reads and writes: what its edits need."""
+
+    model: Model
+    coder: Coder
+    input: Port
+    output: Port
+    """The same as `input`, but for a transcoder."""
+    sums_layers: bool = field(default=False, kw_only=True)
+    """Whether its decoder is the sum of a cross-layer transcoder's, so that only its features mean anything."""
+
+    @property
+    def site(self) -> str:
+        return str(self.input.site)
 
 
 class Handover:
@@ -35,7 +51,7 @@ class TranscoderInput(Edit):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _SAEEdit(Edit):
-    sae: "AttachedSAE"
+    sae: PlacedSAE
     handover: Handover | None = None
 
     @abstractmethod
@@ -114,7 +130,7 @@ class SteerFeatures(SetFeatures):
         return value + (self.values.to(rows) @ rows).view(value.shape[2:]).to(value)
 
 
-def placed(kind: type[_SAEEdit], sae: "AttachedSAE", where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
+def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
     """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
     if sae.sums_layers:
         raise InterpError(

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from interp.engine import Model, Site, widened
-from interp.engine.families import find_family
-from interp.engine.sites import MAPS, split_alias, unalias
+from interp.engine import Model, Site, upcast
+from interp.engine.architecture.families import find_family
+from interp.engine.architecture.site_names import resolve_sites
+from interp.engine.sites import MAPS, STREAM, split_alias, unalias
 from interp.errors import InterpError
 
 PROCESSING = (
@@ -23,8 +24,6 @@ PROCESSING = (
     "fold_value_biases",
     "refactor_factored_attn_matrices",
 )
-STREAM = ("embed", "pos_embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_out")
-"""The residual stream and what is written to it."""
 
 _PROCESSED = (
     "This SAE was trained on the model's own '{}', which TransformerLens's weight processing has changed. Use a "
@@ -45,7 +44,7 @@ class Port:
 
     def read(self, value: Tensor) -> Tensor:
         """`[..., width]` in at least float32, with heads side by side."""
-        value = widened(value)
+        value = upcast(value)
         value = value if self.convert is None else self.convert(value)
         return value.flatten(-2) if self.site.has_head_axis else value
 
@@ -86,7 +85,7 @@ def from_hf_name(model: Model, name: str) -> str:
         if known := _sites_by_module(model).get((part, end)):
             return known.format(layer)
         if end == "output":
-            block = model.anatomy.blocks[layer]
+            block = model.architecture.blocks[layer]
             return f"module:{next(own for own, module in model.module.named_modules() if module is block)}.{part}"
     raise InterpError(f"The input of the module {path!r} is not a site. Name the module before it.")
 
@@ -94,8 +93,8 @@ def from_hf_name(model: Model, name: str) -> str:
 def _sites_by_module(model: Model) -> dict[tuple[str | None, str], str]:
     """The inputs and outputs of a block's parts that have names, so that processed weights are allowed for."""
     found: dict[tuple[str | None, str], str] = {("", "input"): "resid_pre.{}", ("", "output"): "resid_post.{}"}
-    anatomy = model.anatomy
-    family = find_family(None, anatomy.model_type) if anatomy.bridged else anatomy.known_family
+    architecture = model.architecture
+    family = find_family(None, architecture.model_type) if architecture.bridged else architecture.known_family
     if family is None:
         return found
     found[family.attn_proj, "input"], found[family.mlp_proj, "input"] = "z.{}", "mlp_post.{}"
@@ -104,21 +103,23 @@ def _sites_by_module(model: Model) -> dict[tuple[str | None, str], str]:
     if not family.norms_stream:
         found[family.attn_norm, "input"], found[family.mlp_norm, "input"] = "resid_pre.{}", "mlp_in.{}"
         found[family.mlp_chain[0], "input"] = "blocks.{}.mlp.hook_in"
-        if "mlp_pre" not in anatomy.refused and "mlp_in" not in anatomy.refused:  # or else its own output serves
+        if (
+            "mlp_pre" not in architecture.refused and "mlp_in" not in architecture.refused
+        ):  # or else its own output serves
             found[family.mlp_norm, "output"] = "blocks.{}.mlp.hook_in"
     return found
 
 
 def _one_site(model: Model, name: str, head: int | None) -> Site:
-    family = model.anatomy.known_family
+    family = model.architecture.known_family
     if family is not None and family.norms_stream and split_alias(name)[1].startswith("hook_"):
         name = unalias(name)  # a DC-SAE's export names an encoder's sites so
-    site, *others = model.anatomy.resolve(name)
+    site, *others = resolve_sites(model.architecture, name)
     if others:
         raise InterpError(f"An SAE attaches to one site, but {name!r} names {1 + len(others)}.")
     if head is None or site.head is not None:
         return site
-    model.anatomy.check_head(site, head)
+    model.architecture.check_head(site, head)
     return Site(site.kind, site.layer, head)
 
 
@@ -158,7 +159,7 @@ def _without_value_bias(model: Model, site: Site, fold_ln: bool) -> Port:
 
 def _after_norm(model: Model, layer: int, point: str, fold_ln: bool) -> Port:
     """Transcoders read the output of a norm, which is no site of ours but follows from the one before it."""
-    before_attention, family = point.startswith("ln1"), model.anatomy.family
+    before_attention, family = point.startswith("ln1"), model.architecture.family
     if point.startswith("ln") and (family.attn_norm if before_attention else family.mlp_norm) is None:
         raise InterpError(f"This model has no norm before its sublayers, so it has no {point!r}.")
     site = _one_site(model, f"{'resid_pre' if before_attention else 'mlp_in'}.{layer}", None)

@@ -9,9 +9,9 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import get_act_name
 
 from interp.engine import Activations, Model, Site
-from interp.engine.naming import moved_on
+from interp.engine.architecture.site_names import moved_on, resolve_sites
+from interp.engine.capture.recording import MEAN
 from interp.engine.positions import is_single
-from interp.engine.recording import MEAN
 from interp.engine.sites import MAPS, unalias, usual_name
 from interp.errors import InterpError, MissingError
 from interp.interop.transformer_lens.names import hook_name
@@ -37,9 +37,9 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
             "These prompts differ in length, so TransformerLens's pos_slice=-1 would read padding. Capture with "
             "at=-1 or a span, or pass allow_padding=True to fill the gaps with NaN."
         )
-    tensors, moved = {}, moved_on(model.anatomy)
+    tensors, moved = {}, moved_on(model.architecture)
     for name in acts:
-        (site,) = model.anatomy.resolve(name)
+        (site,) = resolve_sites(model.architecture, name)
         if site.head is not None:
             raise InterpError(f"TransformerLens has no name for one head. Capture '{site.kind}.{site.layer}' whole.")
         axis = 2 if site.kind in MAPS else 1
@@ -50,7 +50,7 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
             tensor = by_token.masked_fill(padding, torch.nan).movedim(1, axis)
         key = hook_name(site)
         tensors["logits" if site.kind == "logits" and key in moved else key] = tensor
-    edited = {site for edit in acts.edits for site in model.anatomy.resolve(edit.site)}
+    edited = {site for edit in acts.edits for site in resolve_sites(model.architecture, edit.site)}
     return Cache(tensors, StandIn(model), edited)
 
 
@@ -62,7 +62,7 @@ class Cache(ActivationCache):
     def __init__(self, tensors: dict[str, Tensor], model: Any, edited: set[Site], has_batch_dim: bool = True) -> None:
         super().__init__(tensors, model, has_batch_dim)
         self._edited = edited
-        self.has_embed, self.has_pos_embed = True, "pos_embed" not in model.handle.anatomy.refused
+        self.has_embed, self.has_pos_embed = True, "pos_embed" not in model.handle.architecture.refused
 
     def __getitem__(self, key: Any) -> Tensor:
         if not isinstance(key, str):
@@ -73,7 +73,7 @@ class Cache(ActivationCache):
             return self.cache_dict[name]
         if match := _SCALE.fullmatch(name):
             return self._scale(match[2], None if match[1] is None else int(match[1]))
-        ours = usual_name(name, self.model.cfg.n_layers, moved_on(self.model.handle.anatomy), self.cache_dict)
+        ours = usual_name(name, self.model.cfg.n_layers, moved_on(self.model.handle.architecture), self.cache_dict)
         for other, tensor in self.cache_dict.items():
             if unalias(other) == ours:
                 return tensor
@@ -102,7 +102,7 @@ class Cache(ActivationCache):
             return model.weights.attention(layer).norm.scale(self["resid_pre", layer])[..., None]
         read = Site("mlp_in", layer)
         if hook_name(read) not in self.cache_dict and read not in self._edited:
-            read = Site("resid_pre" if model.anatomy.parallel else "resid_mid", layer)
+            read = Site("resid_pre" if model.architecture.parallel else "resid_mid", layer)
         return model.weights.mlp(layer).norm.scale(self[hook_name(read)])[..., None]
 
     def _refuse_edited(self, *kinds: str) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from interp.engine import Activations, Add, Edit, Feed, Replace, Site
+from interp.engine.hooks.hook import Hook
+from interp.engine.hooks.hook_points import visit_view
 from interp.engine.sites import MAPS
-from interp.engine.taps import through
-from interp.engine.wiring import Listener
 from interp.errors import InterpError
 from interp.interop.transformer_lens.passes import Passes
 
@@ -19,15 +19,15 @@ def put_back(site: Site, value: Tensor, changed: Tensor) -> Tensor:
     return value.copy_(changed) if site.kind == "resid_mid" else changed
 
 
-class EditHook:
-    def __init__(self, listener: Listener, passes: Passes | None) -> None:
+class BridgeEditHook:
+    def __init__(self, listener: Hook, passes: Passes | None) -> None:
         self._listener, self._passes, self._edit = listener, passes, listener.edit
         self._last: Feed | None = None
         if passes is None:
             edit = self._edit
             if edit.at is not None or edit.tokens != "all" or edit.keeps_state or listener.site.kind in MAPS:
                 _needs_prompts(edit)
-            listener.edit = _Blindfolded(edit)
+            listener.edit = _EditWithoutPositions(edit)
         else:
             passes.check(self._edit)
 
@@ -41,7 +41,7 @@ class EditHook:
         if site.head is None:
             changed = self._listener.visit(tokens, feed)
         else:
-            changed = through(lambda x: x[:, :, site.head], lambda x: self._listener.visit(x, feed))(tokens)
+            changed = visit_view(lambda x: x[:, :, site.head], lambda x: self._listener.visit(x, feed))(tokens)
         if site.kind in MAPS:
             return self._remasked(changed, tokens, feed).transpose(1, 2)
         return put_back(site, value, changed)
@@ -68,7 +68,7 @@ class EditHook:
 
 
 @dataclass(frozen=True)
-class _Blindfolded:
+class _EditWithoutPositions:
     """An edit that runs without `prompts`, for as long as it does not ask where it is."""
 
     edit: Edit

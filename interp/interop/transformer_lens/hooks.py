@@ -8,26 +8,25 @@ import torch
 from torch import Tensor
 
 from interp.engine import Ablate, Add, Apply, Model, Replace, Site, load, relative_gap, tolerance
-from interp.engine.editing import editors
-from interp.engine.running import evaluating
-from interp.engine.samples import sample_input
-from interp.engine.sites import unalias
-from interp.engine.wiring import Listener
+from interp.engine.capture.fixed_input import sample_input
+from interp.engine.edits.applying import edit_hooks
+from interp.engine.hooks.hook import Hook
+from interp.engine.runtime.passes import evaluating
+from interp.engine.sites import STREAM, unalias
 from interp.errors import InterpError
-from interp.interop.company import refuse_unseen_company
-from interp.interop.saes.ports import STREAM
-from interp.interop.transformer_lens.edit_hook import EditHook, put_back
+from interp.interop.active_edits import refuse_edges_with_other_edits
+from interp.interop.transformer_lens.edit_hook import BridgeEditHook, put_back
 from interp.interop.transformer_lens.names import hook_name
 from interp.interop.transformer_lens.passes import Passes
 
-Hook = tuple[str, Callable[..., Tensor | None]]
+NamedHook = tuple[str, Callable[..., Tensor | None]]
 
 _INSTEAD = "`with interp.load(bridge).edit(...)` has no such limit."
 
 
 def to_hooks(
     bridge: Any, *edits: Any, prompts: Any = None, prepend_bos: bool | None = None, processed: bool = False
-) -> list[Hook]:
+) -> list[NamedHook]:
     """`bridge.run_with_hooks(text, fwd_hooks=to_hooks(bridge, interp.Add("resid_post.6", vector)))`.
 
     Takes whatever `model.edit` takes. An edit that tells tokens or prompts apart needs the `prompts` that the bridge
@@ -37,28 +36,28 @@ def to_hooks(
     if not hasattr(bridge, "run_with_hooks") or not hasattr(bridge, "original_model"):
         raise InterpError(f"`to_hooks` takes a TransformerBridge and then edits, not a {type(bridge).__name__}.")
     model = load(bridge)
-    listeners = editors(model, edits)
+    listeners = edit_hooks(model, edits)
     if not listeners:
         raise InterpError("`to_hooks` was given no edit.")
-    refuse_unseen_company(listeners)
-    hooks: list[Hook] = []
+    refuse_edges_with_other_edits(listeners)
+    hooks: list[NamedHook] = []
     passes = None
     if prompts is not None:
         bos = bridge.cfg.default_prepend_bos if prepend_bos is None else prepend_bos
         vocabulary = replace(model.vocabulary, bos=bos and getattr(model.tokenizer, "bos_token_id", None) is not None)
-        window = getattr(model.anatomy.config, "sliding_window", None)
+        window = getattr(model.architecture.config, "sliding_window", None)
         passes = Passes(vocabulary.tokenize(prompts), vocabulary.pad_id, window)
         hooks += [("embed.hook_in", passes.see_tokens), ("blocks.0.attn.hook_pattern", passes.see_pattern)]
     for listener in listeners:
         if model.processed and not processed:
             _refuse_changed_meaning(listener)
-        hooks.append((_hook_point(bridge, model, listener), EditHook(listener, passes)))
+        hooks.append((_hook_point(bridge, model, listener), BridgeEditHook(listener, passes)))
     for listener in {listener.site.path or listener.site.kind: listener for listener in listeners}.values():
         _verify(bridge, model, replace(listener.site, head=None), _hook_point(bridge, model, listener))
     return hooks
 
 
-def _hook_point(bridge: Any, model: Model, listener: Listener) -> str:
+def _hook_point(bridge: Any, model: Model, listener: Hook) -> str:
     """The hook point's own name: in compatibility mode, a hook under an alias runs twice."""
     site: Site = listener.site
     # A module's output is a hook point only where the edit was given that point's name.
@@ -80,7 +79,7 @@ def _verify(bridge: Any, model: Model, site: Site, name: str) -> None:
         return x * torch.linspace(0.25, 0.75, x.shape[-1]).to(x)
 
     ids = torch.tensor([sample_input(model, 4)], device=model.device)
-    with model.wiring.suspended(), evaluating(model.anatomy.module):
+    with model.hook_set.suspended(), evaluating(model.architecture.module):
         theirs = bridge.run_with_hooks(ids, fwd_hooks=[(name, lambda x, hook: put_back(site, x, change(x)))])
         with model.edit(Apply(site, change)):
             ours = bridge(ids)
@@ -88,7 +87,7 @@ def _verify(bridge: Any, model: Model, site: Site, name: str) -> None:
         raise InterpError(f"On this bridge, a hook at {name!r} does not do what an edit of '{site}' does. {_INSTEAD}")
 
 
-def _refuse_changed_meaning(listener: Listener) -> None:
+def _refuse_changed_meaning(listener: Hook) -> None:
     edit, kind = listener.edit, listener.site.kind
     if kind in ("scores", "mlp_pre", "mlp_post"):
         return

@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from interp.engine import Edit, Feed, Tokenized, locate
-from interp.engine.feed import Batch
+from interp.engine.runtime.feed import BatchKey
 from interp.errors import InterpError, warn
 
 
 class Passes:
     def __init__(self, prompts: Sequence[Tokenized], pad_id: int | None, window: int | None) -> None:
         self._prompts, self._pad_id, self.window = prompts, pad_id, window
-        self._batch = Batch()
+        self._batch = BatchKey()
         self.feed: Feed | None = None
 
     def check(self, edit: Edit) -> None:
         """A hook cannot tell when a call is over, so a position that may never be fed is pointed out now."""
         for prompt in self._prompts if edit.at is not None else ():
             assert edit.at is not None
-            last = max(locate(edit.at, len(prompt), prompt.spans, f"the prompt {prompt}", room=None))
+            last = max(locate(edit.at, len(prompt), prompt.spans, f"the prompt {prompt}", max_new_tokens=None))
             if last >= len(prompt) and edit.tokens != "generated":
                 warn(f"{edit!r} names position {last}, past the end of {prompt}: only generation can reach it.")
                 return
@@ -32,7 +32,7 @@ class Passes:
             raise InterpError("These hooks need the batch axis: run without `remove_batch_dim`.")
         real = self._find_prompts(ids)
         if real is not None:
-            self._batch = Batch()
+            self._batch = BatchKey()
         elif self.feed is not None and ids.shape == (len(self._prompts), 1):
             real = torch.nn.functional.pad(self.feed.key_positions >= 0, (0, 1), value=True)
         else:

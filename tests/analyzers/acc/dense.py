@@ -27,7 +27,7 @@ class DenseACC:
 
     def own(self, layer):
         """The layer's own modules."""
-        block = self.model.anatomy.blocks[layer]
+        block = self.model.architecture.blocks[layer]
         return block, getattr(block, "self_attn", None)
 
     def after_attention(self, layer):

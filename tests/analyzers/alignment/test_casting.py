@@ -12,8 +12,8 @@ from sklearn.neighbors import NearestNeighbors
 import interp
 from interp.analyzers.alignment.casting.adapter import relational_loss
 from interp.analyzers.conformance import sample_data, sample_model
-from interp.engine import miniature
-from interp.engine.miniatures import miniature_processor
+from interp.engine import tiny_module
+from interp.engine.loading.random_models import tiny_processor
 from tests.analyzers.alignment.cases import command, halves, pictures, token_rows
 from tests.analyzers.alignment.conforming import other_model
 from tests.models import ROWS, assert_near, random_vector, tiny_model
@@ -174,8 +174,8 @@ def test_the_edit_adapts_a_convolutional_map_and_a_clips_own_frames():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        resnet = interp.load(transformers.ResNetModel(config).eval(), processor=miniature_processor("vit"))
-    whisper = interp.load(miniature("whisper"), processor=miniature_processor("whisper"))
+        resnet = interp.load(transformers.ResNetModel(config).eval(), processor=tiny_processor("vit"))
+    whisper = interp.load(tiny_module("whisper"), processor=tiny_processor("whisper"))
     clips = [interp.Audio(np.sin(np.arange(3000 + 200 * i) / (2 + i / 9)), 16000) for i in range(24)]
     for model, inputs, site in (
         (resnet, pictures(24), None),

@@ -9,8 +9,8 @@ from PIL import Image
 import interp
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import split_items
-from interp.engine import miniature, untrained_copy
-from interp.engine.miniatures import miniature_processor
+from interp.engine import tiny_module, untrained_copy
+from interp.engine.loading.random_models import tiny_processor
 from tests.analyzers.alignment.cases import QUICK, align, command, pictures, plain_means, token_rows, views
 from tests.analyzers.alignment.conforming import other_model
 from tests.models import footprint, tiny_model
@@ -72,7 +72,7 @@ def test_the_untrained_control_is_a_fresh_copy_whether_it_is_run_or_stored(encod
 
 
 def test_a_text_model_and_an_image_model_read_their_own_columns_of_one_file(encoders, tmp_path):
-    vision = interp.load(miniature("dinov2"), processor=miniature_processor("dinov2"))
+    vision = interp.load(tiny_module("dinov2"), processor=tiny_processor("dinov2"))
     rows, images = token_rows(45), pictures(45)
     for index, image in enumerate(images):
         Image.fromarray(image).save(tmp_path / f"{index}.png")

@@ -8,13 +8,13 @@ import soundfile
 import torch
 
 import interp
-from interp.engine.miniatures import miniature_processor
+from interp.engine.loading.random_models import tiny_processor
 from tests.analyzers.dc_sae.cases import fit, tones
 from tests.models import assert_near, tiny_module
 
 
 def whisper():
-    return interp.load(tiny_module("whisper"), processor=miniature_processor("whisper"))
+    return interp.load(tiny_module("whisper"), processor=tiny_processor("whisper"))
 
 
 def musicgen():

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import interp
-from interp.engine.miniatures import miniature_processor
+from interp.engine.loading.random_models import tiny_processor
 from tests.models import assert_near, random_vector, tiny_model, tiny_module
 
 
@@ -123,7 +123,7 @@ def test_what_cannot_be_scored_is_refused(family, prompt, message):
 
 @pytest.mark.parametrize("site", ["resid_post.0", "z.1"])
 def test_a_sound_is_patched_with_the_silence_after_it(site):
-    model = interp.load(tiny_module("whisper"), processor=miniature_processor("whisper"))
+    model = interp.load(tiny_module("whisper"), processor=tiny_processor("whisper"))
     clean, corrupt = (np.sin(np.arange(count) / period) / 2 for count, period in ((4000, 3), (6000, 7)))
     prompt = interp.Prompt(interp.Audio(clean, 16000), corrupt=interp.Audio(corrupt, 16000))
     result = interp.trace(model, prompt, "activation-patching", site=site, metric=lambda output, _: output[:, 0, 0])

@@ -179,13 +179,13 @@ def test_what_cannot_be_shared_falls_back_and_says_why(tiny):
     def steer_last(_, args, output):
         return torch.cat([output[:, :-1], output[:, -1:] + random_vector(32)], dim=1)
 
-    for hooked in (tiny.anatomy.blocks[1], tiny.anatomy.blocks[1].mlp):
+    for hooked in (tiny.architecture.blocks[1], tiny.architecture.blocks[1].mlp):
         with hooked.register_forward_hook(steer_last):
             assert "hooks of your own" in interp.trace(tiny, [PAIRS[0]] * 2, "activation-patching")["why_plain"]
-    attention = tiny.anatomy.part(tiny.anatomy.family.attn, 1)
+    attention = tiny.architecture.part(tiny.architecture.family.attn, 1)
     with attention.register_forward_hook(lambda _, args, output: (output[0] + random_vector(32), *output[1:])):
         assert per_prompt(tiny) == pytest.approx(per_prompt(tiny, plain=True), abs=1e-4)
-    with tiny.anatomy.blocks[1].mlp.register_forward_hook(lambda *_: None):
+    with tiny.architecture.blocks[1].mlp.register_forward_hook(lambda *_: None):
         assert interp.trace(tiny, PAIRS, "activation-patching")["why_plain"] is None
 
 

@@ -43,7 +43,7 @@ def test_effects_match_plain_hooks_with_subjects_of_other_lengths(family, gpt2):
     cases, _ = read_cases(model, [fact(s, LANGUAGES[s]) for s in ("France", "South Korea", "Italy")], False)
     donors = {cases[0]: cases[1:], cases[1]: cases[2:]}
     ours = route_effects(model, donors, [Route(0), Route(2), Route(0, 2), Route(1, 2)], 0, lambda _: None)
-    blocks = model.anatomy.blocks
+    blocks = model.architecture.blocks
 
     def run(text, answer, block=0, change=0):
         """The answer's probability and the last residuals, with `change` added after `block`."""

@@ -17,7 +17,7 @@ from interp.analyzers.acc.given import chosen_edges, circuits_for
 from interp.analyzers.guards import refuse_edits
 from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 from interp.stats import Estimate, class_codes, estimate_mean, estimate_ratio
@@ -102,7 +102,7 @@ class SignalEdits:
         variants = [[(signal, self.scale) for signal in variant] for variant in ([], signals, *draws)]
         firing = signals[0].firing
         pattern = f"pattern.{firing.layer}.{firing.head}"
-        with model.edit(shifts(model, variants, self.scope, prompt.ids)), FastProducts():
+        with model.edit(shifts(model, variants, self.scope, prompt.ids)), OneDNNMatmul():
             at = sorted({firing.dest, len(prompt) - 1})
             acts = model.capture([prompt] * len(variants), [pattern, "logits"], at=at)
         log_probs = acts["logits"][:, -1].cpu().double().log_softmax(-1)

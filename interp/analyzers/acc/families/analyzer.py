@@ -37,7 +37,7 @@ from interp.analyzers.acc.given import circuits_for
 from interp.analyzers.guards import refuse_edits
 from interp.analyzers.head_counts import head_shares
 from interp.analyzers.settings import checked
-from interp.engine import FastProducts, Model, Prompt, Tokenized
+from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import against_shuffles, with_shuffles
@@ -131,7 +131,7 @@ class CircuitFamilies:
             raise InterpError("circuit-families.correct='contrast' needs a contrast for every prompt.")
         traced = list(range(len(prompts)))
         if self.correct != "any" and (self.circuit is None or isinstance(self.circuit, ACC)):  # a pass costs less
-            with FastProducts():
+            with OneDNNMatmul():
                 batches = (prompts[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(prompts), _PREDICTED_AT_ONCE))
                 predictions = [vars(one) for batch in batches for one in model.predict(batch)]
             traced = [index for index in traced if self._is_correct(predictions[index])]

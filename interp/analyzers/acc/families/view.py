@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from interp.analyzers.acc.circuit import SIDE_NAMES
-from interp.analyzers.acc.drawing import explorer, head_label
 from interp.analyzers.acc.families.grains import GRAINS, Floats, Grain, jaccard_distances
-from interp.analyzers.acc.traced import TracedCircuit
+from interp.analyzers.acc.traced import TracedCircuit, explorer, head_label
 from interp.analyzers.acc.view import traced
 from interp.analyzers.result import Result
 from interp.errors import InterpError

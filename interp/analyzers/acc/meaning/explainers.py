@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from interp.analyzers.acc.meaning.pairs import Example
-from interp.engine import FastProducts, Model, load
+from interp.engine import Model, OneDNNMatmul, load
 from interp.errors import InterpError
 from interp.report import join_tokens
 
@@ -66,13 +66,13 @@ class _Chat:
         self._model = model
 
     def describe(self, examples: Sequence[Example]) -> str | None:
-        with FastProducts():
+        with OneDNNMatmul():
             return _description(self._model.generate(_turn(_request(examples)), max_new_tokens=_LONGEST).text[0])
 
     def judge(self, description: str, examples: Sequence[Example]) -> list[bool | None]:
         """A small model says yes, or no, to nearly everything. So the half with the best odds of yes are taken."""
         yes, no = (self._model.vocabulary.encode_apart(word)[0] for word in ("Yes", "No"))
-        with FastProducts():
+        with OneDNNMatmul():
             logits = self._model.capture([_turn(_question(description, e)) for e in examples], "logits", at=-1)[
                 "logits"
             ]

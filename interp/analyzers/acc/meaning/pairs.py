@@ -12,7 +12,7 @@ from interp.analyzers.acc.carried import Signal
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.windows import Window
-from interp.engine import FastProducts, Model, Prompt
+from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import split_groups
@@ -98,7 +98,7 @@ def _search(
 
     def search(start: int) -> None:
         batch = [Prompt(window.ids) for window in windows[start : start + step]]
-        with FastProducts():
+        with OneDNNMatmul():
             acts = model.capture(batch, sorted({site for pair in sites for site in pair}), to="cpu")
         assert acts.mask is not None
         width = acts.mask.shape[1]

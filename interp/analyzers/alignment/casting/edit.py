@@ -44,7 +44,7 @@ class Adapt(Edit):
 
     def _of_means(self, h: Tensor, adapter: Adapter, u: Tensor | None, feed: Feed, chosen: Tensor) -> Tensor:
         counted = chosen & ~feed.generated
-        if not torch.equal(counted.sum(1), feed.prompt_lengths) or (feed.room and feed.generated.any()):
+        if not torch.equal(counted.sum(1), feed.prompt_lengths) or (feed.max_new_tokens and feed.generated.any()):
             raise InterpError(
                 "This cast reads the mean of a whole input, and this pass holds only some of its tokens, as when "
                 "generating. Cast with pool='last' for that."

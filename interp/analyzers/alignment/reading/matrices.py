@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.alignment.reading.items import COLUMNS, Items, checked_columns
-from interp.engine import widened
+from interp.engine import upcast
 from interp.errors import InterpError, first_line
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -84,7 +84,7 @@ def as_numbers(given: Any, name: str) -> Tensor:
         raise InterpError(f"{name[:1].upper()}{name[1:]} must be an array of numbers.") from None
     if given.is_complex():
         raise InterpError(f"{name[:1].upper()}{name[1:]} must be real numbers.")
-    return widened(given.detach().cpu())
+    return upcast(given.detach().cpu())
 
 
 def _is_array(value: Any) -> bool:

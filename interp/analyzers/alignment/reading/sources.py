@@ -19,7 +19,7 @@ from interp.analyzers.artifact import Artifact
 from interp.analyzers.data import Data, needed
 from interp.analyzers.resuming import depends_on, resumable
 from interp.analyzers.several import Names, listed
-from interp.engine import FastProducts, Model, Pool, Site, load, widened
+from interp.engine import Model, OneDNNMatmul, Pool, Site, load, upcast
 from interp.errors import InterpError, suggest
 from interp.inputs import USUAL_NAMES, Row
 from interp.progress import progress_bar
@@ -132,7 +132,7 @@ def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features
 
     def run(reader: Model, sites: list[str]) -> dict[str, Tensor]:
         def pooled(start: int) -> dict[str, Tensor]:
-            with FastProducts():
+            with OneDNNMatmul():
                 acts = reader.capture(given[start : start + _ITEMS_IN_A_STEP], sites, pool=pool, to="cpu")
             return {name: acts[name].flatten(1) for name in sites}
 
@@ -211,7 +211,7 @@ def _stored(store: Store, name: str) -> list[str]:
 
 
 def _pooled(positions: Tensor, pool: str | None) -> Tensor:
-    exact = widened(positions)
+    exact = upcast(positions)
     return exact[0].clone() if pool == "first" else exact[-1].clone() if pool == "last" else exact.mean(0)
 
 

@@ -18,7 +18,7 @@ from interp.analyzers.dc_sae.steering.judge import Judge, Passage
 from interp.analyzers.dc_sae.steering.view import ARMS, steering_verdict
 from interp.analyzers.resuming import resumable_call
 from interp.analyzers.settings import checked
-from interp.engine import Add, FastProducts, Model
+from interp.engine import Add, Model, OneDNNMatmul
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
@@ -119,7 +119,7 @@ class DCSAESteering:
 
         def generated(vector: torch.Tensor | None) -> tuple[list[str], list[list[int]]]:
             shaped = [] if vector is None else [vector.unflatten(-1, sae.data["shape"])]
-            with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), FastProducts():
+            with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), OneDNNMatmul():
                 out = model.generate(prompts, **sampling)
             return out.text, out.token_ids
 

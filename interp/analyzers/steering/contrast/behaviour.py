@@ -12,7 +12,7 @@ from interp.analyzers.steering.contrast.pairs import Pair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import Scorer
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Answers, Model, widened
+from interp.engine import Answers, Model, upcast
 from interp.errors import InterpError
 from interp.stats import Estimate, class_codes, estimate_mean
 
@@ -85,5 +85,5 @@ def _own_metric(model: Model, pairs: Sequence[Pair], metric: Callable[..., Tenso
 
 def _most_affected(model: Model, pair: Pair) -> Answers:
     """For a pair without answers: the tokens whose probability the positive prompt raises and lowers most."""
-    positive, negative = widened(model.capture([pair.positive, pair.negative], "logits", at=-1)["logits"]).softmax(-1)
+    positive, negative = upcast(model.capture([pair.positive, pair.negative], "logits", at=-1)["logits"]).softmax(-1)
     return Answers([[int((positive - negative).argmax())]], [[int((positive - negative).argmin())]])

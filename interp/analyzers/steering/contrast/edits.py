@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
-from interp.engine import Feed, widened
+from interp.engine import Feed, upcast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -23,7 +23,7 @@ class Shift(Steer):
         return len(self.vector)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         # Position 0 is an outlier that attention rests on, and is left alone even if it ends the prompt.
         onward = feed.positions >= (feed.prompt_lengths[:, None] - 1).clamp(min=1)
         return (h + strength * onward.to(h)[..., None] * self._step(h)).to(hidden.dtype)

@@ -9,7 +9,7 @@ import torch
 from interp.analyzers.steering.dial.edits import DialSteer
 from interp.analyzers.steering.dial.fitted import FittedDIAL
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
-from interp.engine import Feed, Model, widened
+from interp.engine import Feed, Model, upcast
 from interp.errors import InterpError
 
 
@@ -25,11 +25,11 @@ class SummedSteer(Steer):
         return self.parts[0].width
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         total = torch.stack([part.apply(h, feed) - h for part in self.parts]).sum(0)
         out = (h + (strength * total).clamp(-self.bound, self.bound)).to(hidden.dtype)
         # Rounding the sum can carry it past the bound, and one step back undoes that.
-        overshot = (widened(out) - h).abs() >= self.bound
+        overshot = (upcast(out) - h).abs() >= self.bound
         return torch.where(overshot, torch.nextafter(out.detach(), hidden.detach()), out)
 
 

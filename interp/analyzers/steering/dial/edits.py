@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
-from interp.engine import Feed, widened
+from interp.engine import Feed, upcast
 
 _EPSILON = 1e-6
 
@@ -54,6 +54,6 @@ class FilmSteer(Steer):
         return len(self.gain)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         normalised = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + _EPSILON)
         return (h + strength * (self.gain.to(h) * normalised + self.shift.to(h))).to(hidden.dtype)

@@ -13,7 +13,7 @@ from interp.analyzers.resuming import resumable_loop
 from interp.analyzers.steering.dial.pairs import Pair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
-from interp.engine import FastProducts, Model, widened
+from interp.engine import Model, OneDNNMatmul, upcast
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -65,7 +65,7 @@ def train(
         optimiser.step()
         bar.update(step + 1 - bar.n)
 
-    with progress_bar(len(lessons), f"train {start.formula}", "step") as bar, torch.enable_grad(), FastProducts():
+    with progress_bar(len(lessons), f"train {start.formula}", "step") as bar, torch.enable_grad(), OneDNNMatmul():
         resumable_loop(learn, range(len(lessons)), [*weights.values(), optimiser])
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
 
@@ -80,11 +80,11 @@ def objective(model: Model, adapter: Steer, lesson: Lesson, temperature: float, 
     controls = tuple(sign * lesson.control * temperature for sign in (1, -1) for _ in passages)
     with model.edit(adapter.at_strength(controls)):
         logits = model.capture(2 * prompts, "logits", at=["predicting"], grad=True)["logits"]
-    unsteered = widened(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
+    unsteered = upcast(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
 
     terms = []
     for sign, rows in zip((1, -1), logits.unflatten(0, (2, -1)), strict=True):
-        *sides, neutral = (widened(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
+        *sides, neutral = (upcast(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
         losses = torch.stack([_loss(side, one) for side, one in zip(sides, passages, strict=False)]).view(-1, 2).mean(0)
         weight = (1 + math.tanh(sign * lesson.control)) / 2
         kl = (unsteered.exp() * (unsteered - neutral.log_softmax(-1))).sum(-1).mean()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Edit, Feed, Site, widened
+from interp.engine import Edit, Feed, Site, upcast
 
 
 class Meter:
@@ -24,10 +24,10 @@ class Meter:
         self._unsteered = torch.empty(0)
 
     def _before(self, value: Tensor, feed: Feed) -> None:
-        self._unsteered = widened(value)
+        self._unsteered = upcast(value)
 
     def _after(self, value: Tensor, feed: Feed) -> None:
-        change = widened(value) - self._unsteered
+        change = upcast(value) - self._unsteered
         shares = change.norm(dim=-1) / self._unsteered.norm(dim=-1).clamp(min=1e-20)
         rows = feed.rows[:, None].expand_as(feed.positions)
         figures = (tensor.cpu()[feed.real].tolist() for tensor in (rows, feed.positions, shares, change.abs().amax(-1)))

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
-from interp.engine import Feed, widened
+from interp.engine import Feed, upcast
 from interp.errors import InterpError
 
 
@@ -29,7 +29,7 @@ class GatedSteer(Steer):
         return len(self.probes)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         readings = h @ self.probes.to(h)
         above = (readings.abs() > self.thresholds.to(h)) & (feed.positions > 0).to(h.device)[..., None]
         return (h + strength * (readings * self._gate(above, feed)) @ self.steers.to(h).T).to(hidden.dtype)

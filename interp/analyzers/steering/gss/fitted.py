@@ -13,7 +13,7 @@ from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.view import GateResult, gss_report
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Feed, Model, Prompt, Tokenized, widened
+from interp.engine import Feed, Model, Prompt, Tokenized, upcast
 from interp.report import Block
 
 
@@ -63,7 +63,7 @@ def gate_steps(model: Model, steer: Steer, prompts: Sequence[Tokenized]) -> list
     """How far the steer would move each token, as a share of its activation's length."""
     acts = model.capture(list(prompts), steer.site)
     assert acts.mask is not None
-    hidden = widened(acts[steer.site])
+    hidden = upcast(acts[steer.site])
     moved = steer.apply(hidden, Feed.from_mask(acts.mask.cpu(), hidden.shape[1])) - hidden
     shares = moved.norm(dim=-1) / hidden.norm(dim=-1).clamp(min=1e-20)
     return [own[: len(prompt)].tolist() for own, prompt in zip(shares, prompts, strict=True)]

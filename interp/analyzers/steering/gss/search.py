@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.analyzers.steering.evaluation import Evaluation, Outcome
 from interp.analyzers.steering.gss.edit import GatedSteer
-from interp.engine import widened
+from interp.engine import upcast
 from interp.progress import progress_bar
 
 # The useful strength depends on the site and the background, but the step that it makes, as a share of the
@@ -61,11 +61,11 @@ def best(trials: Sequence[Trial], budget: float) -> Trial:
 
 def step_lengths(steer: GatedSteer, hidden: Float[Tensor, "token d"]) -> Float[Tensor, "token"]:
     """How far the steer moves each of these tokens, taken as one sequence."""
-    return (steer.apply(widened(hidden)[None])[0] - hidden).norm(dim=-1)
+    return (steer.apply(upcast(hidden)[None])[0] - hidden).norm(dim=-1)
 
 
 def _ladder(candidate: GatedSteer, hidden: Float[Tensor, "token d"]) -> list[float]:
     steps = step_lengths(candidate.at_strength(1.0), hidden)
     # If the gate never fires, all strengths are alike.
-    unit = float(widened(hidden).norm(dim=-1).median() / steps[steps > 0].mean()) if steps.any() else 1.0
+    unit = float(upcast(hidden).norm(dim=-1).median() / steps[steps > 0].mean()) if steps.any() else 1.0
     return [float(f"{share * unit:.3g}") for share in _STEPS]

@@ -12,7 +12,7 @@ from interp.analyzers.steering.gss.closed_form import Columns
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.statistics import Moments
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
-from interp.engine import Feed, widened
+from interp.engine import Feed, upcast
 
 
 @dataclass(frozen=True)
@@ -71,5 +71,5 @@ class _Constant(Steer):
         return len(self.vector)
 
     def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
-        h = widened(hidden)
+        h = upcast(hidden)
         return (h + strength * (feed.positions > 0).to(h)[..., None] * self.vector.to(h)).to(hidden.dtype)

@@ -1,0 +1,1 @@
+"""Changes activations: `Model.edit`."""

@@ -1,0 +1,1 @@
+"""Follows a model token by token: `Model.generate` and `Model.watch`."""

@@ -1,0 +1,199 @@
+"""`Model.generate`: batched decoding with a cache, with edits and captures at every token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine.architecture.site_names import moved_on
+from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions
+from interp.engine.generation.monitors import Monitoring
+from interp.engine.generation.sampling import Sampler, uniform_draws
+from interp.engine.hooks.hook import Hook
+from interp.engine.prompts.tokenization import Tokenized
+from interp.engine.runner import Runner
+from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.feed import PADDING, BatchKey, Feed, padded
+from interp.engine.runtime.passes import evaluating, plan_batches
+from interp.engine.sites import MAPS, Site
+from interp.errors import InterpError
+from interp.progress import progress_bar
+
+_WORTH_DROPPING = 1 / 8
+"""The share of a batch that must have ended before the cache is copied without those rows."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What was generated for each prompt: new tokens only."""
+
+    text: list[str]
+    token_ids: list[list[int]]
+    """The stop token that ended a row is its last id, and is left out of its text."""
+    activations: Activations
+    """One row for each new token, from the pass that feeds it. The last token gets a pass of its own."""
+    stopped: list[bool]
+    """Whether each row ended by a stop token, rather than by `max_new_tokens`."""
+    prompt_ids: list[list[int]]
+    seed: int | None
+    """The seed that reproduces this sample; None for greedy decoding."""
+    halted: list[bool]
+    """Whether a monitor ended each row. The token at which it did is the row's last."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The settings of one `generate` call."""
+
+    model: Runner
+    prompts: Sequence[Tokenized]
+    steps: int
+    sampler: Sampler
+    stop_ids: list[int]
+    use_cache: bool
+    monitors: Sequence[Monitoring] = ()
+
+    def run(self, sites: Mapping[Site, str], seed: int | None, options: CaptureOptions) -> Generation:
+        model, prompts = self.model, self.prompts
+        self._check()
+        if seed is None:  # drawn from torch, so that torch.manual_seed governs it
+            seed = int(torch.randint(2**31, ())) if self.sampler.temperature else 0
+        draws = uniform_draws(prompts, self.steps, seed)
+        lengths = [len(prompt) for prompt in prompts]
+        targets = WantedPositions(torch.tensor(lengths)[:, None] + torch.arange(self.steps))
+        recorders = [Recorder(site, targets, max(lengths) + self.steps, options) for site in sites]
+        # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
+        pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
+        pad = pad and not model.architecture.rescales_positions(max(lengths) + self.steps)
+        hooks = [*recorders, *(one for monitor in self.monitors for one in monitor.hooks)]
+        new_ids: list[list[int]] = [[] for _ in prompts]
+        halted = torch.zeros(len(prompts), dtype=torch.bool)
+        with (
+            evaluating(model.architecture.module),
+            model.hook_set.attached(model.architecture, hooks),
+            progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
+        ):
+            for rows in plan_batches(lengths, model.device, options.batch_size, pad, self.steps):
+                for row, ids in zip(rows, self._decode(rows, draws, targets, hooks, halted, bar), strict=True):
+                    new_ids[row] = ids
+
+        stopped = [bool(ids) and ids[-1] in self.stop_ids for ids in new_ids]
+        text = [
+            model.vocabulary.decode(ids[:-1] if ended else ids, after=prompt.ids)
+            for prompt, ids, ended in zip(prompts, new_ids, stopped, strict=True)
+        ]
+        activations = self._activations(recorders, sites, new_ids, options.to)
+        prompt_ids = [prompt.ids for prompt in prompts]
+        sampled_with = seed if self.sampler.temperature else None
+        return Generation(text, new_ids, activations, stopped, prompt_ids, sampled_with, halted.tolist())
+
+    def _decode(
+        self,
+        rows: list[int],
+        draws: Float[Tensor, "prompt step"],
+        targets: WantedPositions,
+        hooks: list[Hook],
+        halted: Tensor,
+        bar: Any,
+    ) -> list[list[int]]:
+        ids = padded([self.prompts[row].ids for row in rows], left=True)
+        lengths = (ids != PADDING).sum(1)
+        new_ids: dict[int, list[int]] = {row: [] for row in rows}
+        stop_ids = torch.tensor(self.stop_ids, dtype=torch.long)
+        ended = torch.zeros(len(rows), dtype=torch.bool)
+        cache, batch = None, BatchKey()
+        for step in range(self.steps + 1):
+            last = step == self.steps or bool(ended.all())
+            if last and not hooks:
+                break
+            cache = None if self._is_outdated(cache, ids) else cache
+            columns = ids.shape[1] if cache is None else 1
+            feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, self.steps, batch)
+            inputs = self._inputs(ids, feed, cache)
+            for monitor in self.monitors:
+                monitor.begin(ids[:, -columns:])
+            output = self.model.hook_set.run(feed, (), inputs, until=hooks if last else ())
+            targets.positions[rows, :step] = PADDING  # a token that is fed again keeps its first activations
+            for stopping in (monitor.stopping for monitor in self.monitors if monitor.stopping is not None):
+                halted[rows] |= stopping & ~ended
+                ended |= stopping
+            if last or (self.monitors and ended.all()):
+                break
+            cache = getattr(output, "past_key_values", None) if self.use_cache else None
+            chosen = self.sampler.choose(output.logits[:, -1], draws[rows, step]).masked_fill(ended, PADDING)
+            ids = torch.cat([ids, chosen[:, None]], dim=1)
+            ended |= torch.isin(chosen, stop_ids)
+            for row, token in zip(rows, chosen.tolist(), strict=True):
+                if token != PADDING:
+                    new_ids[row].append(token)
+            bar.update(len(new_ids))
+            idle = chosen == PADDING if hooks else ended  # a listener is shown the stop token too
+            if idle.sum() >= _WORTH_DROPPING * len(rows) and not ended.all() and self._may_drop_rows(cache):
+                kept = (~idle).nonzero()[:, 0]
+                if cache is not None:
+                    cache.batch_select_indices(kept)
+                rows = [rows[index] for index in kept]
+                ids, lengths, ended = ids[kept], lengths[kept], ended[kept]
+        bar.update(len(new_ids) * (self.steps - step))
+        return list(new_ids.values())
+
+    def _is_outdated(self, cache: Any, ids: Tensor) -> bool:
+        """Whether transformers would drop the cache here, as it does for Phi-3 where all positions rotate anew."""
+        module: Any = self.model.architecture.module
+        if cache is None or not self.model.architecture.rescales_positions(ids.shape[1]):
+            return False
+        inputs = module.prepare_inputs_for_generation(ids, past_key_values=cache, next_sequence_length=1)
+        return inputs.get("past_key_values") is not cache
+
+    def _may_drop_rows(self, cache: Any) -> bool:
+        """Not if anything relies on a row keeping its place, nor from a cache that may hold more than keys."""
+        follows_rows = self.monitors or any(edit.keeps_state or not edit.allows_padding for edit in self.model.edits)
+        plain_cache = self.model.architecture.known_family is not None and hasattr(cache, "batch_select_indices")
+        return not follows_rows and (cache is None or plain_cache)
+
+    def _inputs(self, ids: Tensor, feed: Feed, cache: Any) -> dict[str, Any]:
+        device = self.model.device
+        return {
+            "input_ids": ids[:, -feed.positions.shape[1] :].clamp(min=0).to(device),
+            "attention_mask": (ids != PADDING).long().to(device),
+            **self.model.accepted(
+                position_ids=feed.positions.clamp(min=0).to(device),
+                past_key_values=cache,
+                use_cache=self.use_cache,
+                logits_to_keep=1,
+            ),
+        }
+
+    def _activations(
+        self, recorders: list[Recorder], sites: Mapping[Site, str], new_ids: list[list[int]], device: torch.device
+    ) -> Activations:
+        mask = padded(new_ids) != PADDING
+        keys = max(len(prompt) + len(ids) for prompt, ids in zip(self.prompts, new_ids, strict=True))
+        tensors = {}
+        for recorder in recorders:
+            tensor, width = recorder.result(), mask.shape[1]
+            tensors[recorder.site] = tensor[..., :width, :keys] if recorder.site.kind in MAPS else tensor[:, :width]
+        model = self.model
+        return Activations(
+            tensors,
+            sites,
+            mask=mask.to(device),
+            token_ids=new_ids,
+            edits=model.edits,
+            vocabulary=model.vocabulary,
+            layers=model.n_layers,
+            moved=moved_on(model.architecture),
+        )
+
+    def _check(self) -> None:
+        module: Any = self.model.architecture.module
+        if not self.model.architecture.causal or not module.can_generate():
+            raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
+        if not isinstance(self.steps, Integral) or self.steps < 1:
+            raise InterpError(f"`max_new_tokens` is a positive whole number, not {self.steps!r}.")
+        for prompt in self.prompts:
+            self.model.vocabulary.check_length(prompt, self.steps)

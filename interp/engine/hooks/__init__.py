@@ -1,0 +1,1 @@
+"""Attaches hooks to a model's sites, and tells each one which tokens a pass holds."""

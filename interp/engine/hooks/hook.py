@@ -1,0 +1,49 @@
+"""The base class of edits, captures and watches as they are attached to a site."""
+
+from typing import Any
+
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.engine.hooks.calls import Pass
+from interp.engine.runtime.feed import Feed
+from interp.engine.sites import Site
+from interp.errors import InterpError
+
+
+class Hook:
+    """An interest in one site."""
+
+    edit: Any = None
+    """The `Edit` that this listener applies, if it is not a reader."""
+    writes = False
+    """Whether it may return another tensor than the one it was shown."""
+    attends = False
+    """Whether its edit is an `Attend`, which stands in for the attention kernel."""
+    keeps_state = False
+    """Whether it relies on row i of one pass continuing row i of the last, which beam search breaks."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
+        """See `[batch, column, ...]`; without a feed, a tensor whose axes are not known to be tokens."""
+        return value
+
+    def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:
+        """See a tensor whose axes are not tokens. `rows` tells only which prompts its first axis may stand for."""
+        return self.visit(value, None)
+
+    def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
+        """The only columns that it needs to see, for sites where the others cost something; None for all."""
+        return None
+
+    def start(self, current: Pass) -> None:
+        """A pass of the user's own begins."""
+
+    def require_positions(self, current: Pass) -> None:
+        if reason := current.call.positions_unknown:
+            raise InterpError(
+                f"{'A watch' if self.edit is None else repr(self.edit)} needs each token's position, which this call "
+                f"does not show: {reason}. Feed one sequence to a row, from its start, inside the block."
+            )

@@ -1,0 +1,1 @@
+"""Prompts, and how text, chats, answers, images and sounds become a model's inputs."""

@@ -1,0 +1,209 @@
+"""Reruns several variants as one row of only those tokens that can change, from the first layer that can.
+
+The model's own norms, attention modules and MLPs do the work; only the additions between them are ours, and
+the self-check `residual` has verified those. No product is spent on padding or on a token before the patch.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.engine.architecture.architecture import Architecture
+from interp.engine.hooks.attention_override import AttentionOverride, override_attention
+from interp.engine.hooks.hook_points import hook_site
+from interp.engine.replay.variants import Patch, Variant, stage
+from interp.engine.runtime.activations import Activations
+from interp.engine.sites import Site
+from interp.engine.weights.norms import residual_like
+from interp.engine.weights.rotary import position_arguments
+
+CACHED = ("resid_pre", "rot_k", "v", "z", "attn_out", "mlp_out")
+"""The kinds of site that the unpatched run must supply."""
+
+
+class LiveTokens:
+    """The live tokens of some variants, in order of variant, prompt and position."""
+
+    def __init__(self, live: Bool[Tensor, "variant prompt position"]) -> None:
+        self.live = live
+        self.variant, self.prompt, self.position = live.nonzero(as_tuple=True)
+        ends = live.flatten(1).sum(1).cumsum(0).tolist()
+        self.of_variant = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+    @cached_property
+    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For attention, each (variant, prompt) is a row again: the rows' prompts, and each token's row and slot."""
+        count = self.live.shape[1]
+        names, row = (self.variant * count + self.prompt).unique_consecutive(return_inverse=True)
+        return names % count, row, (self.live.cumsum(2) - 1)[self.live]
+
+
+class PackedPass:
+    """One pass over variants that freeze the same components."""
+
+    def __init__(
+        self, architecture: Architecture, base: Activations, variants: Sequence[Variant], live: Tensor
+    ) -> None:
+        self._architecture, self._family, self._base = architecture, architecture.family, base
+        self._frozen = next(variant.frozen for variant in variants if variant.patches)
+        self.tokens = LiveTokens(live)
+        self._patches: defaultdict[tuple[str, int | None], list[tuple[int, Patch]]] = defaultdict(list)
+        for index, variant in enumerate(variants):
+            for patch in variant.patches:
+                self._patches[patch.site.kind, patch.site.layer].append((index, patch))
+        self._first_layer = min(layer or 0 for _, layer in self._patches)
+        self._changed = self._entering_changed = False
+        self._wanted: set[tuple[str, int | None]] = set()
+        self._seen: dict[tuple[str, int | None], Tensor] = {}
+
+    def final(self, readouts: Bool[Tensor, "prompt position"]) -> Float[Tensor, "token d_model"]:
+        """The last residual of the live tokens among `readouts`, which `self.tokens` then describes."""
+        last = len(self._architecture.blocks) - 1
+        stream = self._through(range(self._first_layer, last))
+        entering, stream = self._attention_half(stream, last)
+        kept = readouts[self.tokens.prompt, self.tokens.position]  # nothing after this mixes positions
+        self.tokens = LiveTokens(self.tokens.live & readouts)
+        return self._mlp_half(entering[kept], stream[kept], last)
+
+    def read(self, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        """`[token, ...]` at those of the sites that the pass comes through. It ends at the last of them."""
+        self._wanted = {(site.kind, site.layer) for site in sites}
+        last, step = max(map(stage, sites))
+        if last >= self._first_layer:
+            entering, stream = self._attention_half(self._through(range(self._first_layer, last)), last)
+            if step >= stage(Site("mlp_in", last))[1]:
+                self._mlp_half(entering, stream, last)
+        seen = {site: self._seen[key] for site in sites if (key := (site.kind, site.layer)) in self._seen}
+        return {site: value if site.head is None else value[:, site.head] for site, value in seen.items()}
+
+    def _through(self, layers: range) -> Tensor:
+        stream = self._cached("resid_pre", self._first_layer)
+        for layer in layers:
+            stream = self._mlp_half(*self._attention_half(stream, layer), layer)
+        return stream
+
+    def _attention_half(self, stream: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """What the MLP reads, and the stream with attention added."""
+        stream = self._visit("resid_pre", layer, stream)
+        self._entering_changed = self._changed
+        if (self._changed and "attention" not in self._frozen) or self._patched(layer, "q", "k", "v"):
+            added = self._attend(stream, layer)
+        else:
+            self._project(stream, layer)
+            if self._patched(layer, "z"):
+                z = self._visit("z", layer, self._cached("z", layer))
+                added = self._call(layer, z.flatten(1), self._family.attn_proj, self._family.attn_post_norm)
+            else:
+                added = self._cached("attn_out", layer)
+        middle = self._visit("resid_mid", layer, stream + self._visit("attn_out", layer, added))
+        return stream if self._architecture.parallel else middle, middle
+
+    def _mlp_half(self, entering: Tensor, stream: Tensor, layer: int) -> Tensor:
+        changed = self._entering_changed if self._architecture.parallel else self._changed
+        entering = self._visit("mlp_in", layer, entering)
+        if (changed and "mlp" not in self._frozen) or self._patched(layer, "mlp_in", "mlp_pre", "mlp_post"):
+            family = self._family
+            with self._hooked(layer, "mlp_pre", "mlp_post"):
+                added = self._call(layer, entering, family.mlp_norm, *family.mlp_chain, family.mlp_post_norm)
+        else:
+            added = self._cached("mlp_out", layer)
+        return self._visit("resid_post", layer, stream + self._visit("mlp_out", layer, added))
+
+    def _project(self, stream: Tensor, layer: int) -> None:
+        """Queries, keys and values that are to be read although attention itself is skipped."""
+        if paths := {self._family.qkv[i] for i, kind in enumerate("qkv") if (kind, layer) in self._wanted}:
+            normalised = self._call(layer, stream, self._family.attn_norm)
+            with self._hooked(layer, "q", "k", "v"):
+                for path in paths:
+                    self._call(layer, normalised, path)
+
+    def _call(self, layer: int, tokens: Tensor, *paths: str | None) -> Tensor:
+        """Put the tokens, as one row, through each of these parts that the family has."""
+        row = tokens[None]
+        for path in filter(None, paths):
+            row = self._architecture.part(path, layer)(row)
+            row = row[0] if isinstance(row, tuple) else row  # experts come with their routing
+        return row[0].to(tokens.device)
+
+    def _attend(self, stream: Tensor, layer: int) -> Tensor:
+        architecture, family = self._architecture, self._family
+        like = residual_like(architecture, layer).to(stream.dtype)
+        positions = position_arguments(architecture, layer, like, self.tokens.position[None])
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
+            return self._attend_over_cache(override, layer, query, key, value, options), None
+
+        override = override_attention(architecture, layer, attend)
+        try:
+            with self._hooked(layer, "q", "k", "v", "z"):
+                normalised = self._call(layer, stream, family.attn_norm)[None].to(like.device)
+                output = architecture.part(family.attn, layer)(
+                    hidden_states=normalised, attention_mask=None, **positions
+                )
+                return self._call(layer, output[0][0], family.attn_post_norm).to(stream.device)
+        finally:
+            override.remove()
+
+    def _attend_over_cache(
+        self,
+        override: AttentionOverride,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: dict[str, Any],
+    ) -> Float[Tensor, "1 token head d_head"]:
+        """Each row's live keys and values go in among the unpatched ones of its earlier positions."""
+        prompt, row, slot = self.tokens.rows
+        position = self.tokens.position
+        width = int(position.max()) + 1
+        keys, values = (self._base[f"{kind}.{layer}"][prompt, :width].to(key.device) for kind in ("rot_k", "v"))
+        keys[row, position], values[row, position] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        queries = query.new_zeros(len(prompt), int(slot.max()) + 1, query.shape[1], query.shape[3])
+        queries[row, slot] = query[0].transpose(0, 1)
+        query_positions = torch.zeros(queries.shape[:2], dtype=torch.long).index_put((row, slot), position)
+        behind = query_positions[:, None, :, None] - torch.arange(width)
+        mask = ((behind >= 0) & (behind < (options.get("sliding_window") or width))).to(query.device)
+        beyond_sdpa = any(options.get(name) is not None for name in ("softcap", "s_aux"))
+        kernel = "eager" if override.implementation == "eager" or beyond_sdpa else "sdpa"
+        if kernel == "eager":
+            mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+        z, _ = override.kernel(kernel, *(x.transpose(1, 2) for x in (queries, keys, values)), mask, **options)
+        return z[row, slot][None]
+
+    def _cached(self, kind: str, layer: int) -> Tensor:
+        return self._base[f"{kind}.{layer}"][self.tokens.prompt, self.tokens.position]
+
+    def _patched(self, layer: int, *kinds: str) -> bool:
+        return any((kind, layer) in self._patches for kind in kinds)
+
+    def _visit(self, kind: str, layer: int, value: Tensor) -> Tensor:
+        """Apply each variant's patches of this site to its own tokens, and keep the result if it is wanted."""
+        if patches := self._patches.get((kind, layer)):
+            value, self._changed = value.clone(), True
+            for variant, patch in patches:
+                own = self.tokens.of_variant[variant]
+                prompt, position = self.tokens.prompt[own], self.tokens.position[own]
+                chosen = patch.where[prompt, position]
+                target = value[own] if patch.site.head is None else value[own, patch.site.head]
+                target[chosen] = patch.values[prompt[chosen], position[chosen]].to(value)
+        if (kind, layer) in self._wanted:
+            self._seen[kind, layer] = value.to(self._architecture.device)
+        return value
+
+    @contextmanager
+    def _hooked(self, layer: int, *kinds: str) -> Iterator[None]:
+        def visit(kind: str, row: Tensor) -> Tensor:
+            return self._visit(kind, layer, row[0])[None]
+
+        with ExitStack() as hooks:
+            for kind in kinds:
+                if (kind, layer) in self._patches or (kind, layer) in self._wanted:
+                    hooks.enter_context(hook_site(self._architecture, Site(kind, layer), partial(visit, kind)))
+            yield

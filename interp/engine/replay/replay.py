@@ -1,0 +1,254 @@
+"""Reruns the same prompts under many patches, exactly, sharing whatever a patch cannot change."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.engine.architecture.families import BUILT_IN
+from interp.engine.architecture.site_names import resolve_sites
+from interp.engine.checks import relative_gap, tolerance
+from interp.engine.edits.edit import Edit
+from interp.engine.hooks.user_hooks import user_hooks
+from interp.engine.model import Model
+from interp.engine.prompts.tokenization import Tokenized
+from interp.engine.replay.packed_pass import CACHED, PackedPass
+from interp.engine.replay.variants import STEPS, Patch, Variant, stage
+from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.feed import Feed
+from interp.engine.runtime.matmul import OneDNNMatmul
+from interp.engine.runtime.passes import evaluating, token_budget
+from interp.engine.sites import MAPS, Site
+from interp.errors import InterpError
+
+_HOOKED = "hooks of your own act on the model"
+_READABLE = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
+
+
+class Replay:
+    """`for output in Replay(model, prompts, sites).outputs(variants)`: one rerun of the prompts for each variant.
+
+    `sites` are those that will be patched or read. Where work cannot be shared, each variant is one ordinary
+    pass with edits, which is also the tests' oracle: `why_plain` gives the reason, and `plain=True` asks for it.
+    `memory` is the budget in bytes for the variants that run together.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        prompts: Sequence[Tokenized],
+        sites: Iterable[Site],
+        *,
+        plain: bool = False,
+        memory_gb: float = 0.5,
+    ) -> None:
+        self._model, self._prompts, self._memory = model, list(prompts), memory_gb * 1e9
+        self._sites = {Site(site.kind, site.layer, path=site.path) for site in sites}
+        for site in (site for site in self._sites if site.kind in MAPS):
+            raise InterpError(f"'{site}' has a key axis, and cannot be swept. Patch 'q' and 'k', or use `model.edit`.")
+        lengths = torch.tensor([len(prompt) for prompt in prompts])[:, None]
+        columns = torch.arange(int(lengths.max()))
+        self._real = columns < lengths
+        self._readouts = self._real & (columns >= lengths - 1 - torch.tensor([[p.forced] for p in prompts]))
+        self.why_plain = "it was asked for" if plain else self._obstacle()
+        """None when work is shared."""
+
+    @staticmethod
+    def bytes_per_token(model: Model) -> int:
+        """About what a replay keeps for each token of its prompts, for choosing how many to give it."""
+        width = getattr(model.architecture.config, "hidden_size", 1024)
+        return max(model.n_layers, 1) * (len(CACHED) + 1) * width * model.dtype.itemsize
+
+    def outputs(self, variants: Iterable[Variant]) -> Iterator[Float[Tensor, "readout width"]]:
+        """For each variant, the output at each prompt's last position (and at any forced tokens after it).
+
+        That is the last residual when work is shared, so that only the logits needed have to be computed,
+        and the logits otherwise.
+        """
+        if self.why_plain:
+            yield from map(self._plain_logits, self._checked(variants))
+            return
+        unpatched = self._base[f"resid_post.{self._model.n_layers - 1}"][self._readouts]
+        slot = self._readouts.flatten().cumsum(0).view_as(self._readouts) - 1
+        for batch, live in self._batches(variants, self._readouts):
+            outputs = unpatched.repeat(len(batch), 1, 1)
+            if live.any():
+                with self._bare():
+                    packed = PackedPass(self._model.architecture, self._base, batch, live)
+                    final = packed.final(self._readouts)
+                tokens = packed.tokens
+                outputs[tokens.variant, slot[tokens.prompt, tokens.position]] = final.to(outputs)
+            yield from outputs
+
+    def arrivals(self, variants: Iterable[Variant], sites: Sequence[Site]) -> Iterator[list[Patch]]:
+        """For each variant, what arrives at these sites, as patches that would put it into another run."""
+        if unreadable := [site for site in sites if site.kind not in _READABLE]:
+            raise InterpError(f"A replay can read {', '.join(_READABLE)}, but not '{unreadable[0]}'.")
+        if self.why_plain:
+            for variant in self._checked(variants):
+                with self._model.edit(self._edits(variant)):
+                    acts = self._model.capture(self._prompts, sites)
+                yield [Patch(site, acts[site], self._real) for site in sites]
+            return
+        for batch, live in self._batches(variants, self._real):
+            seen = {}
+            if live.any():
+                with self._bare():
+                    packed = PackedPass(self._model.architecture, self._base, batch, live)
+                    seen = packed.read(sites)
+            for index, variant in enumerate(batch):
+                patches = []
+                for site in seen if live[index].any() else ():
+                    if stage(site) >= _start(variant):
+                        values = seen[site].new_zeros(*self._real.shape, *seen[site].shape[1:])
+                        values[live[index]] = seen[site][packed.tokens.of_variant[index]]
+                        patches.append(Patch(site, values, live[index]))
+                yield patches
+
+    def unpatched(self, site: Site) -> Float[Tensor, "prompt position *d"]:
+        """A site without any patch, for patches that are a function of it. Not to be changed."""
+        if not self.why_plain:
+            if site.kind == "resid_post" and site.layer is not None and site.layer + 1 < self._model.n_layers:
+                return self._base[Site("resid_pre", site.layer + 1)]
+            if site.kind in (*CACHED, "resid_post"):
+                return self._base[site]
+        with OneDNNMatmul():
+            return self._model.capture(self._prompts, site)[site]
+
+    @cached_property
+    def _base(self) -> Activations:
+        with OneDNNMatmul():
+            return self._model.capture(self._prompts, [*(f"{kind}.*" for kind in CACHED), "resid_post.-1"])
+
+    @contextmanager
+    def _bare(self) -> Iterator[None]:
+        with self._model.hook_set.suspended(), evaluating(self._model.architecture.module), OneDNNMatmul():
+            yield
+
+    def _checked(self, variants: Iterable[Variant]) -> Iterator[Variant]:
+        for variant in variants:
+            for patch in variant.patches:
+                site = patch.site
+                if Site(site.kind, site.layer, path=site.path) not in self._sites:
+                    raise InterpError(f"'{site}' was not among the sites that this replay was made for.")
+                if not patch.values.shape[:2] == patch.where.shape == self._real.shape:
+                    raise InterpError(
+                        f"A patch at '{site}' must be laid out {list(self._real.shape)}, like the prompts."
+                    )
+            yield variant
+
+    def _batches(
+        self, variants: Iterable[Variant], needed: Bool[Tensor, "prompt position"]
+    ) -> Iterator[tuple[list[Variant], Bool[Tensor, "variant prompt position"]]]:
+        """Consecutive variants that start in one layer and fit the budgets, with the tokens that they can change."""
+        model = self._model
+        row_bytes = self._real.shape[1] * 4 * (4 * model.d_model + model.n_heads * self._real.shape[1])
+        most_tokens = token_budget(model.device)
+        batch: list[Variant] = []
+        lives: list[Tensor] = []
+        tokens, rows, kind = 0, 0, None
+        for variant in self._checked(variants):
+            live = self._live(variant, needed)
+            own_tokens, own_rows = int(live.sum()), 0 if "attention" in variant.frozen else int(live.any(1).sum())
+            own_kind = (variant.frozen, _start(variant)[0]) if own_tokens else kind
+            full = tokens + own_tokens > most_tokens or (rows + own_rows) * row_bytes > self._memory
+            if batch and (full or (tokens and own_kind != kind)):
+                yield batch, torch.stack(lives)
+                batch, lives, tokens, rows = [], [], 0, 0
+            batch.append(variant if own_tokens else Variant())
+            lives.append(live)
+            tokens, rows, kind = tokens + own_tokens, rows + own_rows, own_kind
+        if batch:
+            yield batch, torch.stack(lives)
+
+    def _live(self, variant: Variant, needed: Bool[Tensor, "prompt position"]) -> Bool[Tensor, "prompt position"]:
+        """The tokens that the variant can change, and that can matter."""
+        changed = torch.zeros_like(self._real)
+        for patch in variant.patches:
+            changed |= patch.where
+        last_attention = stage(Site("v", self._model.n_layers - 1))
+        if "attention" in variant.frozen or not variant.patches or _start(variant) > last_attention:
+            return changed & needed
+        return (changed.cumsum(1) > 0) & self._real
+
+    def _obstacle(self) -> str | None:
+        model = self._model
+        if model.architecture.known_family is None:
+            return "the model's family is not known"
+        if model.architecture.bridged:
+            return "a TransformerLens bridge computes attention in its own way"
+        if model.architecture.family.norms_stream or not model.architecture.causal:
+            return "the model is not a causal decoder"
+        if model.architecture.rescales_positions(self._real.shape[1]):
+            return "at this length the model's rotation depends on the longest prompt"
+        hooked = set(user_hooks(model.architecture.module).values())
+        if failed := [check for check in model.check() if not check.passed]:
+            return _HOOKED if hooked else str(failed[0])
+        if model.edits:
+            return "edits are active"
+        if other := [site for site in self._sites if site.kind not in STEPS]:
+            return f"'{other[0]}' is not one of a block's named sites"
+        if hooked:
+            return None if self._survives(hooked) else _HOOKED
+        # The self-checks see a few tokens, and a family from outside may treat longer prompts in ways of its own.
+        trusted = model.architecture.family == BUILT_IN.get(model.architecture.model_type or "")
+        return None if trusted or self._survives(set()) else "a packed pass does not reproduce this model's output"
+
+    def _survives(self, hooked: set[torch.nn.Module]) -> bool:
+        """A packed pass may go around a block and its attention module, but calls whatever else is in a block.
+        Hooks there are sound if it still reproduces the plain pass."""
+        architecture = self._model.architecture
+        bypassed = {
+            *architecture.blocks,
+            *(architecture.part(architecture.family.attn, i) for i in range(len(architecture.blocks))),
+        }
+        if not hooked <= {part for block in architecture.blocks for part in block.modules()} - bypassed:
+            return False
+        same = Patch(Site("resid_pre", 0), self._base["resid_pre.0"], self._real)
+        live = self._real & (self._readouts | (torch.arange(self._real.shape[1]) > 0))
+        try:
+            with self._bare():
+                final = PackedPass(self._model.architecture, self._base, [Variant([same])], live[None]).final(
+                    self._readouts
+                )
+        except (RuntimeError, IndexError, TypeError):  # a hook or a module that expects the usual shapes
+            return False
+        unpatched = self._base[f"resid_post.{self._model.n_layers - 1}"][self._readouts]
+        return relative_gap(final, unpatched) <= tolerance(self._model.precision)
+
+    def _plain_logits(self, variant: Variant) -> Tensor:
+        prompts = [prompt.continued([]) for prompt in self._prompts]
+        with self._model.edit(self._edits(variant)):
+            acts = self._model.capture(prompts, "logits", at=["predicting"])
+        return acts["logits"][acts.mask]
+
+    def _edits(self, variant: Variant) -> list[Edit]:
+        held = [{"attention": "z.*", "mlp": "mlp_out.*"}[component] for component in variant.frozen]
+        frozen = [
+            Patch(site, self._outputs[site], self._real)
+            for name in held
+            for site in resolve_sites(self._model.architecture, name)
+        ]
+        return [_Put(patch.site, patch) for patch in (*frozen, *variant.patches)]
+
+    @cached_property
+    def _outputs(self) -> Activations:
+        return self._model.capture(self._prompts, ["z.*", "mlp_out.*"])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Put(Edit):
+    patch: Patch
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        index = feed.rows[:, None], feed.positions.clamp(min=0)
+        where = self.patch.where[index].view(*chosen.shape, *[1] * (value.ndim - 2))
+        return torch.where(where.to(value.device), self.patch.values[index].to(value), value)
+
+
+def _start(variant: Variant) -> tuple[int, int]:
+    return min(stage(patch.site) for patch in variant.patches)

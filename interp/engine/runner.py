@@ -1,0 +1,151 @@
+"""The part of `Model` that capturing, editing and generating are built on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from interp.engine.architecture.architecture import Architecture
+from interp.engine.architecture.family import Family
+from interp.engine.hooks.call_arguments import parameter_names
+from interp.engine.hooks.hook_set import HookSet
+from interp.engine.prompts.tokenization import Tokenized, Vocabulary
+from interp.engine.runtime.passes import is_repacked
+from interp.errors import InterpError
+
+
+class Runner:
+    """A module with its architecture, vocabulary and hooks, which are kept up to date if the module changes."""
+
+    _architecture: Architecture
+    _vocabulary: Vocabulary
+    _hook_set: HookSet
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        tokenizer: Any = None,
+        processor: Any = None,
+        family: str | Family | None = None,
+        bos: bool | None = None,
+        name: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self.module, self.tokenizer, self.processor = module, tokenizer, processor
+        self._family, self._bos = family, bos
+        architecture = Architecture(module, family)
+        self.name = name or getattr(architecture.module, "name_or_path", "") or type(module).__name__
+        self.revision = revision
+        """The commit that the weights came from, if interp fetched them."""
+        self._bind(architecture)
+
+    @property
+    def architecture(self) -> Architecture:
+        """What is where in the module as it is now: its parts may have been replaced since `load`."""
+        self._follow_module()
+        return self._architecture
+
+    @property
+    def hook_set(self) -> HookSet:
+        self._follow_module()
+        return self._hook_set
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        architecture = self.architecture
+        if self._vocabulary.tokenizer is not self.tokenizer:
+            self._vocabulary = self._read_vocabulary(architecture)
+        return self._vocabulary
+
+    def tokenize(self, inputs: Any, *, chat: Mapping[str, Any] | None = None) -> list[Tokenized]:
+        """Each prompt as the ids that the model is fed."""
+        if not self.architecture.reads_tokens:
+            raise InterpError(f"{self.name} is not a Hugging Face text model, so it takes no prompts.")
+        return self.vocabulary.tokenize(inputs, chat)
+
+    @property
+    def edits(self) -> list[Any]:
+        """The edits now active, outermost first."""
+        return self.hook_set.edits
+
+    @property
+    def modality(self) -> str:
+        """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
+        return self.architecture.modality
+
+    @property
+    def processed(self) -> bool:
+        """Whether TransformerLens's compatibility mode has folded and centred its weights."""
+        if not self.architecture.bridged:
+            return False
+        return bool(
+            getattr(self.module, "_weights_processed", getattr(self.architecture.blocks[0], "compatibility_mode", 0))
+        )
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.architecture.blocks)
+
+    @property
+    def n_heads(self) -> int:
+        return self.architecture.n_heads
+
+    @property
+    def n_kv_heads(self) -> int:
+        return self.architecture.n_kv_heads
+
+    @property
+    def d_model(self) -> int:
+        return self.architecture.d_model
+
+    @property
+    def d_head(self) -> int:
+        return self.architecture.d_head
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go, and where captures and weight views are gathered if the model is spread over several."""
+        return self.architecture.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        weights = self.architecture.module.parameters()
+        return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype that products are computed in: `dtype`, unless autocast is on or a quantised kernel rounds."""
+        device = self.device.type
+        if device == "cpu" and is_repacked(self.architecture.module):
+            return torch.bfloat16
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
+
+    def accepted(self, **arguments: Any) -> dict[str, Any]:
+        """Those of the arguments that the module's `forward` names."""
+        return {name: value for name, value in arguments.items() if name in self._parameters}
+
+    def _follow_module(self) -> None:
+        if self._architecture.given is not self.module or self._architecture.outdated:
+            self._bind(Architecture(self.module, self._family))
+
+    def _bind(self, architecture: Architecture) -> None:
+        """Start again from this anatomy."""
+        earlier = vars(self).copy()
+        try:
+            self._architecture, self._vocabulary = architecture, self._read_vocabulary(architecture)
+            self._hook_set, self._parameters = HookSet.of(architecture), parameter_names(architecture.module)
+            self._check_architecture()
+        except BaseException:  # an anatomy whose checks were interrupted must not pass for a checked one
+            vars(self).update(earlier)
+            raise
+
+    def _read_vocabulary(self, architecture: Architecture) -> Vocabulary:
+        size, context = (getattr(architecture.config, name, None) for name in ("vocab_size", "max_position_embeddings"))
+        if context and architecture.model_type in ("roberta", "xlm-roberta"):
+            context -= 2  # their positions start after the padding index
+        return Vocabulary(self.tokenizer, self._bos, size, context)
+
+    def _check_architecture(self) -> None:
+        """Called with each new architecture, before it is used."""

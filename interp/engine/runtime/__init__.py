@@ -1,0 +1,1 @@
+"""What every forward pass needs: token positions, eval mode, batches, matrix products and captured tensors."""

@@ -1,0 +1,1 @@
+"""Views of a model's weights, computed on the side."""

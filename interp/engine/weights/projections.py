@@ -1,0 +1,72 @@
+"""A linear layer's weights, whatever has been done to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from interp.engine.runtime.passes import evaluating, is_device_failure
+from interp.errors import InterpError, first_line
+
+_UNIT_SIZE = 64.0
+"""Unit inputs this large keep a layer's weights from being rounded away beside its bias, and fit in float16."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`x @ weight + bias`."""
+
+    weight: Float[Tensor, "*head d_in d_out"]
+    bias: Float[Tensor, "*head d_out"]
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def detached_float(tensor: Tensor) -> Tensor:
+    return upcast(tensor.detach())
+
+
+def read_parameter(module: Any, name: str) -> Any:
+    """None if the module has no such one. One that `device_map` has offloaded is fetched."""
+    if (found := getattr(module, name, None)) is None or not found.is_meta:
+        return found
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module):
+        if (found := getattr(module, name)).is_meta:
+            raise InterpError(f"The {name} of this {type(module).__name__} is on the meta device, and has no values.")
+        return found
+
+
+def read_linear(module: Any, like: Tensor) -> Projection:
+    """A plain layer's own parameters as `[d_in, d_out]`, not copied. `like` has the dtype and device of its input."""
+    from transformers.pytorch_utils import Conv1D
+
+    module = getattr(module, "original_component", module)  # inside a TransformerLens bridge
+    plain = type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    if not plain or type(module.weight.data) is not Tensor or not module.weight.is_floating_point():
+        return _measured(module, like)
+    weight, bias = read_parameter(module, "weight").detach(), read_parameter(module, "bias")
+    weight = weight if isinstance(module, Conv1D) else weight.T
+    return Projection(weight, weight.new_zeros(weight.shape[1]) if bias is None else bias.detach())
+
+
+def _measured(module: Any, like: Tensor) -> Projection:
+    """What an adapted or quantised layer does to each unit vector. The self-check `weights` tells if that is all."""
+    try:
+        units = torch.eye(module.in_features + 1, module.in_features).to(like) * _UNIT_SIZE  # the last row is zero
+        with evaluating(module), torch.autocast(like.device.type, enabled=False):
+            outputs = detached_float(module.forward(units[None])[0])
+    except (AttributeError, RuntimeError, TypeError) as error:
+        if is_device_failure(error):
+            raise
+        raise InterpError(
+            f"The weights of this {type(module).__name__} cannot be read ({first_line(error)}). "
+            "Captures and edits still work."
+        ) from error
+    return Projection((outputs[:-1] - outputs[-1]) / _UNIT_SIZE, outputs[-1])

@@ -1,0 +1,67 @@
+"""The rotation of queries and keys, from the model's own tables."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.engine.architecture.architecture import Architecture
+from interp.engine.weights.projections import detached_float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The rotation at each position. Of the first r dimensions, i turns with i + r/2, or neighbours in `pairs`."""
+
+    cos: Float[Tensor, "position r"]
+    sin: Float[Tensor, "position r"]
+    pairs: bool = False
+
+    def quarter_turn(self, x: Float[Tensor, "... d_head"]) -> Float[Tensor, "... r"]:
+        """What the sines multiply."""
+        x = x[..., : self.cos.shape[-1]]
+        if self.pairs:
+            return torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2)
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([-second, first], dim=-1)
+
+    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, rest: Tensor | float = 1.0) -> Tensor:
+        """Rotate by any tables, such as a weighted sum of positions; `rest` scales the other dimensions."""
+        r = self.cos.shape[-1]
+        return torch.cat([x[..., :r] * cos + self.quarter_turn(x) * sin, x[..., r:] * rest], dim=-1)
+
+    def rotate(self, x: Float[Tensor, "... d_head"], at: int | slice = slice(None)) -> Tensor:
+        """Rotate `x` as at one position, or `[..., position, d_head]` as at each."""
+        return self.mix(x, self.cos[at].to(x), self.sin[at].to(x))
+
+
+def position_arguments(
+    architecture: Architecture, layer: int, like: Tensor, positions: Int[Tensor, "1 token"]
+) -> dict[str, Any]:
+    """What a layer's attention module must be given to rotate tokens at these positions."""
+    family, positions = architecture.family, positions.to(like.device)
+    if family.rotary is None:
+        return {}
+    if family.rotary_style == "pairs":
+        return {"position_ids": positions}
+    kind = [architecture.config.layer_types[layer]] if family.rotary_style == "by_layer_type" else []
+    module = architecture.part(family.rotary)
+    tables = getattr(module, "original_component", module).forward(like, positions, *kind)
+    return {"position_embeddings": tuple(table.to(like.device) for table in tables)}
+
+
+def read_rotary(architecture: Architecture, layer: int, length: int, like: Tensor) -> Rotary | None:
+    family = architecture.family
+    if family.rotary is None:
+        return None
+    if family.rotary_style == "pairs":
+        table = getattr(architecture.part(family.attn, layer), family.rotary)[:length].to(like)
+        sin, cos = detached_float(table).repeat_interleave(2, dim=-1).chunk(2, dim=-1)
+        return Rotary(cos, sin, pairs=True)
+    tables = position_arguments(architecture, layer, like, torch.arange(length)[None])["position_embeddings"]
+    cos, sin = (
+        detached_float(table[0]).repeat(1, 2 if family.rotary_style == "half_tables" else 1) for table in tables
+    )
+    return Rotary(cos, sin)
