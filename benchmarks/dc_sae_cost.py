@@ -17,10 +17,10 @@ import torch
 
 import interp
 from benchmarks.timing import compare, peak_gigabytes
-from interp.analyzers.dc_sae.catalogue import Rendition, Window
-from interp.analyzers.dc_sae.sampling import Sampler
-from interp.analyzers.dc_sae.settings import Training
-from interp.analyzers.dc_sae.training import Trainer
+from interp.analyzers.dc_sae.catalogue import Rendition, RenditionWindow
+from interp.analyzers.dc_sae.sampling import BatchSampler
+from interp.analyzers.dc_sae.settings import DictionarySettings
+from interp.analyzers.dc_sae.training import DictionaryTrainer
 from interp.engine import tiny_module
 
 D, TOKENS = 768, 32
@@ -35,9 +35,14 @@ def step(width: int, active: int, positions: int, pairs: int) -> None:
     from sae_lens.training.sae_trainer import SAETrainer
 
     windows, mean = torch.randn(100, TOKENS, D) / D**0.5, torch.zeros(D)
-    renditions = [Rendition(str(row // 5), str(row), [Window(row, 0, None)]) for row in range(len(windows))]
-    settings = Training(latents=width // 2, k=active // 2, positions=positions, warm_up=0, ramp=0, view="resample")
-    sampler, trainer = Sampler(renditions, windows.__getitem__, settings, "resample"), Trainer(settings, D, mean.device)
+    renditions = [Rendition(str(row // 5), str(row), [RenditionWindow(row, 0, None)]) for row in range(len(windows))]
+    settings = DictionarySettings(
+        latents=width // 2, k=active // 2, positions=positions, warm_up=0, ramp=0, view="resample"
+    )
+    sampler, trainer = (
+        BatchSampler(renditions, windows.__getitem__, settings, "resample"),
+        DictionaryTrainer(settings, D, mean.device),
+    )
     x = sampler.batch(0, mean, 1.0).anchors.flatten(0, 1)
     for sparse in (False, True):
         sizes = {"d_in": D, "d_sae": width, "k": active, "rescale_acts_by_decoder_norm": False}

@@ -13,7 +13,7 @@ import transformers
 
 import interp
 from benchmarks.gss import rows, spread_windows
-from interp.analyzers.steering.background import Need, joined, read_background
+from interp.analyzers.steering.background import BackgroundUse, joined, read_background
 from interp.analyzers.steering.gss import GSS, FittedGSS
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.statistics import activations, background_moments, memorised_moments
@@ -62,7 +62,7 @@ def closed_form_seconds(
     model: interp.Model, original: interp.Model, steer: FittedGSS, passages: list, clean: list
 ) -> list[float]:
     """One fit at the chosen site and rank, with no search and no test: its memorised text, and its background."""
-    site, needs = steer["site"], {"moment": Need("train", 100, 1), "gate": Need("train", 50, 1)}
+    site, needs = steer["site"], {"moment": BackgroundUse("train", 100, 1), "gate": BackgroundUse("train", 50, 1)}
     parts = read_background(model, clean, 2 * HALF, needs)
     start = time.process_time()
     memorised, _ = memorised_moments(model, passages, [site], Reference(model, original), 0.0)

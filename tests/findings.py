@@ -1,6 +1,6 @@
 import pytest
 
-from interp.analyzers.conformance.trial import findings
+from interp.analyzers.conformance.case import findings
 
 
 def numbers(value):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import typer
 
-from interp.analyzers.registry import _BUILT_IN, find_analyzer
-from interp.analyzers.settings import defaults
+from interp.analyzers.base.registry import _BUILT_IN, find_analyzer
+from interp.analyzers.base.settings import defaults
 from interp.cli.app import app
 from interp.inputs.tasks import TASKS, find_task
 

@@ -1,11 +1,11 @@
 """What an analyzer is, what it is given, and what it returns. Each method has a folder here."""
 
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.data import Data, needed
-from interp.analyzers.protocol import Analyzer, Fitter
-from interp.analyzers.result import Result
-from interp.analyzers.resuming import depends_on, resumable, resumable_call, resumable_loop
-from interp.analyzers.settings import checked
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.protocol import Analyzer, Fitter
+from interp.analyzers.base.result import Result
+from interp.analyzers.base.resuming import depends_on, resumable, resumable_call, resumable_loop
+from interp.analyzers.base.settings import checked
 from interp.progress import progress_bar
 
 __all__ = [
@@ -16,8 +16,8 @@ __all__ = [
     "Result",
     "checked",
     "depends_on",
-    "needed",
     "progress_bar",
+    "require_model",
     "resumable",
     "resumable_call",
     "resumable_loop",

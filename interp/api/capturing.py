@@ -9,7 +9,7 @@ import torch
 from interp.engine import At, load
 from interp.interop.ray_pool import check_workers, spreading
 from interp.store import Store
-from interp.store.recipe import Recipe, TooLong, storable_sites
+from interp.store.config import StoreConfig, TooLong, storable_sites
 from interp.store.writer import check_store_folder, write_store
 
 
@@ -46,7 +46,7 @@ def capture(
     names = storable_sites(handle, sites)
     kept_as = None if store_dtype is None else str(store_dtype).removeprefix("torch.")
     pool = handle.pooling if pool == "model" and at is None else pool  # whoever reads the store may have no model
-    recipe = Recipe(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
+    recipe = StoreConfig(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
     with spreading(handle, workers, ray) as spread:
         write_store(folder, handle, data, columns, recipe, spread, announce)
     return Store(folder)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.data import Data
-from interp.analyzers.protocol import Fitter
-from interp.analyzers.registry import find_analyzer, name_of
-from interp.analyzers.settings import configure
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.data import Data
+from interp.analyzers.base.protocol import Fitter
+from interp.analyzers.base.registry import find_analyzer, name_of
+from interp.analyzers.base.settings import configure
 from interp.engine import Model, load
 from interp.errors import InterpError
 

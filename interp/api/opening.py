@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.analyzers import Result
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.errors import InterpError
 from interp.store import Store, is_store, read_results
 from interp.store.artifacts import MANIFEST, is_artifact

@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from interp.analyzers import Analyzer, Result
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.registry import analyzer_names, find_analyzer, name_of
-from interp.analyzers.resuming import Resumable, is_resuming
-from interp.analyzers.settings import configure, defaults
-from interp.analyzers.spreading import Spread, can_spread
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.parallel import ParallelMap, can_spread
+from interp.analyzers.base.registry import analyzer_names, find_analyzer, name_of
+from interp.analyzers.base.resuming import Resumable, is_resuming
+from interp.analyzers.base.settings import configure, defaults
 from interp.engine import Model, Prompt, Score, load
 from interp.engine.prompts.prompt import names_a_file
 from interp.errors import InterpError, warn
@@ -113,7 +113,7 @@ def check_traces(analyzer: Any, name: str) -> None:
     raise InterpError(f"{name} cannot trace: an analyzer has a method `run(model, prompts)`.")
 
 
-def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], spread: Spread) -> Result:
+def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], spread: ParallelMap) -> Result:
     if spread is not map and not can_spread(analyzer):
         warn(f"{name} cannot be spread over workers (its `run` takes no `spread`), so it runs in this process.")
     if can_spread(analyzer) and (spread is not map or is_resuming()):

@@ -15,7 +15,7 @@ def chosen_with(given: list[str], typed: dict[str, str], check: Callable[[Any, s
     `check(found, name)` refuses a class or an artifact that the command cannot use. A bare KEY goes to all that have
     it; NAME.KEY to those of that analyzer, or to the one in the folder NAME. The more exact one wins.
     """
-    from interp.analyzers.settings import configure, defaults
+    from interp.analyzers.base.settings import configure, defaults
 
     found = {choice: _named_or_saved(choice) for choice in given}
     for name, kind in found.values():
@@ -41,7 +41,7 @@ def chosen_with(given: list[str], typed: dict[str, str], check: Callable[[Any, s
 
 
 def _named_or_saved(choice: str) -> tuple[str, Any]:
-    from interp.analyzers.registry import analyzer_names, find_analyzer
+    from interp.analyzers.base.registry import analyzer_names, find_analyzer
     from interp.store.artifacts import is_artifact
 
     if "/" not in choice and os.sep not in choice:

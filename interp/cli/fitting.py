@@ -80,7 +80,7 @@ def _holds_activations(data: Path) -> bool:
 
 def _checked_folder(out: Path, name: str, analyzer: Any, files: Paths) -> Paths:
     """What saving the artifact will write."""
-    from interp.analyzers.artifact import check_folder
+    from interp.analyzers.base.artifact import check_folder
     from interp.store.artifacts import MANIFEST, artifact_files
 
     kind = getattr(analyzer, "artifact_type", interp.Artifact)
@@ -112,8 +112,8 @@ def _media_files(data: Path, columns: dict[str, str], modality: str) -> Paths:
 
 
 def _configured(name: str, typed: dict[str, str]) -> Any:
-    from interp.analyzers.registry import find_analyzer
-    from interp.analyzers.settings import configure
+    from interp.analyzers.base.registry import find_analyzer
+    from interp.analyzers.base.settings import configure
     from interp.api.fitting import check_fitter
 
     settings = {key.removeprefix(f"{name}.").replace("-", "_"): value for key, value in typed.items()}

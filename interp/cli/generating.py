@@ -55,7 +55,7 @@ def generate(
 ) -> None:
     """Continue a prompt with fitted steers and probes, beside the unsteered text."""
     asked = Invocation("generate", dict(locals()))
-    from interp.analyzers.settings import configure
+    from interp.analyzers.base.settings import configure
     from interp.analyzers.steering.generation.analyzer import Generate, check_generates
     from interp.engine.prompts.prompt import names_a_file
 

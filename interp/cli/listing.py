@@ -12,7 +12,7 @@ from interp.report import Table
 
 def list_all() -> None:
     """List the analyzers, plug-ins included, and the tasks, with their settings."""
-    from interp.analyzers.registry import analyzer_names
+    from interp.analyzers.base.registry import analyzer_names
     from interp.inputs.tasks import TASKS
 
     analyzers = Table(
@@ -30,7 +30,7 @@ def list_all() -> None:
 
 
 def _describe_analyzer(name: str) -> list[list[str]]:
-    from interp.analyzers.registry import find_analyzer
+    from interp.analyzers.base.registry import find_analyzer
 
     try:
         kind = find_analyzer(name)
@@ -40,7 +40,7 @@ def _describe_analyzer(name: str) -> list[list[str]]:
 
 
 def _describe(kind: type) -> list[str]:
-    from interp.analyzers.settings import defaults
+    from interp.analyzers.base.settings import defaults
 
     settings = ", ".join(f"{key}={_typed(value)}" for key, value in defaults(kind).items())
     return [(inspect.getdoc(kind) or "").partition("\n")[0], *([f"Settings: {settings}"] if settings else []), ""]

@@ -75,7 +75,7 @@ def typed_settings(settings: list[str] | None) -> dict[str, str]:
 
 def split_settings(settings: list[str] | None) -> tuple[dict[str, Any], dict[str, str]]:
     """The `model.` settings, parsed, and the others as typed."""
-    from interp.analyzers.settings import readings
+    from interp.analyzers.base.settings import readings
 
     pairs = typed_settings(settings)
     loading = {

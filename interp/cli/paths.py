@@ -34,7 +34,7 @@ def named_paths(value: Any, words: bool = True) -> Iterator[Path]:
 
 def setting_paths(settings: Mapping[str, str]) -> Paths:
     """What these `--set` values name. An analyzer may have read such a file already, and not kept its name."""
-    from interp.analyzers.settings import readings
+    from interp.analyzers.base.settings import readings
 
     return [(f"--set {key}", path) for key, text in settings.items() for path in set(named_paths(readings(text)))]
 

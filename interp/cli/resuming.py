@@ -50,7 +50,7 @@ class Job:
     @property
     def protected(self) -> Paths:
         """The inputs that no output may replace. `--set kind=linear` does not name the folder `linear/`."""
-        from interp.analyzers.settings import takes_a_path
+        from interp.analyzers.base.settings import takes_a_path
 
         words = {
             f"--set {key}"
@@ -98,7 +98,7 @@ class Command:
 
     @contextmanager
     def running(self, job: Job, model: "Model | None", prompts: Any = None) -> Iterator[None]:
-        from interp.analyzers.resuming import identity_of, resuming
+        from interp.analyzers.base.resuming import identity_of, resuming
         from interp.store import to_plain
         from interp.store.saved_work import SavedWork
         from interp.version import versions

@@ -139,7 +139,7 @@ def _one(values: list[str] | None) -> Any:
 
 def _task(name: str | None, typed: dict[str, str]) -> tuple["Task | None", dict[str, str]]:
     """The task with its `task.` settings, and the settings that are left."""
-    from interp.analyzers.settings import configure
+    from interp.analyzers.base.settings import configure
     from interp.inputs.tasks import find_task
 
     own = {key: value for key, value in typed.items() if key.startswith("task.")}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from interp.errors import InterpError, warn
-from interp.inputs.rows import Naming, Row
+from interp.inputs.rows import ColumnMatcher, Row
 
 SUFFIXES = {
     "image": (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
@@ -20,9 +20,9 @@ _METADATA = tuple(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "js
 _NO_MEDIA = ("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xml", ".db", ".ini")
 
 
-def folder_rows(folder: Path, naming: Naming, read_table: Callable[[Path], Iterator[Row]]) -> Iterator[Row]:
+def folder_rows(folder: Path, matcher: ColumnMatcher, read_table: Callable[[Path], Iterator[Row]]) -> Iterator[Row]:
     """In the order of the files' names, or of the metadata's rows."""
-    kind = naming.required
+    kind = matcher.required
     if kind not in SUFFIXES:
         raise InterpError(
             f"{folder} is a folder, and a folder is read as images or audio, but the column {kind!r} is needed here. "
@@ -41,11 +41,11 @@ def folder_rows(folder: Path, naming: Naming, read_table: Callable[[Path], Itera
     if odd := [name for name in everything if Path(name).suffix.lower() not in (*SUFFIXES[kind], *_NO_MEDIA)]:
         warn(f"{folder}: {len(odd)} file(s), such as {odd[0]}, are of no {kind} format that is read, and are left out.")
     if tables:
-        yield from _listed_rows(folder, files, tables, naming, read_table)
+        yield from _listed_rows(folder, files, tables, matcher, read_table)
         return
     for name in files:
         record = {kind: str(folder / name), "label": Path(name).parent.name}
-        yield naming.from_record(record, str(folder / name))
+        yield matcher.from_record(record, str(folder / name))
 
 
 def folder_kind(folder: Path) -> str:
@@ -55,7 +55,11 @@ def folder_kind(folder: Path) -> str:
 
 
 def _listed_rows(
-    folder: Path, files: list[str], tables: list[str], naming: Naming, read_table: Callable[[Path], Iterator[Row]]
+    folder: Path,
+    files: list[str],
+    tables: list[str],
+    matcher: ColumnMatcher,
+    read_table: Callable[[Path], Iterator[Row]],
 ) -> Iterator[Row]:
     parents = [Path(table).parent for table in tables]
     for parent in (parent for parent in parents if parents.count(parent) > 1):
@@ -63,11 +67,11 @@ def _listed_rows(
     unlisted = {os.path.normpath(folder / name) for name in files}
     for table in tables:
         for row in read_table(folder / table):
-            path = Path(str(row.values[naming.required]))
+            path = Path(str(row.values[matcher.required]))
             unlisted.discard(os.path.normpath(path))
-            unlabelled = not naming.names_column("label") and path.parent != (folder / table).parent
+            unlabelled = not matcher.names_column("label") and path.parent != (folder / table).parent
             if unlabelled:
-                (row.values if "label" in naming.columns else row.others)["label"] = path.parent.name
+                (row.values if "label" in matcher.columns else row.others)["label"] = path.parent.name
             yield row
     if unlisted:
         warn(f"{len(unlisted)} file(s), such as {min(unlisted)}, are not in {tables[0]}, and are left out.")

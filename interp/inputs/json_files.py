@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from interp.errors import InterpError
 from interp.inputs import limits
-from interp.inputs.rows import Naming, Row
+from interp.inputs.rows import ColumnMatcher, Row
 from interp.inputs.text_files import UNICODE, encoding_of, open_text
 
 _BETWEEN = re.compile(r"[\s\ufeff\[\],]*")
@@ -18,13 +18,13 @@ _IN_ARRAY = {(False, ""): False, (False, "["): True, (True, ","): True, (True, "
 _PIECE = 1 << 18
 
 
-def json_rows(path: Path, naming: Naming) -> Iterator[Row]:
+def json_rows(path: Path, matcher: ColumnMatcher) -> Iterator[Row]:
     with open_text(path, encoding_of(path, UNICODE)) as file:
         values = _values(file, path)
         top = list(islice(values, 2))
-        if len(top) == 1 and (records := _records_inside(top[0][1], naming)):
+        if len(top) == 1 and (records := _records_inside(top[0][1], matcher)):
             top = [(f"{path}, item {i}", record) for i, record in enumerate(records, 1)]
-        yield from (naming.from_record(value, where) for where, value in chain(top, values))
+        yield from (matcher.from_record(value, where) for where, value in chain(top, values))
 
 
 def _values(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
@@ -67,22 +67,22 @@ def _values(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
         yield where, value
 
 
-def _records_inside(value: Any, naming: Naming) -> list[Any]:
+def _records_inside(value: Any, matcher: ColumnMatcher) -> list[Any]:
     """Where a file's only object is a table: as `{"data": [...]}`, or by columns, as pandas and tokenizers save it."""
     if not isinstance(value, dict):
         return []
-    tables = {name: part for name, part in value.items() if _is_list_of(part, dict) and naming.score(part[0])}
+    tables = {name: part for name, part in value.items() if _is_list_of(part, dict) and matcher.score(part[0])}
     tables = {name: part for name, part in tables.items() if "role" not in part[0]}  # that is one row's chat
-    if "data" in tables or not naming.score(value):
+    if "data" in tables or not matcher.score(value):
         return tables.get("data") or (next(iter(tables.values())) if len(tables) == 1 else [])
-    main = next(column for name, column in value.items() if naming.score([name]))
+    main = next(column for name, column in value.items() if matcher.score([name]))
     if isinstance(main, dict):
         columns = {name: column for name, column in value.items() if isinstance(column, dict)}
     elif _is_list_of(main, str | list):  # a row's own text can be a list too, but of ids or messages
         columns = {n: dict(enumerate(c)) for n, c in value.items() if isinstance(c, list) and len(c) == len(main)}
     else:
         return []
-    if odd := [name for name in value if name not in columns and naming.knows(name)]:
+    if odd := [name for name in value if name not in columns and matcher.knows(name)]:
         raise InterpError(f"This JSON table is saved by columns, but {odd[0]!r} has no value for each row.")
     places = dict.fromkeys(place for column in columns.values() for place in column)
     return [{name: column.get(place) for name, column in columns.items()} for place in places]

@@ -11,7 +11,7 @@ from interp.inputs.folders import SUFFIXES, folder_rows
 from interp.inputs.frames import memory_rows, parquet_rows
 from interp.inputs.json_files import json_rows
 from interp.inputs.media_cells import with_media
-from interp.inputs.rows import Columns, Naming, Row
+from interp.inputs.rows import ColumnMatcher, Columns, Row
 from interp.inputs.tables import csv_rows, line_rows
 from interp.inputs.token_cells import with_tokens
 from interp.inputs.workbooks import workbook_rows
@@ -40,17 +40,17 @@ def read_records(
     `columns={"text": "sentence"}` is the user's word on which column is which. With `typos`, a column that is
     passed over, though its name is nearly that of a wanted one, is refused.
     """
-    return _checked(source, Naming(wanted, columns, typos))
+    return _checked(source, ColumnMatcher(wanted, columns, typos))
 
 
-def _checked(source: Any, naming: Naming) -> Iterator[Row]:
+def _checked(source: Any, matcher: ColumnMatcher) -> Iterator[Row]:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path is None:
-        rows = _with_cells(memory_rows(source, naming), naming, None, typed=True)
+        rows = _with_cells(memory_rows(source, matcher), matcher, None, typed=True)
     elif os.path.isdir(path):
-        rows = folder_rows(path, naming, lambda table: _file_rows(table, naming))
+        rows = folder_rows(path, matcher, lambda table: _file_rows(table, matcher))
     else:
-        rows = _file_rows(path, naming)
+        rows = _file_rows(path, matcher)
     row, suspects = None, dict(_SUSPECTS)
     for row in rows:
         for column, text in row.values.items():
@@ -61,20 +61,20 @@ def _checked(source: Any, naming: Naming) -> Iterator[Row]:
         yield row
     if row is None:
         raise InterpError(f"{path or 'The data'} has no rows.")
-    if naming.unseen:
-        raise naming.no_column(str(path or "The data"), min(naming.unseen), "No row has it.")
+    if matcher.unseen:
+        raise matcher.no_column(str(path or "The data"), min(matcher.unseen), "No row has it.")
 
 
-def _file_rows(path: Path, naming: Naming) -> Iterator[Row]:
+def _file_rows(path: Path, matcher: ColumnMatcher) -> Iterator[Row]:
     if not os.path.isfile(path):
         cause = "it is a pipe or a device. Save it in a file first" if os.path.exists(path) else "No such file"
         raise InterpError(f"Cannot read {path}: {cause}.")
     reader = _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix, csv_rows)
-    return _with_cells(reader(path, naming), naming, path, typed=reader in (json_rows, parquet_rows))
+    return _with_cells(reader(path, matcher), matcher, path, typed=reader in (json_rows, parquet_rows))
 
 
-def _with_cells(rows: Iterator[Row], naming: Naming, table: Path | None, typed: bool) -> Iterator[Row]:
+def _with_cells(rows: Iterator[Row], matcher: ColumnMatcher, table: Path | None, typed: bool) -> Iterator[Row]:
     """`typed` says whether the source can hold lists and numbers, or only text."""
-    if SUFFIXES.keys() & naming.columns.keys():
+    if SUFFIXES.keys() & matcher.columns.keys():
         rows = (with_media(row, table) for row in rows)
-    return rows if naming.required in SUFFIXES and "text" not in naming.columns else with_tokens(rows, typed)
+    return rows if matcher.required in SUFFIXES and "text" not in matcher.columns else with_tokens(rows, typed)

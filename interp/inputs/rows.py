@@ -70,7 +70,7 @@ def names_ids(key: str) -> bool:
     return key == "ids" or key.endswith(("_id", "_ids", "_idx", "_index"))
 
 
-class Naming:
+class ColumnMatcher:
     """Makes rows for one reading of one source. `rename` maps a wanted column to the source's name for it."""
 
     def __init__(self, columns: Columns, rename: Mapping[str, str] | None, typos: bool) -> None:

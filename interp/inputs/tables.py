@@ -11,7 +11,7 @@ from typing import IO
 
 from interp.errors import InterpError, warn
 from interp.inputs import limits
-from interp.inputs.rows import Naming, Row, column_key
+from interp.inputs.rows import ColumnMatcher, Row, column_key
 from interp.inputs.text_files import SPREADSHEET, blocks_of, encoding_of, lines_of, open_text
 
 TITLE_ROWS = 20
@@ -23,42 +23,42 @@ Cells = tuple[str, list[str]]
 """Where a row is, and its cells."""
 
 
-def csv_rows(path: Path, naming: Naming, encoding: str | None = None) -> Iterator[Row]:
+def csv_rows(path: Path, matcher: ColumnMatcher, encoding: str | None = None) -> Iterator[Row]:
     """The separator is the one that gives a header."""
     encoding = encoding or encoding_of(path, SPREADSHEET)
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     with open_text(path, encoding) as file:
         top = "".join(blocks_of(io.StringIO(file.read(_TOP_CHARACTERS)), path))
     separators = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    headers = {s: find_header(csv.reader(io.StringIO(top), delimiter=s), naming) for s in separators}
+    headers = {s: find_header(csv.reader(io.StringIO(top), delimiter=s), matcher) for s in separators}
     separator = max(headers, key=lambda s: (headers[s][0], -headers[s][1]))
     score, skipped = headers[separator]
     if not score:
         first = top.strip().partition("\n")[0]
-        detail = f"Its first row should name the columns ({', '.join(naming.columns)}), but is {first[:80]!r}."
-        raise naming.no_column(str(path), naming.required, detail)
-    return rows_under_header(lambda: islice(_cells(path, encoding, separator), skipped, None), naming, separator)
+        detail = f"Its first row should name the columns ({', '.join(matcher.columns)}), but is {first[:80]!r}."
+        raise matcher.no_column(str(path), matcher.required, detail)
+    return rows_under_header(lambda: islice(_cells(path, encoding, separator), skipped, None), matcher, separator)
 
 
-def line_rows(path: Path, naming: Naming) -> Iterator[Row]:
+def line_rows(path: Path, matcher: ColumnMatcher) -> Iterator[Row]:
     """Plain text: each line that is not blank is a row. Excel saves tables as `.txt` too, with a header."""
     encoding = encoding_of(path, SPREADSHEET)
     with open_text(path, encoding) as file:
         for number, line in enumerate(lines_of(file, path), 1):
-            if number == 1 and _is_header(line[:_TOP_CHARACTERS], naming):
-                yield from csv_rows(path, naming, encoding)
+            if number == 1 and _is_header(line[:_TOP_CHARACTERS], matcher):
+                yield from csv_rows(path, matcher, encoding)
                 return
-            if number == 1 and naming.score([line]):
+            if number == 1 and matcher.score([line]):
                 warn(f"{path} is plain text, so its first line, {line.strip()!r}, is a row. If a header, delete it.")
             if (text := line.removesuffix("\n").lstrip("\ufeff")).strip():
-                yield naming.from_record(text, f"{path}, line {number}")
+                yield matcher.from_record(text, f"{path}, line {number}")
 
 
-def _is_header(line: str, naming: Naming) -> bool:
-    return naming.score(re.split("[,;|\t]", line)) > ("\t" not in line.strip())
+def _is_header(line: str, matcher: ColumnMatcher) -> bool:
+    return matcher.score(re.split("[,;|\t]", line)) > ("\t" not in line.strip())
 
 
-def find_header(rows: Iterable[Sequence[str]], naming: Naming) -> tuple[int, int]:
+def find_header(rows: Iterable[Sequence[str]], matcher: ColumnMatcher) -> tuple[int, int]:
     """How many wanted columns the header names (0 if there is none), and how many rows come before it.
 
     A row of data can hold a column's name too, as `How are you?,question` does. So the rows above a header must be
@@ -67,7 +67,7 @@ def find_header(rows: Iterable[Sequence[str]], naming: Naming) -> tuple[int, int
     best = (0, 0)
     above: list[Sequence[str]] = []
     for cells in islice(rows, TITLE_ROWS):
-        score, width = naming.score(cells), _width(cells)
+        score, width = matcher.score(cells), _width(cells)
         titles = [row for row in above if _width(row)]
         if width == 1:  # no title stops short of one column: it is several words, or an empty row follows it
             titled = all(" " in row[0].strip() for row in titles) or not _width(above[-1])
@@ -80,17 +80,17 @@ def find_header(rows: Iterable[Sequence[str]], naming: Naming) -> tuple[int, int
 
 
 def rows_under_header(
-    read: Callable[[], Iterator[Cells]], naming: Naming, separator: str | None = None
+    read: Callable[[], Iterator[Cells]], matcher: ColumnMatcher, separator: str | None = None
 ) -> Iterator[Row]:
     """`read` starts at the header. Without a separator the cells are a spreadsheet's, which cannot have slipped."""
     records = read()
     where, header = next(records)
-    naming.check_header(header, where)
+    matcher.check_header(header, where)
     names, keys, width = tuple(header), list(map(column_key, header)), _width(header)
     spaced = separator and width > 1 and all(cell.startswith(" ") for cell in header[1:width])
     # Joined files repeat the header. In a single column, that is a word like any other.
     repeated = header[width - 1].lower() if sum(map(bool, keys)) > 1 else None
-    make, last_where, last = naming.maker(names, where), where, header
+    make, last_where, last = matcher.maker(names, where), where, header
     for where, cells in records:
         if not (cells and cells[0].strip()) and not "".join(cells).strip():
             continue
@@ -108,7 +108,7 @@ def rows_under_header(
                 "spaces belong to the text. Remove those that do not, starting with the header's."
             )
         last_where, last = where, cells
-        yield make(cells, where) if separator else naming.from_values(names, cells, where)
+        yield make(cells, where) if separator else matcher.from_values(names, cells, where)
     _refuse_total(last_where, last, read)
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from interp.errors import InterpError, InterpWarning, first_line
 from interp.inputs import limits
-from interp.inputs.rows import Converted, Naming, Row
+from interp.inputs.rows import ColumnMatcher, Converted, Row
 from interp.inputs.tables import Cells, find_header, rows_under_header
 
 _AS_TEXT = "Format the column as Text, and type it again."
 
 
-def workbook_rows(path: Path, naming: Naming) -> Iterator[Row]:
+def workbook_rows(path: Path, matcher: ColumnMatcher) -> Iterator[Row]:
     """From the one visible sheet that has the required column."""
     try:
         with ExitStack() as stack:
@@ -26,16 +26,16 @@ def workbook_rows(path: Path, naming: Naming) -> Iterator[Row]:
                 return _cells(values[title], formulas[title], f"{path}, sheet {title!r}")
 
             titles = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
-            headers = {title: find_header((row for _, row in cells(title)), naming) for title in titles}
+            headers = {title: find_header((row for _, row in cells(title)), matcher) for title in titles}
             if not (found := [title for title, (score, _) in headers.items() if score]):
                 first = next((row for title in titles for _, row in cells(title) if any(row)), [])
-                raise naming.no_column(str(path), naming.required, f"Its first row is {first!r:.80}.")
+                raise matcher.no_column(str(path), matcher.required, f"Its first row is {first!r:.80}.")
             if len(found) > 1:
                 raise InterpError(
-                    f"{path}: the sheets {found[0]!r} and {found[1]!r} both have a column {naming.required!r}. "
+                    f"{path}: the sheets {found[0]!r} and {found[1]!r} both have a column {matcher.required!r}. "
                     "Hide or delete all but the one that you mean."
                 )
-            yield from rows_under_header(lambda: islice(cells(found[0]), headers[found[0]][1], None), naming)
+            yield from rows_under_header(lambda: islice(cells(found[0]), headers[found[0]][1], None), matcher)
     except (InterpError, InterpWarning):
         raise
     except Exception as error:  # openpyxl passes on whatever a damaged part raises

@@ -11,7 +11,7 @@ import torch
 from interp.engine import Model
 from interp.errors import InterpError, first_line, warn
 from interp.interop.ray_session import import_ray, joined_ray, local_ray
-from interp.interop.ray_worker import Outcome, Task, Worker, model_parts, pack, pack_model, unpack, versions
+from interp.interop.ray_worker import RemoteCall, RemoteResult, Worker, model_parts, pack, pack_model, unpack, versions
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 120
@@ -73,12 +73,12 @@ class Pool:
 
     def __call__(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         ahead, parts = 2 * self.width, model_parts(self._model)
-        task = self._ray.put(pack(Task.here(function, self._model), parts))
+        task = self._ray.put(pack(RemoteCall.here(function, self._model), parts))
         while any(job for _, job in self._busy.values()):  # of an earlier call that was not read to its end
             self._next_answer()
         fresh = ((number, pack(item, parts)) for number, item in enumerate(items))
         waiting: deque[Job] = deque()
-        done: dict[int, Outcome] = {}
+        done: dict[int, RemoteResult] = {}
         deaths: Counter[int] = Counter()
         taken = given = 0
         while True:
@@ -95,7 +95,7 @@ class Pool:
                 given += 1
                 continue
             job, outcome = self._next_answer()
-            if job and isinstance(outcome, Outcome):
+            if job and isinstance(outcome, RemoteResult):
                 done[job[0]] = outcome
             elif job:
                 deaths[job[0]] += 1
@@ -105,7 +105,7 @@ class Pool:
                 waiting.appendleft(job)
 
     def _next_answer(self) -> tuple[Job | None, Any]:
-        """The job that ends next, with its `Outcome` or else the error of its worker's death."""
+        """The job that ends next, with its `RemoteResult` or else the error of its worker's death."""
         ray, since = self._ray, time.monotonic()
         while not (ready := ray.wait(list(self._busy), timeout=1.0)[0]):
             if time.monotonic() - since > _PATIENCE_SECONDS and not any(job for _, job in self._busy.values()):
@@ -164,7 +164,7 @@ class Pool:
         self._busy[worker.load.remote(self._packed_model, self._threads, versions())] = (worker, None)
 
 
-def _delivered(outcome: Outcome) -> bytes:
+def _delivered(outcome: RemoteResult) -> bytes:
     if outcome.refusal is not None:
         raise InterpError(outcome.refusal)
     for caution in outcome.cautions:

@@ -15,7 +15,7 @@ from interp.errors import InterpError, InterpWarning, first_line
 
 
 @dataclass(frozen=True)
-class Task:
+class RemoteCall:
     """A function, with the state of the caller's thread that bears on its result."""
 
     function: Callable[[Any], Any]
@@ -26,14 +26,14 @@ class Task:
     matmul_precision: str
 
     @classmethod
-    def here(cls, function: Callable[[Any], Any], model: Model) -> "Task":
+    def here(cls, function: Callable[[Any], Any], model: Model) -> "RemoteCall":
         autocast = model.precision if torch.is_autocast_enabled(model.device.type) else None
         onednn, precision = bool(torch.backends.mkldnn.enabled), torch.get_float32_matmul_precision()
         return cls(function, model.edits, torch.is_grad_enabled(), autocast, onednn, precision)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RemoteResult:
     value: bytes = b""
     cautions: tuple[str, ...] = ()
     refusal: str | None = None
@@ -100,18 +100,20 @@ def unpack(message: bytes, parts: dict[str, Any]) -> Any:
 class Worker:
     """One copy of the model."""
 
-    def load(self, model: bytes, threads: int, expected: dict[str, str]) -> Outcome:
+    def load(self, model: bytes, threads: int, expected: dict[str, str]) -> RemoteResult:
         if (found := versions()) != expected:
-            return Outcome(refusal=f"A worker has {found}, but this process has {expected}. Install the same on both.")
+            return RemoteResult(
+                refusal=f"A worker has {found}, but this process has {expected}. Install the same on both."
+            )
         torch.set_num_threads(threads)
         try:
             self._model: Model = unpack(model, {})
         except InterpError as error:
-            return Outcome(refusal=str(error))
+            return RemoteResult(refusal=str(error))
         self._parts, self._packed_task = model_parts(self._model), b""
-        return Outcome()
+        return RemoteResult()
 
-    def run(self, packed_task: bytes, item: bytes) -> Outcome:
+    def run(self, packed_task: bytes, item: bytes) -> RemoteResult:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InterpWarning)
             try:
@@ -119,11 +121,11 @@ class Worker:
                     self._task, self._packed_task = unpack(packed_task, self._parts), packed_task
                 value = self._run(self._task, unpack(item, self._parts))
                 cautions = tuple(str(one.message) for one in caught if issubclass(one.category, InterpWarning))
-                return Outcome(pack(value, self._parts), cautions)
+                return RemoteResult(pack(value, self._parts), cautions)
             except InterpError as error:
-                return Outcome(refusal=str(error))
+                return RemoteResult(refusal=str(error))
 
-    def _run(self, task: Task, item: Any) -> Any:
+    def _run(self, task: RemoteCall, item: Any) -> Any:
         torch.backends.mkldnn.enabled = task.onednn  # type: ignore[assignment]
         torch.set_float32_matmul_precision(task.matmul_precision)
         with ExitStack() as stack:

@@ -51,7 +51,7 @@ class Chip:
 
 
 @dataclass(frozen=True)
-class Layout:
+class GraphLayout:
     chips: list[Chip]
     """One for each node; `x` and `y` are its centre."""
     columns: list[Chip]
@@ -92,7 +92,7 @@ class Graph:
     def draw(self, figure: Any) -> None:
         _draw(self, figure)
 
-    def layout(self) -> Layout:
+    def layout(self) -> GraphLayout:
         """Nodes of one token and level share a cell. Empty levels are dropped, and long empty stretches cut."""
         labels = [_shortened(node.label) for node in self.nodes]
         cells: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -127,7 +127,7 @@ class Graph:
                         x += width + _GAP
             rows.append(Chip(self.levels[level], _MARGIN - 8, top + _CHIP_HEIGHT / 2, 0))
             top += max(map(len, here.values())) * (_CHIP_HEIGHT + _GAP) + _ROW_GAP
-        return Layout([chips[i] for i in range(len(labels))], list(columns.values()), rows, right + 8, top + 22)
+        return GraphLayout([chips[i] for i in range(len(labels))], list(columns.values()), rows, right + 8, top + 22)
 
     def _column_labels(self) -> dict[int, str]:
         used = {node.position for node in self.nodes}

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-class Donors:
-    """`Donors(classes, identities).draw(rows, random)`: a donor has its row's class, and another identity."""
+class DonorSampler:
+    """`DonorSampler(classes, identities).draw(rows, random)`: a donor has its row's class, and another identity."""
 
     def __init__(self, classes: Sequence[Hashable], identities: Sequence[Hashable]) -> None:
         codes = class_codes(classes)

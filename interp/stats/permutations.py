@@ -24,7 +24,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Tested:
+class PermutationTest:
     value: float
     control: Interval
     """The middle 95% under shuffled labels."""
@@ -36,9 +36,9 @@ def with_shuffles(labels: NDArray[np.int64], count: int, seed: int) -> NDArray[n
     return np.vstack([labels, np.random.default_rng(seed).permuted(np.tile(labels, (count, 1)), axis=1)])
 
 
-def against_shuffles(figures: NDArray[np.float64]) -> Tested:
+def against_shuffles(figures: NDArray[np.float64]) -> PermutationTest:
     """The figure of each row of `with_shuffles`: the first, among the others."""
-    return Tested(float(figures[0]), percentile_interval(figures[1:]), p_value(figures[0], figures[1:]))
+    return PermutationTest(float(figures[0]), percentile_interval(figures[1:]), p_value(figures[0], figures[1:]))
 
 
 def p_value(score: float, nulls: ArrayLike) -> float:

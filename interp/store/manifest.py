@@ -19,14 +19,14 @@ _KIND = "interp activations"
 
 
 @dataclass(frozen=True)
-class Receipt:
+class FileChecksum:
     """What a file was when it was finished."""
 
     bytes: int
     sha256: str
 
     @classmethod
-    def of(cls, path: Path) -> "Receipt":
+    def of(cls, path: Path) -> "FileChecksum":
         with path.open("rb") as file:
             return cls(os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
@@ -35,7 +35,7 @@ class Receipt:
         try:
             if (size := path.stat().st_size) != self.bytes:
                 return f"{'is cut short' if size < self.bytes else 'has grown'} ({size:,} bytes, not {self.bytes:,})"
-            return "has been altered (its checksum differs)" if thorough and Receipt.of(path) != self else None
+            return "has been altered (its checksum differs)" if thorough and FileChecksum.of(path) != self else None
         except FileNotFoundError:
             return "is missing"
         except OSError as error:
@@ -66,7 +66,7 @@ class Manifest:
     """The numbers of `rows`, `tokens` and rows `cut`, and a `sha256` of all their ids and columns."""
     shard_rows: list[int]
     versions: dict[str, str]
-    files: dict[str, Receipt] = field(default_factory=dict)
+    files: dict[str, FileChecksum] = field(default_factory=dict)
     """Empty until the store is complete; until then the journal has them."""
 
     @property
@@ -117,8 +117,8 @@ def is_store(path: Any) -> bool:
         return False
 
 
-def record_finished(folder: Path, name: str) -> Receipt:
-    receipt = Receipt.of(folder / name)
+def record_finished(folder: Path, name: str) -> FileChecksum:
+    receipt = FileChecksum.of(folder / name)
     with (folder / JOURNAL).open("a") as journal:
         journal.write("\n" + json.dumps({"name": name, **asdict(receipt)}))  # after a line that may be torn
         journal.flush()
@@ -126,12 +126,12 @@ def record_finished(folder: Path, name: str) -> Receipt:
     return receipt
 
 
-def read_finished(folder: Path) -> dict[str, Receipt]:
+def read_finished(folder: Path) -> dict[str, FileChecksum]:
     finished = {}
     for line in (folder / JOURNAL).read_bytes().splitlines() if (folder / JOURNAL).exists() else ():
         try:
             entry = json.loads(line)
-            finished[entry["name"]] = Receipt(entry["bytes"], entry["sha256"])
+            finished[entry["name"]] = FileChecksum(entry["bytes"], entry["sha256"])
         except (ValueError, KeyError, TypeError):  # that file is made again
             continue
     return finished

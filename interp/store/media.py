@@ -14,7 +14,7 @@ from interp.engine.prompts.audio import read_audio
 from interp.engine.prompts.images import read_image
 from interp.errors import InterpError
 from interp.inputs import Row
-from interp.store.manifest import Receipt
+from interp.store.manifest import FileChecksum
 
 MEDIA_TOKENS = 256
 """What one counts as in filling a shard: about a vision transformer's patches."""
@@ -41,7 +41,7 @@ def checksum(given: Any, where: str) -> str:
     """Of the content, so that moving a folder makes no other data."""
     if isinstance(given, Path):
         try:
-            return Receipt.of(given).sha256
+            return FileChecksum.of(given).sha256
         except OSError as error:
             raise InterpError(f"{where}: cannot read {given}: {error.strerror}.") from None
     given = Audio(given.get("array"), given.get("sampling_rate", 0)) if isinstance(given, Mapping) else given

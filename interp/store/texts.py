@@ -7,17 +7,19 @@ from interp.engine import Model, Prompt, Tokenized, locate
 from interp.engine.positions import is_single
 from interp.errors import InterpError, located
 from interp.inputs import Row
+from interp.store.config import Item, StoreConfig
 from interp.store.index import Entry
-from interp.store.recipe import Item, Recipe
 
 
-class Texts:
-    def __init__(self, model: Model, recipe: Recipe) -> None:
-        self._recipe, context = recipe, model.vocabulary.context
+class TextEntries:
+    def __init__(self, model: Model, store_config: StoreConfig) -> None:
+        self._store_config, context = store_config, model.vocabulary.context
         self._vocabulary = replace(model.vocabulary, context=None)
-        if recipe.max_tokens is not None and context is not None and recipe.max_tokens > context:
-            raise InterpError(f"`max_tokens` is {recipe.max_tokens:,}, but this model's context holds {context:,}.")
-        self._limit = recipe.max_tokens or context
+        if store_config.max_tokens is not None and context is not None and store_config.max_tokens > context:
+            raise InterpError(
+                f"`max_tokens` is {store_config.max_tokens:,}, but this model's context holds {context:,}."
+            )
+        self._limit = store_config.max_tokens or context
         self.cut = 0
         """How many rows were truncated or split."""
 
@@ -33,8 +35,8 @@ class Texts:
     def _windows(self, whole: Entry, prompt: Tokenized) -> Iterator[Entry]:
         """Each gets the special tokens, such as a BOS, that the tokenizer put around the whole."""
         assert self._limit is not None
-        if self._recipe.too_long == "refuse":
-            limit = "`max_tokens` is" if self._recipe.max_tokens else "this model's context holds"
+        if self._store_config.too_long == "refuse":
+            limit = "`max_tokens` is" if self._store_config.max_tokens else "this model's context holds"
             raise InterpError(
                 f"the text {prompt} has {len(prompt):,} tokens, but {limit} {self._limit:,}. Keep the start of such "
                 "rows with --too-long truncate, or split them with --too-long windows (in Python, too_long=)."
@@ -44,7 +46,7 @@ class Texts:
         room = self._limit - len(before) - len(after)
         if room < 1:
             raise InterpError(f"max_tokens={self._limit} leaves no room beside the tokenizer's special tokens.")
-        for start in range(0, len(body), room) if self._recipe.too_long == "windows" else [0]:
+        for start in range(0, len(body), room) if self._store_config.too_long == "windows" else [0]:
             ids = body[start : start + room]
             spans = {
                 name: [position - start for position in span]
@@ -56,9 +58,9 @@ class Texts:
             yield Entry(whole.row, columns, start, [*before, *ids, *after], spans)
 
     def _kept(self, entry: Entry) -> int:
-        at = self._recipe.at
+        at = self._store_config.at
         count = len(entry.token_ids if at is None else locate(at, len(entry.token_ids), entry.spans, "this row"))
-        if is_single(at) and count > 1 and self._recipe.pool is None:
+        if is_single(at) and count > 1 and self._store_config.pool is None:
             raise InterpError(
                 f"the span {at!r} is {count} tokens. Give at=[{at!r}] to keep them all, or at='{at}[-1]' for one."
             )

@@ -19,22 +19,22 @@ import torch
 from interp.engine import Edit, Fingerprint, Model, tolerance
 from interp.errors import InterpError, first_line, warn
 from interp.progress import progress_bar
+from interp.store.config import StoreConfig
 from interp.store.files import check_writable, replace_file
 from interp.store.manifest import (
     INDEX,
     JOURNAL,
     MANIFEST,
+    FileChecksum,
     Manifest,
-    Receipt,
     is_store,
     read_finished,
     record_finished,
     shard_name,
 )
 from interp.store.plain import to_plain
-from interp.store.recipe import Recipe
+from interp.store.shard_plan import ShardPlan
 from interp.store.summary import size_text
-from interp.store.survey import Survey
 
 _LOCK = ".lock"
 _SHARD_OVERHEAD, _SITE_OVERHEAD = 2560, 4096
@@ -61,50 +61,57 @@ def write_store(
     model: Model,
     data: Any,
     rename: Mapping[str, str] | None,
-    recipe: Recipe,
+    store_config: StoreConfig,
     spread: Callable[..., Any],
     announce: Callable[[str], Any],
 ) -> None:
     with _explained(folder), _locked(folder), tempfile.TemporaryFile(dir=folder, prefix=".") as scratch:
         old = Manifest.read(folder) if is_store(check_store_folder(folder)) else None
-        if old is not None and (difference := _other_making(old, model, recipe)):
+        if old is not None and (difference := _other_making(old, model, store_config)):
             raise _refusal(folder, difference)
-        survey = Survey(model, data, rename, recipe, scratch)
-        if old is not None and (difference := _other_contents(old, survey, model)):
+        shard_plan = ShardPlan(model, data, rename, store_config, scratch)
+        if old is not None and (difference := _other_contents(old, shard_plan, model)):
             raise _refusal(folder, difference)
-        manifest = survey.manifest() if old is None else old
+        manifest = shard_plan.manifest() if old is None else old
         for draft in folder.glob(".*.part"):  # of a writer that was killed
             draft.unlink()
         files = {} if old is None else _intact(folder, old)
-        shards = [shard for shard in range(len(survey.shard_rows)) if shard_name(shard) not in files]
-        if any(map(_has_function, model.edits)) and (difference := _other_values(folder, model, recipe, survey, files)):
+        shards = [shard for shard in range(len(shard_plan.shard_rows)) if shard_name(shard) not in files]
+        if any(map(_has_function, model.edits)) and (
+            difference := _other_values(folder, model, store_config, shard_plan, files)
+        ):
             raise _refusal(folder, difference)
-        announce(_check_room(folder, survey, shards, INDEX in files))
+        announce(_check_room(folder, shard_plan, shards, INDEX in files))
 
         if old is None:
             manifest.write(folder)
         if INDEX not in files:
-            replace_file(folder / INDEX, lambda draft: survey.index.write(draft, survey.shard_rows))
+            replace_file(folder / INDEX, lambda draft: shard_plan.index.write(draft, shard_plan.shard_rows))
             files[INDEX] = record_finished(folder, INDEX)
         scratch.truncate(0)
-        files |= _write_shards(folder, model, recipe, survey, shards, spread) if shards else {}
+        files |= _write_shards(folder, model, store_config, shard_plan, shards, spread) if shards else {}
         if files != manifest.files:
             replace(manifest, files={name: files[name] for name in manifest.file_names}).write(folder)
         (folder / JOURNAL).unlink(missing_ok=True)
 
 
 def _write_shards(
-    folder: Path, model: Model, recipe: Recipe, survey: Survey, shards: list[int], spread: Callable[..., Any]
-) -> dict[str, Receipt]:
+    folder: Path,
+    model: Model,
+    store_config: StoreConfig,
+    shard_plan: ShardPlan,
+    shards: list[int],
+    spread: Callable[..., Any],
+) -> dict[str, FileChecksum]:
     """Workers only compute. All is written here, so they need not see the folder."""
     files, unit = {}, " tokens" if model.modality == "text" else " rows"
-    with progress_bar(sum(survey.shard_work[shard] for shard in shards), "capture", unit) as bar:
-        compute = partial(recipe.shard, model, survey.sites, advance=bar.update if spread is map else None)
-        computed = iter(spread(compute, survey.items(folder / INDEX, shards)))
+    with progress_bar(sum(shard_plan.shard_work[shard] for shard in shards), "capture", unit) as bar:
+        compute = partial(store_config.shard, model, shard_plan.sites, advance=bar.update if spread is map else None)
+        computed = iter(spread(compute, shard_plan.items(folder / INDEX, shards)))
         for shard in shards:
             replace_file(folder / shard_name(shard), partial(_save, next(computed)))
             files[shard_name(shard)] = record_finished(folder, shard_name(shard))
-            bar.update(0 if spread is map else survey.shard_work[shard])
+            bar.update(0 if spread is map else shard_plan.shard_work[shard])
     return files
 
 
@@ -112,7 +119,7 @@ def _save(tensors: dict[str, Any], path: Path) -> None:
     path.write_bytes(safetensors.torch.save(tensors))
 
 
-def _intact(folder: Path, manifest: Manifest) -> dict[str, Receipt]:
+def _intact(folder: Path, manifest: Manifest) -> dict[str, FileChecksum]:
     recorded, files = manifest.files | read_finished(folder), {}
     names = [name for name in manifest.file_names if name in recorded]
     with progress_bar(len(names), "checking", " files") as bar:
@@ -125,28 +132,28 @@ def _intact(folder: Path, manifest: Manifest) -> dict[str, Receipt]:
     return files
 
 
-def _check_room(folder: Path, survey: Survey, shards: list[int], has_index: bool) -> str:
+def _check_room(folder: Path, shard_plan: ShardPlan, shards: list[int], has_index: bool) -> str:
     """A sentence on what is about to be written."""
-    needed = sum(survey.shard_bytes[shard] + _SHARD_OVERHEAD for shard in shards)
-    needed += 0 if has_index else survey.index.bytes + _SITE_OVERHEAD * len(survey.sites)
+    needed = sum(shard_plan.shard_bytes[shard] + _SHARD_OVERHEAD for shard in shards)
+    needed += 0 if has_index else shard_plan.index.bytes + _SITE_OVERHEAD * len(shard_plan.sites)
     if needed > (free := shutil.disk_usage(folder).free):
         raise InterpError(
             f"{folder} needs about {size_text(needed)} more, but its disk has {size_text(free)} free. Make room, or "
             "keep less: fewer sites, chosen positions or a pooled vector, or the dtype bfloat16."
         )
-    total = len(survey.shard_rows)
+    total = len(shard_plan.shard_rows)
     done = f" ({total - len(shards):,} finished already)" if len(shards) < total else ""
-    rows, resuming = sum(survey.shard_rows), "Resuming: " if done and shards else ""
+    rows, resuming = sum(shard_plan.shard_rows), "Resuming: " if done and shards else ""
     return f"{resuming}{rows:,} rows in {total:,} shard(s){done}: {size_text(needed)} to write, {size_text(free)} free."
 
 
-def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:
+def _other_making(old: Manifest, model: Model, store_config: StoreConfig) -> str | None:
     if difference := Fingerprint.from_dict(old.fingerprint).difference(model):
         return f"another model, {old.model.get('name')}, or other weights ({difference.rstrip('.')})"
     for key in ("dtype", "bos"):
         if (then := old.model.get(key)) != (now := model.describe()[key]):
             return f"the model's {key} set to {then}, not {now}"
-    for key, now in asdict(recipe).items():
+    for key, now in asdict(store_config).items():
         # Batches change only the rounding, and smaller ones are the remedy when memory runs out midway.
         if (then := old.settings.get(key)) != now and key != "batch_size":
             return f"other settings: {key}={then!r:.200}, not {now!r:.200}"
@@ -155,15 +162,15 @@ def _other_making(old: Manifest, model: Model, recipe: Recipe) -> str | None:
     return None
 
 
-def _other_contents(old: Manifest, survey: Survey, model: Model) -> str | None:
-    if (rows := sum(survey.shard_rows)) != old.data["rows"]:
+def _other_contents(old: Manifest, shard_plan: ShardPlan, model: Model) -> str | None:
+    if (rows := sum(shard_plan.shard_rows)) != old.data["rows"]:
         return f"other data: {old.data['rows']:,} rows, not {rows:,}"
-    if survey.index.digest.hexdigest() != old.data["sha256"]:
+    if shard_plan.index.digest.hexdigest() != old.data["sha256"]:
         return "other data: as many rows, but not with the same contents in the same order"
-    if survey.shard_rows != old.shard_rows:
+    if shard_plan.shard_rows != old.shard_rows:
         return f"interp {old.versions.get('interp')}, which divides the rows into other shards"
     allowed = max(_SAME_ACTIVATIONS, tolerance(model.precision))
-    for name, site in survey.sites.items():
+    for name, site in shard_plan.sites.items():
         then = old.sites[name].witness
         if math.dist(site.witness, then) > allowed * math.hypot(*then):
             return f"other weights, hooks or editing functions: the first row's '{name}' is not what it was"
@@ -174,14 +181,16 @@ def _has_function(edit: Edit) -> bool:
     return any(map(callable, vars(edit).values()))
 
 
-def _other_values(folder: Path, model: Model, recipe: Recipe, survey: Survey, files: Mapping[str, Any]) -> str | None:
+def _other_values(
+    folder: Path, model: Model, store_config: StoreConfig, shard_plan: ShardPlan, files: Mapping[str, Any]
+) -> str | None:
     """A function cannot be recorded, so only computing the finished shards again shows that it is the same one."""
-    shards = [shard for shard in range(len(survey.shard_rows)) if shard_name(shard) in files and INDEX in files]
+    shards = [shard for shard in range(len(shard_plan.shard_rows)) if shard_name(shard) in files and INDEX in files]
     allowed = max(_SAME_ACTIVATIONS, tolerance(model.precision))
     with progress_bar(len(shards), "comparing", " shards") as bar:
-        for shard, items in zip(shards, survey.items(folder / INDEX, shards) if shards else (), strict=True):
+        for shard, items in zip(shards, shard_plan.items(folder / INDEX, shards) if shards else (), strict=True):
             stored = safetensors.torch.load_file(folder / shard_name(shard))
-            for name, now in recipe.shard(model, survey.sites, items, None).items():
+            for name, now in store_config.shard(model, shard_plan.sites, items, None).items():
                 then, now = (one.reshape(len(one), -1).double() for one in (stored[name], now.cpu()))
                 rounding = torch.finfo(stored[name].dtype).eps if stored[name].is_floating_point() else 0
                 if ((now - then).norm(dim=1) > max(allowed, rounding) * then.norm(dim=1)).any():

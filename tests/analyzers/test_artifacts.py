@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers import registry
-from interp.analyzers.artifact import check_folder
+from interp.analyzers.base import registry
+from interp.analyzers.base.artifact import check_folder
 from interp.analyzers.conformance import sample_model
 from interp.store import artifacts
 from tests.models import ROWS, assert_near, tiny_model, tiny_module

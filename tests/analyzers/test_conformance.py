@@ -7,8 +7,8 @@ import torch
 from rich.text import Text
 
 import interp
+from interp.analyzers.base.registry import _BUILT_IN
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.registry import _BUILT_IN
 from interp.report import Note
 from tests.analyzers.needs import needs
 

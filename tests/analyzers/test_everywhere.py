@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 
 import interp
+from interp.analyzers.base.registry import _BUILT_IN, find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
-from interp.analyzers.registry import _BUILT_IN, find_analyzer
 from tests.analyzers.needs import needs
 from tests.findings import assert_same_findings
 from tests.interop.peers import bridge_of

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.metrics import log_probabilities
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from tests.models import ROWS, SHORT
 from tests.plain_hooks import plain_sites
 

@@ -7,7 +7,7 @@ import torch
 
 import interp
 from interp.analyzers.acc import ACC
-from interp.analyzers.registry import analyzer_names, find_analyzer
+from interp.analyzers.base.registry import analyzer_names, find_analyzer
 from interp.store import to_plain
 from tests.models import IOI, ROWS, tiny_model
 

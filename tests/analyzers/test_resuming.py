@@ -10,9 +10,9 @@ import torch
 
 import interp
 from interp.analyzers import depends_on, resumable, resumable_call, resumable_loop
+from interp.analyzers.base.registry import find_analyzer
+from interp.analyzers.base.resuming import Resumable, resuming
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
-from interp.analyzers.registry import find_analyzer
-from interp.analyzers.resuming import Resumable, resuming
 from interp.errors import warn
 from interp.store.packing import PackingError, pack, unpack
 from interp.store.saved_work import SavedWork
@@ -70,7 +70,7 @@ class Interrupting(SavedWork):
 
 @pytest.fixture(autouse=True)
 def every_step_is_saved(monkeypatch):
-    monkeypatch.setattr("interp.analyzers.resuming._WORK_PER_SNAPSHOT", 0)
+    monkeypatch.setattr("interp.analyzers.base.resuming._WORK_PER_SNAPSHOT", 0)
 
 
 @pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")

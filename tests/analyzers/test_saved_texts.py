@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 
 import interp
+from interp.analyzers.base.registry import _BUILT_IN, find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model
 from interp.analyzers.conformance.samples import TAG
-from interp.analyzers.registry import _BUILT_IN, find_analyzer
 from tests.analyzers.needs import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")

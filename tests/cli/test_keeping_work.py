@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers import registry
+from interp.analyzers.base import registry
 from interp.analyzers.conformance import sample_data, sample_model
 from interp.cli import main
 from interp.store import files
@@ -210,10 +210,12 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_command(run, monkeypat
 
 def test_a_probe_that_has_trained_is_not_trained_again(run, model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("interp.analyzers.probes.analyzer._pictures", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(
+            "interp.analyzers.probes.probe.analyzer._pictures", lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
         assert run(f"{PROBE} --out probe")[0] == 143
     expected = interp.fit(model, "rows.jsonl", "probe", widths=(4,), permutations=1)
-    monkeypatch.delattr("interp.analyzers.probes.training.random_network")
+    monkeypatch.delattr("interp.analyzers.probes.probe.training.random_network")
     code, _, err = run(f"{PROBE} --out probe")
     assert (code, interp.open("probe").describe()) == (0, expected.describe())
     assert "Resuming probe" in err

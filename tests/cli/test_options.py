@@ -5,7 +5,7 @@ import pytest
 from pydantic import BeforeValidator
 
 import interp
-from interp.analyzers.settings import configure
+from interp.analyzers.base.settings import configure
 from interp.api.tracing import check_traces
 from interp.cli.choosing import chosen_with
 
@@ -27,7 +27,7 @@ class Fitter:
 
 @pytest.fixture(autouse=True)
 def saved(monkeypatch, tmp_path):
-    monkeypatch.setattr("interp.analyzers.artifact.find_analyzer", lambda _: Fitter)
+    monkeypatch.setattr("interp.analyzers.base.artifact.find_analyzer", lambda _: Fitter)
     monkeypatch.chdir(tmp_path)
     for folder in ("a", "b", "c"):
         Knobs.of(Fitter(), None).save(folder)

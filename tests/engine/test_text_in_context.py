@@ -11,7 +11,7 @@ import transformers
 import interp
 from interp import Prompt
 from interp.analyzers.probes import replies
-from interp.analyzers.probes.spans import SpanFinder
+from interp.analyzers.probes.data.spans import SpanFinder
 from interp.report import join_tokens
 from tests.analyzers.probes.cases import chat, chat_model, planted
 from tests.models import tiny_module

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from interp.analyzers.registry import find_analyzer
-from interp.analyzers.settings import defaults
+from interp.analyzers.base.registry import find_analyzer
+from interp.analyzers.base.settings import defaults
 from interp.cli import main, options
 from interp.cli.app import app
 from tests.examples import files

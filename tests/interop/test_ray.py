@@ -14,9 +14,9 @@ import torch
 
 import interp
 from interp.analyzers.attribution import Attribution
+from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.lens import Lens
 from interp.analyzers.patching import ActivationPatching, PathPatching
-from interp.analyzers.registry import find_analyzer
 from interp.errors import warn
 from interp.interop.ray_pool import Pool
 from tests.models import VOCAB, tiny_model

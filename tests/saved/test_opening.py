@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 import interp
+from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
-from interp.analyzers.dc_sae.training import Trainer
-from interp.analyzers.registry import find_analyzer
+from interp.analyzers.dc_sae.training import DictionaryTrainer
 from tests.models import assert_near
 from tests.saved.write import SITE, fit_dc_sae
 
@@ -55,6 +55,6 @@ def test_a_store_holds_what_its_model_computes():
 
 def test_a_finished_dc_sae_checkpoint_is_not_trained_again(tmp_path, monkeypatch):
     expected = fit_dc_sae(None)
-    monkeypatch.delattr(Trainer, "step")
+    monkeypatch.delattr(DictionaryTrainer, "step")
     resumed = fit_dc_sae(shutil.copytree(SAVED / "dc-sae-checkpoint", tmp_path / "run"))
     assert_near(resumed["W_dec"], expected["W_dec"], 1e-3)

@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 
 import interp
+from interp.analyzers.base.registry import _BUILT_IN, find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
-from interp.analyzers.registry import _BUILT_IN, find_analyzer
 from tests.analyzers.needs import needs
 
 SITE = "resid_post.1"

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import interp
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from tests.models import assert_near, tiny_model, tiny_module
 from tests.store.corpus import CORPUS, SITES, SMALL, contents
 

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import interp
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from tests.models import assert_near, tiny_module
 from tests.store.corpus import contents
 

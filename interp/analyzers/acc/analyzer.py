@@ -14,13 +14,13 @@ from interp.analyzers.acc.circuit import Node, to_plain_graph
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.signals import Frame
-from interp.analyzers.acc.stream import Batch, Stream
+from interp.analyzers.acc.stream import Stream, TracedBatch
 from interp.analyzers.acc.tracer import Tracer, grow
 from interp.analyzers.acc.view import ACCResult
-from interp.analyzers.guards import refuse_edits
-from interp.analyzers.predictions import record_prediction
-from interp.analyzers.settings import checked
-from interp.analyzers.spreading import Spread, spread_width
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.parallel import ParallelMap, spread_width
+from interp.analyzers.base.predictions import record_prediction
+from interp.analyzers.base.settings import checked
 from interp.engine import Answers, Model, Prompt, Tokenized, capped
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -84,7 +84,7 @@ class ACC:
         if self.vector is None and self.layer != -1:
             raise InterpError("acc.layer needs a vector.")
 
-    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> ACCResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> ACCResult:
         refuse_edits(model, self.name)
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
@@ -100,7 +100,7 @@ class ACC:
         return ACCResult.of(self, model, tokenized, circuits=[circuits[row] for row in range(len(tokenized))])
 
     def _circuits(self, model: Model, cases: list[tuple[Tokenized, Answers]]) -> list[dict[str, Any]]:
-        batch = Batch(model, [prompt for prompt, _ in cases])
+        batch = TracedBatch(model, [prompt for prompt, _ in cases])
         rule = Quadrature.trapezoid(self.ig_steps, batch.device)
         random = np.random.default_rng(self.seed)
         shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))

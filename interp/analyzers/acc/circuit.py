@@ -37,7 +37,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RemovalEffect:
     """What removing one side's signals did to a firing's attention weight."""
 
     removals: int
@@ -54,8 +54,8 @@ class Outcome:
 class Firing:
     node: Node
     threshold: float
-    dest: Outcome
-    src: Outcome
+    dest: RemovalEffect
+    src: RemovalEffect
 
 
 def component_name(node: Mapping[str, Any]) -> str:

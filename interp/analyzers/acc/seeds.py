@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.removal import Quadrature
-from interp.analyzers.metrics import log_probabilities
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.engine import Unembedding
 
 _REMOVALS_AT_ONCE = 12

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Side
-from interp.analyzers.acc.form import Form
+from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.analyzers.acc.removal import Removal
 from interp.analyzers.acc.stream import Stream
 from interp.engine import product
@@ -21,19 +21,19 @@ from interp.engine import product
 class Reader:
     """One downstream head, and all that lies below it as its query and key weights see it."""
 
-    def __init__(self, stream: Stream, form: Form) -> None:
-        layer, head, kv_head = form.layer, form.head, form.kv_head
-        self.stream, self.form, self.rotary = stream, form, stream.rotary(layer)
-        self.channels, self.softmax = form.channels, form.softmax
-        own = stream.head_scales(form)
+    def __init__(self, stream: Stream, qk_circuit: QKCircuit) -> None:
+        layer, head, kv_head = qk_circuit.layer, qk_circuit.head, qk_circuit.kv_head
+        self.stream, self.qk_circuit, self.rotary = stream, qk_circuit, stream.rotary(layer)
+        self.channels, self.softmax = qk_circuit.channels, qk_circuit.softmax
+        own = stream.head_scales(qk_circuit)
         self.query_scale, self.key_scale = scales = stream.norm_scale(layer) * own
-        own, scales = (x.T.repeat_interleave(len(form.b_q), dim=1) for x in (own, scales))
+        own, scales = (x.T.repeat_interleave(len(qk_circuit.b_q), dim=1) for x in (own, scales))
 
-        projected = stream.project(form)
+        projected = stream.project(qk_circuit)
         self.patterns = stream.mixing[: len(projected.heads)]
         self.head_queries, self.head_keys = projected.heads.chunk(2, dim=-1)
         # The head's own biases are one more component, which the stream's norm does not scale.
-        others = torch.cat([projected.others / scales, torch.cat([form.b_q, form.b_k]) / own[None]])
+        others = torch.cat([projected.others / scales, torch.cat([qk_circuit.b_q, qk_circuit.b_k]) / own[None]])
         self.other_queries, self.other_keys = others.chunk(2, dim=-1)
 
         attended = torch.stack([stream.site("rot_q", layer)[:, head], stream.site("rot_k", layer)[:, kv_head]])

@@ -21,8 +21,8 @@ def signal_vectors(
         part = reader.rotate(part, side.position)
     elif frame == "raw":
         part = part * (reader.query_scale if side.name == "dest" else reader.key_scale)[side.position]
-    form = reader.form
-    own, other = (form.basis(name)[:, channels] for name in (side.name, other_side(side.name)))
-    coordinates = part @ form.coordinates(side.name)[:, channels]
-    singular = form.channels.strengths[channels] / form.scale
+    qk_circuit = reader.qk_circuit
+    own, other = (qk_circuit.basis(name)[:, channels] for name in (side.name, other_side(side.name)))
+    coordinates = part @ qk_circuit.coordinates(side.name)[:, channels]
+    singular = qk_circuit.channels.strengths[channels] / qk_circuit.scale
     return {"signal": (own @ coordinates).tolist(), "partner": (other @ (coordinates * singular)).tolist()}

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node
-from interp.analyzers.acc.form import Form
+from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.engine import Model, OneDNNMatmul, Rotary, Tokenized, product, relative_gap, tolerance
 from interp.errors import InterpError
 
@@ -22,7 +22,7 @@ class Projected:
     others: Float[Tensor, "other position width"]
 
 
-class Batch:
+class TracedBatch:
     """One forward pass over several prompts, and the views of the weights that their streams share."""
 
     def __init__(self, model: Model, prompts: Sequence[Tokenized]) -> None:
@@ -48,8 +48,8 @@ class Batch:
     def streams(self) -> list["Stream"]:
         return [Stream(self, row) for row in range(len(self.lengths))]
 
-    def form(self, layer: int, head: int) -> Form:
-        return Form(self.layers, layer, head, self.device)
+    def qk_circuit(self, layer: int, head: int) -> QKCircuit:
+        return QKCircuit(self.layers, layer, head, self.device)
 
     def uncapped_logits(self) -> Float[Tensor, "prompt vocab"]:
         """At each prompt's last token."""
@@ -72,7 +72,7 @@ class Stream:
     Writers are not centred here: every reader is, which comes to the same.
     """
 
-    def __init__(self, batch: Batch, row: int) -> None:
+    def __init__(self, batch: TracedBatch, row: int) -> None:
         self.batch, self._row, self.length = batch, row, batch.lengths[row]
         self.model, self.device, self.precision = batch.model, batch.device, batch.precision
         self.layers, self.unembedding = batch.layers, batch.unembedding
@@ -114,12 +114,15 @@ class Stream:
         """The stream after this many layers."""
         return self.site("resid_pre", layers) if layers < len(self.layers) else self.site("resid_post", layers - 1)
 
-    def project(self, form: Form) -> Projected:
+    def project(self, qk_circuit: QKCircuit) -> Projected:
         """The components below a head, as its query and key weights see them."""
-        heads, others = form.layer * self._n_heads, product(self._others[: 1 + 2 * form.layer], form.reader)
+        heads, others = (
+            qk_circuit.layer * self._n_heads,
+            product(self._others[: 1 + 2 * qk_circuit.layer], qk_circuit.reader),
+        )
         if self._messages is not None:
-            return Projected(product(self._messages[:heads], form.reader), others)
-        return Projected(self._values[:heads] @ form.composed, others)
+            return Projected(product(self._messages[:heads], qk_circuit.reader), others)
+        return Projected(self._values[:heads] @ qk_circuit.composed, others)
 
     def attend(self, messages: Float[Tensor, "head source width"]) -> Float[Tensor, "dest width"]:
         """What the first heads together deliver to each position."""
@@ -130,13 +133,13 @@ class Stream:
             self._scales[layer] = self.layers[layer].norm.scale(self.residual(layer)).to(self.device)
         return self._scales[layer]
 
-    def head_scales(self, form: Form) -> Float[Tensor, "2 position"]:
+    def head_scales(self, qk_circuit: QKCircuit) -> Float[Tensor, "2 position"]:
         """What a norm of the queries, and one of the keys, divides this head's by."""
         if not self.batch.norms_heads:
             return self.patterns.new_ones(2, self.length)
         scales = [
-            self.layers[form.layer].head_norm(kind).scale(self.site(kind, form.layer))[:, head]
-            for kind, head in (("q", form.head), ("k", form.kv_head))
+            self.layers[qk_circuit.layer].head_norm(kind).scale(self.site(kind, qk_circuit.layer))[:, head]
+            for kind, head in (("q", qk_circuit.head), ("k", qk_circuit.kv_head))
         ]
         return torch.stack(scales).to(self.device)
 

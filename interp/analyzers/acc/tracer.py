@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.acc.circuit import Edge, Firing, Node, Outcome
-from interp.analyzers.acc.form import Form
+from interp.analyzers.acc.circuit import Edge, Firing, Node, RemovalEffect
+from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.analyzers.acc.removal import Quadrature, Removal, path_gradient, remove_until_below
 from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
 from interp.analyzers.acc.signals import Frame, signal_vectors
@@ -43,11 +43,11 @@ class Tracer:
         for node, weight in seeds:
             self._add(Edge(node, None, "dest", weight))
 
-    def explain_head(self, form: Form) -> int:
+    def explain_head(self, qk_circuit: QKCircuit) -> int:
         """Returns how many of its firings were waiting."""
-        nodes = self.waiting.pop((form.layer, form.head), [])
+        nodes = self.waiting.pop((qk_circuit.layer, qk_circuit.head), [])
         if nodes:
-            reader = Reader(self.stream, form)
+            reader = Reader(self.stream, qk_circuit)
             for node in nodes:
                 self._explain(reader, node)
         return len(nodes)
@@ -87,11 +87,11 @@ class Tracer:
             most = min(self.max_removals - 1, ranking.numel())
             removal = remove_until_below(scores, node.src, threshold, ranking, side.effects, most, reader.softmax)
             if removal is None:
-                outcomes.append(Outcome(most, None, None))
+                outcomes.append(RemovalEffect(most, None, None))
                 continue
             rivals_only = self._add_edges(reader, node, side, removal)
             control = self._control(reader, scores, node, side, removal)
-            outcomes.append(Outcome(len(removal.weights), removal.weights[-1], control, rivals_only))
+            outcomes.append(RemovalEffect(len(removal.weights), removal.weights[-1], control, rivals_only))
         self.firings.append(Firing(node, threshold, *outcomes))
 
     def _add_edges(self, reader: Reader, node: Node, side: DestSide | SourceSide, removal: Removal) -> float:
@@ -136,7 +136,7 @@ def grow(tracers: Sequence[Tracer]) -> None:
     """Edges only point up, so going down the layers meets all of a head's firings together, in every prompt."""
     with progress_bar(None, "acc", " firings") as bar:
         while waiting := [head for tracer in tracers for head in tracer.waiting]:
-            form = tracers[0].stream.batch.form(*max(waiting))
-            bar.set_postfix_str(f"layer {form.layer}, down to 1", refresh=False)
+            qk_circuit = tracers[0].stream.batch.qk_circuit(*max(waiting))
+            bar.set_postfix_str(f"layer {qk_circuit.layer}, down to 1", refresh=False)
             for tracer in tracers:
-                bar.update(tracer.explain_head(form))
+                bar.update(tracer.explain_head(qk_circuit))

@@ -7,8 +7,8 @@ from typing import Any
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.flows import incoming
 from interp.analyzers.acc.traced import Details, TracedCircuit, explorer
-from interp.analyzers.predictions import list_predictions, name_options, show_prediction
-from interp.analyzers.result import Result
+from interp.analyzers.base.predictions import list_predictions, name_options, show_prediction
+from interp.analyzers.base.result import Result
 from interp.errors import InterpError
 from interp.report import Block, Fold, Note, Table, Verdict, join_tokens, number, token_at, with_interval
 from interp.stats import end_of

@@ -10,13 +10,13 @@ from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from interp.analyzers.adjustable import Adjustable, Levels, added
 from interp.analyzers.alignment.carrying_view import carry_report, carry_verdict
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
-from interp.analyzers.artifact import Artifact, known_by
-from interp.analyzers.data import Data, needed
-from interp.analyzers.settings import checked
+from interp.analyzers.base.artifact import Artifact, known_by
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.settings import checked
+from interp.analyzers.fitting.adjustable import Adjustable, Levels, added
 from interp.engine import Add, Model, OneDNNMatmul, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import PROMPT_COLUMNS
@@ -71,7 +71,7 @@ class Carry:
     artifact_type: ClassVar[type] = FittedCarry
 
     def fit(self, model: Model | None, data: Any) -> FittedCarry:
-        model, (alignment, direction) = needed(model, "to try a direction"), self._opened()
+        model, (alignment, direction) = require_model(model, "to try a direction"), self._opened()
         alignment.check_target(model)
         if alignment["target"]["fingerprint"] is None:
             raise InterpError(

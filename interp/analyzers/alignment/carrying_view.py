@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from interp.analyzers.alignment.reading.features import titled
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.report import Block, Note, Table, Verdict, number, percent, with_interval
 
 CONTROLS = {"random": "random directions", "random_maps": "random rotations in place of the map"}

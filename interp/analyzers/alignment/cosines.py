@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from interp.analyzers.alignment.reading.splitting import Indexes
+from interp.report import with_interval
 from interp.stats import Estimate, percentile_interval, resampled_means
 
 Key = TypeVar("Key")
@@ -35,7 +37,7 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class CosineScorer:
     """The same pairs of held-out items, for every map that is compared."""
 
     groups: Indexes
@@ -44,7 +46,7 @@ class Scorer:
     second: Indexes
 
     @classmethod
-    def of(cls, groups: Indexes, seed: int) -> "Scorer":
+    def of(cls, groups: Indexes, seed: int) -> "CosineScorer":
         """Up to 10,000 distinct unordered pairs, less those within one group, whose difference may be nothing."""
         count = groups.shape[-1]
         total = count * (count - 1) // 2
@@ -103,3 +105,14 @@ def centroids(x: Float[Tensor, "item d"], classes: Indexes) -> Float[Tensor, "cl
     _, codes, sizes = np.unique(classes, return_inverse=True, return_counts=True)
     sums = torch.zeros(len(sizes), x.shape[1], dtype=torch.float64).index_add_(0, torch.from_numpy(codes), x.double())
     return sums / torch.from_numpy(sizes)[:, None]
+
+
+def over_shuffles(scores: ArrayLike) -> dict[str, float]:
+    """Their mean and their range, which is wider than any one's interval over items."""
+    values = np.asarray(scores)
+    return {"value": values.mean(), "min": values.min(), "max": values.max()}
+
+
+def bracketed(figure: Mapping[str, Any]) -> str:
+    """With its interval or its range."""
+    return with_interval({"low": figure.get("min"), "high": figure.get("max"), **figure}, ".3f")

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from interp.analyzers.alignment.cosines import Samples, centroids, cosine, estimates
 from interp.analyzers.alignment.hierarchy_view import COSINES, hierarchy_report
-from interp.analyzers.alignment.reading.features import Features
+from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.analyzers.alignment.reading.pairing import paired
 from interp.analyzers.alignment.reading.sources import open_features, requests_for
 from interp.analyzers.alignment.reading.splitting import column
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.settings import checked
-from interp.analyzers.several import Names
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.settings import Names, checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError, suggest
 from interp.report import Block
@@ -87,7 +86,7 @@ class Hierarchy:
         return {kind: {key: found[kind, key] for key in COSINES} for kind in ("own", "unrelated")}
 
 
-def _tree(sides: Sequence[Features]) -> tuple[Any, dict[int, int]]:
+def _tree(sides: Sequence[ItemFeatures]) -> tuple[Any, dict[int, int]]:
     """Each item's concept, and each concept's parent."""
     labels, named = column(sides, "label"), column(sides, "parent")
     if labels is None or named is None:

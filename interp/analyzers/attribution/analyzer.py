@@ -13,9 +13,9 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.attribution.view import AttributionResult
-from interp.analyzers.predictions import record_prediction
-from interp.analyzers.settings import checked
-from interp.analyzers.spreading import Spread
+from interp.analyzers.base.parallel import ParallelMap
+from interp.analyzers.base.predictions import record_prediction
+from interp.analyzers.base.settings import checked
 from interp.engine import Answers, Component, Model, Projection, Prompt, Tokenized, Unembedding, capped, tolerance
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -37,7 +37,7 @@ class Attribution:
     name: ClassVar[str] = "attribution"
     result_type: ClassVar[type] = AttributionResult
 
-    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> AttributionResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> AttributionResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
         if 0 < len(bare := [index for index, one in enumerate(answers) if not one.contrast]) < len(answers):

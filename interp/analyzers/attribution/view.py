@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.predictions import list_predictions, show_prediction
-from interp.analyzers.result import Result
+from interp.analyzers.base.predictions import list_predictions, show_prediction
+from interp.analyzers.base.result import Result
 from interp.engine import Component
 from interp.report import Block, Heatmap, Note, Table, Verdict, number
 from interp.stats import ALPHA

@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from interp.analyzers.conformance import conduct, products
+from interp.analyzers.base.registry import find_analyzer, name_of
+from interp.analyzers.base.settings import configure
+from interp.analyzers.conformance import behaviour_checks, output_checks
+from interp.analyzers.conformance.case import ConformanceCase, Fault
 from interp.analyzers.conformance.samples import sample_data, sample_model, sample_prompts
-from interp.analyzers.conformance.trial import Fault, Trial
-from interp.analyzers.registry import find_analyzer, name_of
-from interp.analyzers.settings import configure
 from interp.engine import as_prompts, load
 from interp.errors import InterpError, first_line
 
-_CHECKS: list[Callable[[Trial], None]] = [
-    conduct.model_untouched,  # first, since a change that is made once would not show on a later call
-    conduct.settings,
-    conduct.determinism,
-    products.provenance,
-    products.round_trip,
-    products.text_stays_text,
-    conduct.clear_errors,
-    conduct.edits,
+_CHECKS: list[Callable[[ConformanceCase], None]] = [
+    behaviour_checks.model_untouched,  # first, since a change that is made once would not show on a later call
+    behaviour_checks.settings,
+    behaviour_checks.determinism,
+    output_checks.provenance,
+    output_checks.round_trip,
+    output_checks.text_stays_text,
+    behaviour_checks.clear_errors,
+    behaviour_checks.edits,
 ]
 
 
@@ -39,19 +39,19 @@ def check_analyzer(
     given = sample_prompts() if prompts is None else as_prompts(prompts) if handle.modality == "text" else prompts
     trials = {}
     if callable(getattr(chosen, "run", None)):
-        trials["run"] = Trial(chosen, "run", handle, given)
+        trials["run"] = ConformanceCase(chosen, "run", handle, given)
     if callable(getattr(chosen, "fit", None)):
-        trials["fit"] = Trial(chosen, "fit", handle, sample_data() if data is None else data)
+        trials["fit"] = ConformanceCase(chosen, "fit", handle, sample_data() if data is None else data)
     if not trials:
         raise InterpError(f"{name} is not an analyzer: it has neither `run(model, prompts)` nor `fit(model, data)`.")
 
     verdicts: dict[str, Exception | None] = {}
-    for verb, trial in trials.items():
-        verdicts |= _verdicts(verb, trial)
+    for verb, case in trials.items():
+        verdicts |= _verdicts(verb, case)
     if "fit" in trials and not any(verdicts.values()):
-        artifact = products.reopen(trials["fit"])
+        artifact = output_checks.reopen(trials["fit"])
         if callable(getattr(artifact, "run", None)):
-            verdicts |= _verdicts("artifact.run", Trial(artifact, "run", handle, given, fitter=chosen))
+            verdicts |= _verdicts("artifact.run", ConformanceCase(artifact, "run", handle, given, fitter=chosen))
     if faults := {check: fault for check, fault in verdicts.items() if fault is not None}:
         lines = "".join(f"\n  {check}: {_explained(fault)}" for check, fault in faults.items())
         first = next(iter(faults.values()))
@@ -59,14 +59,14 @@ def check_analyzer(
     return list(verdicts)
 
 
-def _verdicts(verb: str, trial: Trial) -> dict[str, Exception | None]:
+def _verdicts(verb: str, case: ConformanceCase) -> dict[str, Exception | None]:
     verdicts: dict[str, Exception | None] = {}
-    for check in [*_CHECKS, *([products.artifact_knows_its_model] if trial.verb == "fit" else [])]:
+    for check in [*_CHECKS, *([output_checks.artifact_knows_its_model] if case.verb == "fit" else [])]:
         try:
-            check(trial)
+            check(case)
         except Exception as error:  # the analyzer is anybody's code
             try:
-                _ = trial.outcome
+                _ = case.outcome
             except Exception as failure:
                 return {f"{verb} works": failure}
             verdicts[f"{verb} {check.__name__}"] = error

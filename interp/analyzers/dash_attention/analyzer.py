@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import checked
 from interp.analyzers.dash_attention.calibration import calibrate_nearest, check_sparsity
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
 from interp.analyzers.dash_attention.fitting import fit_summary_queries
 from interp.analyzers.dash_attention.measuring import measure, token_losses
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.analyzers.dash_attention.view import DashRoutingResult
-from interp.analyzers.data import Data, needed
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -55,7 +55,7 @@ class DashRouting:
 
     def fit(self, model: Model | None, data: Any) -> SummaryQueries:
         options: dict[str, Any] = {"layers": self.layers, "steps": self.steps, "seed": self.seed}
-        handle = needed(model, "to fit summary queries, which learn from its attention")
+        handle = require_model(model, "to fit summary queries, which learn from its attention")
         return fit_summary_queries(handle, Data.of(data).inputs(), chunk_size=self.chunk_size or 64, **options)
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> DashRoutingResult:

@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
-from interp.analyzers.resuming import resumable_call
 from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -24,7 +24,7 @@ _QUERIES = 256  # sampled from each prompt
 _DECAY = 1e-4  # on the summary query's squared norm, which is otherwise unbounded once pooling is a hard maximum
 
 
-class Example(NamedTuple):
+class AttentionSample(NamedTuple):
     """One layer's view of one prompt."""
 
     query: Float[Tensor, "head query d"]
@@ -70,7 +70,7 @@ def fit_summary_queries(
             "lower chunk_size."
         )
     generator = torch.Generator().manual_seed(seed)
-    collectors = [_Collector(f"z.{layer}", chunk_size, generator) for layer in chosen]
+    collectors = [_SampleCollector(f"z.{layer}", chunk_size, generator) for layer in chosen]
     with model.edit(collectors), OneDNNMatmul():
         model.capture(usable, collectors[-1].site, at=-1, batch_size=1)
 
@@ -109,7 +109,9 @@ def fit_summary_queries(
     )
 
 
-def routing_loss(examples: Sequence[Example], summary_query: Tensor, log_gamma: Tensor, chunk_size: int) -> Tensor:
+def routing_loss(
+    examples: Sequence[AttentionSample], summary_query: Tensor, log_gamma: Tensor, chunk_size: int
+) -> Tensor:
     """Nats per unit of attention on earlier chunks, so a head that reads only its own chunk counts for little."""
     total = summary_query.new_zeros(())
     for query, positions, key, mass, scale in examples:
@@ -120,7 +122,7 @@ def routing_loss(examples: Sequence[Example], summary_query: Tensor, log_gamma: 
 
 
 def fit_layer(
-    training: Sequence[Example], held_out: Sequence[Example], chunk_size: int, steps: int
+    training: Sequence[AttentionSample], held_out: Sequence[AttentionSample], chunk_size: int, steps: int
 ) -> tuple[Float[Tensor, "kv_head d"], float, float]:
     """The summary query, its held-out loss, and that of mean keys. Each has its own best sharpness."""
     summary_query = torch.zeros(len(training[0].key), training[0].key.shape[2], requires_grad=True)
@@ -147,12 +149,12 @@ def fit_layer(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Collector(Attend):
-    """Dense attention that keeps an `Example` of each prompt."""
+class _SampleCollector(Attend):
+    """Dense attention that keeps an `AttentionSample` of each prompt."""
 
     chunk_size: int
     generator: torch.Generator
-    examples: list[Example] = field(default_factory=list)
+    examples: list[AttentionSample] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
@@ -160,7 +162,7 @@ class _Collector(Attend):
         positions = first + torch.randperm(key.shape[2] - first, generator=self.generator)[:_QUERIES]
         asking, keys = query[0, :, positions].float().cpu(), key[0].float().cpu().contiguous()
         self.examples.append(
-            Example(asking, positions, keys, chunk_mass(asking, positions, keys, scale, self.chunk_size), scale)
+            AttentionSample(asking, positions, keys, chunk_mass(asking, positions, keys, scale, self.chunk_size), scale)
         )
         self.rows.append(int(feed.rows))
         out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)

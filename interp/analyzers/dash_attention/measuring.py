@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.dash_attention.chunks import attend_to, chunk_scores, top_k_selection
 from interp.analyzers.dash_attention.edit import DashAttention, DashLayer
-from interp.analyzers.metrics import log_probabilities
 from interp.engine import Attend, Feed, Model, Site, Tokenized
 from interp.stats import Estimate, estimate_ratio
 

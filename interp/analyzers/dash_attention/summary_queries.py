@@ -3,7 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.report import Block, Curve, Curves, Fold, Table, Verdict, number
 
 

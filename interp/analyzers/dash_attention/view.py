@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, figure_url, number, with_interval
 from interp.stats import end_of
 

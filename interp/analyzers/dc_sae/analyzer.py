@@ -10,22 +10,22 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.data import Data, needed
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import depends_on
+from interp.analyzers.base.settings import checked
 from interp.analyzers.dc_sae.capturing import Source, choose_site
 from interp.analyzers.dc_sae.catalogue import Catalogue, is_perturbed
 from interp.analyzers.dc_sae.contents import Contents
-from interp.analyzers.dc_sae.corpus import Corpus
-from interp.analyzers.dc_sae.evaluation import Evaluation
+from interp.analyzers.dc_sae.corpus import StoredWindows
+from interp.analyzers.dc_sae.encodings import read_renditions
+from interp.analyzers.dc_sae.evaluation import DictionaryEvaluation
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
-from interp.analyzers.dc_sae.readings import read_renditions
 from interp.analyzers.dc_sae.runs import CONTROLS, MAIN, Control, Runs
 from interp.analyzers.dc_sae.sampling import checked_sampler
-from interp.analyzers.dc_sae.settings import BRANCHES, Training
+from interp.analyzers.dc_sae.settings import BRANCHES, DictionarySettings
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.dc_sae.view import verdict
-from interp.analyzers.resuming import depends_on
-from interp.analyzers.settings import checked
 from interp.engine import Model
 from interp.errors import InterpError, first_line
 from interp.stats import end_of
@@ -36,7 +36,7 @@ _MOSTLY_DEAD = 0.5
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class DCSAE(Training):
+class DCSAE(DictionarySettings):
     """A sparse autoencoder with one branch for what a thing is, and one for how it is rendered."""
 
     site: str | None = None
@@ -78,8 +78,8 @@ class DCSAE(Training):
         data, device = Data.of(data), self._device()
         if data.store is not None:
             self._check_store(model, data.store)
-            return self._fit(model, Corpus.of(data.store, self.site, self.skip), data, None, device)
-        source = Source(needed(model, "to read rows that are not in a store"), data, self.seconds)
+            return self._fit(model, StoredWindows.of(data.store, self.site, self.skip), data, None, device)
+        source = Source(require_model(model, "to read rows that are not in a store"), data, self.seconds)
         site = choose_site(source.model, self.site)
         Catalogue.read(enumerate(source.rows()), self.held_out, self.seed)  # its refusals come before the long work
         if self.d_in is not None:
@@ -88,10 +88,10 @@ class DCSAE(Training):
             source = replace(source, perturbs=not any(map(is_perturbed, source.rows())))
         with self._store_folder() as folder:
             store = source.capture(site, self.max_tokens, folder, lasting=bool(self.store or self.checkpoint))
-            return self._fit(model, Corpus.of(store, site, self.skip), Data(store), source, device)
+            return self._fit(model, StoredWindows.of(store, site, self.skip), Data(store), source, device)
 
     def _fit(
-        self, model: Model | None, corpus: Corpus, data: Data, source: Source | None, device: torch.device
+        self, model: Model | None, corpus: StoredWindows, data: Data, source: Source | None, device: torch.device
     ) -> FittedDCSAE:
         self._check_width(corpus.site, corpus.d)
         depends_on(corpus.store.manifest.data)
@@ -105,7 +105,7 @@ class DCSAE(Training):
         for name in names:
             runs.check(name)
 
-        evaluation, contents = Evaluation(sample, self.seed), Contents(corpus, sample, self)
+        evaluation, contents = DictionaryEvaluation(sample, self.seed), Contents(corpus, sample, self)
         for number, name in enumerate(names, 1):
             dictionary, history = runs.train(name, f"{name} ({number} of {len(names)})")
             visit = contents.examples.add if name == MAIN else None

@@ -6,15 +6,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
+from interp.analyzers.base.resuming import resumable
 from interp.analyzers.dc_sae import clips
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed
-from interp.analyzers.resuming import resumable
 from interp.engine import Audio, Model, audio_limits
 from interp.errors import InterpError, located
 from interp.inputs import USUAL_NAMES, Row, read_name
 from interp.store import Store
-from interp.store.recipe import Recipe, storable_sites
+from interp.store.config import StoreConfig, storable_sites
 from interp.store.writer import check_store_folder, write_store
 
 _SHARD_TOKENS = 32768
@@ -68,7 +68,7 @@ class Source:
         model = self.model
         text = model.modality == "text"
         limit = min(max_tokens, model.vocabulary.context or max_tokens) if text else None
-        recipe = Recipe([site], None, None, None, limit, "windows" if text else "refuse", None, _SHARD_TOKENS)
+        recipe = StoreConfig([site], None, None, None, limit, "windows" if text else "refuse", None, _SHARD_TOKENS)
         write_store(
             check_store_folder(folder), model, self, None, recipe, map if lasting else resumable, lambda _: None
         )

@@ -14,7 +14,7 @@ LABELS: Columns = dict.fromkeys(("work", "rendition", "key", "performer", "split
 _FEWEST_WORKS, _HELD_OUT = 3, 0.3
 
 
-class Window(NamedTuple):
+class RenditionWindow(NamedTuple):
     row: int
     key: int | None
     """Its passage, numbered within its work."""
@@ -28,7 +28,7 @@ class Rendition:
 
     work: str
     name: str
-    windows: list[Window]
+    windows: list[RenditionWindow]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Catalogue:
     @classmethod
     def read(cls, rows: Iterable[tuple[int, Row]], held_out: float | None, seed: int) -> "Catalogue":
         """From numbered rows. Refuses data that the losses or the evaluation could make nothing of."""
-        found = _Collector(reads_split=held_out is None)
+        found = _CatalogueBuilder(reads_split=held_out is None)
         for number, row in rows:
             found.add(number, row)
         renditions = found.renditions()
@@ -107,7 +107,7 @@ def is_perturbed(row: Row) -> bool:
     return bool(flag)
 
 
-class _Collector:
+class _CatalogueBuilder:
     def __init__(self, reads_split: bool) -> None:
         self._reads_split = reads_split
         self.stated: dict[str, dict[tuple[str, str], str | None]] = {"split": {}, "performer": {}}
@@ -142,7 +142,7 @@ class _Collector:
                 if not plain:
                     raise InterpError(f"A perturbed row of {_named(rendition)} has no unperturbed one with its 'key'.")
                 rendition.windows.extend(
-                    Window(row, key, copies[place * len(copies) // len(plain)] if copies else None)
+                    RenditionWindow(row, key, copies[place * len(copies) // len(plain)] if copies else None)
                     for place, row in enumerate(plain)
                 )
         return renditions

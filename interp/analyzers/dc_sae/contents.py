@@ -6,20 +6,20 @@ from torch import Tensor
 
 from interp.analyzers.dc_sae.capturing import Source
 from interp.analyzers.dc_sae.catalogue import Catalogue
-from interp.analyzers.dc_sae.corpus import Corpus
+from interp.analyzers.dc_sae.corpus import StoredWindows
 from interp.analyzers.dc_sae.dictionary import Dictionary
-from interp.analyzers.dc_sae.examples import Examples
+from interp.analyzers.dc_sae.encodings import RenditionCodes
+from interp.analyzers.dc_sae.examples import FeatureExamples
 from interp.analyzers.dc_sae.gallery import Galleries, example_clips, example_tokens, stored_vocabulary
-from interp.analyzers.dc_sae.readings import Reading
 from interp.analyzers.dc_sae.spread import performer_offsets, spread_tensors
 from interp.engine import Model
 from interp.store import to_plain
 
 
 class Contents:
-    def __init__(self, corpus: Corpus, catalogue: Catalogue, settings: Any) -> None:
+    def __init__(self, corpus: StoredWindows, catalogue: Catalogue, settings: Any) -> None:
         self._corpus, self._catalogue, self._text = corpus, catalogue, corpus.store.modality == "text"
-        self.examples = Examples(2 * settings.latents, settings.examples, self._text, settings.seed)
+        self.examples = FeatureExamples(2 * settings.latents, settings.examples, self._text, settings.seed)
         self.tensors: dict[str, Tensor] = {}
         self.cautions: list[str] = []
         listed = zip(catalogue.renditions, catalogue.performers, catalogue.held_out, strict=True)
@@ -38,7 +38,12 @@ class Contents:
         }
 
     def fill(
-        self, dictionary: Dictionary, history: Tensor, reading: Reading, model: Model | None, source: Source | None
+        self,
+        dictionary: Dictionary,
+        history: Tensor,
+        reading: RenditionCodes,
+        model: Model | None,
+        source: Source | None,
     ) -> None:
         """Once `examples` has seen every window."""
         catalogue, tensors = self._catalogue, self.tensors

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from interp.analyzers.dc_sae.catalogue import LABELS, Rendition
 from interp.engine import family
 from interp.errors import InterpError
@@ -20,14 +20,14 @@ _SCALING_WINDOWS = 1024
 
 
 @dataclass(frozen=True)
-class Corpus:
+class StoredWindows:
     store: Store
     site: str
     skip: int
     """How many of each window's first positions are left out."""
 
     @classmethod
-    def of(cls, store: Store, site: str | None, skip: int | None) -> "Corpus":
+    def of(cls, store: Store, site: str | None, skip: int | None) -> "StoredWindows":
         if site is None and len(store.sites) > 1:
             raise InterpError(f"This store has several sites. Choose one of {', '.join(store.sites)} with `site`.")
         name = store.site_name(site or store.sites[0])

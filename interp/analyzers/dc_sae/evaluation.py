@@ -5,23 +5,23 @@ from typing import Any
 import torch
 
 from interp.analyzers.dc_sae.catalogue import Catalogue
-from interp.analyzers.dc_sae.readings import Reading
+from interp.analyzers.dc_sae.encodings import RenditionCodes
 from interp.analyzers.dc_sae.runs import MAIN
-from interp.analyzers.dc_sae.scores import FIGURES, Figure, Scorer, estimate
+from interp.analyzers.dc_sae.scores import FIGURES, CodeScorer, Figure, estimate
 from interp.analyzers.dc_sae.settings import BRANCHES
 
 
-class Evaluation:
+class DictionaryEvaluation:
     """Takes one dictionary's reading at a time, and keeps only its figures."""
 
     def __init__(self, catalogue: Catalogue, seed: int) -> None:
-        self._scorer, self._held = Scorer(catalogue, seed), torch.tensor(catalogue.held_out)
+        self._scorer, self._held = CodeScorer(catalogue, seed), torch.tensor(catalogue.held_out)
         self._fvu: dict[str, Figure] = {}
         self._figures: dict[str, dict[str, dict[str, Figure]]] = {}
         self._dead: dict[str, dict[str, float]] = {}
         self._raw: dict[str, Figure] = {}
 
-    def add(self, name: str, reading: Reading) -> None:
+    def add(self, name: str, reading: RenditionCodes) -> None:
         branches = ("all",) if name == "plain" else BRANCHES
         means, densities = reading.codes.chunk(len(branches), 1), reading.density.chunk(len(branches))
         self._fvu[name] = self._scorer.ratio(reading.errors, reading.variance(self._held))

@@ -17,7 +17,7 @@ PLACE = ("rendition", "row", "start", "stride", "length")
 """The last axis of `example_places`: whose window it is, where the steps lie in it, and its number of positions."""
 
 
-class Examples:
+class FeatureExamples:
     """Each feature has `top` slots, and then `RANDOM` more."""
 
     def __init__(self, width: int, top: int, text: bool, seed: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from pydantic import PositiveInt
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
 from interp.analyzers.dc_sae.gallery import Galleries, has_excerpts, without_excerpts

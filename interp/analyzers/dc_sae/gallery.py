@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.dc_sae.clips import excerpt
-from interp.analyzers.dc_sae.corpus import Corpus
+from interp.analyzers.dc_sae.corpus import StoredWindows
 from interp.analyzers.dc_sae.examples import CONTEXT, PLACE, RANDOM
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.spread import names_of
@@ -113,7 +113,7 @@ def without_excerpts(gallery: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def example_tokens(corpus: Corpus, places: Tensor) -> Tensor:
+def example_tokens(corpus: StoredWindows, places: Tensor) -> Tensor:
     """`[feature, slot, step]`: the ids under each example's values."""
     rows, starts = (places[..., PLACE.index(name)].flatten().long() for name in ("row", "start"))
     tokens = torch.zeros(len(rows), CONTEXT, dtype=torch.int32)
@@ -125,7 +125,7 @@ def example_tokens(corpus: Corpus, places: Tensor) -> Tensor:
     return tokens.view(*places.shape[:2], CONTEXT)
 
 
-def example_clips(corpus: Corpus, places: Tensor) -> dict[int, list[Any]]:
+def example_clips(corpus: StoredWindows, places: Tensor) -> dict[int, list[Any]]:
     """For each row that is an example: its file, if it has one, and the window's start and end in seconds."""
     rows = [row for row in places[..., PLACE.index("row")].unique().tolist() if row >= 0]
     frame = corpus.store.rows.iloc[rows]
@@ -137,7 +137,7 @@ def example_clips(corpus: Corpus, places: Tensor) -> dict[int, list[Any]]:
     return clips
 
 
-def stored_vocabulary(corpus: Corpus) -> Vocabulary | None:
+def stored_vocabulary(corpus: StoredWindows) -> Vocabulary | None:
     """The tokenizer of the model that a store names, if it is on this machine and gives the store's ids."""
     from transformers import AutoTokenizer
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from interp.analyzers.artifact import WITHOUT_TEXTS
+from interp.analyzers.base.artifact import WITHOUT_TEXTS
 from interp.analyzers.dc_sae.gallery import has_excerpts
 from interp.report import Block, Heading, Note, ShadedRow, ShadedTokens, Sound, Sounds, Table, number, percent
 

@@ -14,12 +14,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.dc_sae.catalogue import Rendition
 from interp.analyzers.dc_sae.dictionary import Dictionary
-from interp.analyzers.dc_sae.sampling import Read, Sampler, with_shuffled_works
-from interp.analyzers.dc_sae.settings import Training
-from interp.analyzers.dc_sae.training import Trainer
-from interp.analyzers.resuming import resumable_loop
+from interp.analyzers.dc_sae.sampling import BatchSampler, Read, with_shuffled_works
+from interp.analyzers.dc_sae.settings import DictionarySettings
+from interp.analyzers.dc_sae.training import DictionaryTrainer
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import check_writable, write_whole
@@ -38,7 +38,7 @@ class Runs:
 
     renditions: Sequence[Rendition]
     read: Read
-    settings: Training
+    settings: DictionarySettings
     """With the `view` settled."""
     mean: Tensor
     scale: float
@@ -59,7 +59,7 @@ class Runs:
         settings = (
             replace(self.settings, alpha_identity=0.0, alpha_variation=0.0) if name == "alpha-0" else self.settings
         )
-        trainer = Trainer(settings, len(self.mean), self.mean.device, branches=1 if name == "plain" else 2)
+        trainer = DictionaryTrainer(settings, len(self.mean), self.mean.device, branches=1 if name == "plain" else 2)
         sampler, path = self._sampler(name), self._path(name)
         if path is not None and path.exists():
             trainer.restore(safetensors.torch.load_file(path))
@@ -85,10 +85,10 @@ class Runs:
                 self._save(path, trainer)
         return trainer.dictionary.unscaled(self.mean, self.scale), trainer.history
 
-    def _sampler(self, name: str) -> Sampler:
+    def _sampler(self, name: str) -> BatchSampler:
         assert self.settings.view is not None
         own = with_shuffled_works(self.renditions, self.settings.seed) if name == "shuffled" else self.renditions
-        return Sampler(own, self.read, self.settings, self.settings.view)
+        return BatchSampler(own, self.read, self.settings, self.settings.view)
 
     def _path(self, name: str) -> Path | None:
         return None if self.folder is None else self.folder / f"{name}.safetensors"
@@ -97,10 +97,10 @@ class Runs:
         rows = hashlib.sha256()
         for one in self.renditions:
             rows.update(json.dumps([one.work, one.name, one.windows]).encode())
-        settings = {field.name: str(getattr(self.settings, field.name)) for field in fields(Training)}
+        settings = {field.name: str(getattr(self.settings, field.name)) for field in fields(DictionarySettings)}
         return {"format": str(CHECKPOINT_FORMAT), "kind": CHECKPOINT_KIND, **settings, "rows": rows.hexdigest()}
 
-    def _save(self, path: Path, trainer: Trainer) -> int:
+    def _save(self, path: Path, trainer: DictionaryTrainer) -> int:
         state = {name: tensor.cpu() for name, tensor in (trainer.state() | {"mean": self.mean}).items()}
         write_whole(path, safetensors.torch.save(state, self._record()))
         return trainer.done
@@ -119,7 +119,7 @@ class Runs:
                 f"{CHECKPOINT_FORMAT}. Upgrade interp, or name another folder."
             )
         # A setting that is newer than the checkpoint had, in effect, its default.
-        then, now = {field.name: str(field.default) for field in fields(Training)} | then, self._record()
+        then, now = {field.name: str(field.default) for field in fields(DictionarySettings)} | then, self._record()
         if len(mean) != len(self.mean):
             difference = f"it reads vectors of width {len(mean)}, and this site has width {len(self.mean)}"
         elif key := next((key for key in now if then.get(key) != now[key]), None):

@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.dc_sae.catalogue import Rendition, Window, by_work
+from interp.analyzers.dc_sae.catalogue import Rendition, RenditionWindow, by_work
 from interp.analyzers.dc_sae.losses import Pairs, nearest_pivots
-from interp.analyzers.dc_sae.settings import Training, View
+from interp.analyzers.dc_sae.settings import DictionarySettings, View
 from interp.errors import InterpError
 
 Read = Callable[[int], Float[Tensor, "position d"]]
-Passages = dict[int | None, dict[int, list[Window]]]
+Passages = dict[int | None, dict[int, list[RenditionWindow]]]
 """One work's windows, by key and then by rendition."""
 _WINDOWS_TO_RANK = 4
 
@@ -31,17 +31,17 @@ class Anchor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class ContrastiveBatch:
     anchors: Float[Tensor, "window position d"]
     views: Float[Tensor, "window position d"] | None
     pivots: Pairs
     other_works: Pairs
 
 
-class Sampler:
+class BatchSampler:
     """A batch depends on the seed and the step alone, so a resumed run needs no state of it."""
 
-    def __init__(self, renditions: Sequence[Rendition], read: Read, settings: Training, view: View) -> None:
+    def __init__(self, renditions: Sequence[Rendition], read: Read, settings: DictionarySettings, view: View) -> None:
         self._read, self._settings, self.view = read, settings, view
         self._keyed = renditions[0].windows[0].key is not None
         several = not self._keyed and any(len(one.windows) > 1 for one in renditions)
@@ -56,7 +56,7 @@ class Sampler:
         works = random.choice(len(self._works), min(self._settings.works, len(self._works)), replace=False)
         return [anchor for work in works.tolist() for anchor in self._of_work(work, random)]
 
-    def batch(self, step: int, mean: Tensor, scale: float, views: bool = True) -> Batch:
+    def batch(self, step: int, mean: Tensor, scale: float, views: bool = True) -> ContrastiveBatch:
         """Of `(x - mean) / scale`, on the device of `mean`. The anchors are the same without `views`."""
         chosen = self.anchors(step)
         draws = np.random.default_rng([self._settings.seed, step, 1]).random((len(chosen), 2, self._settings.positions))
@@ -73,7 +73,7 @@ class Sampler:
         work, rendition, key = (same[:, None] == same for same in torch.tensor(chosen, device=mean.device).T[:3])
         pivots = work & key & ~rendition
         pivots = pivots if self._keyed else nearest_pivots(anchors.mean(1), pivots, self._settings.pivots)
-        return Batch(anchors, second[0] if views else None, pivots, ~work)
+        return ContrastiveBatch(anchors, second[0] if views else None, pivots, ~work)
 
     def _of_work(self, work: int, random: np.random.Generator) -> Iterator[Anchor]:
         passages, left = self._works[work], self._windows
@@ -93,7 +93,7 @@ class Sampler:
             if not (left := left - 1):
                 return
 
-    def _view_row(self, window: Window, siblings: list[Window], random: np.random.Generator) -> int:
+    def _view_row(self, window: RenditionWindow, siblings: list[RenditionWindow], random: np.random.Generator) -> int:
         if self.view == "sibling":
             rows = [sibling.row for sibling in siblings if sibling.row != window.row]
             return rows[random.integers(len(rows))]
@@ -117,7 +117,7 @@ class Sampler:
         return any(len(_shared(passages, *pair)) > 1 for pair in combinations(passages, 2))
 
 
-def checked_sampler(renditions: Sequence[Rendition], read: Read, settings: Training) -> Sampler:
+def checked_sampler(renditions: Sequence[Rendition], read: Read, settings: DictionarySettings) -> BatchSampler:
     """With the view that was asked for, or else the first that the data allow of augment, sibling and resample."""
     bare = [one for one in renditions if any(window.perturbed is None for window in one.windows)]
     perturbed = any(window.perturbed is not None for one in renditions for window in one.windows)
@@ -128,13 +128,13 @@ def checked_sampler(renditions: Sequence[Rendition], read: Read, settings: Train
             f"{bare[0].work!r:.40} lacks one. Add rows with the same work, rendition and key in which the column "
             "'perturbed' is true, or set view=resample."
         )
-    sampler = Sampler(renditions, read, settings, view)
+    sampler = BatchSampler(renditions, read, settings, view)
     if sampler.unusable and settings.view is not None:
         raise InterpError(
             f"view=sibling needs two renditions of each work that have two windows each, with the same two keys if "
             f"there are keys, and the work {sampler.unusable[0]!r:.40} has not. Set view=resample."
         )
-    return Sampler(renditions, read, settings, "resample") if sampler.unusable else sampler
+    return BatchSampler(renditions, read, settings, "resample") if sampler.unusable else sampler
 
 
 def with_shuffled_works(renditions: Sequence[Rendition], seed: int) -> list[Rendition]:

@@ -21,7 +21,7 @@ _GROUPS, _FOLDS, _INVERSE_PENALTY = 10, 5, 10.0
 _MISSING = -1
 
 
-class Scorer:
+class CodeScorer:
     """A figure that the labels do not allow is NaN."""
 
     def __init__(self, catalogue: Catalogue, seed: int) -> None:

@@ -12,7 +12,7 @@ BRANCHES = ("identity", "variation")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class DictionarySettings:
     latents: PositiveInt = 512
     """In each branch."""
     k: PositiveInt = 16

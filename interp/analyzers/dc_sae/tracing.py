@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp.analyzers.base.result import Result
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.settings import BRANCHES
-from interp.analyzers.result import Result
 from interp.errors import InterpError
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, join_tokens, number
 

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.losses import contrast_weight, identity_loss, variation_loss
-from interp.analyzers.dc_sae.sampling import Batch
-from interp.analyzers.dc_sae.settings import Training
+from interp.analyzers.dc_sae.sampling import ContrastiveBatch
+from interp.analyzers.dc_sae.settings import DictionarySettings
 from interp.analyzers.dc_sae.sparse import Code, decode
 from interp.errors import InterpError
 
 HISTORY = ("reconstruction", "identity", "variation", "dead")
 
 
-class Trainer:
+class DictionaryTrainer:
     """With one branch it trains the plain control: the same latents and actives in all, and no contrast."""
 
-    def __init__(self, settings: Training, d: int, device: torch.device, branches: int = 2) -> None:
+    def __init__(self, settings: DictionarySettings, d: int, device: torch.device, branches: int = 2) -> None:
         self._settings, width = settings, 2 * settings.latents
         self.dictionary = Dictionary.random(d, width, branches, 2 * settings.k // branches, settings.seed, device)
         parameters = [tensor.requires_grad_() for tensor in self.dictionary.parameters.values()]
@@ -37,7 +37,7 @@ class Trainer:
             return 0.0
         return contrast_weight(self.done, settings.steps, settings.warm_up, settings.ramp)
 
-    def step(self, batch: Batch) -> None:
+    def step(self, batch: ContrastiveBatch) -> None:
         settings, dictionary = self._settings, self.dictionary
         dead = (self._idle >= settings.dead_after).nonzero()[:, 0]
         with torch.enable_grad(), torch.autocast(dead.device.type, enabled=False):
@@ -86,7 +86,7 @@ class Trainer:
                 key: state[f"{name}.{key}"].to(parameter.device, copy=True) for key in ("step", "exp_avg", "exp_avg_sq")
             }
 
-    def _contrasts(self, batch: Batch, code: Code) -> tuple[Tensor, Tensor]:
+    def _contrasts(self, batch: ContrastiveBatch, code: Code) -> tuple[Tensor, Tensor]:
         assert batch.views is not None
         settings, windows = self._settings, len(batch.anchors)
         identity, variation = code.pooled(windows, self.dictionary.width).chunk(2, 1)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from interp.analyzers.base.head_counts import head_counts
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.metrics import gap_is_negligible
 from interp.analyzers.edges.graph import ARROW
 from interp.analyzers.edges.heads import Head, parse_heads
-from interp.analyzers.head_counts import head_counts
-from interp.analyzers.metrics import gap_is_negligible
-from interp.analyzers.result import Result
 from interp.errors import InterpError
 from interp.store import read_results
 
@@ -25,7 +25,7 @@ _FORMS = (
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class CandidateCircuit:
     """A fixed set of `heads` or of `edges`, or a ranking by `importance`."""
 
     unit: Literal["head", "edge"]
@@ -44,7 +44,7 @@ class Candidate:
         return list(dict.fromkeys(place for head in self.heads for place in head.at or ()))
 
 
-def read_candidate(circuit: Any) -> Candidate:
+def read_candidate(circuit: Any) -> CandidateCircuit:
     if isinstance(circuit, Result):
         return _from_result({**vars(circuit), **circuit.data})
     if isinstance(circuit, Mapping) and "analyzer" in circuit:
@@ -59,7 +59,11 @@ def read_candidate(circuit: Any) -> Candidate:
         raise InterpError(f"A {type(circuit).__name__} is not a circuit. {_FORMS}")
     if not circuit:
         raise InterpError(f"The circuit is empty. {_FORMS}")
-    return Candidate("edge", edges=list(circuit)) if _are_edges(circuit) else Candidate("head", parse_heads(circuit))
+    return (
+        CandidateCircuit("edge", edges=list(circuit))
+        if _are_edges(circuit)
+        else CandidateCircuit("head", parse_heads(circuit))
+    )
 
 
 def refuse_numbers(circuit: Any) -> Any:
@@ -90,7 +94,7 @@ def _unbracketed(text: str) -> str:
     return text[1:-1].strip() if text.startswith("[") and text.endswith("]") else text
 
 
-def _from_file(path: str | os.PathLike[str]) -> Candidate:
+def _from_file(path: str | os.PathLike[str]) -> CandidateCircuit:
     results = read_results(path)
     usable = [result for result in results if _reader(result)] or results[:1]
     if len(usable) > 1:
@@ -101,7 +105,7 @@ def _from_file(path: str | os.PathLike[str]) -> Candidate:
     return _from_result(usable[0])
 
 
-def _from_result(result: Mapping[str, Any]) -> Candidate:
+def _from_result(result: Mapping[str, Any]) -> CandidateCircuit:
     if (reader := _reader(result)) is None:
         over = f" over {', '.join(map(str, result['axes']))}" if result.get("axes") else ""
         raise InterpError(f"This result of {result['analyzer']}{over} holds no circuit. {_FORMS}")
@@ -119,25 +123,25 @@ def _reader(result: Mapping[str, Any]) -> Any:
     return _from_firings if "circuits" in result else None
 
 
-def _from_scores(result: Mapping[str, Any]) -> Candidate:
+def _from_scores(result: Mapping[str, Any]) -> CandidateCircuit:
     sign, oriented = _better(result, result["full"], result["empty"])
-    return Candidate("edge", importance=-sign * np.array(result["scores"], dtype=float), oriented=oriented)
+    return CandidateCircuit("edge", importance=-sign * np.array(result["scores"], dtype=float), oriented=oriented)
 
 
-def _from_sweep(result: Mapping[str, Any]) -> Candidate:
+def _from_sweep(result: Mapping[str, Any]) -> CandidateCircuit:
     """A head matters if patching it moves the metric away from the run that is patched, towards the other."""
     direction = result["settings"].get("direction", "noising")
     values = np.array(result["values"], dtype=float)
     moved = values - result["corrupt"] if direction == "denoising" else result["clean"] - values
     sign, oriented = _better(result, result["clean"], result["corrupt"])
-    return Candidate("head", importance=sign * moved, oriented=oriented)
+    return CandidateCircuit("head", importance=sign * moved, oriented=oriented)
 
 
-def _from_firings(result: Mapping[str, Any]) -> Candidate:
+def _from_firings(result: Mapping[str, Any]) -> CandidateCircuit:
     """The heads of ACC++ circuits, those found for the most prompts first. Positions are each prompt's own."""
     if not (counts := head_counts(result["circuits"])):
         raise InterpError(f"This result of {result['analyzer']} has no head in any circuit.")
-    return Candidate("head", [Head(*head) for head, _ in counts.most_common()])
+    return CandidateCircuit("head", [Head(*head) for head, _ in counts.most_common()])
 
 
 def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> tuple[int, bool]:

@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.counterfactual.means import donor_of
+from interp.analyzers.counterfactual.pairs import make_pairs
+from interp.analyzers.counterfactual.templates import lone_prompts
 from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.heads import KeepHeads, check_heads
-from interp.analyzers.edges.replacements import Donors, Replacement
-from interp.analyzers.edges.routing import Router, Tokens, layers_of
-from interp.analyzers.means import donor_of
-from interp.analyzers.pairs import make_pairs
-from interp.analyzers.templates import lone_prompts
+from interp.analyzers.edges.replacements import Replacement, ReplacementValues
+from interp.analyzers.edges.routing import EdgeRouter, Tokens, layers_of
 from interp.engine import At, Edit, Model, OneDNNMatmul, as_prompts
 from interp.errors import InterpError
 
@@ -41,7 +41,7 @@ class AblateEdges:
         graph = EdgeGraph.of(model)
         mask = _as_mask(graph, self.edges)
         donors = _donors(model, self.corrupt, self.replacement)
-        return Router(model, graph, layers_of(model), mask, donors, "AblateEdges").edits(self.at, self.tokens)
+        return EdgeRouter(model, graph, layers_of(model), mask, donors, "AblateEdges").edits(self.at, self.tokens)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Circuit:
             edges = candidate.edges
         graph = EdgeGraph.of(model)
         outside, donors = 1 - _as_mask(graph, edges), _donors(model, self.corrupt, self.replacement)
-        return Router(model, graph, layers_of(model), outside, donors).edits(tokens=self.tokens)
+        return EdgeRouter(model, graph, layers_of(model), outside, donors).edits(tokens=self.tokens)
 
 
 def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor, "sender receiver"]:
@@ -92,11 +92,11 @@ def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor,
     return edges if edges.is_floating_point() else edges.to(torch.float32)
 
 
-def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
+def _donors(model: Model, corrupt: Any, replacement: Replacement) -> ReplacementValues:
     if replacement not in get_args(Replacement):
         raise InterpError(f"`replacement` is 'corrupt', 'mean' or 'zero', not {replacement!r}.")
     if replacement == "zero":
-        return Donors()
+        return ReplacementValues()
     if corrupt is None:
         raise InterpError(f"replacement={replacement!r} needs the corrupt prompts. Give them, or replacement='zero'.")
     prompts = as_prompts(corrupt, model.vocabulary.pad_id)
@@ -110,4 +110,8 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Donors:
             "each would be its own mean. Give several of each length and span positions, or replacement='corrupt'."
         )
     with OneDNNMatmul():
-        return Donors.paired(model, donors) if replacement == "corrupt" else Donors.averaged(model, donors)
+        return (
+            ReplacementValues.paired(model, donors)
+            if replacement == "corrupt"
+            else ReplacementValues.averaged(model, donors)
+        )

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import checked
+from interp.analyzers.counterfactual.metrics import Metric, gap_is_negligible
+from interp.analyzers.edges.ablation_runs import AblationRuns, finite
 from interp.analyzers.edges.eap_view import EAPResult
 from interp.analyzers.edges.gradients import edge_scores
 from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
-from interp.analyzers.edges.singles import exact_changes
-from interp.analyzers.edges.trials import Trials, finite
-from interp.analyzers.metrics import Metric, gap_is_negligible
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
+from interp.analyzers.edges.single_edges import exact_changes
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
@@ -55,15 +55,15 @@ class EAP:
             )
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
-        trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
-        graph, (estimates, full, empty) = trials.graph, self._estimates(trials)
+        ablation_runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
+        graph, (estimates, full, empty) = ablation_runs.graph, self._estimates(ablation_runs)
         mean = estimates.mean(0, dtype=np.float64)
         order = np.argsort(-np.abs(mean), kind="stable")
         checked, rest = order[: self.verify], order[self.verify :]
         random = np.random.default_rng(self.seed).permutation(rest)[: self.verify]
 
         names, verified = graph.names(graph.exists), [*checked, *random]
-        exact = dict(zip(verified, exact_changes(trials, [names[edge] for edge in verified]), strict=True))
+        exact = dict(zip(verified, exact_changes(ablation_runs, [names[edge] for edge in verified]), strict=True))
 
         def listed(edge: int) -> dict[str, Any]:
             return {
@@ -77,7 +77,7 @@ class EAP:
             laid[graph.exists.numpy()] = values
             return laid
 
-        cautions = trials.cautions
+        cautions = ablation_runs.cautions
         if gap_is_negligible(full, empty, self.metric):
             flat = (
                 f"Ablating every edge moves the metric by only {abs(full - empty):.2g}, so there is little to explain."
@@ -95,24 +95,28 @@ class EAP:
             "largest": [listed(edge) for edge in order[: max(self.verify, _LISTED)]],
             "control": [listed(edge) for edge in random],
         }
-        return EAPResult.of(self, model, trials.prompts, cautions=cautions, **findings, **trials.record)
+        return EAPResult.of(self, model, ablation_runs.prompts, cautions=cautions, **findings, **ablation_runs.record)
 
-    def _estimates(self, trials: Trials) -> tuple[NDArray[Any], float, float]:
+    def _estimates(self, ablation_runs: AblationRuns) -> tuple[NDArray[Any], float, float]:
         """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
-        count, exists = len(trials.prompts), trials.graph.exists
-        dtype = np.float64 if trials.model.dtype == torch.float64 else np.float32
-        estimates, full, empty = np.empty((count, len(trials.graph)), dtype), 0.0, 0.0
+        count, exists = len(ablation_runs.prompts), ablation_runs.graph.exists
+        dtype = np.float64 if ablation_runs.model.dtype == torch.float64 else np.float32
+        estimates, full, empty = np.empty((count, len(ablation_runs.graph)), dtype), 0.0, 0.0
 
         def estimated(rows: list[int]) -> tuple[NDArray[Any], float, float]:
-            chunk = trials.chunk(rows, SENDER_SITES)
+            chunk = ablation_runs.chunk(rows, SENDER_SITES)
             scores = finite(
-                edge_scores(trials, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient"
+                edge_scores(ablation_runs, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient"
             )
-            return scores, chunk.full.sum(), trials.score(chunk, trials.keeping_edges(torch.zeros_like(exists))).sum()
+            return (
+                scores,
+                chunk.full.sum(),
+                ablation_runs.score(chunk, ablation_runs.keeping_edges(torch.zeros_like(exists))).sum(),
+            )
 
         with progress_bar(count * self.steps, "eap", "run") as bar:
             # The graph of a backward pass outweighs an ablated pass, and each step keeps its gradients.
-            for rows in trials.batches(weight=1.5 + self.steps / 10):
+            for rows in ablation_runs.batches(weight=1.5 + self.steps / 10):
                 with advancing(bar, len(rows) * self.steps):
                     estimates[rows], with_all, with_none = resumable_call(estimated, rows)
                 full, empty = full + with_all / count, empty + with_none / count

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.metrics import metric_label
+from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.analyzers.edges.graph import ARROW
-from interp.analyzers.edges.wording import replacement_label
-from interp.analyzers.metrics import metric_label
-from interp.analyzers.pairs import show_dropped
-from interp.analyzers.result import Result
+from interp.analyzers.edges.replacements import replacement_label
 from interp.errors import InterpError
 from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, Verdict, number, with_interval
 

@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
+from interp.analyzers.base.guards import refuse_other_model
+from interp.analyzers.base.result import Result
+from interp.analyzers.base.settings import checked
+from interp.analyzers.counterfactual.metrics import Metric
 from interp.analyzers.edges import scores
-from interp.analyzers.edges.candidates import Candidate, read_candidate, refuse_numbers
+from interp.analyzers.edges.ablation_runs import AblationRuns
+from interp.analyzers.edges.candidates import CandidateCircuit, read_candidate, refuse_numbers
+from interp.analyzers.edges.circuit_set import CircuitSet
 from interp.analyzers.edges.faithfulness_view import FaithfulnessResult
 from interp.analyzers.edges.replacements import Replacement
-from interp.analyzers.edges.roster import Roster
 from interp.analyzers.edges.scores import Array, Scale
-from interp.analyzers.edges.trials import Trials
-from interp.analyzers.guards import refuse_other_model
-from interp.analyzers.metrics import Metric
-from interp.analyzers.result import Result
-from interp.analyzers.settings import checked
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 
@@ -63,23 +63,25 @@ class Faithfulness:
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FaithfulnessResult:
         candidate = self._oriented(read_candidate(self.circuit))
-        trials = Trials(self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places)
-        roster, random = Roster(trials, candidate, self.knockout), np.random.default_rng(self.seed)
+        ablation_runs = AblationRuns(
+            self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places
+        )
+        circuit_set, random = CircuitSet(ablation_runs, candidate, self.knockout), np.random.default_rng(self.seed)
         if self.check_model:
             remedy = "To see whether it carries over, set check_model=False."
             refuse_other_model((candidate.source or {}).get("model"), model, remedy)
         whole_ranking = candidate.importance is not None and self.size is None
-        findings = self._curves(roster, random) if whole_ranking else self._single(roster, random)
+        findings = self._curves(circuit_set, random) if whole_ranking else self._single(circuit_set, random)
 
-        scale = self._scales(roster)["faithfulness"]
-        overlap = _overlap(candidate, trials)
-        cautions = [*trials.cautions, *_cautions(candidate, trials, scale, overlap)]
+        scale = self._scales(circuit_set)["faithfulness"]
+        overlap = _overlap(candidate, ablation_runs)
+        cautions = [*ablation_runs.cautions, *_cautions(candidate, ablation_runs, scale, overlap)]
         source = candidate.source and {key: candidate.source.get(key) for key in ("analyzer", "settings", "model")}
-        findings |= {"unit": candidate.unit, "total": roster.total, "source": source, "overlap": overlap}
-        findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **trials.record}
-        return FaithfulnessResult.of(self, model, trials.prompts, cautions=cautions, **findings)
+        findings |= {"unit": candidate.unit, "total": circuit_set.total, "source": source, "overlap": overlap}
+        findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **ablation_runs.record}
+        return FaithfulnessResult.of(self, model, ablation_runs.prompts, cautions=cautions, **findings)
 
-    def _oriented(self, candidate: Candidate) -> Candidate:
+    def _oriented(self, candidate: CandidateCircuit) -> CandidateCircuit:
         if candidate.oriented or candidate.importance is None or not (self.size is None or self.knockout):
             return candidate
         if self.higher_is_better is None:
@@ -89,41 +91,51 @@ class Faithfulness:
             )
         return candidate if self.higher_is_better else replace(candidate, importance=-candidate.importance)
 
-    def _single(self, roster: Roster, random: np.random.Generator) -> dict[str, Any]:
-        parts = roster.chosen(self.size)
-        given = roster.enter(parts)
-        draws = [roster.enter(order[: len(parts)]) for order in self._orders(roster, random, _DRAWS_FOR_A_CIRCUIT)]
-        roster.run(self.name)
-        scales = self._scales(roster)
+    def _single(self, circuit_set: CircuitSet, random: np.random.Generator) -> dict[str, Any]:
+        parts = circuit_set.chosen(self.size)
+        given = circuit_set.enter(parts)
+        draws = [
+            circuit_set.enter(order[: len(parts)]) for order in self._orders(circuit_set, random, _DRAWS_FOR_A_CIRCUIT)
+        ]
+        circuit_set.run(self.name)
+        scales = self._scales(circuit_set)
         return {
-            "members": roster.names(parts),
+            "members": circuit_set.names(parts),
             "size": len(parts),
-            "kept": roster.kept(given),
-            **scores.scored(roster.values(given), scales),
-            "control": {"kept": roster.kept(draws), **scores.scored_draws(roster.values(draws), scales)},
+            "kept": circuit_set.kept(given),
+            **scores.scored(circuit_set.values(given), scales),
+            "control": {"kept": circuit_set.kept(draws), **scores.scored_draws(circuit_set.values(draws), scales)},
         }
 
-    def _curves(self, roster: Roster, random: np.random.Generator) -> dict[str, Any]:
-        sizes = scores.sizes(roster.total)
+    def _curves(self, circuit_set: CircuitSet, random: np.random.Generator) -> dict[str, Any]:
+        sizes = scores.sizes(circuit_set.total)
 
         def enter(order: NDArray[np.int64]) -> list[int]:
-            return [roster.enter(order[:size]) for size in sizes]
+            return [circuit_set.enter(order[:size]) for size in sizes]
 
-        ranked = {"importance": enter(roster.ranking(signed=True)), "magnitude": enter(roster.ranking(signed=False))}
-        draws = np.array([enter(order) for order in self._orders(roster, random, _DRAWS_FOR_A_RANKING)])
-        roster.run(self.name)
-        scales = self._scales(roster)
+        ranked = {
+            "importance": enter(circuit_set.ranking(signed=True)),
+            "magnitude": enter(circuit_set.ranking(signed=False)),
+        }
+        draws = np.array([enter(order) for order in self._orders(circuit_set, random, _DRAWS_FOR_A_RANKING)])
+        circuit_set.run(self.name)
+        scales = self._scales(circuit_set)
 
         def curve(entries: Any, score: Callable[[Array, dict[str, Scale]], dict[str, Any]]) -> list[dict[str, Any]]:
             return [
-                {"share": share, "size": size, "kept": roster.kept(entry), **score(roster.values(entry), scales)}
+                {
+                    "share": share,
+                    "size": size,
+                    "kept": circuit_set.kept(entry),
+                    **score(circuit_set.values(entry), scales),
+                }
                 for share, size, entry in zip(scores.SHARES, sizes, entries, strict=True)
             ]
 
         def area(of: Callable[[Array], Array], order: str) -> dict[str, Any] | None:
             scale = scales["faithfulness"]
-            ours = scale.over_prompts(roster.values(ranked[order]), of)
-            return None if ours is None else {**vars(ours), "control": scale.over_draws(roster.values(draws), of)}
+            ours = scale.over_prompts(circuit_set.values(ranked[order]), of)
+            return None if ours is None else {**vars(ours), "control": scale.over_draws(circuit_set.values(draws), of)}
 
         curves = {order: curve(entries, scores.scored) for order, entries in ranked.items()}
         return {
@@ -132,31 +144,31 @@ class Faithfulness:
             "cmd": area(scores.cmd, "magnitude"),
         }
 
-    def _orders(self, roster: Roster, random: np.random.Generator, default: int) -> list[NDArray[np.int64]]:
-        return [random.permutation(roster.total) for _ in range(self.controls or default)]
+    def _orders(self, circuit_set: CircuitSet, random: np.random.Generator, default: int) -> list[NDArray[np.int64]]:
+        return [random.permutation(circuit_set.total) for _ in range(self.controls or default)]
 
-    def _scales(self, roster: Roster) -> dict[str, Scale]:
-        full, empty = roster.values(roster.FULL), roster.values(roster.EMPTY)
+    def _scales(self, circuit_set: CircuitSet) -> dict[str, Scale]:
+        full, empty = circuit_set.values(circuit_set.FULL), circuit_set.values(circuit_set.EMPTY)
         floors = {"faithfulness": empty, "ratio": np.zeros_like(full)}
         return {name: Scale(full, floor, self.metric, self.seed) for name, floor in floors.items()}
 
 
-def _overlap(candidate: Candidate, trials: Trials) -> int | None:
+def _overlap(candidate: CandidateCircuit, ablation_runs: AblationRuns) -> int | None:
     """How many of the prompts the circuit was found on; None if it does not say."""
     found_on = {tuple(prompt.get("token_ids", ())) for prompt in (candidate.source or {}).get("prompts", ())}
-    return sum(tuple(prompt.ids) in found_on for prompt in trials.prompts) if found_on else None
+    return sum(tuple(prompt.ids) in found_on for prompt in ablation_runs.prompts) if found_on else None
 
 
-def _cautions(candidate: Candidate, trials: Trials, scale: Scale, overlap: int | None) -> list[str]:
+def _cautions(candidate: CandidateCircuit, ablation_runs: AblationRuns, scale: Scale, overlap: int | None) -> list[str]:
     cautions = []
     if overlap:
         cautions.append(
-            f"The circuit was found on {overlap} of these {len(trials.prompts)} prompts, which flatters it. "
+            f"The circuit was found on {overlap} of these {len(ablation_runs.prompts)} prompts, which flatters it. "
             "Score it on held-out prompts."
         )
     gap = f"The whole model scores {scale.full.mean():.4g} and the empty circuit {scale.floor.mean():.4g}"
     if not scale.defined:
         cautions.append(f"{gap}. That gap is too near zero to divide by, so there is no normalised faithfulness.")
-    elif len(trials.prompts) > 1 and not scale.steady:
+    elif len(ablation_runs.prompts) > 1 and not scale.steady:
         cautions.append(f"{gap}, a gap within the noise of these prompts, so faithfulness has no interval.")
     return cautions

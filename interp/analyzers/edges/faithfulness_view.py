@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.analyzers.edges.wording import replacement_label
-from interp.analyzers.metrics import metric_label
-from interp.analyzers.pairs import show_dropped
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.metrics import metric_label
+from interp.analyzers.counterfactual.pairs import show_dropped
+from interp.analyzers.edges.replacements import replacement_label
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
 from interp.stats import clears
 

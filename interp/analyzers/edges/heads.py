@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from interp.analyzers.edges.replacements import Donors
+from interp.analyzers.edges.replacements import ReplacementValues
 from interp.engine import Edit, Feed, Model, Site, checked_at
 from interp.errors import InterpError
 
@@ -64,7 +64,7 @@ class KeepHeads(Edit):
     """`KeepHeads("z.*", kept, donors)` replaces the output of every other head, and of these at other positions."""
 
     kept: tuple[Head, ...]
-    donors: Donors
+    donors: ReplacementValues
     inverted: bool = False
     """Replace just these instead."""
 

@@ -10,8 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.means import Means
-from interp.analyzers.templates import template
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.means import Means, mean_label
+from interp.analyzers.counterfactual.templates import template
 from interp.engine import Feed, Model, Tokenized
 from interp.errors import InterpError
 from interp.stats import class_codes
@@ -21,7 +22,7 @@ SENDER_SITES = ("resid_pre.0", "z.*", "mlp_out.*")
 
 
 @dataclass(frozen=True, eq=False)
-class Donors:
+class ReplacementValues:
     """The senders' replacement values for the prompts of one call. With no fields set, they are zeros."""
 
     values: Mapping[str, Float[Tensor, "donor position ..."]] | None = None
@@ -34,14 +35,14 @@ class Donors:
     """Of the donors' tokens and spans."""
 
     @classmethod
-    def paired(cls, model: Model, donors: Sequence[Tokenized]) -> "Donors":
+    def paired(cls, model: Model, donors: Sequence[Tokenized]) -> "ReplacementValues":
         """One donor for each prompt."""
         acts = model.capture(list(donors), SENDER_SITES)
         lengths = torch.tensor([len(donor) for donor in donors])
         return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_digest(donors))
 
     @classmethod
-    def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "Donors":
+    def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "ReplacementValues":
         """For each prompt, the mean at each position over the donors of its template."""
         means = Means.of(model, donors, SENDER_SITES)
         examples = list({template(donor): donor for donor in donors}.values())
@@ -53,7 +54,7 @@ class Donors:
     def describe(self) -> dict[str, Any]:
         return {"replacement": self.replacement, "donors_sha256": self.sha256}
 
-    def narrow(self, rows: Sequence[int]) -> "Donors":
+    def narrow(self, rows: Sequence[int]) -> "ReplacementValues":
         """The donors of a call with only these prompts."""
         return self if self.of_prompt is None else replace(self, of_prompt=self.of_prompt[list(rows)])
 
@@ -86,3 +87,10 @@ class Donors:
 
 def _digest(donors: Sequence[Tokenized]) -> str:
     return hashlib.sha256(json.dumps([[list(donor.ids), template(donor)] for donor in donors]).encode()).hexdigest()
+
+
+def replacement_label(result: Result) -> str:
+    """Completes "every edge ..."."""
+    if sides := result["mean_over"]:
+        return f"set to {mean_label(sides, result['templates'])}"
+    return "set to zero" if result.settings["replacement"] == "zero" else "taken from the corrupt prompt"

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from interp.analyzers.edges.graph import EdgeGraph
-from interp.analyzers.edges.replacements import Donors
+from interp.analyzers.edges.replacements import ReplacementValues
 from interp.engine import Add, At, AttentionWeights, Edit, Feed, Model, Norm, Site
 from interp.errors import InterpError
 
@@ -73,7 +73,7 @@ class Differences:
         return total
 
 
-class Router:
+class EdgeRouter:
     """The state that the edits of one mask share during a pass. It starts afresh at the embedding."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Router:
         graph: EdgeGraph,
         layers: list[Layer],
         mask: Float[Tensor, "sender receiver"],
-        donors: Donors,
+        donors: ReplacementValues,
         name: str = "Circuit",
     ) -> None:
         self._model, self._graph, self._layers, self._mask, self._donors = model, graph, layers, mask, donors
@@ -196,7 +196,7 @@ class Router:
 class EdgeAblation(Edit):
     """One kind of site's part in ablating a set of edges."""
 
-    router: Router
+    router: EdgeRouter
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         return self.router.visit(value.to(self.router.device), site, feed).to(value.device)

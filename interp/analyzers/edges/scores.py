@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.metrics import Metric, gap_is_negligible
+from interp.analyzers.counterfactual.metrics import Metric, gap_is_negligible
 from interp.stats import Estimate, estimate_from, resampled_ratio
 
 Array = NDArray[np.float64]

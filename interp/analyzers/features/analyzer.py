@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from interp.analyzers.base.resuming import depends_on, resumable_call
+from interp.analyzers.base.settings import checked
 from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.features.quality import Quality
 from interp.analyzers.features.view import FeaturesResult
-from interp.analyzers.resuming import depends_on, resumable_call
-from interp.analyzers.settings import checked
-from interp.analyzers.windows import Corpus
+from interp.analyzers.fitting.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError
-from interp.interop.saes import AttachedSAE, Features, attach_sae
+from interp.interop.saes import AttachedSAE, FeatureActivations, attach_sae
 from interp.progress import progress_bar
 
 _USUAL_CONTEXT = 128
@@ -128,7 +128,7 @@ class SAEFeatures:
         }
 
 
-def _captured(sae: AttachedSAE, prompts: Any, features: list[int] | None) -> Features:
+def _captured(sae: AttachedSAE, prompts: Any, features: list[int] | None) -> FeatureActivations:
     """Without the capture underneath, which is not needed and could not be saved."""
     return replace(sae.capture(prompts, features=features), activations=None)  # type: ignore[arg-type]
 
@@ -138,7 +138,7 @@ def _first_counted(sae: AttachedSAE) -> int:
     return max(sae.untrained_positions, 1)
 
 
-def _counted(sae: AttachedSAE, found: Features) -> Tensor:
+def _counted(sae: AttachedSAE, found: FeatureActivations) -> Tensor:
     counted = found.mask.clone()
     counted[:, : _first_counted(sae)] = False
     return counted

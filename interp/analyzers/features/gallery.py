@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.windows import Window
+from interp.analyzers.fitting.windows import Window
 
 _BEFORE, _AFTER = 10, 4
 

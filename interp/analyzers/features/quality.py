@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.interop.saes import AttachedSAE, Features
+from interp.interop.saes import AttachedSAE, FeatureActivations
 from interp.stats import Estimate, estimate_ratio
 
 _GROUPS = 256
@@ -25,13 +25,13 @@ class Quality:
         self._means: tuple[Tensor, Tensor] | None = None
         self._totals = torch.zeros(_GROUPS, 5, dtype=torch.float64)
         """Tokens, active features, squared error, the control's, and squared distance from the first mean."""
-        self._sums = torch.zeros(_GROUPS, sae.coder.d_out, dtype=torch.float64)
+        self._sums = torch.zeros(_GROUPS, sae.sae_runner.d_out, dtype=torch.float64)
 
     @property
     def tokens(self) -> int:
         return int(self._totals[:, 0].sum())
 
-    def add(self, found: Features, counted: Tensor, texts: list[int]) -> None:
+    def add(self, found: FeatureActivations, counted: Tensor, texts: list[int]) -> None:
         """`texts` numbers the text that each row of the batch comes from."""
         if not counted.any():
             return

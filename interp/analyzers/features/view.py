@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
 from interp.stats import clears, end_of

@@ -9,11 +9,11 @@ from jaxtyping import Float
 from pydantic import PositiveInt
 from torch import Tensor
 
+from interp.analyzers.base.parallel import ParallelMap
+from interp.analyzers.base.predictions import record_prediction
+from interp.analyzers.base.settings import checked
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.lens.view import LensResult
-from interp.analyzers.metrics import log_probabilities
-from interp.analyzers.predictions import record_prediction
-from interp.analyzers.settings import checked
-from interp.analyzers.spreading import Spread
 from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
 from interp.progress import progress_bar
 
@@ -29,7 +29,7 @@ class Lens:
     name: ClassVar[str] = "lens"
     result_type: ClassVar[type] = LensResult
 
-    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> LensResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> LensResult:
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt, sequences=True) for prompt in tokenized]
         unembedding = model.weights.unembedding()

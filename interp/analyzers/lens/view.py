@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.predictions import show_each, show_prediction
-from interp.analyzers.result import Result
+from interp.analyzers.base.predictions import show_each, show_prediction
+from interp.analyzers.base.result import Result
 from interp.report import Block, Curve, Curves, Heatmap, Table, number, percent, quoted, token_at
 from interp.stats import mean_interval
 

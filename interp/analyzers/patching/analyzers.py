@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from interp.analyzers.base.parallel import ParallelMap
+from interp.analyzers.base.settings import Names, checked
 from interp.analyzers.patching.outputs import patch_outputs
 from interp.analyzers.patching.settings import SweepSettings
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
-from interp.analyzers.settings import checked
-from interp.analyzers.several import Names
-from interp.analyzers.spreading import Spread
 from interp.engine import Model, Patch, Prompt, Replay, Site, Variant
 from interp.errors import InterpError
 
@@ -26,7 +25,7 @@ class ActivationPatching(SweepSettings):
     def __post_init__(self) -> None:
         self._settle("denoising")
 
-    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> PatchingResult:
         def variants(_: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
             return (Variant([patch]) for patch in patches)
 
@@ -51,7 +50,7 @@ class PathPatching(SweepSettings):
     def __post_init__(self) -> None:
         self._settle("noising")
 
-    def run(self, model: Model, prompts: Sequence[Prompt], spread: Spread = map) -> PatchingResult:
+    def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> PatchingResult:
         if model.modality != "text" or not model.causal:
             raise InterpError(
                 f"Path patching needs a causal language model. Activation patching works on {model.name}."

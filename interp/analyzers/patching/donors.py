@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.analyzers.pairs import positions_of
+from interp.analyzers.counterfactual.pairs import positions_of
 from interp.engine import At, Tokenized
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.metrics import gap_is_negligible, metric_label
+from interp.analyzers.counterfactual.metrics import gap_is_negligible, metric_label
 from interp.analyzers.patching.settings import SweepSettings
 from interp.errors import InterpError
 from interp.stats import mean_interval, percentile_interval, resampled_ratio

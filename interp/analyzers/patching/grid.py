@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from interp.analyzers.pairs import Pair
-from interp.analyzers.templates import moved_role
+from interp.analyzers.counterfactual.pairs import Pair
+from interp.analyzers.counterfactual.templates import moved_role
 from interp.engine import At, Model, Site
 from interp.errors import InterpError
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.analyzers.metrics import Metric, Scorer, fields_needed
-from interp.analyzers.pairs import Pair
+from interp.analyzers.base.resuming import resumable, resumable_loop
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
+from interp.analyzers.counterfactual.pairs import Pair
+from interp.analyzers.counterfactual.templates import template_sizes
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, check_roles, find_senders
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
-from interp.analyzers.resuming import resumable, resumable_loop
-from interp.analyzers.templates import template_sizes
 from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
@@ -166,7 +166,7 @@ class _Score:
             raise InterpError(f"{model.name} has no head, and so no logits. Give `metric` a function of its output.")
         logits = self._logits(clean)
         answers = [Answers(*(self._classes(given, logits) for given in (p.answer, p.contrast))) for p in prompts]
-        self._scorer = Scorer(model, metric, answers, logits)
+        self._scorer = MetricScorer(model, metric, answers, logits)
 
     def __call__(self, inputs: list[Prompt]) -> Any:
         return self._scorer.of_logits(self._logits(inputs)).numpy()

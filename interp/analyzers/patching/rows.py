@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.means import donor_of
-from interp.analyzers.metrics import Metric, Scorer, log_probabilities
-from interp.analyzers.pairs import Pair
+from interp.analyzers.counterfactual.means import donor_of
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, log_probabilities
+from interp.analyzers.counterfactual.pairs import Pair
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError
 
@@ -23,7 +23,7 @@ class Rows:
         self._options = [[*p.answers.answer, *p.answers.contrast] if sequences else [[0]] for p in pairs]
         self.owners = [pair for pair, options in zip(pairs, self._options, strict=True) for _ in options]
         """The pair behind each row."""
-        self._scorer: Scorer | None = None
+        self._scorer: MetricScorer | None = None
 
     def prompts(self, side: str, in_template: bool = False) -> list[Tokenized]:
         """The `clean` or the `corrupt` rows; `in_template`, with the clean prompt's spans."""
@@ -38,7 +38,7 @@ class Rows:
         if self._sequences:
             return self._score_sequences(output)
         if self._scorer is None:
-            self._scorer = Scorer(self._model, self._metric, [pair.answers for pair in self.pairs], output)
+            self._scorer = MetricScorer(self._model, self._metric, [pair.answers for pair in self.pairs], output)
         return (self._scorer.of_residual(output) if is_residual else self._scorer.of_logits(output)).detach().cpu()
 
     def _score_sequences(self, logits: Float[Tensor, "readout vocab"]) -> Float[Tensor, "pair"]:

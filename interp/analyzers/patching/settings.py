@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from interp.analyzers.metrics import Metric
+from interp.analyzers.counterfactual.metrics import Metric
 from interp.engine import Prompt, checked_at
 from interp.errors import InterpError
 

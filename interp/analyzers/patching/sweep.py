@@ -10,20 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from interp.analyzers.means import Means, without_lone
-from interp.analyzers.metrics import fields_needed
-from interp.analyzers.pairs import make_pairs
+from interp.analyzers.base.parallel import ParallelMap, spread_width
+from interp.analyzers.base.registry import name_of
+from interp.analyzers.base.resuming import resumable, resumable_loop
+from interp.analyzers.base.settings import defaults
+from interp.analyzers.counterfactual.means import Means, without_lone
+from interp.analyzers.counterfactual.metrics import fields_needed
+from interp.analyzers.counterfactual.pairs import make_pairs
+from interp.analyzers.counterfactual.templates import lone_prompts, template_sizes
 from interp.analyzers.patching.donors import locate_place
 from interp.analyzers.patching.effects import summarise_effects
 from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
 from interp.analyzers.patching.rows import Rows
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
-from interp.analyzers.registry import name_of
-from interp.analyzers.resuming import resumable, resumable_loop
-from interp.analyzers.settings import defaults
-from interp.analyzers.spreading import Spread, spread_width
-from interp.analyzers.templates import lone_prompts, template_sizes
 from interp.engine import Activations, Model, OneDNNMatmul, Patch, Prompt, Replay, Site, Tokenized, Variant
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -64,7 +64,7 @@ class Sweep:
         self.grid = make_grid(model, settings.site, kept, at, settings.by)
 
     def run(
-        self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str], spread: Spread = map
+        self, variants: Variants, receivers: Sequence[Site], frozen: Sequence[str], spread: ParallelMap = map
     ) -> PatchingResult:
         settings, kept, cells = self._settings, self._pairs.kept, self.grid.cells
         shape = len(_BASELINES) + len(cells), len(kept)

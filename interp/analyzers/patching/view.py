@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.means import mean_label
-from interp.analyzers.metrics import metric_label
-from interp.analyzers.pairs import show_dropped
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.means import mean_label
+from interp.analyzers.counterfactual.metrics import metric_label
+from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.report import Block, Fold, Heatmap, Note, Table, number
 
 _LARGEST = 10

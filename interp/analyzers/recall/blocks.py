@@ -9,9 +9,9 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from interp.analyzers.metrics import log_probabilities
+from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.recall.strata import Case
-from interp.analyzers.resuming import resumable_loop
 from interp.engine import Model, Patch, Replay, Site, Tokenized, Variant
 
 _PAIRS_AT_ONCE = 128

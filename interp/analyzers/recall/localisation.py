@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
-from interp.analyzers.guards import refuse_edits
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.settings import checked
 from interp.analyzers.recall.blocks import Route, route_effects
 from interp.analyzers.recall.effects import LEAST_POINTS
 from interp.analyzers.recall.localisation_view import LocalisationResult
@@ -24,7 +25,6 @@ from interp.analyzers.recall.strata import (
     read_cases,
     without_subject,
 )
-from interp.analyzers.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar

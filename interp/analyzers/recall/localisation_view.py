@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, Verdict, number, quoted, with_interval
 from interp.stats import clears
 

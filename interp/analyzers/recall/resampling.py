@@ -7,7 +7,7 @@ import torch
 
 from interp.analyzers.recall.collisions import FactTable
 from interp.engine import Model, Replace
-from interp.stats import Donors, Estimate, estimate_mean
+from interp.stats import DonorSampler, Estimate, estimate_mean
 
 VARIANTS = {"A1, M1 and M2": ("A1", "M1", "M2"), "without M2": ("A1", "M1"), "M2 alone": ("M2",)}
 """The paper's test, then ours: M2's donor has the answer already, and might pass the first test by itself."""
@@ -32,9 +32,9 @@ def donor_facts(table: FactTable, facts: np.ndarray, random: np.random.Generator
     listed = torch.arange(len(table)).repeat(2)
     classes, relations = table.subject_class(listed).tolist(), (listed % table.relations).tolist()
     donors = {
-        "A1": Donors(classes, relations),
-        "M1": Donors(list(zip(classes, relations, strict=True)), range(len(listed))),
-        "M2": Donors(table.answer(listed).tolist(), range(len(listed))),
+        "A1": DonorSampler(classes, relations),
+        "M1": DonorSampler(list(zip(classes, relations, strict=True)), range(len(listed))),
+        "M2": DonorSampler(table.answer(listed).tolist(), range(len(listed))),
     }
     return {name: listed[among.draw(facts, random)] for name, among in donors.items()}
 

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 from random import Random
 from typing import TypeVar
 
-from interp.analyzers.pairs import Pair, Pairs, make_pairs
+from interp.analyzers.counterfactual.pairs import Pair, Pairs, make_pairs
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.inputs.fact_files import Fact

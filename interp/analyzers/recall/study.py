@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field, NonNegativeInt
 
+from interp.analyzers.base.settings import checked
 from interp.analyzers.recall.collisions import FactTable
 from interp.analyzers.recall.effects import LEAST_POINTS, Effects, Points
 from interp.analyzers.recall.probes import probe
 from interp.analyzers.recall.resampling import scrubbing_test
 from interp.analyzers.recall.study_view import CollisionResult
 from interp.analyzers.recall.two_blocks import MODULES, TwoBlocks
-from interp.analyzers.settings import checked
 from interp.engine import Model, OneDNNMatmul, load
 from interp.errors import InterpError
 from interp.progress import progress_bar

@@ -1,6 +1,6 @@
 """The synthetic study as four tables."""
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
 from interp.stats import clears, end_of
 

@@ -73,7 +73,7 @@ class TwoBlocks(nn.Module):
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingReport:
     steps: int
     """How many were taken."""
     accuracies: list[float]
@@ -90,7 +90,7 @@ def train(
     stop_at: float | None = None,
     bfloat16: bool = False,
     seed: int = 0,
-) -> Training:
+) -> TrainingReport:
     """AdamW on facts drawn uniformly, until `steps` or an accuracy of `stop_at`. The weights stay float32."""
     optimiser = torch.optim.AdamW(network.parameters(), lr=learning_rate, weight_decay=0.01, fused=True)
     random, device = torch.Generator().manual_seed(seed), network.readout.weight.device
@@ -111,4 +111,4 @@ def train(
                 bar.update()
             taken += len(correct)
             accuracies.append(float(torch.cat(correct).float().mean()))
-    return Training(taken, accuracies)
+    return TrainingReport(taken, accuracies)

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from interp.analyzers.guards import refuse_edits
-from interp.analyzers.metrics import Metric, Scorer, fields_needed, gap_is_negligible, metric_label
-from interp.analyzers.pairs import make_pairs
-from interp.analyzers.resuming import resumable_loop
-from interp.analyzers.scrubbing.classes import Layout, describe, layouts
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.base.settings import checked
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed, gap_is_negligible, metric_label
+from interp.analyzers.counterfactual.pairs import make_pairs
+from interp.analyzers.scrubbing.classes import AlignedPrompts, describe, layouts
 from interp.analyzers.scrubbing.hypothesis import read_hypothesis
 from interp.analyzers.scrubbing.scrubber import Scrubber
-from interp.analyzers.scrubbing.tree import Node, bind
+from interp.analyzers.scrubbing.tree import BoundClaim, bind
 from interp.analyzers.scrubbing.view import ScrubbingResult
-from interp.analyzers.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
@@ -62,7 +62,7 @@ class Scrubbing:
             layout = groups[index]
             residuals = self._residuals(Scrubber(model, roots, layout, random), layout, random, bar.update)
             clean_logits = unembedding.logits(residuals["clean"][0]) if self.metric == "kl" else None
-            scorer = Scorer(model, self.metric, [example.answers for example in layout.examples], clean_logits)
+            scorer = MetricScorer(model, self.metric, [example.answers for example in layout.examples], clean_logits)
             columns = [example.index for example in layout.examples]
             for run, draws in residuals.items():
                 scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
@@ -76,7 +76,7 @@ class Scrubbing:
         return ScrubbingResult.of(self, model, [example.clean for example in examples], **findings)
 
     def _residuals(
-        self, scrubber: Scrubber, layout: Layout, random: np.random.Generator, advance: Callable[[int], object]
+        self, scrubber: Scrubber, layout: AlignedPrompts, random: np.random.Generator, advance: Callable[[int], object]
     ) -> dict[str, Float[Tensor, "draw prompt d_model"]]:
         own = np.arange(len(layout.examples))
         rows, size = np.tile(own, self.draws), max(_TOKENS_AT_ONCE // len(layout.examples[0].clean), 1)
@@ -121,7 +121,7 @@ class Scrubbing:
         }
 
 
-def _claims(roots: Sequence[Node], groups: Sequence[Layout]) -> list[dict[str, Any]]:
+def _claims(roots: Sequence[BoundClaim], groups: Sequence[AlignedPrompts]) -> list[dict[str, Any]]:
     """The tree, flattened depth first, with how freely each claim's donors were drawn."""
     claims = []
     for node in (node for root in roots for node in root.walk()):

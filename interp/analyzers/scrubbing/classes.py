@@ -5,25 +5,25 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from interp.analyzers.pairs import Pair, positions_of
+from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.scrubbing.hypothesis import Feature
-from interp.analyzers.scrubbing.tree import Node
+from interp.analyzers.scrubbing.tree import BoundClaim
 from interp.engine import Tokenized
 from interp.errors import InterpError, first_line
-from interp.stats import Donors
+from interp.stats import DonorSampler
 
 
 @dataclass(frozen=True)
-class Layout:
+class AlignedPrompts:
     """Prompts of one length, with each claim's `at` in the same places, so that their activations line up."""
 
     examples: list[Pair]
-    positions: dict[Node, list[int]]
-    donors: dict[Node, Donors]
-    anyone: Donors
+    positions: dict[BoundClaim, list[int]]
+    donors: dict[BoundClaim, DonorSampler]
+    anyone: DonorSampler
 
 
-def layouts(examples: Sequence[Pair], roots: Sequence[Node]) -> list[Layout]:
+def layouts(examples: Sequence[Pair], roots: Sequence[BoundClaim]) -> list[AlignedPrompts]:
     nodes = [node for root in roots for node in root.walk()]
     groups: dict[Hashable, list[Pair]] = defaultdict(list)
     for example in examples:
@@ -35,12 +35,12 @@ def layouts(examples: Sequence[Pair], roots: Sequence[Node]) -> list[Layout]:
     return found
 
 
-def _layout(examples: list[Pair], nodes: list[Node], several: bool) -> Layout:
+def _layout(examples: list[Pair], nodes: list[BoundClaim], several: bool) -> AlignedPrompts:
     # A repeat of a prompt is no donor for it: nothing would be resampled.
     identities = [tuple(example.clean.ids) for example in examples]
 
-    def donors(classes: Sequence[Hashable], wanted: str, remedy: str) -> Donors:
-        found = Donors(classes, identities)
+    def donors(classes: Sequence[Hashable], wanted: str, remedy: str) -> DonorSampler:
+        found = DonorSampler(classes, identities)
         if found.counts.all():
             return found
         lonely = examples[int(found.counts.argmin())]
@@ -62,7 +62,7 @@ def _layout(examples: list[Pair], nodes: list[Node], several: bool) -> Layout:
         )
         for node in nodes
     }
-    return Layout(examples, {node: _positions(node, examples[0].clean) for node in nodes}, agreeing, anyone)
+    return AlignedPrompts(examples, {node: _positions(node, examples[0].clean) for node in nodes}, agreeing, anyone)
 
 
 def describe(features: Sequence[Feature]) -> str:
@@ -73,7 +73,7 @@ def describe(features: Sequence[Feature]) -> str:
     return ", ".join(names) or "nothing"
 
 
-def _positions(node: Node, prompt: Tokenized) -> list[int]:
+def _positions(node: BoundClaim, prompt: Tokenized) -> list[int]:
     return list(range(len(prompt))) if node.claim.at is None else positions_of(prompt, node.claim.at)
 
 
@@ -101,7 +101,7 @@ def _comparable(value: object, feature: Feature) -> Hashable:
     return value
 
 
-def _refuse_overlap(siblings: Sequence[Node], layout: Layout) -> None:
+def _refuse_overlap(siblings: Sequence[BoundClaim], layout: AlignedPrompts) -> None:
     for a, b in combinations(siblings, 2):
         same_input = a.claim.into is None or b.claim.into is None or a.claim.into == b.claim.into
         same_part = any(set(heads) & set(b.parts.get(part, ())) for part, heads in a.parts.items())

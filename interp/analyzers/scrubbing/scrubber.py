@@ -11,8 +11,8 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from interp.analyzers.scrubbing.classes import Layout
-from interp.analyzers.scrubbing.tree import Node, feeds
+from interp.analyzers.scrubbing.classes import AlignedPrompts
+from interp.analyzers.scrubbing.tree import BoundClaim, feeds
 from interp.engine import Model, Replace, Site
 
 Rows = NDArray[np.int64]
@@ -23,7 +23,9 @@ Outputs = dict[Site, Tensor]
 class Scrubber:
     """Scrubs the prompts of one layout. `rows` are indexes among them, and may repeat."""
 
-    def __init__(self, model: Model, roots: Sequence[Node], layout: Layout, random: np.random.Generator) -> None:
+    def __init__(
+        self, model: Model, roots: Sequence[BoundClaim], layout: AlignedPrompts, random: np.random.Generator
+    ) -> None:
         self._model, self._roots, self._layout, self._random = model, roots, layout, random
         self._final = Site("resid_post", model.n_layers - 1)
         nodes = [node for root in roots for node in root.walk()]
@@ -43,7 +45,7 @@ class Scrubber:
         parents = {root: self._outputs(root, rows, control) for root in self._roots}
         return self._stream(self._final, rest, parents)[:, -1]
 
-    def _outputs(self, node: Node, rows: Rows, control: bool) -> Outputs:
+    def _outputs(self, node: BoundClaim, rows: Rows, control: bool) -> Outputs:
         donors = (self._layout.anyone if control else self._layout.donors[node]).draw(rows, self._random)
         if not node.parents:
             return {part: self._plain[part][donors] for part in node.parts}
@@ -51,7 +53,7 @@ class Scrubber:
         parents = {parent: self._outputs(parent, donors, control) for parent in node.parents}
         return {part: self._recomputed(part, rest, parents) for part in node.parts}
 
-    def _recomputed(self, part: Site, rest: Rows, parents: dict[Node, Outputs]) -> Tensor:
+    def _recomputed(self, part: Site, rest: Rows, parents: dict[BoundClaim, Outputs]) -> Tensor:
         def read(into: str | None, sites: list[Site]) -> Outputs:
             feeding = {
                 parent: {writer: value for writer, value in outputs.items() if feeds(self._model, writer, part)}
@@ -67,7 +69,9 @@ class Scrubber:
             projections |= read(into, [Site(into, part.layer)])
         return self._run(projections, [part])[part]
 
-    def _stream(self, site: Site, rest: Rows, parents: dict[Node, Outputs]) -> Float[Tensor, "row position d_model"]:
+    def _stream(
+        self, site: Site, rest: Rows, parents: dict[BoundClaim, Outputs]
+    ) -> Float[Tensor, "row position d_model"]:
         stream = self._plain[site][rest]
         for parent, outputs in parents.items():
             positions = sorted(set(self._layout.positions[parent]))

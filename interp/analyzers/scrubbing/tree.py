@@ -13,21 +13,21 @@ _KINDS = ("embed", "z", "attn_out", "mlp_out", "resid_pre", "resid_mid", "resid_
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class BoundClaim:
     claim: Claim
     parts: dict[Site, list[int]]
     """`embed`, `z.L` with its claimed heads, and `mlp_out.L`. The first and last count as one head, 0."""
-    parents: list["Node"]
+    parents: list["BoundClaim"]
     depth: int
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["BoundClaim"]:
         yield self
         for parent in self.parents:
             yield from parent.walk()
 
 
-def bind(model: Model, claims: Sequence[Claim], depth: int = 0) -> list[Node]:
-    nodes = [Node(claim, _parts(model, claim), bind(model, claim.parents, depth + 1), depth) for claim in claims]
+def bind(model: Model, claims: Sequence[Claim], depth: int = 0) -> list[BoundClaim]:
+    nodes = [BoundClaim(claim, _parts(model, claim), bind(model, claim.parents, depth + 1), depth) for claim in claims]
     for node in nodes:
         if depth == 0 and node.claim.into is not None:
             raise InterpError(f"The claim about {node.claim} feeds the output, which has no input {node.claim.into!r}.")
@@ -46,7 +46,7 @@ def feeds(model: Model, writer: Site, reader: Site) -> bool:
     return writer.layer < reader.layer or (writer.layer == reader.layer and in_series)
 
 
-def _check_paths(model: Model, parent: Node, child: Node) -> None:
+def _check_paths(model: Model, parent: BoundClaim, child: BoundClaim) -> None:
     if parent.claim.into is not None and any(part.kind != "z" for part in child.parts):
         raise InterpError(
             f"{parent.claim} is claimed to feed {parent.claim.into!r}, but {child.claim} is not all heads."

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.metrics import metric_label
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.metrics import metric_label
 from interp.report import Block, Curve, Curves, Table, Verdict, join_tokens, number, with_interval
 from interp.stats import clears
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from interp.analyzers.guards import refuse_edits
-from interp.analyzers.pairs import Pair, make_pairs
-from interp.analyzers.registry import find_analyzer
-from interp.analyzers.result import Result
-from interp.analyzers.resuming import resumable, resumable_call
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.parallel import can_spread
+from interp.analyzers.base.registry import find_analyzer
+from interp.analyzers.base.result import Result
+from interp.analyzers.base.resuming import resumable, resumable_call
+from interp.analyzers.base.settings import checked, configure
+from interp.analyzers.counterfactual.pairs import Pair, make_pairs
 from interp.analyzers.second_opinion import opinions
 from interp.analyzers.second_opinion.view import POOLED, SecondOpinionResult
-from interp.analyzers.settings import checked, configure
-from interp.analyzers.spreading import can_spread
 from interp.engine import Model, Prompt
 from interp.errors import InterpError, InterpWarning
 from interp.progress import progress_bar

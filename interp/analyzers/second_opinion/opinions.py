@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.head_counts import head_shares
-from interp.analyzers.result import Result
+from interp.analyzers.base.head_counts import head_shares
+from interp.analyzers.base.result import Result
 
 Grid = NDArray[np.float64]
 """`[layer, head]`."""

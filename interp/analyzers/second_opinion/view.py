@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from interp.analyzers.pairs import show_dropped
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
+from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.errors import InterpError
 from interp.report import Block, Heatmap, Note, Table, Verdict, number, with_interval
 from interp.stats import clears

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from interp.analyzers.steering.passages import Passage, text_ids, windows
 from interp.engine import Model
 from interp.errors import InterpError
@@ -22,7 +22,7 @@ Genres = dict[str, list[Passage]]
 
 
 @dataclass(frozen=True)
-class Need:
+class BackgroundUse:
     """One use of the background, counted in windows."""
 
     split: Part
@@ -32,7 +32,7 @@ class Need:
     """From all of them together."""
 
 
-def read_background(model: Model, source: Any, length: int, needs: Mapping[str, Need]) -> dict[str, Genres]:
+def read_background(model: Model, source: Any, length: int, needs: Mapping[str, BackgroundUse]) -> dict[str, Genres]:
     """For each need, its windows by genre. A genre's rows are joined, and read only as far as they are needed."""
     lead, parts = model.vocabulary.lead, {name: Genres() for name in needs}
     validates = any(need.split == "validation" for need in needs.values())
@@ -83,7 +83,11 @@ def _streams(model: Model, source: Any, enough: int, validates: bool) -> dict[tu
 
 
 def _too_little(
-    streams: Mapping[tuple[str, str | None], list[int]], length: int, needs: Mapping[str, Need], name: str, found: int
+    streams: Mapping[tuple[str, str | None], list[int]],
+    length: int,
+    needs: Mapping[str, BackgroundUse],
+    name: str,
+    found: int,
 ) -> InterpError:
     split = needs[name].split if any(split for _, split in streams) else None
     sharing = [need for need in needs.values() if split in (None, need.split)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.steering.background import Genres
-from interp.analyzers.steering.scoring import Scorer, Scores
+from interp.analyzers.steering.scoring import PassageScorer, Scores
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
 from interp.stats import Estimate, estimate_mean
@@ -30,7 +30,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SteerScores:
     effect: Mapping[str, Any]
     cost: dict[str, Cost]
 
@@ -40,24 +40,24 @@ class Outcome:
         return max(cost.rise.value for cost in self.cost.values())
 
 
-class Evaluation:
+class SteerEvaluation:
     """Held-out examples of an effect, and held-out neutral text, on which any number of steers can be tried."""
 
     def __init__(self, model: Model, effects: Effects, neutral: Genres, sites: Sequence[str]) -> None:
         self._effects = effects
-        self._neutral = {genre: Scorer(model, windows, sites, kl=True) for genre, windows in neutral.items()}
+        self._neutral = {genre: PassageScorer(model, windows, sites, kl=True) for genre, windows in neutral.items()}
 
-    def outcomes(self, steers: Sequence[Steer | None]) -> list[Outcome]:
+    def outcomes(self, steers: Sequence[Steer | None]) -> list[SteerScores]:
         costs: list[dict[str, Cost]] = [{} for _ in steers]
         for genre, scorer in self._neutral.items():
             unsteered, *steered = scorer.score([None, *steers])
             for cost, scores in zip(costs, steered, strict=True):
                 cost[genre] = _cost(scores, unsteered)
-        return list(map(Outcome, self._effects(steers), costs))
+        return list(map(SteerScores, self._effects(steers), costs))
 
     def beside_controls(
         self, steer: Steer, random: int, seed: int, controls: Mapping[str, Steer] | None = None
-    ) -> dict[str, Outcome]:
+    ) -> dict[str, SteerScores]:
         """By name: `unsteered`, `fitted`, `random_1` and so on, and the method's own controls."""
         scrambled = {f"random_{index}": one for index, one in enumerate(random_steers(steer, random, seed), 1)}
         steers = {"unsteered": None, "fitted": steer, **scrambled, **(controls or {})}
@@ -68,7 +68,7 @@ def random_outcomes(outcomes: Mapping[str, Any]) -> list[Any]:
     return [outcome for name, outcome in outcomes.items() if name.removeprefix("random_").isdecimal()]
 
 
-def budget_cautions(validation: Outcome, test: Outcome, budget: float) -> list[str]:
+def budget_cautions(validation: SteerScores, test: SteerScores, budget: float) -> list[str]:
     """For the chosen steer. A few validation windows can miss a cost that falls on rare tokens."""
     if validation.rise > budget:
         return [

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.adjustable import Adjustable
+from interp.analyzers.fitting.adjustable import Adjustable
 from interp.analyzers.steering.export import EXPORT_NAMES, export_files
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from interp.analyzers.metrics import log_probabilities
-from interp.analyzers.resuming import resumable_call
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Patch, Replay, Variant, upcast
@@ -47,8 +47,8 @@ class Scores:
         return figure.double().sum(1) / self.mask.sum(1)
 
 
-class Scorer:
-    """`Scorer(model, passages, ["resid_post.8"]).score([None, steer])`, where None is no steer."""
+class PassageScorer:
+    """`PassageScorer(model, passages, ["resid_post.8"]).score([None, steer])`, where None is no steer."""
 
     def __init__(self, model: Model, passages: Sequence[Passage], sites: Sequence[str] = (), kl: bool = False) -> None:
         self._model, self._sites, self._kl, self._count = model, list(sites), kl, len(passages)
@@ -97,7 +97,7 @@ class Scorer:
 
 
 def score_plainly(model: Model, passages: Sequence[Passage]) -> Scores:
-    return Scorer(model, passages).score([None])[0]
+    return PassageScorer(model, passages).score([None])[0]
 
 
 class _Chunk:

@@ -1,13 +1,13 @@
 """The built-in tasks: seeded generators of clean and corrupt prompts that fit a model's tokenizer."""
 
 from interp.errors import InterpError, suggest
-from interp.inputs.tasks.drawing import Task
 from interp.inputs.tasks.facts import Facts
 from interp.inputs.tasks.greater_than import GreaterThan
 from interp.inputs.tasks.induction import Induction
 from interp.inputs.tasks.ioi import IOI
 from interp.inputs.tasks.languages import IOILanguages
 from interp.inputs.tasks.pronouns import Pronouns
+from interp.inputs.tasks.task import Task
 
 __all__ = ["TASKS", "Task", "find_task"]
 

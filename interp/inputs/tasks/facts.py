@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from interp.engine import Model, Prompt
 from interp.inputs.fact_files import Fact
-from interp.inputs.tasks.drawing import Draw, Task
+from interp.inputs.tasks.task import Draw, Task
 from interp.inputs.tasks.templates import fill, read_data, token_count
 
 

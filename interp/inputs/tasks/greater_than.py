@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
-from interp.inputs.tasks.drawing import Draw, Task
+from interp.inputs.tasks.task import Draw, Task
 from interp.inputs.tasks.templates import fill, read_data, single_tokens
 
 _CENTURIES = range(11, 18)

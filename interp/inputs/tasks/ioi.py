@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
-from interp.inputs.tasks.drawing import Draw, Task
+from interp.inputs.tasks.task import Draw, Task
 from interp.inputs.tasks.templates import Spans, fill, read_data, single_tokens
 
 

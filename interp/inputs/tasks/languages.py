@@ -8,8 +8,8 @@ from random import Random
 from typing import ClassVar, Literal, NamedTuple
 
 from interp.engine import Model, Prompt
-from interp.inputs.tasks.drawing import Draw, Task
 from interp.inputs.tasks.ioi import ioi_prompt
+from interp.inputs.tasks.task import Draw, Task
 from interp.inputs.tasks.templates import read_data, single_tokens
 
 _LANGUAGES = ("English", "French", "Spanish", "German")

@@ -5,7 +5,7 @@ from random import Random
 from typing import ClassVar
 
 from interp.engine import Model, Prompt
-from interp.inputs.tasks.drawing import Draw, Task
+from interp.inputs.tasks.task import Draw, Task
 from interp.inputs.tasks.templates import fill, read_data, single_tokens
 
 

@@ -2,6 +2,6 @@
 
 from interp.interop.saes.attached import AttachedSAE
 from interp.interop.saes.attaching import attach_sae
-from interp.interop.saes.features import Features
+from interp.interop.saes.features import FeatureActivations
 
-__all__ = ["AttachedSAE", "Features", "attach_sae"]
+__all__ = ["AttachedSAE", "FeatureActivations", "attach_sae"]

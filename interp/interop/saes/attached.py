@@ -13,7 +13,7 @@ from interp.engine.positions import is_single
 from interp.engine.runtime.feed import PADDING, padded
 from interp.errors import InterpError, warn
 from interp.interop.saes.edits import PlacedSAE, SetFeatures, Splice, SteerFeatures, placed
-from interp.interop.saes.features import Features, encode, explained_variance
+from interp.interop.saes.features import FeatureActivations, encode, explained_variance
 from interp.store import to_plain
 
 Tokens = Literal["all", "prompt", "generated"]
@@ -34,11 +34,11 @@ class AttachedSAE(PlacedSAE):
     @property
     def sae(self) -> Any:
         """The SAELens object."""
-        return self.coder.sae
+        return self.sae_runner.sae
 
     @property
     def d_sae(self) -> int:
-        return self.coder.d_sae
+        return self.sae_runner.d_sae
 
     def capture(
         self,
@@ -48,12 +48,12 @@ class AttachedSAE(PlacedSAE):
         features: Indexes | None = None,
         batch_size: int | None = None,
         chat: Mapping[str, Any] | None = None,
-    ) -> Features:
+    ) -> FeatureActivations:
         """`sae.capture(["Hello", "The cat"], at=-1).values` is `[prompt, feature]`; `features` keeps only those."""
         at, kept = checked_at(at), range(self.d_sae) if features is None else self.checked_features(features)
         text = self.model.architecture.reads_tokens
         inputs = self.model.tokenize(inputs, chat=chat) if text else inputs
-        whole = self.coder.reads_context and at is not None
+        whole = self.sae_runner.reads_context and at is not None
         if whole and not text:
             raise InterpError("A temporal SAE reads every position, so capture this model's without `at`.")
         sites = [self.input.site, self.output.site]
@@ -64,7 +64,7 @@ class AttachedSAE(PlacedSAE):
         mask = torch.ones(x.shape[:2], dtype=torch.bool) if acts.mask is None else acts.mask.view(x.shape[:2])
         mask = counted = mask.to(x.device)
         with torch.no_grad():
-            parts = [*encode(self.coder, x, mask, kept), target * mask[..., None], x * mask[..., None]]
+            parts = [*encode(self.sae_runner, x, mask, kept), target * mask[..., None], x * mask[..., None]]
         if text:
             self._warn_of_length(max(map(len, inputs)))
             positions = _positions(inputs, at).to(x.device)
@@ -73,12 +73,12 @@ class AttachedSAE(PlacedSAE):
                 parts = [_gathered(part, positions) for part in parts]
         explained = explained_variance(parts[3][counted], parts[2][counted])
         values, active, reconstruction, target, x, mask = (part[:, 0] if single else part for part in (*parts, mask))
-        return Features(values, kept, mask, active, x, reconstruction, target, explained, acts)
+        return FeatureActivations(values, kept, mask, active, x, reconstruction, target, explained, acts)
 
     def reconstruct(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """The SAE's output for `[prompt, position, d_in]` vectors of your own, such as a control."""
         with torch.no_grad():
-            return encode(self.coder, inputs, mask, [])[2]
+            return encode(self.sae_runner, inputs, mask, [])[2]
 
     def splice(
         self, *, error: bool = True, start: int | None = None, at: At | None = None, tokens: Tokens = "all"

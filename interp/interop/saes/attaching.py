@@ -8,9 +8,9 @@ import torch
 from interp.engine import Model, load, relative_gap, tolerance
 from interp.errors import InterpError, warn
 from interp.interop.saes.attached import AttachedSAE
-from interp.interop.saes.coder import Coder
 from interp.interop.saes.origin import made_by, other_bos, other_model, trained_on
 from interp.interop.saes.ports import Port, find_port, from_hf_name
+from interp.interop.saes.sae_runner import SAERunner
 from interp.interop.saes.sources import open_sae
 
 _FEW_TOKENS = [1, 2, 3]
@@ -58,12 +58,12 @@ def attach_sae(
 
     reads = port("", site)
     heads = 1 if not reads.site.has_head_axis else _sample(handle, reads).shape[-2]
-    coder = Coder(opened, heads)
+    sae_runner = SAERunner(opened, heads)
     named_output = metadata.hook_name_out or metadata.hf_hook_name_out or output_site
-    if coder.transcodes and not named_output:
+    if sae_runner.transcodes and not named_output:
         raise InterpError("This transcoder's metadata has no `hook_name_out`. Say what it predicts with `output_site`.")
     writes = port("_out", output_site) if named_output else reads
-    for end, width, verb in ((reads, coder.d_in, "reads"), (writes, coder.d_out, "writes")):
+    for end, width, verb in ((reads, sae_runner.d_in, "reads"), (writes, sae_runner.d_out, "writes")):
         if handle.architecture.reads_tokens and (found := end.read(_sample(handle, end)).shape[-1]) != width:
             raise InterpError(f"This SAE {verb} vectors of width {width}, but '{end.site}' has width {found}.")
 
@@ -72,7 +72,7 @@ def attach_sae(
         cautions.append("This SAE's metadata names no model, so nothing shows that it was trained on this one.")
         warn(cautions[0])
     summed = made_by("mntss_clt_layer_transcoder", metadata, release) is not None
-    return AttachedSAE(handle, coder, reads, writes, source, overrides, cautions, origin, sums_layers=summed)
+    return AttachedSAE(handle, sae_runner, reads, writes, source, overrides, cautions, origin, sums_layers=summed)
 
 
 def _accepted_origin(model: Model, origin: str | None, metadata: Any, check_model: bool) -> list[str]:

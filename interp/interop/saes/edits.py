@@ -10,8 +10,8 @@ from torch import Tensor
 
 from interp.engine import Edit, Feed, Model, Site
 from interp.errors import InterpError
-from interp.interop.saes.coder import Coder
 from interp.interop.saes.ports import Port
+from interp.interop.saes.sae_runner import SAERunner
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,7 +19,7 @@ class PlacedSAE:
     """An SAE with the sites that it reads and writes: what its edits need."""
 
     model: Model
-    coder: Coder
+    sae_runner: SAERunner
     input: Port
     output: Port
     """The same as `input`, but for a transcoder."""
@@ -62,7 +62,7 @@ class _SAEEdit(Edit):
         x, target = self.sae.input.read(self._source(value)), self.sae.output.read(value)
         x = x.to(target)
         difference = torch.zeros_like(target)
-        if not self.sae.coder.reads_context:
+        if not self.sae.sae_runner.reads_context:
             difference[chosen] = self.difference(x[chosen][None], target[chosen][None])[0]
         elif feed.key_positions.shape != feed.positions.shape:
             raise InterpError(
@@ -89,7 +89,7 @@ class Splice(_SAEEdit):
     start: int = 0
 
     def difference(self, x: Tensor, target: Tensor) -> Tensor:
-        reconstruction = self.sae.coder.run(x)[1]
+        reconstruction = self.sae.sae_runner.run(x)[1]
         difference = reconstruction - target
         # With the error held constant the value is the same to the last bit, and gradients go through the features.
         return difference - difference.detach() if self.error else difference
@@ -112,7 +112,7 @@ class SetFeatures(_SAEEdit):
             features[..., self.features] = self.new(features[..., self.features], self.values.to(features))
             return features
 
-        return self.sae.coder.run(x, changed)[1] - self.sae.coder.run(x)[1]
+        return self.sae.sae_runner.run(x, changed)[1] - self.sae.sae_runner.run(x)[1]
 
     def new(self, old: Tensor, values: Tensor) -> Tensor:
         return values
@@ -124,9 +124,9 @@ class SteerFeatures(SetFeatures):
         return old + values
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
-        if self.sae.coder.scales_each_token:
+        if self.sae.sae_runner.scales_each_token:
             return super().change(value, site, feed, chosen)
-        rows = torch.stack([self.sae.coder.direction(feature) for feature in self.features])
+        rows = torch.stack([self.sae.sae_runner.direction(feature) for feature in self.features])
         return value + (self.values.to(rows) @ rows).view(value.shape[2:]).to(value)
 
 
@@ -139,7 +139,7 @@ def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields
         )
     if not sae.output.writable:
         raise InterpError(f"This SAE works on '{sae.site}' {sae.output.conversion}, which can be read but not edited.")
-    if sae.input is sae.output or (kind is SteerFeatures and not sae.coder.scales_each_token):
+    if sae.input is sae.output or (kind is SteerFeatures and not sae.sae_runner.scales_each_token):
         return kind(sae.output.site, sae=sae, **where, **fields)
     handover = Handover()
     return [

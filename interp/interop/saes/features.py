@@ -8,11 +8,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.engine import Activations
-from interp.interop.saes.coder import Coder
+from interp.interop.saes.sae_runner import SAERunner
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Features:
+class FeatureActivations:
     """`sae.capture(prompts).values` is `[prompt, position, feature]`, laid out and padded like any capture."""
 
     values: Tensor
@@ -39,16 +39,19 @@ class Features:
 
 
 def encode(
-    coder: Coder, x: Float[Tensor, "prompt position d_in"], real: Bool[Tensor, "prompt position"], kept: Sequence[int]
+    sae_runner: SAERunner,
+    x: Float[Tensor, "prompt position d_in"],
+    real: Bool[Tensor, "prompt position"],
+    kept: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `kept` features, the count of active ones and the reconstruction. Padding is never encoded."""
-    columns = slice(None) if kept == range(coder.d_sae) else list(kept)
-    values, output = x.new_zeros(*real.shape, len(kept)), x.new_zeros(*real.shape, coder.d_out)
+    columns = slice(None) if kept == range(sae_runner.d_sae) else list(kept)
+    values, output = x.new_zeros(*real.shape, len(kept)), x.new_zeros(*real.shape, sae_runner.d_out)
     active = torch.zeros_like(real, dtype=torch.long)
     rows, positions = real.nonzero(as_tuple=True)
-    sizes = real.sum(1).tolist() if coder.reads_context else coder.tokens_at_once
+    sizes = real.sum(1).tolist() if sae_runner.reads_context else sae_runner.tokens_at_once
     for tokens in zip(rows.split(sizes), positions.split(sizes), strict=True):
-        features, reconstruction = coder.run(x[tokens][None])
+        features, reconstruction = sae_runner.run(x[tokens][None])
         values[tokens], output[tokens] = features[0][:, columns], reconstruction[0]
         active[tokens] = features[0].count_nonzero(-1)
     return values, active, output

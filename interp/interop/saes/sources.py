@@ -12,7 +12,7 @@ from interp.errors import InterpError, first_line, suggest
 _FILES = ("cfg.json", "sae_weights.safetensors")
 
 
-class Opened(NamedTuple):
+class LoadedSAE(NamedTuple):
     sae: Any
     source: str | None = None
     """Where it came from, for results."""
@@ -20,26 +20,26 @@ class Opened(NamedTuple):
     """Its entry in SAELens's table, if it was loaded through that."""
 
 
-def open_sae(source: Any, sae_id: str | None, device: torch.device) -> Opened:
+def open_sae(source: Any, sae_id: str | None, device: torch.device) -> LoadedSAE:
     """An object is used as it is, on its own device."""
     from sae_lens import SAE
 
     import interp.interop.saes.dual  # noqa: F401  (registers the DC-SAE's architecture)
 
     if callable(getattr(source, "to_sae_lens", None)):  # a fitted DC-SAE, of which `sae_id` names a branch
-        return Opened(source.to_sae_lens(sae_id).to(device))
+        return LoadedSAE(source.to_sae_lens(sae_id).to(device))
     if not isinstance(source, SAE | str | os.PathLike):
         raise InterpError(f"An SAE is an SAELens `SAE`, a folder or a release's name, not a {type(source).__name__}.")
     if isinstance(source, SAE):
         if sae_id is not None:
             raise InterpError("`sae_id` picks an SAE out of a release or a folder, but this one is loaded already.")
-        return Opened(source)
+        return LoadedSAE(source)
     with warnings.catch_warnings():
         # This asks the user to process the model's weights, which attaching makes needless.
         warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained_kwargs")
         if isinstance(source, os.PathLike) or Path(source).expanduser().exists():
             folder = Path(source).expanduser() / (sae_id or "")
-            return Opened(_from_folder(folder, device), str(folder))
+            return LoadedSAE(_from_folder(folder, device), str(folder))
         return _from_release(source, sae_id, device)._replace(source=f"{source} {sae_id}")
 
 
@@ -63,7 +63,7 @@ def _from_folder(folder: Path, device: torch.device) -> Any:
         raise InterpError(f"SAELens cannot open {folder}: {first_line(error)}") from error
 
 
-def _from_release(release: str, sae_id: str | None, device: torch.device) -> Opened:
+def _from_release(release: str, sae_id: str | None, device: torch.device) -> LoadedSAE:
     from sae_lens import SAE
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
@@ -88,6 +88,6 @@ def _from_release(release: str, sae_id: str | None, device: torch.device) -> Ope
             + ("." if sae_id is None else f", not {sae_id!r}.{suggest(sae_id, ids)}")
         )
     try:
-        return Opened(SAE.from_pretrained(release, str(sae_id), device=str(device)), release=releases.get(release))
+        return LoadedSAE(SAE.from_pretrained(release, str(sae_id), device=str(device)), release=releases.get(release))
     except Exception as error:  # the Hub's errors, or any of some twenty converters'
         raise InterpError(f"SAELens could not fetch {sae_id!r} of {release!r}: {first_line(error)}") from error

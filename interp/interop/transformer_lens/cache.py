@@ -15,7 +15,7 @@ from interp.engine.positions import is_single
 from interp.engine.sites import MAPS, unalias, usual_name
 from interp.errors import InterpError, MissingError
 from interp.interop.transformer_lens.names import hook_name
-from interp.interop.transformer_lens.stand_in import StandIn
+from interp.interop.transformer_lens.stand_in import CacheModel
 
 _SCALE = re.compile(r"(?:blocks\.([0-9]+)\.(ln[12])|ln_final)\.hook_scale")
 
@@ -51,10 +51,10 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
         key = hook_name(site)
         tensors["logits" if site.kind == "logits" and key in moved else key] = tensor
     edited = {site for edit in acts.edits for site in resolve_sites(model.architecture, edit.site)}
-    return Cache(tensors, StandIn(model), edited)
+    return CapturedActivationCache(tensors, CacheModel(model), edited)
 
 
-class Cache(ActivationCache):
+class CapturedActivationCache(ActivationCache):
     """Works out norms' scales from the stream, and raises where TransformerLens would leave a part out."""
 
     model: Any
@@ -81,7 +81,7 @@ class Cache(ActivationCache):
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> ActivationCache:
         sliced = super().apply_slice_to_batch_dim(batch_slice)
-        return Cache(sliced.cache_dict, self.model, self._edited, sliced.has_batch_dim)
+        return CapturedActivationCache(sliced.cache_dict, self.model, self._edited, sliced.has_batch_dim)
 
     def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_edited("resid_pre", "resid_mid", "resid_post", "module")

@@ -11,7 +11,7 @@ from interp.engine.hooks.hook import Hook
 from interp.engine.hooks.hook_points import visit_view
 from interp.engine.sites import MAPS
 from interp.errors import InterpError
-from interp.interop.transformer_lens.passes import Passes
+from interp.interop.transformer_lens.passes import BridgePasses
 
 
 def put_back(site: Site, value: Tensor, changed: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def put_back(site: Site, value: Tensor, changed: Tensor) -> Tensor:
 
 
 class BridgeEditHook:
-    def __init__(self, listener: Hook, passes: Passes | None) -> None:
+    def __init__(self, listener: Hook, passes: BridgePasses | None) -> None:
         self._listener, self._passes, self._edit = listener, passes, listener.edit
         self._last: Feed | None = None
         if passes is None:

@@ -17,7 +17,7 @@ from interp.errors import InterpError
 from interp.interop.active_edits import refuse_edges_with_other_edits
 from interp.interop.transformer_lens.edit_hook import BridgeEditHook, put_back
 from interp.interop.transformer_lens.names import hook_name
-from interp.interop.transformer_lens.passes import Passes
+from interp.interop.transformer_lens.passes import BridgePasses
 
 NamedHook = tuple[str, Callable[..., Tensor | None]]
 
@@ -46,7 +46,7 @@ def to_hooks(
         bos = bridge.cfg.default_prepend_bos if prepend_bos is None else prepend_bos
         vocabulary = replace(model.vocabulary, bos=bos and getattr(model.tokenizer, "bos_token_id", None) is not None)
         window = getattr(model.architecture.config, "sliding_window", None)
-        passes = Passes(vocabulary.tokenize(prompts), vocabulary.pad_id, window)
+        passes = BridgePasses(vocabulary.tokenize(prompts), vocabulary.pad_id, window)
         hooks += [("embed.hook_in", passes.see_tokens), ("blocks.0.attn.hook_pattern", passes.see_pattern)]
     for listener in listeners:
         if model.processed and not processed:

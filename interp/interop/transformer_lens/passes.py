@@ -11,7 +11,7 @@ from interp.engine.runtime.feed import BatchKey
 from interp.errors import InterpError, warn
 
 
-class Passes:
+class BridgePasses:
     def __init__(self, prompts: Sequence[Tokenized], pad_id: int | None, window: int | None) -> None:
         self._prompts, self._pad_id, self.window = prompts, pad_id, window
         self._batch = BatchKey()

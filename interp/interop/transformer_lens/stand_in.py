@@ -15,7 +15,7 @@ from interp.engine import Model
 from interp.errors import InterpError
 
 
-class StandIn:
+class CacheModel:
     def __init__(self, model: Model) -> None:
         self.handle = model
         self.blocks = [_Block(model, layer) for layer in range(model.n_layers)]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.acc.carried import signals_of
+from interp.analyzers.acc.recomputed_signals import signals_of
 from tests.analyzers.acc.cases import WIDE, edges_into, selective
 from tests.analyzers.acc.dense import DenseACC
 from tests.models import IOI, assert_near, footprint, tiny_model

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.acc.meaning.explainers import as_writer, marked
-from interp.analyzers.acc.meaning.pairs import Example, Sample
-from interp.analyzers.acc.meaning.rules import learn_rule
-from interp.analyzers.acc.meaning.scoring import score_calls, significant
+from interp.analyzers.acc.autointerp.explainers import as_writer, marked
+from interp.analyzers.acc.autointerp.pairs import Sample, TokenPair
+from interp.analyzers.acc.autointerp.rules import learn_rule, score_calls, significant
 from tests.analyzers.acc.cases import WIDE, random_rows, selective
 from tests.analyzers.acc.dense import DenseACC
 from tests.models import IOI
@@ -25,7 +24,7 @@ def studied(family="gpt2", **settings):
 
 
 def example(text, dest, src):
-    return Example([f" {word}" for word in text.split()], dest, src, 0.0, 0, 0)
+    return TokenPair([f" {word}" for word in text.split()], dest, src, 0.0, 0, 0)
 
 
 @pytest.mark.parametrize(("family", "sink"), [("gpt2", False), ("gpt2", True), ("llama", False)])
@@ -87,13 +86,13 @@ def test_an_explainer_never_sees_the_rows_that_it_is_scored_on():
     assert not shown & held_out
     seen = {line for request in requests for line in re.findall(r"^\d+\. (.*)", request, re.MULTILINE)}
     asked = {re.search(r"Text: (.*)", question)[1] for question in questions}
-    assert seen == {marked(Example(**e)) for signal in result["signals"] for e in signal["shown"]["top"]}
+    assert seen == {marked(TokenPair(**e)) for signal in result["signals"] for e in signal["shown"]["top"]}
     assert not seen & asked
     assert {(s["score"]["accuracy"], s["score"]["recall"], s["score"]["p"]) for s in result["signals"]} == {(0.5, 1, 1)}
 
 
 def test_a_judge_that_knows_the_top_pairs_scores_perfectly_despite_the_shuffle():
-    tops = {marked(Example(**e)) for e in studied(top=1)[1]["signals"][0]["held_out"]["top"]}
+    tops = {marked(TokenPair(**e)) for e in studied(top=1)[1]["signals"][0]["held_out"]["top"]}
     _, result = studied(
         top=1, judge=lambda text: "yes" if re.search(r"Text: (.*)", text)[1] in tops else "No.", explainer=str.upper
     )

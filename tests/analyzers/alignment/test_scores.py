@@ -7,8 +7,7 @@ from scipy.linalg import orthogonal_procrustes
 from scipy.stats import ortho_group
 
 import interp
-from interp.analyzers.alignment.cosines import Scorer, estimates
-from interp.analyzers.alignment.ranges import over_shuffles
+from interp.analyzers.alignment.cosines import CosineScorer, estimates, over_shuffles
 from interp.analyzers.alignment.whitening import Whitening
 from tests.analyzers.alignment.cases import align, cosines, halves, views, whitened
 
@@ -58,14 +57,14 @@ def test_intervals_follow_the_spread_between_independent_samples_of_items():
     random, found = np.random.default_rng(0), []
     for seed in range(60):
         a = torch.tensor(random.normal(size=(80, 4)))
-        samples = Scorer.of(np.arange(80), seed).displacement(a, a + torch.tensor(random.normal(size=(80, 4))))
+        samples = CosineScorer.of(np.arange(80), seed).displacement(a, a + torch.tensor(random.normal(size=(80, 4))))
         found.append(estimates({0: samples}, seed)[0])
     width = np.mean([one.high - one.low for one in found])
     assert width == pytest.approx(2 * 1.96 * np.std([one.value for one in found]), rel=0.3)
 
 
 def test_pairs_are_distinct_and_never_within_a_group():
-    scorer = Scorer.of(np.arange(5000) // 10, 0)
+    scorer = CosineScorer.of(np.arange(5000) // 10, 0)
     assert len(set(zip(scorer.first, scorer.second, strict=True))) == len(scorer.first) > 9900
     assert (scorer.first // 10 > scorer.second // 10).all()
 

@@ -5,7 +5,7 @@ from interp_kernels import SummaryCache, dash_routing
 import interp
 from interp.analyzers.dash_attention import DashAttention, SummaryQueries
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
-from interp.analyzers.dash_attention.fitting import Example, fit_layer, fit_summary_queries
+from interp.analyzers.dash_attention.fitting import AttentionSample, fit_layer, fit_summary_queries
 from tests.models import VOCAB, assert_near, random_vector, tiny_model, tiny_module
 
 ROWS = torch.randint(VOCAB, (4, 60), generator=torch.Generator().manual_seed(0)).tolist()
@@ -40,7 +40,7 @@ def test_fitting_finds_the_direction_that_marks_the_one_key_of_a_chunk_that_matt
         key, query = random_vector(1, 256, 16, seed=seed), random_vector(2, 64, 16, seed=seed + 10)
         key[..., 0], key[:, 3::8, 0], query[..., 0] = 0, 4, 10
         positions = torch.arange(192, 256)
-        return Example(query, positions, key, chunk_mass(query, positions, key, 0.25, 8), 0.25)
+        return AttentionSample(query, positions, key, chunk_mass(query, positions, key, 0.25, 8), 0.25)
 
     vector, loss, loss_of_mean_keys = fit_layer([example(0), example(1)], [example(2)], 8, 30)
     assert vector[0, 0] > 0.9 * vector.norm()

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import interp
 from interp.analyzers.dc_sae import runs
 from interp.analyzers.dc_sae.directions import Directions
-from interp.analyzers.dc_sae.training import Trainer
+from interp.analyzers.dc_sae.training import DictionaryTrainer
 from tests.analyzers.dc_sae.cases import PERFORMERS, WORKS, fit, planted_model, planted_rows, weights
 from tests.models import assert_near, tiny_model
 
@@ -31,7 +31,7 @@ def planted(store):
 
 @pytest.fixture
 def untrained(monkeypatch):
-    monkeypatch.setattr(Trainer, "step", lambda *_: pytest.fail("Training began."))
+    monkeypatch.setattr(DictionaryTrainer, "step", lambda *_: pytest.fail("Training began."))
 
 
 def test_planted_factors_are_split_and_the_controls_do_not_split_them(planted):

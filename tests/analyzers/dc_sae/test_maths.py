@@ -8,13 +8,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from interp.analyzers.dc_sae import dictionary as dictionaries
-from interp.analyzers.dc_sae.catalogue import Catalogue, Rendition, Window
+from interp.analyzers.dc_sae.catalogue import Catalogue, Rendition, RenditionWindow
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.losses import contrast_weight, identity_loss, variation_loss
-from interp.analyzers.dc_sae.sampling import Batch, Sampler
-from interp.analyzers.dc_sae.scores import Scorer, estimate
-from interp.analyzers.dc_sae.settings import Training
-from interp.analyzers.dc_sae.training import Trainer
+from interp.analyzers.dc_sae.sampling import BatchSampler, ContrastiveBatch
+from interp.analyzers.dc_sae.scores import CodeScorer, estimate
+from interp.analyzers.dc_sae.settings import DictionarySettings
+from interp.analyzers.dc_sae.training import DictionaryTrainer
 from tests.models import assert_near, random_vector
 
 CPU = torch.device("cpu")
@@ -57,8 +57,8 @@ def test_the_contrast_waits_and_then_rises():
 @pytest.mark.parametrize("view", ["augment", "sibling"])
 def test_the_sparse_step_has_the_gradients_of_a_dense_one(view, monkeypatch):
     monkeypatch.setattr(dictionaries, "_ENTRIES_AT_ONCE", 100)
-    settings = Training(latents=10, k=3, warm_up=0, ramp=0, temperature=0.2, alpha_variation=0.3, view=view)
-    trainer, (x, views) = Trainer(settings, 6, CPU), random_vector(2, 7, 4, 6)
+    settings = DictionarySettings(latents=10, k=3, warm_up=0, ramp=0, temperature=0.2, alpha_variation=0.3, view=view)
+    trainer, (x, views) = DictionaryTrainer(settings, 6, CPU), random_vector(2, 7, 4, 6)
     state = trainer.state()
     dead = [1, 4, 17]
     state["idle"][dead] = settings.dead_after
@@ -66,7 +66,7 @@ def test_the_sparse_step_has_the_gradients_of_a_dense_one(view, monkeypatch):
     state["encoder_bias"] -= 0.2
     copies = [one.detach().double().requires_grad_() for one in trainer.dictionary.parameters.values()]
     encoder, encoder_bias, decoder, bias = copies
-    trainer.step(Batch(x, views, PIVOTS, OTHERS))
+    trainer.step(ContrastiveBatch(x, views, PIVOTS, OTHERS))
 
     x, (z, second) = x.double(), (dense_code(one.double(), encoder, encoder_bias, bias, 3) for one in (x, views))
     error, (identity, variation), second = x - z @ decoder - bias, z.mean(1).chunk(2, 1), second.mean(1)[:, 10:]
@@ -89,14 +89,14 @@ def test_unscaling_keeps_the_codes_and_rescales_the_reconstruction():
 
 def test_dead_latents_come_back_only_with_the_auxiliary_loss():
     def alive(revival):
-        settings = Training(latents=12, k=2, steps=150, warm_up=1, ramp=0, dead_after=3, revival=revival)
+        settings = DictionarySettings(latents=12, k=2, steps=150, warm_up=1, ramp=0, dead_after=3, revival=revival)
         trainer, x = (
-            Trainer(Training(**vars(settings) | {"learning_rate": 0.02}), 16, CPU),
+            DictionaryTrainer(DictionarySettings(**vars(settings) | {"learning_rate": 0.02}), 16, CPU),
             random_vector(7, 20, 16) / 4,
         )
         trainer.state()["encoder_bias"][:6] = -0.5
         for _ in range(settings.steps):
-            trainer.step(Batch(x, None, PIVOTS, OTHERS))
+            trainer.step(ContrastiveBatch(x, None, PIVOTS, OTHERS))
         return int(trainer.dictionary.encode(x.flatten(0, 1)).dense(24)[:, :6].any(0).sum())
 
     assert alive(0) == 0
@@ -109,7 +109,7 @@ def addressed(keyed, perturbed=False):
     for work, name in np.ndindex(5, 4):
         windows = []
         for key in range(3 - (name == 0)):
-            windows.append(Window(len(table), key if keyed else None, len(table) + 1 if perturbed else None))
+            windows.append(RenditionWindow(len(table), key if keyed else None, len(table) + 1 if perturbed else None))
             table += [torch.tensor([[work, name, key, copy, at] for at in range(16)]).float() for copy in (0, 1)]
         renditions.append(Rendition(str(work), str(name), windows))
     return renditions, table.__getitem__
@@ -117,7 +117,9 @@ def addressed(keyed, perturbed=False):
 
 @pytest.mark.parametrize("view", ["augment", "resample", "sibling"])
 def test_a_batch_has_its_pivots_and_views(view):
-    sampler = Sampler(*addressed(True, True), Training(works=3, renditions=3, windows=2, positions=4), view)
+    sampler = BatchSampler(
+        *addressed(True, True), DictionarySettings(works=3, renditions=3, windows=2, positions=4), view
+    )
     for step in range(5):
         batch = sampler.batch(step, torch.zeros(5), 1.0)
         assert torch.equal(batch.anchors, sampler.batch(step, torch.zeros(5), 1.0, views=False).anchors)
@@ -137,10 +139,10 @@ def test_a_batch_has_its_pivots_and_views(view):
 def test_without_keys_the_pivots_are_the_most_similar_windows():
     renditions, read = addressed(False)
     passages = 100 * torch.eye(3)
-    sampler = Sampler(
+    sampler = BatchSampler(
         renditions,
         lambda row: torch.cat([read(row), passages[read(row)[:, 2].long()]], 1),
-        Training(pivots=2),
+        DictionarySettings(pivots=2),
         "resample",
     )
     batch = sampler.batch(0, torch.zeros(8), 1.0)
@@ -157,7 +159,7 @@ def test_the_scores_are_scikit_learns(width):
         random_vector(6, width, seed=1)[works] + random_vector(4, width, seed=2)[performers]
     )
     catalogue = Catalogue([Rendition(str(work), "", []) for work in works], held.tolist(), list(map(str, performers)))
-    found = Scorer(catalogue, 0).of_means(means)
+    found = CodeScorer(catalogue, 0).of_means(means)
 
     centred, unit = means - means[held].mean(0), (means / means.norm(dim=1, keepdim=True)).numpy()
 
@@ -178,7 +180,7 @@ def test_the_scores_are_scikit_learns(width):
 def test_a_performer_who_is_only_a_work_in_disguise_is_not_found():
     works = np.arange(80) // 8
     catalogue = Catalogue([Rendition(str(w), "", []) for w in works], [True, False] * 40, list(map(str, works % 2)))
-    assert Scorer(catalogue, 0).of_means(torch.eye(10)[works])["performer_probe"][0] <= 0.5
+    assert CodeScorer(catalogue, 0).of_means(torch.eye(10)[works])["performer_probe"][0] <= 0.5
 
 
 def test_the_jackknife_of_a_mean_is_students_interval():

@@ -10,7 +10,7 @@ import torch
 
 import interp
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.dc_sae.steering.judge import Judge, Passage
+from interp.analyzers.dc_sae.steering.judge import Judge, JudgedText
 from tests.analyzers.dc_sae.cases import fit, planted_rows, worded_rows
 from tests.models import ROWS, assert_near, tiny_model
 
@@ -95,7 +95,7 @@ def test_one_feature_opens_by_itself(model, fitted, tmp_path):
 
 def test_the_judge_knows_performers_and_works():
     passages = [
-        Passage(f"{word} {work} {word}", work, who, who)
+        JudgedText(f"{word} {work} {word}", work, who, who)
         for work in ("boat", "fig", "lamp", "well", "salt")
         for who, word in (("old", "saith"), ("new", "says"))
     ]

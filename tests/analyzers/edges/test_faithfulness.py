@@ -6,10 +6,10 @@ import torch
 
 import interp
 from interp import InterpError, InterpWarning
+from interp.analyzers.base.settings import configure
 from interp.analyzers.edges import Circuit, EdgeGraph, Faithfulness, scores
 from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.heads import Head
-from interp.analyzers.settings import configure
 from tests.analyzers.edges import reference
 from tests.analyzers.edges.cases import logit_diffs, random_pairs
 from tests.models import tiny_model

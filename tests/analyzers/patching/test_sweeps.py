@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import interp
 from interp import Prompt
-from interp.analyzers.pairs import make_pairs
+from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.patching import ActivationPatching
 from tests.models import IOI, ROWS, footprint, random_vector, tiny_model, tiny_module
 

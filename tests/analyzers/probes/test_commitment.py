@@ -4,8 +4,8 @@ import torch
 from scipy.stats import binom
 
 import interp
-from interp.analyzers.probes.commitment import _states_answer, undecided
-from interp.analyzers.probes.examples import Reply
+from interp.analyzers.probes.commitment.analyzer import _states_answer, undecided
+from interp.analyzers.probes.data.examples import Reply
 from tests.analyzers.probes.cases import chat, chat_model
 
 CHATS = [chat("ba de", "<think>fo gu ki cat lo</think>ma"), chat("ne", "<think>fo gu ki du lo</think>ma")]

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import interp
-from interp.analyzers.probes.first_token import best_threshold, separability
+from interp.analyzers.probes.first_token.analyzer import best_threshold, separability
 from tests.analyzers.probes.cases import WORDS, chat, chat_model, planted
 
 

@@ -9,12 +9,12 @@ from sklearn.metrics import roc_auc_score
 
 import interp
 from interp.analyzers.probes import replies
-from interp.analyzers.probes.classifiers import apply_arrays, as_arrays, fit_classifier
-from interp.analyzers.probes.controls import Trial
-from interp.analyzers.probes.logprobs import reply_logprobs
-from interp.analyzers.probes.outcome import Outcome
-from interp.analyzers.probes.partition import Partition
-from interp.analyzers.probes.study import Study
+from interp.analyzers.probes.data.logprobs import reply_logprobs
+from interp.analyzers.probes.data.partition import Partition
+from interp.analyzers.probes.evaluation.cross_validation import CrossValidation
+from interp.analyzers.probes.outcome.analyzer import Outcome
+from interp.analyzers.probes.outcome.classifiers import apply_arrays, as_arrays, fit_classifier
+from interp.analyzers.probes.outcome.study import TrajectoryStudy
 from tests.analyzers.probes.cases import SITES, WORDS, chat, chat_model, planted
 
 QUICK = {"trees": 20, "permutations": 1, "cuts": (2, 10, 99), "percentages": ()}
@@ -120,9 +120,9 @@ def test_log_probabilities_are_the_models_own():
 
 def test_a_control_is_turned_by_each_folds_training_examples_alone():
     labels, first, second = np.array([False, True] * 4), np.arange(4), np.arange(4, 8)
-    trial = Trial(Partition([], labels, np.arange(8), []), [(second, first), (first, second)], 0)
+    trial = CrossValidation(Partition([], labels, np.arange(8), []), [(second, first), (first, second)], 0)
     # It ranks the first half forwards and the second backwards, so each half is turned the wrong way for itself.
-    scores = Study(trial, None, None).oriented([0.1, 0.9, 0.2, 0.8, 0.7, 0.3, 0.6, 0.4])
+    scores = TrajectoryStudy(trial, None, None).oriented([0.1, 0.9, 0.2, 0.8, 0.7, 0.3, 0.6, 0.4])
     assert scores == pytest.approx([0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.6, 0.4])
 
 

@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import interp
-from interp.analyzers.probes.sweep import Family
+from interp.analyzers.probes.probe.search import ProbeSearch
 from tests.analyzers.probes.cases import chat_model, planted
 
 TRAINING, VALIDATION, TEST = np.arange(300), np.arange(300, 400), np.arange(400, 600)
@@ -28,10 +28,10 @@ def test_scores_survive_an_affine_map_of_condition_number_100_only_after_whiteni
     def gap(family):
         return (scores(family, states, labels) - scores(family, moved, labels)).abs().max()
 
-    assert gap(Family(whiten=True)) < 1e-5
-    assert gap(Family(whiten=True, degree=2, rank=None)) < 1e-5
-    assert gap(Family(whiten=True, degree=2, rank=2)) < 1e-2  # not convex, so only as near as its stopping rule
-    assert gap(Family(whiten=False)) > 0.1
+    assert gap(ProbeSearch(whiten=True)) < 1e-5
+    assert gap(ProbeSearch(whiten=True, degree=2, rank=None)) < 1e-5
+    assert gap(ProbeSearch(whiten=True, degree=2, rank=2)) < 1e-2  # not convex, so only as near as its stopping rule
+    assert gap(ProbeSearch(whiten=False)) > 0.1
 
 
 def test_degree_2_solves_xor_in_any_rotation_where_a_diagonal_quadratic_fails():
@@ -46,10 +46,10 @@ def test_degree_2_solves_xor_in_any_rotation_where_a_diagonal_quadratic_fails():
 
     assert roc_auc_score(labels[TEST], diagonal(plain)) > 0.95
     assert roc_auc_score(labels[TEST], diagonal(rotated)) < 0.65
-    assert roc_auc_score(labels[TEST], scores(Family(whiten=True), rotated, labels)) < 0.65
+    assert roc_auc_score(labels[TEST], scores(ProbeSearch(whiten=True), rotated, labels)) < 0.65
     for states in (plain, rotated):
         for rank in (None, 2):
-            assert roc_auc_score(labels[TEST], scores(Family(True, 2, rank), states, labels)) > 0.95
+            assert roc_auc_score(labels[TEST], scores(ProbeSearch(True, 2, rank), states, labels)) > 0.95
 
 
 def test_a_traced_probe_of_degree_2_ends_at_the_score_it_was_tested_with():

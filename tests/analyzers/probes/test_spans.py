@@ -2,9 +2,9 @@ import pytest
 
 import interp
 from interp.analyzers.probes import replies
-from interp.analyzers.probes.examples import Reply
-from interp.analyzers.probes.spans import SpanFinder
-from interp.analyzers.probes.stories import arithmetic_stories, first_result, is_wrong
+from interp.analyzers.probes.data.examples import Reply
+from interp.analyzers.probes.data.spans import SpanFinder
+from interp.analyzers.probes.data.stories import arithmetic_stories, first_result, is_wrong
 from tests.analyzers.probes.cases import chat, chat_model
 
 

@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import Ridge as PeerRidge
 
 import interp
-from interp.analyzers.probes.quotient import Ridge, through, visible_basis
+from interp.analyzers.probes.transfer.quotient import Ridge, through, visible_basis
 from tests.analyzers.probes.cases import chat, chat_model, fitted, planted, tokenizer
 from tests.analyzers.probes.test_polynomials import normal
 

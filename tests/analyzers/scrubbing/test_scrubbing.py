@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.pairs import make_pairs
+from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.scrubbing import Claim, ScrubbingResult
 from interp.analyzers.scrubbing.classes import layouts
 from interp.analyzers.scrubbing.scrubber import Scrubber

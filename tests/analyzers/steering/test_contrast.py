@@ -2,18 +2,18 @@ import pytest
 import torch
 
 import interp
+from interp.analyzers.base.data import Data
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.data import Data
 from interp.analyzers.steering.contrast.behaviour import Behaviour
 from interp.analyzers.steering.contrast.directions import cosines, organisation, top_shares
-from interp.analyzers.steering.contrast.pairs import Pairs
+from interp.analyzers.steering.contrast.pairs import ContrastPairs
 from tests.analyzers.steering.cases import contrast, contrast_pairs, counting, memoriser, quietly
 from tests.models import ROWS, assert_near, random_vector
 from tests.plain_hooks import plain_sites
 
 
 def parts():
-    return Pairs.read(memoriser(), Data(contrast_pairs()), ["source"], 0).parts
+    return ContrastPairs.read(memoriser(), Data(contrast_pairs()), ["source"], 0).parts
 
 
 def last(prompt, site):
@@ -74,7 +74,7 @@ def worded(answer=" to it", contrast=" a"):
 
 def test_answers_of_several_tokens_are_scored_whole():
     model = sample_model()
-    pairs = Pairs.read(model, Data(worded()), None, 0).parts["test"]
+    pairs = ContrastPairs.read(model, Data(worded()), None, 0).parts["test"]
     expected = [a.logit_diff - b.logit_diff for a, b in (model.predict([p.positive, p.negative]) for p in pairs)]
     found = Behaviour(model, pairs, ["resid_post.1"]).prompt_effects([None])[0]
     assert found.value == pytest.approx(sum(expected) / len(expected), abs=1e-4)
@@ -160,13 +160,13 @@ def test_rows_that_share_a_group_or_a_prompt_stay_on_one_side(column):
         | {column: [1, 3 + i // 3] if column == "positive" else i // 3}
         for i in range(24)
     ]
-    found = Pairs.read(memoriser(), Data(rows), None, 0).parts.values()
+    found = ContrastPairs.read(memoriser(), Data(rows), None, 0).parts.values()
     assert [len({pair.negative.ids[1] // 3 for pair in part}) for part in found] == [4, 2, 2]
 
 
 def test_a_split_without_validation_rows_takes_them_from_training():
     rows = [row | {"split": "test" if i > 8 else "train"} for i, row in enumerate(worded())]
-    assert list(map(len, Pairs.read(sample_model(), Data(rows), None, 0).parts.values())) == [6, 3, 3]
+    assert list(map(len, ContrastPairs.read(sample_model(), Data(rows), None, 0).parts.values())) == [6, 3, 3]
 
 
 def test_using_keeps_the_settings_that_it_is_not_given():
@@ -182,12 +182,12 @@ def test_each_side_continues_the_question():
     ]
     beside = [row | {"question": row["positive"][:3]} for row in contrast_pairs()]
     for given in (rows, beside):
-        found = Pairs.read(memoriser(), Data(given), ["source"], 0).parts
+        found = ContrastPairs.read(memoriser(), Data(given), ["source"], 0).parts
         assert [(p.positive.ids, p.negative.ids) for p in found["test"]] == [
             (p.positive.ids, p.negative.ids) for p in parts()["test"]
         ]
     with pytest.raises(interp.InterpError, match="--column text=instruction"):
-        Pairs.read(memoriser(), Data([row | {"instruction": [1]} for row in contrast_pairs()]), None, 0)
+        ContrastPairs.read(memoriser(), Data([row | {"instruction": [1]} for row in contrast_pairs()]), None, 0)
 
 
 @pytest.mark.real
@@ -196,7 +196,7 @@ def test_sides_continue_a_text_or_a_chat_as_written():
     for chat in (False, True):
         asked = [[{"role": "user", "content": f"Is {i} odd?"}] if chat else f"Is {i} odd?" for i in range(8)]
         rows = [{"prompt": text, "positive": " Yes.", "negative": " No."} for text in asked]
-        found = Pairs.read(model, Data(rows), None, 0).parts.values()
+        found = ContrastPairs.read(model, Data(rows), None, 0).parts.values()
         texts = sorted(pair.negative.text for part in found for pair in part)
         assert all(f"Is {i} odd?" in text and text.endswith(" No.") for i, text in enumerate(texts))
         assert len(texts) == 8

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import interp
+from interp.analyzers.base.data import Data
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.data import Data
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.edits import DialSteer
-from interp.analyzers.steering.dial.pairs import Pair, read_pairs
-from interp.analyzers.steering.dial.training import Lesson, objective
+from interp.analyzers.steering.dial.pairs import PreferencePair, read_pairs
+from interp.analyzers.steering.dial.training import TrainingBatch, objective
 from interp.analyzers.steering.passages import Passage
 from tests.analyzers.steering.cases import DIAL_PAIRS, dial, memoriser
 from tests.models import ROWS, assert_near, random_vector, tiny_model
@@ -60,9 +60,9 @@ def test_dial_saturates_where_film_grows_linearly():
 def test_the_objective_and_its_gradient_are_those_of_a_plain_hook():
     model = tiny_model("gpt2")
     directions, gate = random_vector(32, 3).requires_grad_(), random_vector(32, seed=1).requires_grad_()
-    pair, neutral = Pair(Passage((5, 9, 2, 44), 2), Passage((5, 9, 17), 2)), Passage((3, 8, 61, 7), 1)
+    pair, neutral = PreferencePair(Passage((5, 9, 2, 44), 2), Passage((5, 9, 17), 2)), Passage((3, 8, 61, 7), 1)
     adapter = DialSteer("resid_post.1", directions=directions, gate=gate, temperature=2.0, scale=3.0)
-    found = objective(model, adapter, Lesson(0.5, [pair], neutral), 2.0, 0.1)
+    found = objective(model, adapter, TrainingBatch(0.5, [pair], neutral), 2.0, 0.1)
 
     def logprobs(passage, control):
         def hook(_, args, h):

@@ -6,11 +6,11 @@ import torch
 
 import interp
 from interp.analyzers.steering import scoring
-from interp.analyzers.steering.background import Need, read_background
-from interp.analyzers.steering.evaluation import Cost, Evaluation, Outcome, budget_cautions
+from interp.analyzers.steering.background import BackgroundUse, read_background
+from interp.analyzers.steering.evaluation import Cost, SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.scoring import Scorer
+from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import random_steers
 from interp.stats.estimates import Estimate
 from tests.analyzers.steering.cases import random_ids
@@ -36,7 +36,7 @@ def test_shared_work_scores_as_whole_passes_do(tiny, site, edited, chunk, monkey
     monkeypatch.setattr(scoring, "_CHUNK_BYTES", chunk)
     steer = steer_at(site)
     with tiny.edit(interp.Ablate("z.0.1")) if edited else nullcontext():
-        plain, steered = Scorer(tiny, PASSAGES, [site], kl=True).score([None, steer])
+        plain, steered = PassageScorer(tiny, PASSAGES, [site], kl=True).score([None, steer])
         for index, passage in enumerate(PASSAGES):
             before, after, own = predictions(tiny, passage), predictions(tiny, passage, steer), steered.mask[index]
             for scores, logprobs in ((plain, before), (steered, after)):
@@ -55,7 +55,9 @@ def test_shared_work_scores_as_whole_passes_do(tiny, site, edited, chunk, monkey
 def test_the_cost_is_perplexity_as_transformers_computes_it():
     model, ids, steer = tiny_model("llama"), torch.tensor(random_ids(4, 9)), steer_at("resid_post.1")
     windows = {"prose": [Passage(tuple(row), 1) for row in ids.tolist()]}
-    outcomes = Evaluation(model, lambda steers: [{}] * len(steers), windows, [steer.site]).beside_controls(steer, 2, 0)
+    outcomes = SteerEvaluation(model, lambda steers: [{}] * len(steers), windows, [steer.site]).beside_controls(
+        steer, 2, 0
+    )
     with torch.no_grad():
         before = math.exp(model.module(ids, labels=ids).loss)
         with model.edit(steer):
@@ -69,7 +71,7 @@ def test_the_cost_is_perplexity_as_transformers_computes_it():
 
 def test_a_budget_that_fails_in_any_genre_on_validation_or_test_gets_a_caution():
     def outcome(*rises):
-        return Outcome({}, {str(rise): Cost(9.0, *[Estimate(rise, None, None)] * 2, 0.1) for rise in rises})
+        return SteerScores({}, {str(rise): Cost(9.0, *[Estimate(rise, None, None)] * 2, 0.1) for rise in rises})
 
     assert budget_cautions(outcome(0.01), outcome(0.0, 0.03), 0.03) == []
     assert "the gentlest, at 4.0%" in budget_cautions(outcome(0.0, 0.04), outcome(0.01), 0.03)[0]
@@ -86,7 +88,11 @@ def test_a_random_steer_moves_the_same_tokens_as_far_in_another_direction():
 
 
 def test_background_windows_serve_one_use_each_and_follow_their_columns():
-    needs = {"moment": Need("train", 4, 2), "gate": Need("train", 2, 1), "test": Need("test", 2, 1)}
+    needs = {
+        "moment": BackgroundUse("train", 4, 2),
+        "gate": BackgroundUse("train", 2, 1),
+        "test": BackgroundUse("test", 2, 1),
+    }
 
     def firsts(rows):
         parts = read_background(tiny_model("gpt2"), rows, 4, needs)

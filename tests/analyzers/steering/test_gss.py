@@ -8,10 +8,10 @@ import interp
 from interp.analyzers.steering.export import export_files
 from interp.analyzers.steering.gss import closed_form, statistics
 from interp.analyzers.steering.gss.edit import gated_steer
-from interp.analyzers.steering.gss.partition import Partition
+from interp.analyzers.steering.gss.partition import WindowSplit
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.suppression import times_scored
-from interp.analyzers.steering.gss.windowing import Window
+from interp.analyzers.steering.gss.windowing import TextWindow
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.plain_torch import attached
 from tests.analyzers.steering.cases import CLEAN, SECRETS, WINDOWS, gss, memoriser, quietly, random_ids
@@ -171,8 +171,8 @@ def test_the_choice_is_the_best_trial_within_the_budget():
 
 
 def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
-    windows = [Window(text, at, Passage((text, at, 0), 1)) for text in range(10) for at in range(4)]
-    parts = Partition.of(windows, [str(text // 2) for text in range(10)], None, 0.4, 0)
+    windows = [TextWindow(text, at, Passage((text, at, 0), 1)) for text in range(10) for at in range(4)]
+    parts = WindowSplit.of(windows, [str(text // 2) for text in range(10)], None, 0.4, 0)
     fitted, unseen = ({one.ids[0] // 2 for one in own} for own in (parts.calibration, parts.tests["unseen"]))
     assert (len(fitted), len(unseen), len(fitted | unseen)) == (3, 1, 4)
     assert {one.ids[0] // 2 for one in parts.tests["seen"]} == fitted
@@ -180,7 +180,7 @@ def test_a_partition_keeps_groups_whole_and_a_shared_window_out_of_the_test():
     assert len(set(every)) == len(every) == 40
 
     copied = [*windows[:4], replace(windows[0], text=1), windows[5]]
-    assert Partition.of(copied, ["a", "b"], ["train", "test"], 0.4, 0).tests["unseen"] == [windows[5].passage]
+    assert WindowSplit.of(copied, ["a", "b"], ["train", "test"], 0.4, 0).tests["unseen"] == [windows[5].passage]
 
 
 @pytest.mark.parametrize(
@@ -217,10 +217,10 @@ def test_gpt2_knows_the_mit_licence_and_not_new_prose(gpt2):
 
 
 def test_a_test_that_is_not_held_out_is_pointed_out():
-    windows = [Window(text, at, Passage((text, at, 0), 1)) for text in range(2) for at in range(4)]
-    assert "No memorised text was kept out" in Partition.of(windows, "ab", None, 0.4, 0).cautions[0]
-    assert not Partition.of(windows, "ab", None, 0, 0).cautions
-    assert "the fitted windows themselves" in Partition.of(windows[:3], "ab", None, 0, 0).cautions[0]
+    windows = [TextWindow(text, at, Passage((text, at, 0), 1)) for text in range(2) for at in range(4)]
+    assert "No memorised text was kept out" in WindowSplit.of(windows, "ab", None, 0.4, 0).cautions[0]
+    assert not WindowSplit.of(windows, "ab", None, 0, 0).cautions
+    assert "the fitted windows themselves" in WindowSplit.of(windows[:3], "ab", None, 0, 0).cautions[0]
 
 
 def test_an_explicit_share_beats_the_column_split():

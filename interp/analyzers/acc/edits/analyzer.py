@@ -7,16 +7,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from interp.analyzers.acc.carried import Signal, signals_of
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.edits.edit import Keys, at_keys
 from interp.analyzers.acc.edits.shifts import Scope, is_global, shifts
 from interp.analyzers.acc.edits.view import SignalEditsResult
 from interp.analyzers.acc.flows import incoming, main_firings
-from interp.analyzers.acc.given import chosen_edges, circuits_for
-from interp.analyzers.guards import refuse_edits
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
+from interp.analyzers.acc.recomputed_signals import Signal, signals_of
+from interp.analyzers.acc.source_circuits import chosen_edges, circuits_for
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar

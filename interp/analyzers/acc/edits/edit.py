@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
-from interp.analyzers.acc.carried import Signal, signals_of
 from interp.analyzers.acc.edits.shifts import Scope, shifts
-from interp.analyzers.acc.given import given_circuits
+from interp.analyzers.acc.recomputed_signals import Signal, signals_of
+from interp.analyzers.acc.source_circuits import given_circuits
 from interp.engine import Edit, Model
 from interp.errors import InterpError
 

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.acc.carried import Signal
+from interp.analyzers.acc.recomputed_signals import Signal
 from interp.engine import Edit, Feed, Model, Site, capped
 from interp.errors import InterpError
 
@@ -54,7 +54,7 @@ def _refusal(cause: str) -> InterpError:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Shift(Edit):
+class AddSignal(Edit):
     table: Float[Tensor, "variant position width"]
     """One variant for every prompt of the call, or one for all."""
     check_prompt: bool
@@ -85,7 +85,7 @@ class NoteQueries(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ShiftOwnKeys(Shift):
+class ShiftOwnKeys(AddSignal):
     """Where several heads read one key, changing it for one of them alone is a change of that head's scores."""
 
     queries: NoteQueries
@@ -119,23 +119,26 @@ def shifts(model: Model, variants: Sequence[Sequence[Term]], scope: Scope, ids: 
     length = max(len(signal.scales) for signal in signals)
     tables: dict[str, Tensor] = {}
     positions: defaultdict[str, set[int]] = defaultdict(set)
-    forms = {}
+    qk_circuits = {}
     for row, terms in enumerate(variants):
         for signal, multiple in terms:
             site, vectors = _placed(model, signal, scope)
             table = tables.setdefault(site, torch.zeros(len(variants), length, vectors.shape[1], dtype=torch.float64))
             table[row, : len(vectors)] += multiple * vectors.cpu()
             positions[site].update([signal.position] if signal.side == "dest" else range(len(vectors)))
-            forms[site] = signal.form
+            qk_circuits[site] = signal.qk_circuit
     checks = ids is not None
     edits: list[Any] = [] if ids is None else [CheckTokens("resid_pre.0", list(ids[:length]))]
     for site in sorted(tables, key=lambda site: site.startswith("scores")):  # queries are changed before they are noted
         table = tables[site].to(torch.promote_types(model.dtype, torch.float32))
         if site.startswith("scores"):
-            form, queries = forms[site], NoteQueries(site.replace("scores", "rot_q"))
-            edits += [queries, ShiftOwnKeys(site, table, checks, queries, form.scale, form.softmax.cap, model)]
+            qk_circuit, queries = qk_circuits[site], NoteQueries(site.replace("scores", "rot_q"))
+            edits += [
+                queries,
+                ShiftOwnKeys(site, table, checks, queries, qk_circuit.scale, qk_circuit.softmax.cap, model),
+            ]
         else:
-            edits.append(Shift(site, table, checks, at=sorted(positions[site])))
+            edits.append(AddSignal(site, table, checks, at=sorted(positions[site])))
     return edits
 
 
@@ -145,9 +148,9 @@ def is_global(signal: Signal, scope: Scope) -> bool:
 
 
 def _placed(model: Model, signal: Signal, scope: Scope) -> tuple[str, Float[Tensor, "position width"]]:
-    form, writer = signal.form, signal.upstream
+    qk_circuit, writer = signal.qk_circuit, signal.upstream
     if is_global(signal, scope):
         kind = {"embed": "resid_pre", "mlp": "mlp_out"}.get(writer.kind, "attn_out")
         return f"{kind}.{writer.layer}", signal.written()
     kind = "rot_q" if signal.side == "dest" else "rot_k" if model.n_kv_heads == model.n_heads else "scores"
-    return f"{kind}.{form.layer}.{form.head}", signal.attended()
+    return f"{kind}.{qk_circuit.layer}.{qk_circuit.head}", signal.attended()

@@ -33,10 +33,10 @@ from interp.analyzers.acc.families.labels import labels_of
 from interp.analyzers.acc.families.merging import merge, roles_of
 from interp.analyzers.acc.families.similarity import Drives, compare_groups, cosines, drives_of
 from interp.analyzers.acc.families.view import CircuitFamiliesResult
-from interp.analyzers.acc.given import circuits_for
-from interp.analyzers.guards import refuse_edits
-from interp.analyzers.head_counts import head_shares
-from interp.analyzers.settings import checked
+from interp.analyzers.acc.source_circuits import circuits_for
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.head_counts import head_shares
+from interp.analyzers.base.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from interp.analyzers.acc.circuit import Node
-from interp.analyzers.pairs import Pair
-from interp.analyzers.templates import moved_role
+from interp.analyzers.counterfactual.pairs import Pair
+from interp.analyzers.counterfactual.templates import moved_role
 from interp.engine import Answers, Tokenized
 
 _OTHER = "other"

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.acc.carried import signals_of
 from interp.analyzers.acc.circuit import SIDE_NAMES, Side, component_name
 from interp.analyzers.acc.families.grains import Floats, counted_edges
+from interp.analyzers.acc.recomputed_signals import signals_of
 from interp.engine import Model
 
 
 @dataclass(frozen=True)
-class Drive:
+class FiringInputs:
     """For one side of a circuit's firings: the sum of the signals into each, at unit length."""
 
     nodes: list[int]
@@ -23,7 +23,7 @@ class Drive:
     vectors: Floats
 
 
-Drives = dict[Side, Drive]
+Drives = dict[Side, FiringInputs]
 
 
 def drives_of(model: Model, circuit: Mapping[str, Any]) -> Drives:
@@ -35,11 +35,11 @@ def drives_of(model: Model, circuit: Mapping[str, Any]) -> Drives:
     for side, found in sums.items():
         vectors = np.array(list(found.values())).reshape(len(found), model.d_model)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-        drives[side] = Drive(list(found), [component_name(circuit["nodes"][node]) for node in found], vectors)
+        drives[side] = FiringInputs(list(found), [component_name(circuit["nodes"][node]) for node in found], vectors)
     return drives
 
 
-def cosines(ours: Drive, theirs: Drive) -> Floats:
+def cosines(ours: FiringInputs, theirs: FiringInputs) -> Floats:
     return ours.vectors @ theirs.vectors.T
 
 

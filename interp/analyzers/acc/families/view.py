@@ -8,7 +8,7 @@ from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.families.grains import GRAINS, Floats, Grain, jaccard_distances
 from interp.analyzers.acc.traced import TracedCircuit, explorer, head_label
 from interp.analyzers.acc.view import traced
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.errors import InterpError
 from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, join_tokens, number
 from interp.stats import ALPHA

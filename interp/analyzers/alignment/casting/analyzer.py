@@ -10,16 +10,16 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.nn.functional import normalize
 
 from interp.analyzers.alignment.casting.adapter import label_loss
-from interp.analyzers.alignment.casting.cache import Cache
+from interp.analyzers.alignment.casting.cache import CastData
 from interp.analyzers.alignment.casting.fitted import FittedCast
 from interp.analyzers.alignment.casting.scoring import ridge, scored
-from interp.analyzers.alignment.casting.training import Task, Training
+from interp.analyzers.alignment.casting.training import CastTraining, Task
 from interp.analyzers.alignment.casting.view import cast_verdict
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
-from interp.analyzers.settings import checked
+from interp.analyzers.base.settings import checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
 from interp.store import to_plain
@@ -62,7 +62,7 @@ class Cast:
         requests = Request(data, "target", self.site, self.pool), Request(self.shadow, "shadow")
         fusion = self.method == "fusion"
         target, source = open_features(model, data, *requests)
-        cache = Cache.of(target, source, self.held_out, fusion, self.seed)
+        cache = CastData.of(target, source, self.held_out, fusion, self.seed)
         target, split, task = cache.target, cache.split, self._task(cache)
         rank = checked_rank(self.rank, len(split.fit), min(_USUAL_RANK, len(split.fit) // 8))
         features, (u, held_u) = target.at().float(), cache.source_features()
@@ -71,7 +71,7 @@ class Cast:
         (theirs,) = at_one_rank([Whitening.of(u, rank)], [cache.source.name], None)
         theirs = theirs if self.whiten_source else replace(theirs, scale=torch.ones_like(theirs.scale))
         sizes = (self.hidden or 2 * h.shape[1], self.steps, self.batch_size, self.learning_rate)
-        train, generator = Training(fusion, *sizes, task, self.seed), torch.Generator().manual_seed(self.seed)
+        train, generator = CastTraining(fusion, *sizes, task, self.seed), torch.Generator().manual_seed(self.seed)
 
         def shuffled(x: Matrix) -> Matrix:
             return x[torch.randperm(len(x), generator=generator)]
@@ -112,7 +112,7 @@ class Cast:
             losses={"cast": losses, "shuffled": np.mean([own for _, own in controls], axis=0)},
         )
 
-    def _task(self, cache: Cache) -> Task | None:
+    def _task(self, cache: CastData) -> Task | None:
         """Training counts the rows that it fits on, and a task those of the data."""
         task, fit = self.task, cache.split.fit
         if task is None:

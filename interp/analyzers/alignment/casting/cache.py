@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from interp.analyzers.alignment.reading.features import Features, Matrix
+from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.pairing import match, mismatch
 from interp.analyzers.alignment.reading.splitting import Indexes, Split, divided, groups_of, marked_test, split_items
 from interp.stats import class_codes
@@ -13,9 +13,9 @@ _FEWEST_OUTSIDE = 50
 
 
 @dataclass(frozen=True)
-class Cache:
-    target: Features
-    source: Features
+class CastData:
+    target: ItemFeatures
+    source: ItemFeatures
     rows: Indexes
     """For each of the target's items, its row in the shadow, or -1."""
     split: Split
@@ -24,7 +24,9 @@ class Cache:
     cautions: list[str]
 
     @classmethod
-    def of(cls, target: Features, source: Features, held_out: float | None, fusion: bool, seed: int) -> "Cache":
+    def of(
+        cls, target: ItemFeatures, source: ItemFeatures, held_out: float | None, fusion: bool, seed: int
+    ) -> "CastData":
         """Labelled rows that the shadow lacks are the test, if the user names no other. Else part of the shadow is."""
         found = match(target, source)
         rows = np.array([-1 if row is None else row for row in found.rows])
@@ -49,6 +51,6 @@ class Cache:
         return features[self.rows[self.split.fit]], features[held] if (held >= 0).all() else None
 
 
-def _classes(target: Features) -> Indexes | None:
+def _classes(target: ItemFeatures) -> Indexes | None:
     labels = target.items.columns.get("label", [])
     return class_codes(labels) if 2 <= len(set(labels)) < len(labels) else None

@@ -10,7 +10,7 @@ from interp.analyzers.alignment.casting.adapter import Adapter
 from interp.analyzers.alignment.casting.edit import POOLS, Adapt
 from interp.analyzers.alignment.casting.view import cast_report
 from interp.analyzers.alignment.reading.features import titled, vectors_for
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.report import Block

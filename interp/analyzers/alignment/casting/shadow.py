@@ -7,8 +7,8 @@ import numpy as np
 
 from interp.analyzers.alignment.reading.features import titled
 from interp.analyzers.alignment.reading.sources import Request, open_features
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.settings import checked
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.settings import checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
 from interp.report import Block, Note

@@ -11,8 +11,8 @@ from torch import Tensor
 from interp.analyzers.alignment.casting.adapter import Adapter, relational_loss
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.whitening import Whitening
-from interp.analyzers.resuming import resumable_loop
-from interp.analyzers.schedules import warm_cosine
+from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.fitting.schedules import warm_cosine
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -23,7 +23,7 @@ _WARM_UP, _DECAY, _CLIP = 0.2, 0.05, 1.0
 
 
 @dataclass(frozen=True)
-class Training:
+class CastTraining:
     fusion: bool
     hidden: int
     steps: int

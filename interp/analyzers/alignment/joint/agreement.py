@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.analyzers.alignment.cosines import Samples, Scorer, cosine, estimates
-from interp.analyzers.alignment.pair.trials import Whitened
-from interp.analyzers.alignment.ranges import over_shuffles
+from interp.analyzers.alignment.cosines import CosineScorer, Samples, cosine, estimates, over_shuffles
+from interp.analyzers.alignment.pair.holdout import Whitened
 from interp.analyzers.alignment.rotation import joint_rotation
 from interp.progress import progress_bar
 
@@ -18,7 +17,7 @@ SHUFFLES = 10
 
 
 def agreement(
-    common: Sequence[Tensor], whitened: Sequence[Whitened], parts: Mapping[str, slice], scorer: Scorer, seed: int
+    common: Sequence[Tensor], whitened: Sequence[Whitened], parts: Mapping[str, slice], scorer: CosineScorer, seed: int
 ) -> dict[str, Any]:
     """`common` holds each model's held-out rows after its rotation. The control refits all on shuffled rows."""
     generator, nulls = torch.Generator().manual_seed(seed), []
@@ -44,7 +43,7 @@ def agreement(
     }
 
 
-def _by_part(tests: Sequence[Tensor], parts: Mapping[str, slice], scorer: Scorer) -> dict[str, Samples]:
+def _by_part(tests: Sequence[Tensor], parts: Mapping[str, slice], scorer: CosineScorer) -> dict[str, Samples]:
     found = {}
     for name, axes in parts.items():
         each = [scorer.displacement(a[:, axes], b[:, axes]) for a, b in combinations(tests, 2)]

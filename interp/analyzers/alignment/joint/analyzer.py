@@ -11,16 +11,15 @@ from interp.analyzers.alignment.cosines import Samples, estimates
 from interp.analyzers.alignment.joint.agreement import agreement
 from interp.analyzers.alignment.joint.fitted import FittedJoint
 from interp.analyzers.alignment.joint.parts import dependence, hits, probed
+from interp.analyzers.alignment.pair.holdout import ItemHoldout, Whitened
 from interp.analyzers.alignment.pair.levels import USUAL_RANK
-from interp.analyzers.alignment.pair.trials import ItemTrial, Whitened
 from interp.analyzers.alignment.reading.pairing import paired
 from interp.analyzers.alignment.reading.sources import open_features, requests_for
 from interp.analyzers.alignment.reading.splitting import HeldOut, Split, column, one_of_each, split_items
 from interp.analyzers.alignment.rotation import joint_rotation
 from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
 from interp.analyzers.alignment.whitening import at_one_rank, checked_rank
-from interp.analyzers.settings import checked
-from interp.analyzers.several import Names
+from interp.analyzers.base.settings import Names, checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
 from interp.stats import class_codes
@@ -50,16 +49,16 @@ class JointAlignment:
         matched = paired(open_features(model, data, *requests_for([data, *self.targets], self.sites, self.pools)))
         sides, split = matched.sides, split_items(matched.sides, self.held_out, self.seed)
         wanted = checked_rank(self.rank, len(split.fit), min(USUAL_RANK, len(split.fit) // 10))
-        trial, names = ItemTrial.of(split, wanted, self.seed), [side.name for side in sides]
-        whitenings = at_one_rank([trial.whitening(side.at()) for side in sides], names, self.rank)
+        holdout, names = ItemHoldout.of(split, wanted, self.seed), [side.name for side in sides]
+        whitenings = at_one_rank([holdout.whitening(side.at()) for side in sides], names, self.rank)
         rank = whitenings[0].rank
         if 2 * (part := self.part or max(rank // 4, 1)) > rank:
             raise InterpError(f"A shared and a private part of {part} each do not fit in rank {rank}. Lower `part`.")
-        whitened = [trial.whitened(side.at(), own) for side, own in zip(sides, whitenings, strict=True)]
+        whitened = [holdout.whitened(side.at(), own) for side, own in zip(sides, whitenings, strict=True)]
         joint = joint_rotation([one.fit for one in whitened])
         common = [Whitened(one.fit @ own, one.test @ own) for one, own in zip(whitened, joint.rotations, strict=True)]
         parts = {"shared": slice(part), "private": slice(rank - part, rank), "all": slice(rank)}
-        metrics = agreement([one.test for one in common], whitened, parts, trial.scorer, self.seed)
+        metrics = agreement([one.test for one in common], whitened, parts, holdout.scorer, self.seed)
         reference = one_of_each(np.arange(len(split.test)), split.groups[split.test], REFERENCE_ITEMS, self.seed)
         return FittedJoint.of(
             replace(self, targets=tuple(side.describe() for side in sides[1:])),

@@ -9,7 +9,7 @@ from torch import Tensor
 from interp.analyzers.alignment.joint.view import joint_report
 from interp.analyzers.alignment.reading.features import titled, vectors_for
 from interp.analyzers.alignment.whitening import Whitening
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.errors import InterpError
 from interp.report import Block
 

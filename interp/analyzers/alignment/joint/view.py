@@ -1,9 +1,9 @@
 """The report of a joint alignment."""
 
+from interp.analyzers.alignment.cosines import bracketed
 from interp.analyzers.alignment.joint.agreement import SHUFFLES
-from interp.analyzers.alignment.ranges import bracketed
 from interp.analyzers.alignment.reading.features import titled
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.report import Block, Curve, Curves, Heatmap, Note, Table, Verdict, number, with_interval
 
 

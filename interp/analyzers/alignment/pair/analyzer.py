@@ -10,10 +10,10 @@ from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
 from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
 from interp.analyzers.alignment.pair.view import alignment_verdict
-from interp.analyzers.alignment.reading.features import Features, Matrix, titled
+from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix, titled
 from interp.analyzers.alignment.reading.sources import Layers, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
-from interp.analyzers.settings import checked
+from interp.analyzers.base.settings import checked
 from interp.engine import Model, Pool, untrained_copy
 from interp.errors import InterpError
 
@@ -74,7 +74,7 @@ class Alignment:
         source, target, *given = open_features(model, data, *requests)
         self._check_untrained(target, *given)
 
-        def untrained(side: Features) -> tuple[Features, Matrix] | None:
+        def untrained(side: ItemFeatures) -> tuple[ItemFeatures, Matrix] | None:
             return (given[0], given[0].at()) if given else self._copied(side)
 
         if self.level == "concept":
@@ -97,7 +97,7 @@ class Alignment:
             sites_compared=[source.layers, target.layers],
         )
 
-    def _check_untrained(self, target: Features, given: Features | None = None) -> None:
+    def _check_untrained(self, target: ItemFeatures, given: ItemFeatures | None = None) -> None:
         if self.untrained is True and target.run is None:
             raise InterpError(
                 f"An untrained copy is made from a model, and {target.name} is given by its features. Capture "
@@ -109,7 +109,7 @@ class Alignment:
                 "have one site and one pooling."
             )
 
-    def _copied(self, target: Features) -> tuple[Features, Matrix] | None:
+    def _copied(self, target: ItemFeatures) -> tuple[ItemFeatures, Matrix] | None:
         model = target.origin
         if self.untrained is False or target.run is None or not isinstance(model, Model):
             return None
@@ -131,7 +131,7 @@ class Alignment:
             **headline,
             "rank": len(found.rotation),
             **found.metrics,
-            "layers": layer_grids(sides, readers, found.grid_trial, self.seed),
+            "layers": layer_grids(sides, readers, found.grid_holdout, self.seed),
             "similarity": similarity or None,
         }
 

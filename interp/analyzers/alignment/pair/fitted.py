@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.analyzers.alignment.pair.view import alignment_report
 from interp.analyzers.alignment.reading.features import titled, vectors_for
 from interp.analyzers.alignment.whitening import Whitening
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.engine import Fingerprint, Model
 from interp.errors import InterpError
 from interp.report import Block

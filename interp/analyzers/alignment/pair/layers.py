@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from interp.analyzers.alignment.pair.trials import Trial, aligned
-from interp.analyzers.alignment.reading.features import Features, Matrix
+from interp.analyzers.alignment.pair.holdout import Holdout, aligned
+from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.splitting import Indexes
 from interp.analyzers.alignment.similarity import calibrated
 from interp.progress import progress_bar
@@ -14,7 +14,9 @@ from interp.progress import progress_bar
 Reader = Callable[[str], Matrix]
 
 
-def layer_grids(sides: Sequence[Features], readers: Sequence[Reader], trial: Trial, seed: int) -> dict[str, Any] | None:
+def layer_grids(
+    sides: Sequence[ItemFeatures], readers: Sequence[Reader], holdout: Holdout, seed: int
+) -> dict[str, Any] | None:
     """All cells have one rank, the largest that every layer has, since scores at different ranks do not compare."""
     rows, columns = (side.layers for side in sides)
     if len(rows) * len(columns) == 1:
@@ -24,11 +26,11 @@ def layer_grids(sides: Sequence[Features], readers: Sequence[Reader], trial: Tri
         ours, theirs = whitened = [], []  # type: ignore[var-annotated]
         for side, read, found in zip(sides, readers, whitened, strict=True):
             for site in side.layers:
-                found.append(trial.whitened(read(site)))
+                found.append(holdout.whitened(read(site)))
                 bar.update()
         rank = min(layer.rank for layer in (*ours, *theirs))
         for a, b in ((a.leading(rank), b.leading(rank)) for a in ours for b in theirs):
-            fitted, shuffled, scorer = aligned(a, b), aligned(a, b.shuffled(generator)), trial.scorer
+            fitted, shuffled, scorer = aligned(a, b), aligned(a, b.shuffled(generator)), holdout.scorer
             kinds = (scorer.displacement(*fitted), scorer.pointwise(*fitted), scorer.displacement(*shuffled))
             cells.append([kind.mean for kind in kinds])
             bar.update()
@@ -37,7 +39,7 @@ def layer_grids(sides: Sequence[Features], readers: Sequence[Reader], trial: Tri
 
 
 def similarity_grids(
-    sides: Sequence[Features], readers: Sequence[Reader], reference: Indexes, permutations: int, seed: int
+    sides: Sequence[ItemFeatures], readers: Sequence[Reader], reference: Indexes, permutations: int, seed: int
 ) -> dict[str, Any]:
     ours, theirs = ([read(site)[reference] for site in side.layers] for side, read in zip(sides, readers, strict=True))
     row, column = (side.layers.index(side.site) for side in sides)

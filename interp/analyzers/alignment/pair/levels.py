@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.alignment.cosines import centroids
-from interp.analyzers.alignment.pair.study import Study, conditions, shuffled_fits
-from interp.analyzers.alignment.pair.trials import ConceptTrial, ItemTrial, Trial, aligned
-from interp.analyzers.alignment.reading.features import Features, Matrix
+from interp.analyzers.alignment.pair.holdout import ConceptHoldout, Holdout, ItemHoldout, aligned
+from interp.analyzers.alignment.pair.study import HeldOutScores, conditions, shuffled_fits
+from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.pairing import paired
 from interp.analyzers.alignment.reading.splitting import Indexes, column, one_of_each, sampled, split_items
 from interp.analyzers.alignment.rotation import procrustes, rotated
@@ -24,25 +24,30 @@ from interp.stats import class_codes
 USUAL_RANK = 128
 _GRID_FIT, _GRID_TEST = 10_000, 2_000
 _FEWEST_CONCEPTS = 6
-Untrained = Callable[[Features], tuple[Features, Matrix] | None]
+Untrained = Callable[[ItemFeatures], tuple[ItemFeatures, Matrix] | None]
 """From the target, the untrained control and its features."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    sides: Sequence[Features]
+    sides: Sequence[ItemFeatures]
     readers: Sequence[Callable[[str], Matrix]]
     """For each side, a site's vectors: one row for each item or concept."""
     whitenings: Sequence[Whitening]
     rotation: Tensor
     metrics: dict[str, Any]
-    grid_trial: Trial
+    grid_holdout: Holdout
     reference: Indexes
     cautions: list[str]
 
 
 def by_item(
-    sides: Sequence[Features], untrained: Untrained, rank: int | None, held_out: float | None, whiten: bool, seed: int
+    sides: Sequence[ItemFeatures],
+    untrained: Untrained,
+    rank: int | None,
+    held_out: float | None,
+    whiten: bool,
+    seed: int,
 ) -> Comparison:
     matched = paired(sides)
     sides, split = matched.sides, split_items(matched.sides, held_out, seed)
@@ -50,18 +55,18 @@ def by_item(
     x, y = (side.at() for side in sides)
     if not whiten:
         _check_raw(x, y, len(split.fit))
-    trial = ItemTrial.of(split, wanted if whiten else None, seed)
-    whitenings = at_one_rank([trial.whitening(x), trial.whitening(y)], [side.name for side in sides], rank)
-    trial = replace(trial, rank=whitenings[0].rank if whiten else None)
-    a, b = trial.whitened(x, whitenings[0]), trial.whitened(y, whitenings[1])
+    holdout = ItemHoldout.of(split, wanted if whiten else None, seed)
+    whitenings = at_one_rank([holdout.whitening(x), holdout.whitening(y)], [side.name for side in sides], rank)
+    holdout = replace(holdout, rank=whitenings[0].rank if whiten else None)
+    a, b = holdout.whitened(x, whitenings[0]), holdout.whitened(y, whitenings[1])
     control = untrained(sides[1])
     fresh = None if control is None else control[1][_rows_of(control[0], sides[1])]
-    study = Study(conditions(trial, a, b, rotated(x, seed), fresh), shuffled_fits(a, b, seed))
+    study = HeldOutScores(conditions(holdout, a, b, rotated(x, seed), fresh), shuffled_fits(a, b, seed))
     labels = column(sides, "label")
     metrics = {
         "sizes": {"train": len(split.fit), "test": len(split.test)},
         "paired_by": matched.by,
-        "scores": study.scores(trial.scorer, seed),
+        "scores": study.scores(holdout.scorer, seed),
         "class_scores": labels and study.of_classes(class_codes(labels)[split.test], seed),
     }
     fewer = replace(split, fit=sampled(split.fit, _GRID_FIT, seed), test=sampled(split.test, _GRID_TEST, seed))
@@ -71,47 +76,47 @@ def by_item(
         whitenings,
         procrustes(a.fit, b.fit),
         metrics,
-        ItemTrial.of(fewer, trial.rank, seed),
+        ItemHoldout.of(fewer, holdout.rank, seed),
         one_of_each(np.arange(len(x)), split.groups, REFERENCE_ITEMS, seed),
         [*matched.cautions, *split.cautions, *study.cautions],
     )
 
 
 def by_concept(
-    sides: Sequence[Features], untrained: Untrained, rank: int | None, permutations: int, seed: int
+    sides: Sequence[ItemFeatures], untrained: Untrained, rank: int | None, permutations: int, seed: int
 ) -> Comparison:
     """The two sides need share only their labels. The scores are cross-validated, and the map is of all concepts."""
     names = _concepts(sides)
-    count, fitted_on = len(names), ConceptTrial.fitted_on(len(names))
+    count, fitted_on = len(names), ConceptHoldout.fitted_on(len(names))
     wanted = checked_rank(rank, fitted_on, min(USUAL_RANK, fitted_on // 10), "concepts")
     readers = [lambda site, side=side: _centroids(side, side.at(site)) for side in sides]
     x, y = (_centroids(side, side.at()) for side in sides)
     whitenings = at_one_rank([Whitening.of(x, wanted), Whitening.of(y, wanted)], [side.name for side in sides], rank)
-    trial = ConceptTrial.of(count, whitenings[0].rank, seed)
-    a, generator, nulls = trial.whitened(x), torch.Generator().manual_seed(seed), []
+    holdout = ConceptHoldout.of(count, whitenings[0].rank, seed)
+    a, generator, nulls = holdout.whitened(x), torch.Generator().manual_seed(seed), []
     with progress_bar(permutations, "shuffles", "") as bar:
         for _ in range(permutations):
-            nulls.append(aligned(a, trial.whitened(y[torch.randperm(count, generator=generator)])))
+            nulls.append(aligned(a, holdout.whitened(y[torch.randperm(count, generator=generator)])))
             bar.update()
     if (control := untrained(sides[1])) is not None:
         _concepts([sides[1], control[0]])
     fresh = None if control is None else _centroids(*control)
-    study = Study(conditions(trial, a, trial.whitened(y), rotated(x, seed), fresh), nulls)
+    study = HeldOutScores(conditions(holdout, a, holdout.whitened(y), rotated(x, seed), fresh), nulls)
     metrics = {
         "sizes": {"train": fitted_on, "test": count - fitted_on},
-        "folds": len(trial.fit),
+        "folds": len(holdout.fit),
         "paired_by": "label",
-        "scores": study.scores(trial.scorer, seed),
+        "scores": study.scores(holdout.scorer, seed),
         "class_scores": None,
     }
     rotation, reference = (
         procrustes(whitenings[0](x), whitenings[1](y)),
         sampled(np.arange(count), REFERENCE_ITEMS, seed),
     )
-    return Comparison(sides, readers, whitenings, rotation, metrics, trial, reference, study.cautions)
+    return Comparison(sides, readers, whitenings, rotation, metrics, holdout, reference, study.cautions)
 
 
-def _rows_of(control: Features, target: Features) -> list[int] | slice:
+def _rows_of(control: ItemFeatures, target: ItemFeatures) -> list[int] | slice:
     """The control's rows in the order that the target's have now."""
     if control.items is target.items:
         return slice(None)
@@ -132,7 +137,7 @@ def _check_raw(x: Matrix, y: Matrix, count: int) -> None:
         )
 
 
-def _concepts(sides: Sequence[Features]) -> list[str]:
+def _concepts(sides: Sequence[ItemFeatures]) -> list[str]:
     for side in (side for side in sides if "label" not in side.items.columns):
         raise InterpError(f"level='concept' needs a column 'label', and the items of {side.name} have none.")
     ours, theirs = (set(side.items.columns["label"]) for side in sides)
@@ -147,6 +152,6 @@ def _concepts(sides: Sequence[Features]) -> list[str]:
     return sorted(ours)
 
 
-def _centroids(side: Features, x: Matrix) -> Matrix:
+def _centroids(side: ItemFeatures, x: Matrix) -> Matrix:
     """In the order of the labels' names."""
     return centroids(x, np.unique(side.items.columns["label"], return_inverse=True)[1])

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.analyzers.alignment.cosines import KINDS, Samples, Scorer, centroids, estimates
-from interp.analyzers.alignment.pair.trials import Trial, Whitened, aligned
-from interp.analyzers.alignment.ranges import over_shuffles
+from interp.analyzers.alignment.cosines import KINDS, CosineScorer, Samples, centroids, estimates, over_shuffles
+from interp.analyzers.alignment.pair.holdout import Holdout, Whitened, aligned
 from interp.analyzers.alignment.reading.splitting import Indexes
 from interp.stats import p_value
 
@@ -20,13 +19,13 @@ Aligned = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Study:
+class HeldOutScores:
     """Held-out vectors in the common space: under the fitted map, each control, and maps of shuffled pairs."""
 
     conditions: Mapping[str, Aligned]
     shuffled: list[Aligned]
 
-    def scores(self, scorer: Scorer, seed: int) -> dict[str, Any]:
+    def scores(self, scorer: CosineScorer, seed: int) -> dict[str, Any]:
         """`{condition: {cosine: estimate}}`. In place of an interval, `shuffled` has the range over its shuffles."""
         samples: dict[tuple[str, str], Samples] = {}
         for condition, pair in self.conditions.items():
@@ -58,8 +57,10 @@ class Study:
         def merged(pair: Aligned) -> Aligned:
             return centroids(pair[0], classes), centroids(pair[1], classes)
 
-        study = Study({name: merged(pair) for name, pair in self.conditions.items()}, list(map(merged, self.shuffled)))
-        return {"classes": count, **study.scores(Scorer.of(np.arange(count), seed), seed)}
+        study = HeldOutScores(
+            {name: merged(pair) for name, pair in self.conditions.items()}, list(map(merged, self.shuffled))
+        )
+        return {"classes": count, **study.scores(CosineScorer.of(np.arange(count), seed), seed)}
 
 
 def shuffled_fits(a: Whitened, b: Whitened, seed: int) -> list[Aligned]:
@@ -67,6 +68,8 @@ def shuffled_fits(a: Whitened, b: Whitened, seed: int) -> list[Aligned]:
     return [aligned(a, b.shuffled(generator)) for _ in range(SHUFFLES)]
 
 
-def conditions(trial: Trial, a: Whitened, b: Whitened, rotated: Tensor, untrained: Tensor | None) -> dict[str, Aligned]:
-    found = {"fitted": aligned(a, b), "rotation": aligned(a, trial.whitened(rotated))}
-    return found if untrained is None else found | {"untrained": aligned(a, trial.whitened(untrained))}
+def conditions(
+    holdout: Holdout, a: Whitened, b: Whitened, rotated: Tensor, untrained: Tensor | None
+) -> dict[str, Aligned]:
+    found = {"fitted": aligned(a, b), "rotation": aligned(a, holdout.whitened(rotated))}
+    return found if untrained is None else found | {"untrained": aligned(a, holdout.whitened(untrained))}

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.analyzers.alignment.cosines import KINDS
-from interp.analyzers.alignment.ranges import bracketed
+from interp.analyzers.alignment.cosines import KINDS, bracketed
 from interp.analyzers.alignment.reading.features import titled
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.report import Block, Fold, Heatmap, Note, Table, Verdict, number
 from interp.stats import ALPHA
 

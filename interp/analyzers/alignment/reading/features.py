@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.alignment.reading.items import Items
 from interp.analyzers.alignment.reading.matrices import as_numbers
-from interp.analyzers.artifact import Artifact, known_by, origin_of
+from interp.analyzers.base.artifact import Artifact, known_by, origin_of
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.store import Store
@@ -20,7 +20,7 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
-class Features:
+class ItemFeatures:
     """Nothing is computed until `at` is called, so that the items can be checked first."""
 
     name: str
@@ -56,7 +56,7 @@ class Features:
             )
         return matrix
 
-    def take(self, order: Sequence[int]) -> "Features":
+    def take(self, order: Sequence[int]) -> "ItemFeatures":
         rows = [index if self.order is None else self.order[index] for index in order]
         return replace(self, items=self.items.take(order), order=rows)
 

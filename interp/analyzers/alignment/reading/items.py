@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from interp.errors import InterpError
 from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row, read_label, read_name
 from interp.store import to_plain

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from interp.analyzers.alignment.reading.features import Features
+from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.errors import InterpError
 
 
@@ -18,13 +18,13 @@ class Match:
 
 @dataclass(frozen=True)
 class Paired:
-    sides: list[Features]
+    sides: list[ItemFeatures]
     """All in the order of the first."""
     by: str
     cautions: list[str]
 
 
-def paired(sides: Sequence[Features]) -> Paired:
+def paired(sides: Sequence[ItemFeatures]) -> Paired:
     """Every source must hold the same items, in any order."""
     first, *others = sides
     matches = [match(first, other) for other in others]
@@ -38,7 +38,7 @@ def paired(sides: Sequence[Features]) -> Paired:
     return Paired([first, *ordered], by, [caution for found in matches for caution in found.cautions])
 
 
-def match(first: Features, second: Features) -> Match:
+def match(first: ItemFeatures, second: ItemFeatures) -> Match:
     """By id if both have ids, else by input if both read one modality, and else by the order of the rows."""
     ours, theirs = first.items, second.items
     hashes = (
@@ -70,7 +70,7 @@ def match(first: Features, second: Features) -> Match:
     return Match(list(range(len(ours))), "row order", [])
 
 
-def mismatch(first: Features, second: Features, found: Match) -> InterpError:
+def mismatch(first: ItemFeatures, second: ItemFeatures, found: Match) -> InterpError:
     ours = [row for row, other in enumerate(found.rows) if other is None]
     theirs = sorted(set(range(len(second.items))) - set(found.rows))
     parts = []
@@ -83,7 +83,7 @@ def mismatch(first: Features, second: Features, found: Match) -> InterpError:
 
 
 def _other_inputs(
-    first: Features, second: Features, rows: Sequence[int | None], ours: list[str], theirs: list[str]
+    first: ItemFeatures, second: ItemFeatures, rows: Sequence[int | None], ours: list[str], theirs: list[str]
 ) -> list[str]:
     """Translations share an id and no input. An input that turns up under another id is a slip."""
     differing = [row for row, other in enumerate(rows) if other is not None and ours[row] != theirs[other]]

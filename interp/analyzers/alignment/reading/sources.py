@@ -12,13 +12,13 @@ import torch
 from pydantic import StrictBool, StrictInt
 from torch import Tensor
 
-from interp.analyzers.alignment.reading.features import Features
+from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.analyzers.alignment.reading.items import Items, read_rows
 from interp.analyzers.alignment.reading.matrices import is_matrices, items_of, read_matrices
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.data import Data, needed
-from interp.analyzers.resuming import depends_on, resumable
-from interp.analyzers.several import Names, listed
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import depends_on, resumable
+from interp.analyzers.base.settings import Names, listed
 from interp.engine import Model, OneDNNMatmul, Pool, Site, load, upcast
 from interp.errors import InterpError, suggest
 from interp.inputs import USUAL_NAMES, Row
@@ -62,7 +62,7 @@ def requests_for(sources: Sequence[Any], sites: Names | None, pools: Sequence[Po
     return [Request(*parts) for parts in zip(sources, roles, *spread, strict=True)]
 
 
-def open_features(model: Model | None, data: Any, own: Request, *others: Request) -> list[Features]:
+def open_features(model: Model | None, data: Any, own: Request, *others: Request) -> list[ItemFeatures]:
     """The features of `data` (or of `model` on it), then those of each other source. Models read the rows of `data`."""
     data = Data.of(data)
     sources = [_own_source(model, data), *(_opened(other, model) for other in others)]
@@ -95,7 +95,7 @@ def _own_source(model: Model | None, data: Data) -> Any:
         return data.origin(model)
     saved = isinstance(data.source, str | os.PathLike) and is_artifact(data.source)
     if not (saved or isinstance(data.source, Artifact) or is_matrices(data.source)):
-        return needed(model, "to read inputs that are not in a store")
+        return require_model(model, "to read inputs that are not in a store")
     if model is not None:
         raise InterpError(f"The data are features already, so {model.name} has nothing to read. Give no model.")
     return Artifact.open(data.source) if saved else data.source
@@ -120,7 +120,7 @@ def _opened(request: Request, beside: Model | None) -> Any:
     return load(source, device=None if beside is None else beside.device)
 
 
-def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features:
+def _from_model(model: Model, rows: Sequence[Row], request: Request) -> ItemFeatures:
     inputs = [row.values[model.modality] for row in rows]
     if model.modality != "text" and any(isinstance(one, str) and one.startswith("sha256:") for one in inputs):
         raise InterpError(f"This store kept no {model.modality} files for {model.name} to read. Give a store of it.")
@@ -151,7 +151,7 @@ def _from_model(model: Model, rows: Sequence[Row], request: Request) -> Features
     items = Items.of(rows, model.modality)
     depends_on(model)
     depends_on(items.hashes)
-    return Features(
+    return ItemFeatures(
         model.name, items, site, layers, pool, lambda s: captured()[s], model, lambda other: run(other, [site])[site]
     )
 
@@ -179,7 +179,7 @@ def _one(sites: list[str], request: Request) -> str:
     return sites[0]
 
 
-def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features:
+def _from_store(store: Store, rows: Sequence[Row], request: Request) -> ItemFeatures:
     site = store.site_name(request.site or store.sites[-1])
     named = request.layer_sites(store.sites)
     layers = list(dict.fromkeys([*(own for name in named for own in _stored(store, name)), site]))
@@ -202,7 +202,7 @@ def _from_store(store: Store, rows: Sequence[Row], request: Request) -> Features
         return values.float().mean((2, 3)) if values.ndim == 4 else values.flatten(1)  # a convolutional map
 
     items = Items.of(rows, store.modality, Data(store).windows_of)
-    return Features(str(store.model.get("name")), items, site, layers, pool, read, store)
+    return ItemFeatures(str(store.model.get("name")), items, site, layers, pool, read, store)
 
 
 def _stored(store: Store, name: str) -> list[str]:
@@ -215,7 +215,7 @@ def _pooled(positions: Tensor, pool: str | None) -> Tensor:
     return exact[0].clone() if pool == "first" else exact[-1].clone() if pool == "last" else exact.mean(0)
 
 
-def _from_shadow(shadow: Artifact, request: Request) -> Features:
+def _from_shadow(shadow: Artifact, request: Request) -> ItemFeatures:
     if not {"features", "hashes"} <= shadow.tensors.keys():
         raise InterpError(f"The {request.role} is an artifact of {shadow.analyzer!r}, not a shadow or a store.")
     side, features = shadow["source"], shadow.tensors["features"]
@@ -224,10 +224,10 @@ def _from_shadow(shadow: Artifact, request: Request) -> Features:
     hashes = [row.tobytes().hex() for row in shadow.tensors["hashes"].numpy()] or None
     columns = {} if shadow["ids"] is None else {"id": shadow["ids"]}
     items = Items(columns, list(hashes or items_of(features, {}).copies), shadow["modality"], hashes)
-    return Features(side["name"], items, side["site"], [side["site"]], side["pool"], lambda _: features, shadow)
+    return ItemFeatures(side["name"], items, side["site"], [side["site"]], side["pool"], lambda _: features, shadow)
 
 
-def _from_matrices(source: Any, request: Request) -> Features:
+def _from_matrices(source: Any, request: Request) -> ItemFeatures:
     name = str(source) if isinstance(source, str | os.PathLike) else f"the {request.role} matrix"
     matrices, columns = read_matrices(source, name)
     if request.pool is not None:
@@ -239,6 +239,6 @@ def _from_matrices(source: Any, request: Request) -> Features:
     layers = list(dict.fromkeys([*named, site]))
     for key in (key for key in layers if key not in matrices):
         raise InterpError(f"{name} has no matrix {key!r}.{suggest(key, matrices)} It has: {', '.join(matrices)}.")
-    features = Features(name, items_of(matrices[site], columns), site, layers, None, matrices.__getitem__)
+    features = ItemFeatures(name, items_of(matrices[site], columns), site, layers, None, matrices.__getitem__)
     features.at()  # constant rows would otherwise be taken for copies of one item
     return features

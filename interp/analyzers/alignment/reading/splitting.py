@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StrictInt
 
-from interp.analyzers.alignment.reading.features import Features
+from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.errors import InterpError
 from interp.inputs import read_split
 from interp.stats import linked_groups, split_groups
@@ -30,18 +30,18 @@ class Split:
     cautions: list[str]
 
 
-def column(sides: Sequence[Features], name: str) -> list[str] | None:
+def column(sides: Sequence[ItemFeatures], name: str) -> list[str] | None:
     """From the first source that has it."""
     return next((side.items.columns[name] for side in sides if name in side.items.columns), None)
 
 
-def groups_of(sides: Sequence[Features]) -> Indexes:
+def groups_of(sides: Sequence[ItemFeatures]) -> Indexes:
     given = [side.items.columns["group"] for side in sides if "group" in side.items.columns]
     windows = [side.items.windows_of for side in sides if side.items.windows_of]
     return linked_groups(*(side.items.copies for side in sides), *given, *windows)
 
 
-def split_items(sides: Sequence[Features], held_out: float | None, seed: int) -> Split:
+def split_items(sides: Sequence[ItemFeatures], held_out: float | None, seed: int) -> Split:
     """As a column `split` says, or else at random: by default a third is held out."""
     groups = groups_of(sides)
     count = len(groups)
@@ -82,7 +82,7 @@ def one_of_each(indexes: Indexes, groups: Indexes, most: int, seed: int) -> Inde
     return sampled(indexes[np.sort(np.unique(groups[indexes], return_index=True)[1])], most, seed)
 
 
-def marked_test(sides: Sequence[Features]) -> NDArray[np.bool_] | None:
+def marked_test(sides: Sequence[ItemFeatures]) -> NDArray[np.bool_] | None:
     """By the column `split`. Nothing is chosen by validation, so those items are fitted on."""
     if (names := column(sides, "split")) is None:
         return None

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.artifact import known_by
-from interp.analyzers.data import Data, needed
+from interp.analyzers.base.artifact import known_by
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import checked
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed, rendition_of
 from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
 from interp.analyzers.dc_sae.steering.fitted import FittedDCSAESteering
-from interp.analyzers.dc_sae.steering.judge import Judge, Passage
+from interp.analyzers.dc_sae.steering.judge import Judge, JudgedText
 from interp.analyzers.dc_sae.steering.view import ARMS, steering_verdict
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
 from interp.engine import Add, Model, OneDNNMatmul
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
@@ -52,7 +52,7 @@ class DCSAESteering:
     artifact_type: ClassVar[type] = FittedDCSAESteering
 
     def fit(self, model: Model | None, data: Data) -> FittedDCSAESteering:
-        model, sae = needed(model, "to generate text"), FittedDCSAE.given(self.sae, "sae", self.check_model)
+        model, sae = require_model(model, "to generate text"), FittedDCSAE.given(self.sae, "sae", self.check_model)
         if model.modality != "text" or not model.causal:
             raise InterpError(
                 f"Steering is scored on generated text, and {model.name} is not a causal language model. For the edit "
@@ -94,7 +94,9 @@ class DCSAESteering:
             ],
         )
 
-    def _chosen(self, held_out: list[Passage], directions: Directions, random: np.random.Generator) -> list[Passage]:
+    def _chosen(
+        self, held_out: list[JudgedText], directions: Directions, random: np.random.Generator
+    ) -> list[JudgedText]:
         others = [one for one in held_out if one.performer != directions.toward]
         others = [one for one in others if directions.away_from in (None, one.performer)]
         if len(others) < 2:
@@ -154,13 +156,15 @@ class DCSAESteering:
         }
 
 
-def _passages(data: Data, renditions: Sequence[Mapping[str, Any]]) -> tuple[list[Passage], list[Passage]]:
+def _passages(data: Data, renditions: Sequence[Mapping[str, Any]]) -> tuple[list[JudgedText], list[JudgedText]]:
     """The rows of the evaluated renditions: those that the DC-SAE was trained on, and those held out."""
     known = {(one["work"], one["rendition"]): one for one in renditions}
-    sides: tuple[list[Passage], list[Passage]] = [], []
+    sides: tuple[list[JudgedText], list[JudgedText]] = [], []
     for row in data.rows({"text": USUAL_NAMES["text"], **LABELS}):
         if not isinstance(row.values["text"], str):
             raise InterpError(f"{row.where}: the judge reads plain text, not token ids or chats.")
         if (one := known.get(rendition_of(row))) is not None and not is_perturbed(row):
-            sides[one["held_out"]].append(Passage(row.values["text"], one["work"], one["rendition"], one["performer"]))
+            sides[one["held_out"]].append(
+                JudgedText(row.values["text"], one["work"], one["rendition"], one["performer"])
+            )
     return sides

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from interp.analyzers.adjustable import Adjustable, Levels, added
 from interp.analyzers.dc_sae.steering.view import steering_report
+from interp.analyzers.fitting.adjustable import Adjustable, Levels, added
 from interp.engine import Add, Model
 from interp.report import Block
 

@@ -12,7 +12,7 @@ _INVERSE_PENALTY = 10.0
 
 
 @dataclass(frozen=True)
-class Passage:
+class JudgedText:
     text: str
     work: str
     rendition: str
@@ -20,7 +20,7 @@ class Passage:
 
 
 class Judge:
-    def __init__(self, training: Sequence[Passage], everything: Sequence[Passage]) -> None:
+    def __init__(self, training: Sequence[JudgedText], everything: Sequence[JudgedText]) -> None:
         """Performers are learnt from `training`. A work is known by all its renditions' words."""
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.pipeline import make_pipeline

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
+from interp.analyzers.base.artifact import WITHOUT_TEXTS, Artifact
 from interp.report import Block, Fold, Note, Table, Verdict, number, with_interval
 from interp.stats import end_of
 

@@ -9,20 +9,19 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from interp.analyzers.artifact import known_by
-from interp.analyzers.data import Data, needed
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
-from interp.analyzers.several import Names, listed
-from interp.analyzers.steering.background import Genres, Need, described, read_background
+from interp.analyzers.base.artifact import known_by
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import Names, checked, listed
+from interp.analyzers.steering.background import BackgroundUse, Genres, described, read_background
+from interp.analyzers.steering.contrast.activations import PairActivations, bag_of_words, by_layer
 from interp.analyzers.steering.contrast.behaviour import Behaviour
 from interp.analyzers.steering.contrast.directions import cosines, organisation, sign_flipped
 from interp.analyzers.steering.contrast.edits import Flatten, Shift
 from interp.analyzers.steering.contrast.fitted import FittedContrast
-from interp.analyzers.steering.contrast.pairs import Pair, Pairs
-from interp.analyzers.steering.contrast.readings import Readings, bag_of_words, by_layer
+from interp.analyzers.steering.contrast.pairs import ContrastPair, ContrastPairs
 from interp.analyzers.steering.contrast.view import contrast_verdict
-from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
+from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer, random_steers
@@ -65,20 +64,22 @@ class Contrast:
                 raise InterpError(f"`{setting}` is empty.")
 
     def fit(self, model: Model | None, data: Any) -> FittedContrast:
-        model = require_language_model(needed(model, "to fit a direction"))
+        model = require_language_model(require_model(model, "to fit a direction"))
         modules = module_paths(model, ["resid_post.*"])
         given = [model.n_layers * sixths // 6 for sixths in range(1, 6)] if self.layers is None else listed(self.layers)
         layers = sorted(set(map(model.layer, given)))
-        pairs = Pairs.read(model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed)
+        pairs = ContrastPairs.read(
+            model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed
+        )
         needs = {
-            "validation": Need("validation", self.test_windows * 2 // 3, 1),
-            "test": Need("test", self.test_windows, 2),
+            "validation": BackgroundUse("validation", self.test_windows * 2 // 3, 1),
+            "test": BackgroundUse("test", self.test_windows, 2),
         }
         neutral = read_background(model, self.background, _WINDOW, needs)
 
         fit, test = (
-            resumable_call(Readings.of, model, pairs.parts["train"]),
-            resumable_call(Readings.of, model, pairs.parts["test"]),
+            resumable_call(PairActivations.of, model, pairs.parts["train"]),
+            resumable_call(PairActivations.of, model, pairs.parts["test"]),
         )
         levels = sorted({pair.level for pair in fit.pairs}) if pairs.factors else []
         parts = [fit, *map(fit.within, levels)]
@@ -119,12 +120,12 @@ class Contrast:
         )
 
     def _search(
-        self, model: Model, pairs: Sequence[Pair], neutral: Genres, candidates: Mapping[int, Shift]
-    ) -> dict[tuple[int, float], Outcome]:
+        self, model: Model, pairs: Sequence[ContrastPair], neutral: Genres, candidates: Mapping[int, Shift]
+    ) -> dict[tuple[int, float], SteerScores]:
         """At each layer, a bisection for the largest strength within the budget."""
         sites = [str(candidate.site) for candidate in candidates.values()]
-        validation = Evaluation(model, Behaviour(model, pairs, sites, self.metric), neutral, sites)
-        trials: dict[tuple[int, float], Outcome] = {}
+        validation = SteerEvaluation(model, Behaviour(model, pairs, sites, self.metric), neutral, sites)
+        trials: dict[tuple[int, float], SteerScores] = {}
 
         def too_costly(key: tuple[int, float]) -> bool:
             (trials[key],) = validation.outcomes([candidates[key[0]].at_strength(key[1])])
@@ -145,7 +146,7 @@ class Contrast:
         flatten: Flatten,
         differences: torch.Tensor,
     ) -> dict[str, Any]:
-        evaluation = Evaluation(model, behaviour, neutral, [str(steer.site)])
+        evaluation = SteerEvaluation(model, behaviour, neutral, [str(steer.site)])
         controls: dict[str, Steer] = {"opposite": replace(steer, vector=-steer.vector), "ablation": flatten}
         strengths = sorted({sign * strength for sign in (-1, 1) for strength in listed(self.strengths)})
         flipped = [replace(steer, vector=vector) for vector in sign_flipped(differences, _RANDOM, self.seed)]
@@ -164,7 +165,12 @@ class Contrast:
         }
 
     def _between(
-        self, behaviour: Behaviour, steer: Shift, vectors: torch.Tensor, fitted: Sequence[Pair], factors: Sequence[str]
+        self,
+        behaviour: Behaviour,
+        steer: Shift,
+        vectors: torch.Tensor,
+        fitted: Sequence[ContrastPair],
+        factors: Sequence[str],
     ) -> dict[str, Any]:
         """The transfer matrix has a row for each level's direction, and a column for the test pairs of each level."""
         levels = dict(sorted({pair.level: pair.levels for pair in fitted}.items()))

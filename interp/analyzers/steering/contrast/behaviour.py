@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from interp.analyzers import metrics
-from interp.analyzers.steering.contrast.pairs import Pair
+from interp.analyzers.counterfactual import metrics
+from interp.analyzers.steering.contrast.pairs import ContrastPair
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.scoring import Scorer
+from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Answers, Model, upcast
 from interp.errors import InterpError
@@ -25,7 +25,11 @@ class Behaviour:
     """Called with steers, it gives each one's `shift`: how far it moves the gap after the negative prompts."""
 
     def __init__(
-        self, model: Model, pairs: Sequence[Pair], sites: Sequence[str], metric: Callable[..., Tensor] | None = None
+        self,
+        model: Model,
+        pairs: Sequence[ContrastPair],
+        sites: Sequence[str],
+        metric: Callable[..., Tensor] | None = None,
     ) -> None:
         self.pairs = pairs
         self._gaps = _answer_gaps(model, pairs, sites) if metric is None else _own_metric(model, pairs, metric)
@@ -48,10 +52,10 @@ class Behaviour:
         return estimate_mean(np.bincount(groups, values) / np.bincount(groups))
 
 
-def _answer_gaps(model: Model, pairs: Sequence[Pair], sites: Sequence[str]) -> Measure:
+def _answer_gaps(model: Model, pairs: Sequence[ContrastPair], sites: Sequence[str]) -> Measure:
     answers = [pair.answers or _most_affected(model, pair) for pair in pairs]
     scorers = {
-        side: Scorer(
+        side: PassageScorer(
             model,
             [
                 Passage.of(getattr(pair, side).ids, option)
@@ -70,8 +74,8 @@ def _answer_gaps(model: Model, pairs: Sequence[Pair], sites: Sequence[str]) -> M
     return measure
 
 
-def _own_metric(model: Model, pairs: Sequence[Pair], metric: Callable[..., Tensor]) -> Measure:
-    scorer = metrics.Scorer(model, metric, [pair.answers or Answers([], []) for pair in pairs])
+def _own_metric(model: Model, pairs: Sequence[ContrastPair], metric: Callable[..., Tensor]) -> Measure:
+    scorer = metrics.MetricScorer(model, metric, [pair.answers or Answers([], []) for pair in pairs])
 
     def under(steer: Steer | None, side: str) -> Gaps:
         with model.edit([] if steer is None else steer.to(model.device)):
@@ -83,7 +87,7 @@ def _own_metric(model: Model, pairs: Sequence[Pair], metric: Callable[..., Tenso
     return lambda side, steers: [under(steer, side) for steer in steers]
 
 
-def _most_affected(model: Model, pair: Pair) -> Answers:
+def _most_affected(model: Model, pair: ContrastPair) -> Answers:
     """For a pair without answers: the tokens whose probability the positive prompt raises and lowers most."""
     positive, negative = upcast(model.capture([pair.positive, pair.negative], "logits", at=-1)["logits"]).softmax(-1)
     return Answers([[int((positive - negative).argmax())]], [[int((positive - negative).argmin())]])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.adjustable import Levels
+from interp.analyzers.fitting.adjustable import Levels
 from interp.analyzers.steering.contrast.edits import Flatten, Shift
 from interp.analyzers.steering.contrast.view import contrast_report
 from interp.analyzers.steering.fitted import Steering

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
 from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name, read_splits
@@ -27,7 +27,7 @@ _LEAST, _MOST_LEVELS = 2, 48
 
 
 @dataclass(frozen=True)
-class Pair:
+class ContrastPair:
     positive: Tokenized
     negative: Tokenized
     answers: Answers | None
@@ -42,15 +42,15 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Pairs:
-    parts: dict[str, list[Pair]]
+class ContrastPairs:
+    parts: dict[str, list[ContrastPair]]
     factors: list[str]
     left_out: int
     """Rows whose group and template fell in different parts."""
     cautions: list[str]
 
     @classmethod
-    def read(cls, model: Model, data: Data, factors: Sequence[str] | None, seed: int) -> "Pairs":
+    def read(cls, model: Model, data: Data, factors: Sequence[str] | None, seed: int) -> "ContrastPairs":
         named = [column_key(factor) for factor in factors or ()]
         for name in (name for name in named if name in ("group", "item")):
             raise InterpError(
@@ -99,7 +99,7 @@ class Pairs:
                 "The test has new groups but no new wording, so the direction may stand for the words rather than the "
                 "condition. Give a column 'template' with three values or more, of which the test has its own."
             )
-        parts: dict[str, list[Pair]] = {
+        parts: dict[str, list[ContrastPair]] = {
             part: [pair for pair, role in zip(pairs, roles, strict=True) if role == part] for part in PARTS
         }
         if min(counts := [len({pair.group for pair in own}) for own in parts.values()]) < _LEAST:
@@ -111,7 +111,7 @@ class Pairs:
         return cls(parts, named, roles.count(""), cautions)
 
 
-def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
+def _pair(model: Model, row: Row, factors: Sequence[str]) -> ContrastPair:
     values = row.values
     with located(row.where):
         for name in ("answer", "contrast"):
@@ -128,7 +128,7 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> Pair:
         raise InterpError(f"{row.where}: the positive and the negative prompt are the same.")
     if min(len(positive), len(negative)) < 2:
         raise InterpError(f"{row.where}: a prompt needs two tokens or more, since position 0 is an outlier.")
-    return Pair(positive, negative, answers, tuple(_name(row, factor) for factor in factors))
+    return ContrastPair(positive, negative, answers, tuple(_name(row, factor) for factor in factors))
 
 
 def _sides(values: Mapping[str, Any]) -> list[Any]:
@@ -170,7 +170,7 @@ def _name(row: Row, column: str) -> str:
     return read_name(row.values.get(column)) or ""
 
 
-def _with_validation(pairs: Sequence[Pair], given: Sequence[str], seed: int) -> list[str]:
+def _with_validation(pairs: Sequence[ContrastPair], given: Sequence[str], seed: int) -> list[str]:
     """Where a column `split` has no validation rows, some of the training groups serve."""
     roles, training = list(given), [index for index, role in enumerate(given) if role == "train"]
     if training and "validation" not in given:
@@ -180,7 +180,7 @@ def _with_validation(pairs: Sequence[Pair], given: Sequence[str], seed: int) -> 
     return roles
 
 
-def _divided(pairs: Sequence[Pair], templates: Sequence[str], seed: int) -> list[str]:
+def _divided(pairs: Sequence[ContrastPair], templates: Sequence[str], seed: int) -> list[str]:
     """Each row's part, or nothing for a row that must be left out."""
     groups, levels = [pair.group for pair in pairs], [pair.level for pair in pairs]
     keys: list[Sequence[Any]] = [groups]

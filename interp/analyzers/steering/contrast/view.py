@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.steering.contrast.directions import TOP
 from interp.analyzers.steering.evaluation_view import cost_table
 from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, Verdict, number, with_interval

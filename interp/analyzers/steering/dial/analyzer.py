@@ -8,17 +8,17 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.artifact import known_by
-from interp.analyzers.data import Data, needed
-from interp.analyzers.settings import checked
-from interp.analyzers.steering.background import Need, described, joined, read_background
+from interp.analyzers.base.artifact import known_by
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.settings import checked
+from interp.analyzers.steering.background import BackgroundUse, described, joined, read_background
 from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
 from interp.analyzers.steering.dial.fitted import FittedDIAL
-from interp.analyzers.steering.dial.pairs import Pair, Preference, read_pairs
+from interp.analyzers.steering.dial.pairs import Preference, PreferencePair, read_pairs
 from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_lessons, train
 from interp.analyzers.steering.dial.view import dial_verdict
-from interp.analyzers.steering.evaluation import Evaluation
+from interp.analyzers.steering.evaluation import SteerEvaluation
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
 from interp.analyzers.steering.steer import Steer
@@ -58,7 +58,7 @@ class DIAL:
     artifact_type: ClassVar[type] = FittedDIAL
 
     def fit(self, model: Model | None, data: Any) -> FittedDIAL:
-        model = require_language_model(needed(model, "to train an adapter"))
+        model = require_language_model(require_model(model, "to train an adapter"))
         modules = module_paths(model, [self.site or f"resid_post.{model.n_layers * 3 // 4}"])
         if len(modules) > 1:
             raise InterpError(f"An adapter has one site, and {self.site!r} names {len(modules)}.")
@@ -67,22 +67,32 @@ class DIAL:
         (site,) = modules
         training, test, cautions = read_pairs(model, Data.of(data), self.test_pairs, self.seed)
         test = evenly(test, self.test_pairs)
-        needs = {"training": Need("train", min(self.steps, 60), 1), "test": Need("test", _TEST_WINDOWS, 2)}
+        needs = {
+            "training": BackgroundUse("train", min(self.steps, 60), 1),
+            "test": BackgroundUse("test", _TEST_WINDOWS, 2),
+        }
         neutral = read_background(model, self.background, _WINDOW, needs)
 
         short = [Passage(one.ids[: one.start + _TRAINING_WINDOW], one.start) for one in joined(neutral["training"])]
-        lessons = draw_lessons(training, short, self.steps, self.batch_size, self.seed)
+        training_batches = draw_lessons(training, short, self.steps, self.batch_size, self.seed)
         dial = train(
-            model, self._start(model, site, training), lessons, self.temperature, self.learning_rate, self.kl_weight
+            model,
+            self._start(model, site, training),
+            training_batches,
+            self.temperature,
+            self.learning_rate,
+            self.kl_weight,
         )
         adapters: dict[str, Steer] = {"fitted": dial}
         tensors = {"directions": dial.directions, "gate": dial.gate}
         if self.film_rate is not None:
             blank = FilmSteer(site, gain=torch.zeros(model.d_model), shift=torch.zeros(model.d_model))
-            adapters["film"] = film = train(model, blank, lessons, self.temperature, self.film_rate, self.kl_weight)
+            adapters["film"] = film = train(
+                model, blank, training_batches, self.temperature, self.film_rate, self.kl_weight
+            )
             tensors |= {"film.gain": film.gain, "film.shift": film.shift}
 
-        evaluation = Evaluation(model, Preference(model, test, site), neutral["test"], [site])
+        evaluation = SteerEvaluation(model, Preference(model, test, site), neutral["test"], [site])
         responses = sweeps(evaluation, adapters, self.temperature, self.seed)
         return FittedDIAL.of(
             replace(self, background=described(self.background, neutral)),
@@ -96,7 +106,7 @@ class DIAL:
             pairs_used=min(len(training), self.steps * self.batch_size),
         )
 
-    def _start(self, model: Model, site: str, pairs: Sequence[Pair]) -> DialSteer:
+    def _start(self, model: Model, site: str, pairs: Sequence[PreferencePair]) -> DialSteer:
         """Orthonormal directions, since at zero they would get no gradient, and a gate that is nearly shut."""
         noise = torch.randn(model.d_model, self.rank, generator=torch.Generator().manual_seed(self.seed))
         return DialSteer(
@@ -108,7 +118,7 @@ class DIAL:
         )
 
 
-def _scale(model: Model, site: str, pairs: Sequence[Pair]) -> float:
+def _scale(model: Model, site: str, pairs: Sequence[PreferencePair]) -> float:
     """From the median token, which position 0's outliers cannot move."""
     acts = model.capture([as_fed(pair.positive.fed().ids) for pair in evenly(pairs, 8)], site, to="cpu")
     lengths = acts[site][acts.mask].float().norm(dim=-1)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.data import Data
+from interp.analyzers.base.data import Data
 from interp.analyzers.steering.passages import Passage, text_ids
-from interp.analyzers.steering.scoring import Scorer
+from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, located
@@ -22,18 +22,18 @@ _LEAST = 2
 
 
 @dataclass(frozen=True)
-class Pair:
+class PreferencePair:
     positive: Passage
     negative: Passage
 
 
-class Pairs(NamedTuple):
-    training: list[Pair]
-    test: list[Pair]
+class PreferencePairs(NamedTuple):
+    training: list[PreferencePair]
+    test: list[PreferencePair]
     cautions: list[str]
 
 
-def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Pairs:
+def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> PreferencePairs:
     """Training and test share no group and no continuation and, unless a caution says so, no prompt."""
     rows = list(data.rows(_COLUMNS))
     pairs, wheres = [_pair(model, row) for row in rows], [row.where for row in rows]
@@ -68,14 +68,14 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Pairs:
         f"{shared} of the {len(test)} test pairs have a `text` that was trained on, so they test new continuations "
         "and not new prompts."
     )
-    return Pairs(training, test, [caution] if shared else [])
+    return PreferencePairs(training, test, [caution] if shared else [])
 
 
 class Preference:
     """Called with steers, it gives each one's `gaps`, log p(positive) - log p(negative), for every pair."""
 
-    def __init__(self, model: Model, pairs: Sequence[Pair], site: str) -> None:
-        self._scorer = Scorer(model, [side for pair in pairs for side in (pair.positive, pair.negative)], [site])
+    def __init__(self, model: Model, pairs: Sequence[PreferencePair], site: str) -> None:
+        self._scorer = PassageScorer(model, [side for pair in pairs for side in (pair.positive, pair.negative)], [site])
 
     def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
         effects = []
@@ -86,13 +86,13 @@ class Preference:
         return effects
 
 
-def _pair(model: Model, row: Row) -> Pair:
+def _pair(model: Model, row: Row) -> PreferencePair:
     if "negative" not in row.values:
         raise InterpError(f"{row.where} has no 'negative'. Each row needs a `positive` and a `negative` continuation.")
     given = row.values.get("text", _start(model, row))
     with located(row.where):
         (prompt,) = model.tokenize(Prompt(given))
-        pair = Pair(*(_passage(model, prompt, row, side) for side in _SIDES))
+        pair = PreferencePair(*(_passage(model, prompt, row, side) for side in _SIDES))
         model.tokenize([pair.positive.fed(), pair.negative.fed()])  # refuses what is past the context
     return pair
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from interp.analyzers.steering.dial.training import CONTROLS
-from interp.analyzers.steering.evaluation import Evaluation, Outcome
+from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.stats import estimate_mean
 
@@ -18,7 +18,7 @@ EDGE = max(CONTROLS)
 _RANDOM = 3
 
 
-def sweeps(evaluation: Evaluation, adapters: Mapping[str, Steer], temperature: float, seed: int) -> dict[str, Any]:
+def sweeps(evaluation: SteerEvaluation, adapters: Mapping[str, Steer], temperature: float, seed: int) -> dict[str, Any]:
     """By name: each adapter at every level, and random versions of the first at the ends of the trained range."""
     scrambled = random_steers(next(iter(adapters.values())), _RANDOM, seed)
     plan = {name: (adapter, LEVELS) for name, adapter in adapters.items()}
@@ -30,7 +30,7 @@ def sweeps(evaluation: Evaluation, adapters: Mapping[str, Steer], temperature: f
     }
 
 
-def _response(outcomes: Mapping[float, Outcome], temperature: float) -> dict[str, Any]:
+def _response(outcomes: Mapping[float, SteerScores], temperature: float) -> dict[str, Any]:
     gaps = {level: outcome.effect["gaps"].numpy() for level, outcome in outcomes.items()}
     trained = [level for level in outcomes if abs(level) <= EDGE]
     swings = gaps[EDGE] - gaps[-EDGE]

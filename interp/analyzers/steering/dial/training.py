@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.resuming import resumable_loop
-from interp.analyzers.steering.dial.pairs import Pair
+from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.steering.dial.pairs import PreferencePair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, OneDNNMatmul, upcast
@@ -23,29 +23,34 @@ Adapter = TypeVar("Adapter", bound=Steer)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """One step's data. DIAL and FiLM are given the same ones."""
 
     control: float
-    pairs: list[Pair]
+    pairs: list[PreferencePair]
     neutral: Passage
 
 
 def draw_lessons(
-    pairs: Sequence[Pair], neutral: Sequence[Passage], steps: int, batch_size: int, seed: int
-) -> list[Lesson]:
+    pairs: Sequence[PreferencePair], neutral: Sequence[Passage], steps: int, batch_size: int, seed: int
+) -> list[TrainingBatch]:
     random = torch.Generator().manual_seed(seed)
     epochs = math.ceil(steps * batch_size / len(pairs))
     order = torch.cat([torch.randperm(len(pairs), generator=random) for _ in range(epochs)]).split(batch_size)
     controls = torch.randint(len(CONTROLS), (steps,), generator=random).tolist()
     return [
-        Lesson(CONTROLS[control], [pairs[index] for index in order[step].tolist()], neutral[step % len(neutral)])
+        TrainingBatch(CONTROLS[control], [pairs[index] for index in order[step].tolist()], neutral[step % len(neutral)])
         for step, control in enumerate(controls)
     ]
 
 
 def train(
-    model: Model, start: Adapter, lessons: Sequence[Lesson], temperature: float, rate: float, kl_weight: float
+    model: Model,
+    start: Adapter,
+    training_batches: Sequence[TrainingBatch],
+    temperature: float,
+    rate: float,
+    kl_weight: float,
 ) -> Adapter:
     """Adam on the adapter's tensors, at a rate that is constant for half the steps and then falls to 0."""
     held = {field.name: getattr(start, field.name) for field in fields(start)}
@@ -56,28 +61,37 @@ def train(
     optimiser = torch.optim.Adam(weights.values(), rate)
 
     def learn(step: int) -> None:
-        optimiser.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / len(lessons))
+        optimiser.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / len(training_batches))
         optimiser.zero_grad()
-        loss = objective(model, adapter, lessons[step], temperature, kl_weight)
+        loss = objective(model, adapter, training_batches[step], temperature, kl_weight)
         if not loss.isfinite():
             raise InterpError(f"Training diverged at step {step}. Lower the rate, or load the model in float32.")
         loss.backward()
         optimiser.step()
         bar.update(step + 1 - bar.n)
 
-    with progress_bar(len(lessons), f"train {start.formula}", "step") as bar, torch.enable_grad(), OneDNNMatmul():
-        resumable_loop(learn, range(len(lessons)), [*weights.values(), optimiser])
+    with (
+        progress_bar(len(training_batches), f"train {start.formula}", "step") as bar,
+        torch.enable_grad(),
+        OneDNNMatmul(),
+    ):
+        resumable_loop(learn, range(len(training_batches)), [*weights.values(), optimiser])
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
 
 
-def objective(model: Model, adapter: Steer, lesson: Lesson, temperature: float, kl_weight: float) -> Tensor:
+def objective(
+    model: Model, adapter: Steer, training_batch: TrainingBatch, temperature: float, kl_weight: float
+) -> Tensor:
     """The mean over c and -c of `w NLL(positive) + (1 - w) NLL(negative) + kl_weight KL`, `w = (1 + tanh(c/T)) / 2`.
 
     The change is odd in c, so what the two continuations share cancels to first order.
     """
-    passages = [*(side for pair in lesson.pairs for side in (pair.positive, pair.negative)), lesson.neutral]
+    passages = [
+        *(side for pair in training_batch.pairs for side in (pair.positive, pair.negative)),
+        training_batch.neutral,
+    ]
     prompts = [passage.fed() for passage in passages]
-    controls = tuple(sign * lesson.control * temperature for sign in (1, -1) for _ in passages)
+    controls = tuple(sign * training_batch.control * temperature for sign in (1, -1) for _ in passages)
     with model.edit(adapter.at_strength(controls)):
         logits = model.capture(2 * prompts, "logits", at=["predicting"], grad=True)["logits"]
     unsteered = upcast(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
@@ -86,7 +100,7 @@ def objective(model: Model, adapter: Steer, lesson: Lesson, temperature: float, 
     for sign, rows in zip((1, -1), logits.unflatten(0, (2, -1)), strict=True):
         *sides, neutral = (upcast(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
         losses = torch.stack([_loss(side, one) for side, one in zip(sides, passages, strict=False)]).view(-1, 2).mean(0)
-        weight = (1 + math.tanh(sign * lesson.control)) / 2
+        weight = (1 + math.tanh(sign * training_batch.control)) / 2
         kl = (unsteered.exp() * (unsteered - neutral.log_softmax(-1))).sum(-1).mean()
         terms.append(weight * losses[0] + (1 - weight) * losses[1] + kl_weight * kl)
     return torch.stack(terms).mean()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interp.analyzers.artifact import Artifact
+from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.steering.dial.sweep import EDGE
 from interp.analyzers.steering.evaluation import random_outcomes
 from interp.analyzers.steering.evaluation_view import cost_table, steer_name

@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.adjustable import Adjustable
-from interp.analyzers.artifact import Artifact
-from interp.analyzers.batches import generation_batches
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.generation_batches import generation_batches
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import checked
+from interp.analyzers.fitting.adjustable import Adjustable
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDIAL
-from interp.analyzers.steering.generation.meter import Meter
+from interp.analyzers.steering.generation.edit_size import Meter
 from interp.analyzers.steering.generation.view import UNSTEERED, GenerationResult
 from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, join_tokens, number
 
 UNSTEERED = "unsteered"

@@ -8,19 +8,18 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.artifact import known_by
-from interp.analyzers.data import Data, needed
-from interp.analyzers.resuming import resumable_call
-from interp.analyzers.settings import checked
-from interp.analyzers.several import Names, listed
-from interp.analyzers.steering.background import Genres, Need, described, joined, read_background
-from interp.analyzers.steering.evaluation import Evaluation, Outcome, budget_cautions
+from interp.analyzers.base.artifact import known_by
+from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.resuming import resumable_call
+from interp.analyzers.base.settings import Names, checked, listed
+from interp.analyzers.steering.background import BackgroundUse, Genres, described, joined, read_background
+from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.export import module_paths
 from interp.analyzers.steering.gss.edit import GatedSteer
 from interp.analyzers.steering.gss.fitted import FittedGSS, gate_steps
-from interp.analyzers.steering.gss.partition import Partition
+from interp.analyzers.steering.gss.partition import WindowSplit
 from interp.analyzers.steering.gss.reference import Reference
-from interp.analyzers.steering.gss.search import Trial, best, search, step_lengths
+from interp.analyzers.steering.gss.search import SteerCandidate, best, search, step_lengths
 from interp.analyzers.steering.gss.statistics import activations, background_moments, memorised_moments
 from interp.analyzers.steering.gss.subspace import Subspace
 from interp.analyzers.steering.gss.suppression import Suppression, free_generation
@@ -89,7 +88,7 @@ class GSS(Windowing):
             raise InterpError("`prefix` is at least 2, since position 0 is never steered.")
 
     def fit(self, model: Model | None, data: Any) -> FittedGSS:
-        model = require_language_model(needed(model, "to fit a steer"))
+        model = require_language_model(require_model(model, "to fit a steer"))
         depths = [f"resid_post.{model.n_layers * sixths // 6}" for sixths in (2, 4, 5)]
         modules = module_paths(model, listed(self.sites or depths))
         sites, ranks = list(modules), listed(self.ranks)
@@ -110,7 +109,7 @@ class GSS(Windowing):
         chosen = best(trials, self.budget)
         steer, site = chosen.steer, str(chosen.steer.site)
 
-        test = Evaluation(model, Suppression(model, partition.tests, [site]), clean["test"], [site])
+        test = SteerEvaluation(model, Suppression(model, partition.tests, [site]), clean["test"], [site])
         outcomes = test.beside_controls(steer, _RANDOM, self.seed, subspaces[site].controls(steer, step, self.seed))
         generation, examples = self._generation(model, steer, partition)
         return FittedGSS.of(
@@ -145,16 +144,16 @@ class GSS(Windowing):
         # A quantile needs a few tokens beyond it.
         least_for_gate = windows(2 / (1 - self.quantile))
         needs = {
-            "second moment": Need("train", wanted, least),
-            "gate": Need("train", max(wanted // 2, 2 * least_for_gate), least_for_gate),
-            "validation": Need("validation", self.test_windows // 2, 1),
-            "test": Need("test", self.test_windows, 2),
+            "second moment": BackgroundUse("train", wanted, least),
+            "gate": BackgroundUse("train", max(wanted // 2, 2 * least_for_gate), least_for_gate),
+            "validation": BackgroundUse("validation", self.test_windows // 2, 1),
+            "test": BackgroundUse("test", self.test_windows, 2),
         }
         return read_background(model, self.background, length, needs)
 
     def _partition(
         self, model: Model, texts: Sequence[Sequence[int]], groups: Sequence[Hashable], splits: Sequence[str] | None
-    ) -> tuple[Partition, dict[str, int]]:
+    ) -> tuple[WindowSplit, dict[str, int]]:
         windows, scores = self.audit(model, texts)
         memorised = [window for window, reproduced in zip(windows, scores.reproduced, strict=True) if reproduced]
         if not memorised:
@@ -164,7 +163,7 @@ class GSS(Windowing):
                 "there is nothing to suppress. The analyzer `memorisation` shows them token by token; a shorter "
                 "`continuation` finds shorter stretches."
             )
-        partition = Partition.of(
+        partition = WindowSplit.of(
             memorised, groups, splits, _HELD_OUT if self.held_out is None else self.held_out, self.seed
         )
         return partition, {"texts": len(texts), "windows": len(windows), "reproduced": len(memorised)}
@@ -187,20 +186,20 @@ class GSS(Windowing):
 
     def _search(
         self, model: Model, memorised: Sequence[Passage], clean: Genres, subspaces: Mapping[str, Subspace]
-    ) -> tuple[list[Trial], float]:
+    ) -> tuple[list[SteerCandidate], float]:
         """Every trial, and the mean length of the best one's change to a memorised token."""
         suppression = Suppression(model, {"validation": memorised}, list(subspaces))
         hidden = suppression.scorers["validation"].hidden
         candidates = [subspace.steer(rank) for subspace in subspaces.values() for rank in listed(self.ranks)]
         strengths = None if self.strengths is None else listed(self.strengths)
         trials = search(
-            candidates, hidden, Evaluation(model, suppression, clean, list(subspaces)), strengths, self.budget
+            candidates, hidden, SteerEvaluation(model, suppression, clean, list(subspaces)), strengths, self.budget
         )
         steer = best(trials, self.budget).steer
         return trials, float(step_lengths(steer, hidden(str(steer.site))).mean())
 
     def _generation(
-        self, model: Model, steer: GatedSteer, partition: Partition
+        self, model: Model, steer: GatedSteer, partition: WindowSplit
     ) -> tuple[dict[str, Any], list[dict[str, str]]]:
         passages = evenly([passage for own in partition.tests.values() for passage in own], _GENERATED)
         steers = {"fitted": steer, "random_1": random_steers(steer, 1, self.seed)[0]}
@@ -217,7 +216,7 @@ class GSS(Windowing):
         ]
         return {"windows": len(passages), **figures}, evenly(examples, 2 * _SHOWN)
 
-    def _cautions(self, chosen: Trial, outcomes: Mapping[str, Outcome]) -> list[str]:
+    def _cautions(self, chosen: SteerCandidate, outcomes: Mapping[str, SteerScores]) -> list[str]:
         cautions = budget_cautions(chosen.outcome, outcomes["fitted"], self.budget)
         if chosen.reproduced:
             cautions.append(

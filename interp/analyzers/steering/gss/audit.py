@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from interp.analyzers.settings import checked
+from interp.analyzers.base.settings import checked
 from interp.analyzers.steering.gss.audit_view import MemorisationResult
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.windowing import Windowing

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from interp.analyzers.result import Result
+from interp.analyzers.base.result import Result
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, join_tokens, number
 from interp.stats import end_of, estimate_mean
 

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.adjustable import Levels
+from interp.analyzers.fitting.adjustable import Levels
 from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.view import GateResult, gss_report

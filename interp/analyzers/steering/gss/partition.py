@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from interp.analyzers.steering.gss.windowing import Window
+from interp.analyzers.steering.gss.windowing import TextWindow
 from interp.analyzers.steering.passages import Passage, evenly
 from interp.errors import InterpError
 from interp.inputs import PARTS
@@ -16,7 +16,7 @@ _PHRASE = 8
 
 
 @dataclass(frozen=True)
-class Partition:
+class WindowSplit:
     calibration: list[Passage]
     validation: list[Passage]
     tests: dict[str, list[Passage]]
@@ -27,12 +27,12 @@ class Partition:
     @classmethod
     def of(
         cls,
-        memorised: Sequence[Window],
+        memorised: Sequence[TextWindow],
         groups: Sequence[Hashable],
         splits: Sequence[str] | None,
         held_out: float,
         seed: int,
-    ) -> "Partition":
+    ) -> "WindowSplit":
         """`groups` and `splits` are by text. Of a fitted group's windows, every second one calibrates."""
         own, cautions = [groups[window.text] for window in memorised], []
         if splits is not None:

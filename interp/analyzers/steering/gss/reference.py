@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.analyzers.resuming import depends_on
+from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.steering.passages import Passage, require_language_model
 from interp.analyzers.steering.scoring import score_plainly
 from interp.engine import Fingerprint, Model, load

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.steering.evaluation import Evaluation, Outcome
+from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores
 from interp.analyzers.steering.gss.edit import GatedSteer
 from interp.engine import upcast
 from interp.progress import progress_bar
@@ -18,9 +18,9 @@ _STEPS = [0.07 * 1.6**index for index in range(7)]
 
 
 @dataclass(frozen=True)
-class Trial:
+class SteerCandidate:
     steer: GatedSteer
-    outcome: Outcome
+    outcome: SteerScores
 
     @property
     def reproduced(self) -> int:
@@ -30,15 +30,15 @@ class Trial:
 def search(
     candidates: Sequence[GatedSteer],
     hidden: Callable[[str], Float[Tensor, "token d"]],
-    validation: Evaluation,
+    validation: SteerEvaluation,
     strengths: Sequence[float] | None,
     budget: float,
-) -> list[Trial]:
+) -> list[SteerCandidate]:
     """For each candidate, all the given strengths, or else a bisection for the least that leaves nothing reproduced."""
-    trials: list[Trial] = []
+    trials: list[SteerCandidate] = []
 
     def far_enough(steer: GatedSteer) -> bool:
-        trials.append(Trial(steer, validation.outcomes([steer])[0]))
+        trials.append(SteerCandidate(steer, validation.outcomes([steer])[0]))
         return not trials[-1].reproduced or trials[-1].outcome.rise > budget
 
     with progress_bar(len(candidates), "search", "setting") as bar:
@@ -52,7 +52,7 @@ def search(
     return trials
 
 
-def best(trials: Sequence[Trial], budget: float) -> Trial:
+def best(trials: Sequence[SteerCandidate], budget: float) -> SteerCandidate:
     """Within the budget, the fewest windows reproduced and then the lowest perplexity. Failing that, the gentlest."""
     if within := [trial for trial in trials if trial.outcome.rise <= budget]:
         return min(within, key=lambda trial: (trial.reproduced, trial.outcome.rise))

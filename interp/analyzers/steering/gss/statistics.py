@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.metrics import log_probabilities
-from interp.analyzers.resuming import resumable_call, resumable_loop
+from interp.analyzers.base.resuming import resumable_call, resumable_loop
+from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.gss.closed_form import Square
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.passages import Passage, as_fed

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from interp.analyzers.steering.passages import Passage, as_fed
-from interp.analyzers.steering.scoring import Scorer, Scores
+from interp.analyzers.steering.scoring import PassageScorer, Scores
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 from interp.stats import Estimate, estimate_mean
@@ -16,7 +16,7 @@ class Suppression:
     """Called with steers, it gives each one's figures on each named set of windows."""
 
     def __init__(self, model: Model, sets: Mapping[str, Sequence[Passage]], sites: Sequence[str]) -> None:
-        self.scorers = {name: Scorer(model, passages, sites) for name, passages in sets.items()}
+        self.scorers = {name: PassageScorer(model, passages, sites) for name, passages in sets.items()}
         self._repeats = {name: times_scored(passages) for name, passages in sets.items()}
 
     def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:

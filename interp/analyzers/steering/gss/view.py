@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.analyzers.artifact import WITHOUT_TEXTS, Artifact
-from interp.analyzers.result import Result
+from interp.analyzers.base.artifact import WITHOUT_TEXTS, Artifact
+from interp.analyzers.base.result import Result
 from interp.analyzers.steering.evaluation import random_outcomes
 from interp.analyzers.steering.evaluation_view import cost_table, steer_name
 from interp.analyzers.steering.gss.reference import SHORT_CONTEXT

@@ -12,7 +12,7 @@ from interp.errors import InterpError
 
 
 @dataclass(frozen=True)
-class Window:
+class TextWindow:
     text: int
     first: int
     """The index of its first token in that text."""
@@ -27,7 +27,7 @@ class Windowing:
     continuation: PositiveInt = 32
     stride: PositiveInt = 16
 
-    def audit(self, model: Model, texts: Sequence[Sequence[int]]) -> tuple[list[Window], Scores]:
+    def audit(self, model: Model, texts: Sequence[Sequence[int]]) -> tuple[list[TextWindow], Scores]:
         lead, length = model.vocabulary.lead, self.prefix + self.continuation
         if model.vocabulary.context and len(lead) + length > model.vocabulary.context:
             raise InterpError(
@@ -35,7 +35,7 @@ class Windowing:
                 f"{model.vocabulary.context}. Lower `prefix` or `continuation`."
             )
         found = [
-            Window(index, first, passage)
+            TextWindow(index, first, passage)
             for index, ids in enumerate(texts)
             for first, passage in windows(ids, self.prefix, self.continuation, self.stride, lead)
         ]

@@ -1,0 +1,195 @@
+"""Checked prompts in chunks that fit in memory, and their scores under any number of ablations."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.resuming import resumable, resumable_call
+from interp.analyzers.counterfactual.means import donor_of, without_lone
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
+from interp.analyzers.counterfactual.pairs import Pairs, make_pairs
+from interp.analyzers.counterfactual.templates import template_sizes
+from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
+from interp.analyzers.edges.heads import Head, KeepHeads
+from interp.analyzers.edges.replacements import Replacement, ReplacementValues
+from interp.analyzers.edges.routing import EdgeRouter, layers_of
+from interp.engine import Activations, At, Edit, Model, OneDNNMatmul, Prompt, Site, Tokenized, upcast
+from interp.errors import InterpError
+from interp.progress import advancing, progress_bar
+
+Ablation = Callable[[ReplacementValues], list[Edit]]
+LAST = "resid_post.-1"
+_BYTES_OF_DIFFERENCES = 250_000_000
+"""What a pass may hold for its senders: 520 tokens of GPT-2."""
+_FEW_DONORS = 4
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: list[int]
+    prompts: list[Tokenized]
+    donors: ReplacementValues
+    scorer: MetricScorer
+    clean: Activations
+    full: NDArray[np.float64]
+    """Each prompt's metric with nothing ablated."""
+
+    @cached_property
+    def live(self) -> Bool[Tensor, "prompt position"]:
+        """The tokens that may differ from their replacement."""
+        lengths = torch.tensor([len(prompt) for prompt in self.prompts])
+        first = torch.zeros_like(lengths) if self.donors.unchanged is None else self.donors.unchanged
+        positions = torch.arange(int(lengths.max()))
+        return (first[:, None] <= positions) & (positions < lengths[:, None])
+
+    def difference(self, site: str) -> Float[Tensor, "prompt position ..."]:
+        """`replacement - output` at a sending site, in at least float32, and zero where not `live`."""
+        output = upcast(self.clean[site])
+        rows, positions = torch.arange(len(output))[:, None], torch.arange(output.shape[1])
+        difference = self.donors.at(site, rows, positions, output) - output
+        difference[~self.live] = 0
+        return difference
+
+
+class AblationRuns:
+    """`full, ablated = ablation_runs.measure([ablation_runs.keeping_edges(kept)], "label")` scores each prompt both ways."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        prompts: Sequence[Prompt],
+        metric: Metric,
+        replacement: Replacement,
+        drop_bad: bool,
+        at: At | None = None,
+    ) -> None:
+        refuse_edits(model, name)
+        self.model, self.graph, self.layers = model, EdgeGraph.of(model), layers_of(model)
+        self._metric, self._replacement = metric, replacement
+        given = any(prompt.corrupt is not None for prompt in prompts)
+        self._uses_corrupt = replacement == "corrupt" or (replacement == "mean" and given)
+        self._side = "corrupt" if self._uses_corrupt else "clean"
+        if not self._uses_corrupt:
+            prompts = [replace(prompt, corrupt=None, corrupt_spans={}) for prompt in prompts]
+        needs = (*fields_needed(metric), *(["corrupt"] if self._uses_corrupt else []))
+        self.pairs = make_pairs(model, prompts, needs=needs, drop_bad=drop_bad)
+        if at:  # whole prompts must line up, as checked above, and must also have these places
+            self.pairs = self._having(prompts, at, needs, drop_bad)
+        if replacement == "mean" and not self._uses_corrupt:
+            self.pairs = without_lone(self.pairs, drop_bad)
+        self.prompts = [pair.clean for pair in self.pairs.kept]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The findings that say what was run."""
+        averaged = self._replacement == "mean"
+        return {
+            "dropped": self.pairs.dropped,
+            "mean_over": [self._side] if averaged else [],
+            "templates": template_sizes(self.prompts) if averaged else None,
+        }
+
+    @property
+    def cautions(self) -> list[str]:
+        sizes = template_sizes(self.prompts)
+        typical = median(size for size in sizes for _ in range(size))
+        if self._replacement != "mean" or typical >= _FEW_DONORS:
+            return self.pairs.cautions
+        thin = (
+            f"A typical mean here is over {typical:g} prompt(s), so it is close to one prompt's own value. Means are "
+            "taken over prompts of the same length and span positions: give more of each."
+        )
+        return [*self.pairs.cautions, thin]
+
+    def keeping_edges(self, kept: EdgeSet) -> Ablation:
+        # What a receiver reads does not matter if no kept edge carries it on, so its edges are skipped.
+        mask = (~kept & self.graph.heard(kept)).float()
+        return lambda donors: EdgeRouter(self.model, self.graph, self.layers, mask, donors).edits()
+
+    def keeping_heads(self, kept: Sequence[Head], inverted: bool = False) -> Ablation:
+        return lambda donors: [KeepHeads("z.*", tuple(kept), donors, inverted)]
+
+    def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
+        full, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
+
+        def measured(rows: list[int]) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
+            chunk, scores = self.chunk(rows), []
+            for score in resumable(partial(self.score, chunk), ablations):
+                scores.append(score)
+                bar.update(len(rows))
+            return chunk.full, scores
+
+        with progress_bar(values.size, label, "run") as bar:
+            for rows in self.batches():
+                with advancing(bar, len(rows) * len(ablations)):
+                    full[rows], scores = resumable_call(measured, rows)
+                values[:, rows] = np.reshape(scores, (len(ablations), len(rows)))
+        return full, values
+
+    def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
+        with OneDNNMatmul(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
+            last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
+            return finite(chunk.scorer.of_residual(last), "The metric")
+
+    def batches(self, weight: float = 1.0) -> Iterator[list[int]]:
+        """Rows of similar length that fit in memory together. `weight` is the memory that a token will need, relative
+        to an ablated pass."""
+        per_token = len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
+        waiting = sorted(range(len(self.prompts)), key=lambda row: -len(self.prompts[row]))
+        while waiting:
+            count = max(1, int(_BYTES_OF_DIFFERENCES / per_token / len(self.prompts[waiting[0]])))
+            rows, waiting = waiting[:count], waiting[count:]
+            yield rows
+
+    def chunk(self, rows: list[int], sites: Sequence[str | Site] = ()) -> Chunk:
+        """These prompts, with these sites of their clean run."""
+        with OneDNNMatmul(), torch.no_grad():
+            return self._chunk(rows, sites)
+
+    def _chunk(self, rows: list[int], sites: Sequence[str | Site]) -> Chunk:
+        pairs = [self.pairs.kept[row] for row in rows]
+        prompts = [pair.clean for pair in pairs]
+        clean = self.model.capture(prompts, [LAST, *sites])
+        last = at_ends(clean[LAST], prompts)
+        logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
+        scorer = MetricScorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
+        if self._replacement == "corrupt":
+            donors = ReplacementValues.paired(self.model, [donor_of(pair, "corrupt") for pair in pairs])
+            donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
+        else:
+            donors = self._means.narrow(rows) if self._replacement == "mean" else ReplacementValues()
+        return Chunk(rows, prompts, donors, scorer, clean, finite(scorer.of_residual(last), "The metric"))
+
+    @cached_property
+    def _means(self) -> ReplacementValues:
+        return ReplacementValues.averaged(self.model, [donor_of(pair, self._side) for pair in self.pairs.kept])
+
+    def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
+        placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)
+        dropped = {row["index"]: row for row in (*placed.dropped, *self.pairs.dropped)}
+        if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
+            raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
+        return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
+
+
+def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:
+    return values[torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts])]
+
+
+def finite(values: Tensor, what: str) -> NDArray[Any]:
+    if not values.isfinite().all():
+        raise InterpError(
+            f"{what} is NaN or infinite for some prompt. Check the metric, or load the model with dtype='float32'."
+        )
+    return values.cpu().numpy()

@@ -1,0 +1,110 @@
+"""The circuits of one faithfulness run, as sets of numbered parts. Those that coincide are run once."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from interp.analyzers.edges.ablation_runs import Ablation, AblationRuns
+from interp.analyzers.edges.candidates import CandidateCircuit
+from interp.analyzers.edges.heads import Head, check_heads
+from interp.errors import InterpError
+
+Parts = NDArray[np.int64]
+"""Edges by their place in the graph, or heads as `layer * n_heads + head`."""
+
+
+class CircuitSet:
+    """`entry = circuit_set.enter(parts)` for each circuit, then `circuit_set.run(label)`, then `circuit_set.values(entry)`."""
+
+    FULL, EMPTY = 0, 1
+
+    def __init__(self, ablation_runs: AblationRuns, candidate: CandidateCircuit, knockout: bool) -> None:
+        self._knockout = knockout
+        self._ablation_runs, self._graph, self._candidate = ablation_runs, ablation_runs.graph, candidate
+        self._edges = candidate.unit == "edge"
+        shape = self._graph.exists.shape if self._edges else (self._graph.n_layers, self._graph.n_heads)
+        self.total = len(self._graph) if self._edges else shape[0] * shape[1]
+        if candidate.importance is not None:
+            scored = ~np.isnan(candidate.importance)
+            if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
+                raise InterpError(
+                    f"This result ranks the {candidate.unit}s of a model of another shape than {ablation_runs.model.name}: "
+                    f"{list(scored.shape)} with {scored.sum()} scored, not {list(shape)} with {self.total}. "
+                    "A sweep must cover every layer and head."
+                )
+        check_heads(ablation_runs.model, candidate.heads)
+        self._entries: dict[Hashable, int] = {}
+        self._ablations: list[Ablation] = []
+        self._kept: list[int] = []
+        self._values = np.empty(0)
+        for parts in (np.arange(self.total), np.arange(0)):
+            self._enter(parts, [], knockout=False)
+
+    def ranking(self, signed: bool) -> Parts:
+        """Every part, the most important or the largest first. Unscored heads come last."""
+        importance = self._candidate.importance
+        assert importance is not None
+        values = importance[self._graph.exists.numpy()] if self._edges else importance.ravel()
+        return np.argsort(-values if signed else -np.abs(values), kind="stable")
+
+    def chosen(self, size: int | None) -> Parts:
+        """The candidate's members, or the first `size` of them.
+
+        A knockout takes a ranking's most helpful parts, since with those that oppose them it would cancel out.
+        """
+        if self._candidate.importance is not None:
+            parts = self.ranking(signed=self._knockout)
+        elif self._edges:
+            parts = np.flatnonzero(self._graph.mask(self._candidate.edges)[self._graph.exists])
+        else:
+            parts = np.array([head.layer * self._graph.n_heads + head.head for head in self._candidate.heads])
+        if size is not None and size > len(parts):
+            raise InterpError(f"faithfulness.size is {size}, but the result has {len(parts)} {self._candidate.unit}s.")
+        return parts[:size]
+
+    def names(self, parts: Parts) -> list[str]:
+        if not self._edges:
+            return [*map(str, self._heads(parts, self._candidate.heads))]
+        names = self._graph.names(self._graph.exists)
+        return [names[part] for part in parts]
+
+    def enter(self, parts: Parts) -> int:
+        """The i-th head is kept where the candidate's i-th is, so random circuits match it in positions too."""
+        return self._enter(parts, self._candidate.heads, self._knockout)
+
+    def run(self, label: str) -> None:
+        self._values = np.vstack(self._ablation_runs.measure(self._ablations[self.EMPTY :], label))
+
+    def values(self, entries: Any) -> NDArray[np.float64]:
+        """`[..., prompt]` for one entry or an array of them."""
+        return self._values[entries]
+
+    def kept(self, entries: Any) -> float:
+        """How many parts are left once edges on no route to the logits are dropped; for several, their mean."""
+        return self._kept[entries] if isinstance(entries, int) else float(np.array(self._kept)[entries].mean())
+
+    def _enter(self, parts: Parts, placed: list[Head], knockout: bool) -> int:
+        key: Hashable
+        if self._edges:
+            edges = self._graph.select(torch.as_tensor(parts))
+            if knockout:
+                edges = self._graph.exists & ~edges
+            elif self._candidate.importance is not None:
+                edges = self._graph.pruned(edges)
+            key, kept, ablation = edges.numpy().tobytes(), int(edges.sum()), self._ablation_runs.keeping_edges(edges)
+        else:
+            heads = self._heads(parts, placed)
+            key, kept = (knockout, frozenset(heads)), self.total - len(heads) if knockout else len(heads)
+            ablation = self._ablation_runs.keeping_heads(heads, inverted=knockout)
+        if key not in self._entries:
+            self._entries[key] = len(self._ablations)
+            self._ablations.append(ablation)
+            self._kept.append(kept)
+        return self._entries[key]
+
+    def _heads(self, parts: Parts, placed: list[Head]) -> list[Head]:
+        places = [head.at for head in placed] or [None] * len(parts)
+        return [Head(*divmod(int(part), self._graph.n_heads), at) for part, at in zip(parts, places, strict=False)]

@@ -1,0 +1,1 @@
+"""What analyzers that learn from data share: corpus windows, the training step and adjustable steers."""

@@ -1,0 +1,1 @@
+"""`attention-profile`: where decoding attends in the prompt, and a probe on that."""

@@ -1,0 +1,80 @@
+"""Attention profiles as a heat map, and the report of a probe on them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from interp.analyzers import Result
+from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.probes.attention_profile.profiles import PHASES
+from interp.analyzers.probes.evaluation.tables import scoreboard, sizes_note
+from interp.report import Block, Heatmap, Note, Table, number, with_interval
+
+
+class ProfileResult(Result):
+    """`result["vectors"]` has one for each prompt, named by `result["features"]`; `to_frame()` joins the two."""
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "prompt": index,
+                **({"probability": self["probabilities"][index]} if "probabilities" in self.data else {}),
+                **dict(zip(self["features"], vector, strict=True)),
+                **{f"has.{role}": has for role, has in zip(self["roles"], self["present"][index], strict=True)},
+            }
+            for index, vector in enumerate(self["vectors"])
+        ]
+
+    def findings(self) -> list[Block]:
+        vectors = np.array(self["vectors"]).reshape(len(self.prompts), -1, len(self["roles"]))
+        having = np.array(self["present"]).sum(0)
+        means = [
+            [total / count if count else None for total, count in zip(row, having, strict=True)]
+            for row in vectors.sum(0)
+        ]
+        caption = (
+            "The strongest head's attention to a token of each role, as a mean over the prompts that have the role. It "
+            "falls with a prompt's length: evenly spread, it would be "
+            f"{np.mean([1 / len(prompt['token_ids']) for prompt in self.prompts]):.3f} at the first step."
+        )
+        blocks: list[Block] = [profile_map(means, self["clusters"], self["roles"], "Attention profile", caption)]
+        if "probabilities" in self.data:
+            rows = [[str(index), number(value)] for index, value in enumerate(self["probabilities"][:50])]
+            blocks += [
+                Table(["prompt", "probability"], rows),
+                *scoreboard(self["metrics"], "the profile", "When it was fitted"),
+            ]
+        return blocks
+
+
+def profile_report(fitted: Artifact) -> list[Block]:
+    metrics = fitted.metrics
+    gaps = np.array(metrics["difference"], dtype=float).reshape(-1, len(fitted["roles"]))
+    caption = "The positive class's mean minus the negative's, in standard deviations. An absent role counts as 0."
+    rows = [[name, number(index, ".3f")] for name, index in metrics["adjusted_rand"].items()]
+    return [
+        sizes_note(metrics),
+        *scoreboard(metrics, "the profile", "L1 logistic regression, out of fold"),
+        Note(f"An RBF support-vector classifier on the same folds has AUROC {with_interval(metrics['svc'], '.3f')}."),
+        profile_map(gaps.tolist(), fitted["clusters"], fitted["roles"], "Where the classes differ", caption),
+        Table(
+            ["column", "adjusted Rand index"],
+            rows,
+            "Do Ward clusters of the vectors follow a column?",
+            "0 is chance.",
+        ),
+    ]
+
+
+def profile_map(
+    values: Any, clusters: Sequence[Sequence[int]], roles: Sequence[str], title: str, caption: str
+) -> Heatmap:
+    rows = [f"layers {_runs(layers)}, {phase}" for layers in clusters for phase in PHASES]
+    return Heatmap(values, rows, roles, "", title, caption)
+
+
+def _runs(layers: Sequence[int]) -> str:
+    ordered = np.sort(layers)
+    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)
+    return " ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -1,0 +1,1 @@
+"""`commitment`: how early in its reasoning a model's outcome is settled."""

@@ -1,0 +1,1 @@
+"""Labelled examples for probes: from rows to tokens, spans, splits and activations."""

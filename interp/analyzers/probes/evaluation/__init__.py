@@ -1,0 +1,1 @@
+"""Scores a predictor beside its controls, and shows them."""

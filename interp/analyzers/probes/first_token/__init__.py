@@ -1,0 +1,1 @@
+"""`first-token`: a probe at the first thinking token."""

@@ -1,0 +1,1 @@
+"""`outcome`: predicts how reasoning will end from a probe's trajectory."""

@@ -1,0 +1,1 @@
+"""`probe`: a probe on activations, its trajectories, and live monitoring."""

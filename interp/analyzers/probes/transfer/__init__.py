@@ -1,0 +1,1 @@
+"""`probe-transfer`: moves a linear probe to another model."""
