@@ -1,1 +1,1 @@
-"""The front door. Each verb is imported from its own module when it is first used."""
+"""The verbs of `interp`. Each is imported from its own module when it is first used."""

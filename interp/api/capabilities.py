@@ -1,4 +1,4 @@
-"""What works on a model, found by trying each thing on a few tokens and holding it to an identity."""
+"""Finds which capabilities work on a model, by running each on a few tokens and checking an identity."""
 
 import warnings
 from collections.abc import Callable
@@ -22,6 +22,8 @@ _LENGTH = 8
 
 @dataclass(frozen=True)
 class Capability:
+    """Whether one capability works on a model, and if not, why."""
+
     name: str
     verdict: str
     """`yes`, `no`, `WRONG` if it ran and broke its identity, or how it works in part."""

@@ -1,4 +1,4 @@
-"""Verifies a family's record against the model, on a few tokens. What fails is refused from then on."""
+"""Self-checks: verify a family record against the model's own activations on a few tokens."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ from interp.errors import first_line
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one self-check."""
+
     name: str
     claim: str
     passed: bool
@@ -44,6 +46,8 @@ _LENGTH = 6
 
 @dataclass(frozen=True)
 class _Plan:
+    """One self-check: its claim, the sites that it reads, and the function that measures its errors."""
+
     claim: str
     kinds: tuple[str, ...]
     """The kinds of site that it reads."""
@@ -156,7 +160,7 @@ def _weights(model: Runner, acts: Activations) -> Gaps:
 
 
 def _cross_attention(model: Runner) -> dict[int, str]:
-    """Its path in each layer, if the model has an encoder of its own to attend to."""
+    """The path of each layer's cross-attention, if the model has an encoder."""
     architecture, family = model.architecture, model.architecture.family
     if family.cross_attn is None or not getattr(architecture.module.config, "is_encoder_decoder", False):
         return {}
@@ -165,7 +169,7 @@ def _cross_attention(model: Runner) -> dict[int, str]:
 
 
 def _layers(model: Runner) -> range:
-    """An image or a sound has too many positions for every layer's pattern to be held."""
+    """The layers to check. Images and sounds have so many positions that only the first is."""
     return range(model.n_layers if model.architecture.follows_calls else 1)
 
 
@@ -205,7 +209,7 @@ GUARDED_SITES = {
 
 
 def check_names(model: Runner) -> list[str]:
-    """Weights are folded only for causal language models. Their check includes that of the gate."""
+    """The checks that `model.check()` lists. Only causal language models get `weights`, which includes `gate`."""
     architecture = model.architecture
     if architecture.known_family is None:
         return []

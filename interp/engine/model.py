@@ -1,4 +1,4 @@
-"""The handle on a user's model: every verb of the engine."""
+"""`Model`: the user's handle on a module, with capture, edit, watch, generate and predict."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -246,7 +246,7 @@ class Model(Runner):
 
     @property
     def precision_caution(self) -> str | None:
-        """What to tell whoever reads this model's logits, if its precision blurs them."""
+        """A caution for readers of this model's logits, if it runs in half precision."""
         if torch.finfo(self.precision).bits >= 32:
             return None
         return (
@@ -256,7 +256,7 @@ class Model(Runner):
         )
 
     def describe(self) -> dict[str, Any]:
-        """What a result records about its model."""
+        """The description of the model that results record."""
         family = self.architecture.known_family
         return {
             "name": self.name,
@@ -288,7 +288,7 @@ class Model(Runner):
                 self._architecture.refused = dict.fromkeys(kinds, str(check)) | self._architecture.refused
 
     def _conditions(self) -> tuple[Any, ...]:
-        """What a self-check's verdict depends on, besides the anatomy."""
+        """The state of the model that a self-check's verdict depends on, besides its architecture."""
         module, kernel = self.architecture.module, getattr(self.architecture.config, "_attn_implementation", None)
         adapters = str(describe_adapters(module))
         return frozenset(user_hooks(module)), replaced_forwards(module), self.dtype, kernel, adapters

@@ -1,4 +1,4 @@
-"""What `at` means: positions counted over one prompt's real tokens."""
+"""Resolves `at` (positions and span names) to indexes among a prompt's real tokens."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What a model predicts after a prompt, and how its answer and contrast score."""
+"""Next-token predictions, and the scores of a prompt's answer and contrast."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ _TEN_TIMES = 2.3
 
 @dataclass(frozen=True, repr=False)
 class Prediction:
-    """The next token. The scores are None where the prompt has no answer, or no contrast."""
+    """The likeliest next tokens and the answer's scores, which are None without an answer or a contrast."""
 
     top_ids: list[int]
     top_tokens: list[str]
@@ -95,7 +95,7 @@ def unspaced(prompt: Tokenized) -> list[str]:
 
 
 def spacing_doubts(model: Runner, prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> list[str]:
-    """Where the text alone could not settle whether a space is missing, see what the model expects."""
+    """Cautions for an answer typed without a space, where the model much prefers it with one."""
     if (prompt.text or "").endswith(" ") and prompt.prompt.answer is None and not prompt.prompt.verbatim:
         return [f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow."]
     for option in unspaced(prompt):

@@ -43,7 +43,7 @@ class Runner:
 
     @property
     def architecture(self) -> Architecture:
-        """What is where in the module as it is now: its parts may have been replaced since `load`."""
+        """The module's current architecture. Its parts may have been replaced since `load`."""
         self._follow_module()
         return self._architecture
 
@@ -72,7 +72,7 @@ class Runner:
 
     @property
     def modality(self) -> str:
-        """What it reads: `text`, `image`, `audio`, or else the `tensor`s that its `forward` takes."""
+        """The kind of input that the model takes: `text`, `image`, `audio` or `tensor`."""
         return self.architecture.modality
 
     @property
@@ -123,7 +123,7 @@ class Runner:
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
 
     def accepted(self, **arguments: Any) -> dict[str, Any]:
-        """Those of the arguments that the module's `forward` names."""
+        """The keyword arguments, among these, that the module's `forward` accepts."""
         return {name: value for name, value in arguments.items() if name in self._parameters}
 
     def _follow_module(self) -> None:
@@ -131,13 +131,13 @@ class Runner:
             self._bind(Architecture(self.module, self._family))
 
     def _bind(self, architecture: Architecture) -> None:
-        """Start again from this anatomy."""
+        """Adopt a new architecture, with its vocabulary and hooks."""
         earlier = vars(self).copy()
         try:
             self._architecture, self._vocabulary = architecture, self._read_vocabulary(architecture)
             self._hook_set, self._parameters = HookSet.of(architecture), parameter_names(architecture.module)
             self._check_architecture()
-        except BaseException:  # an anatomy whose checks were interrupted must not pass for a checked one
+        except BaseException:  # an architecture whose checks were interrupted must not pass for a checked one
             vars(self).update(earlier)
             raise
 

@@ -1,4 +1,4 @@
-"""The names of places in a model, ours and TransformerLens's. Nothing here needs a model."""
+"""The names of activation sites, ours and TransformerLens's."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""The cells that sort rows, however they are spelt: a class label, a name, a group and a side of a split."""
+"""Reads the cells that hold a class label, a name, a group or a side of a split."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""The one way in for data: any file, folder or table as a stream of rows. A file's suffix chooses its reader."""
+"""Reads any file, folder or table as a stream of rows. A file's suffix chooses its reader."""
 
 import os
 import unicodedata

@@ -41,6 +41,8 @@ _ID_SUFFIX = re.compile(r"(_token)?_(idx|ids?|index)$")
 
 @dataclass(slots=True)
 class Row:
+    """One row of a user's data, with its file and line."""
+
     values: dict[str, Any]
     """The wanted columns that are filled in."""
     where: str

@@ -1,1 +1,1 @@
-"""Other people's tools. Each is imported only by the module that speaks to it, and only when that is used."""
+"""Support for TransformerLens, nnsight, SAELens and Ray. Each library is imported only when it is used."""

@@ -45,8 +45,8 @@ def apply_edits(model: Any, *edits: Any) -> None:
         raise InterpError("The model has started to run. Call `apply_edits` before reading or setting any value.")
     with _paused(interleaver):
         handle = load(model)
-        listeners: list[Any] = edit_hooks(handle, edits)
-        handle.hook_set.measure_outputs(handle.architecture, listeners)
+        site_hooks: list[Any] = edit_hooks(handle, edits)
+        handle.hook_set.measure_outputs(handle.architecture, site_hooks)
     if id(handle.architecture.module) not in interleaver.envoys:
         raise InterpError(f"This trace is of another model than {handle.name}.")
     if handle.edits:
@@ -56,9 +56,9 @@ def apply_edits(model: Any, *edits: Any) -> None:
         interleaver.mediators.append(run)  # last, so that it starts once every invoke has had its say
     if interleaver.batcher.batching and caller.batch_group is not None:
         start, size = caller.batch_group
-        listeners = [_OnRows(listener, start, size, interleaver.batcher.total) for listener in listeners]
-    run.listeners += listeners
-    refuse_edges_with_other_edits(run.listeners)
+        site_hooks = [_OnRows(site_hook, start, size, interleaver.batcher.total) for site_hook in site_hooks]
+    run.site_hooks += site_hooks
+    refuse_edges_with_other_edits(run.site_hooks)
 
 
 class _Worker(Mediator):
@@ -72,11 +72,11 @@ class _Run(_Worker):
     def __init__(self, model: Model) -> None:
         super().__init__(self._work)
         self._model = model
-        self.listeners: list[Any] = []
+        self.site_hooks: list[Any] = []
 
     def _work(self) -> None:
         before = {module: set(module._forward_hooks) for module in self._model.architecture.module.modules()}
-        with HookSet(self._model.architecture).attached(self._model.architecture, self.listeners):
+        with HookSet(self._model.architecture).attached(self._model.architecture, self.site_hooks):
             for module, known in before.items():
                 added = [key for key in module._forward_hooks if key not in known]
                 added = [key for key in added if key not in module._forward_hooks_always_called]
@@ -86,8 +86,8 @@ class _Run(_Worker):
                 Mediator.value("result")
             except OutOfOrderError:  # the user stopped the run, so a position may rightly not have been reached
                 return
-        for listener in self.listeners:
-            listener.finish()
+        for site_hook in self.site_hooks:
+            site_hook.finish()
 
     def _serve_first(self, module: nn.Module, callbacks: list[Callable[..., Any]]) -> None:
         """nnsight hands out `.output` before PyTorch's hooks run, and the user must read the edited value."""

@@ -34,6 +34,8 @@ class RemoteCall:
 
 @dataclass(frozen=True)
 class RemoteResult:
+    """What a worker sends back: a packed value with its cautions, or a refusal."""
+
     value: bytes = b""
     cautions: tuple[str, ...] = ()
     refusal: str | None = None
@@ -60,7 +62,7 @@ def pack_model(model: Model) -> bytes:
 def model_parts(model: Model) -> dict[str, Any]:
     """What both ends have already, so that a message need only name it."""
     named = [*model.module.named_modules(), *model.module.named_parameters(), *model.module.named_buffers()]
-    own = {"model": model, "anatomy": model.architecture, "wiring": model.hook_set, "vocabulary": model.vocabulary}
+    own = {"model": model, "architecture": model.architecture, "wiring": model.hook_set, "vocabulary": model.vocabulary}
     return own | {f"module.{name}": part for name, part in named}
 
 

@@ -17,6 +17,8 @@ Cell = str | Sequence[str]
 
 
 class Block(Protocol):
+    """A part of a report, which renders in a terminal and in a page."""
+
     template: ClassVar[str]
     """The name of its macro in `templates/blocks.html`."""
 
@@ -33,6 +35,8 @@ def captioned(title: str, body: RenderableType, caption: str) -> RenderableType:
 
 @dataclass(frozen=True)
 class Heading:
+    """A title, with a detail beside it."""
+
     text: str
     detail: str = ""
     template: ClassVar[str] = "heading"
@@ -43,6 +47,8 @@ class Heading:
 
 @dataclass(frozen=True)
 class Note:
+    """A paragraph, or a caution."""
+
     text: str
     caution: bool = False
     template: ClassVar[str] = "note"
@@ -73,6 +79,8 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells under named columns."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     title: str = ""

@@ -16,6 +16,8 @@ _MARKED = 40
 
 @dataclass(frozen=True)
 class Curve:
+    """One line of a plot, with an optional band."""
+
     name: str
     x: Sequence[float]
     y: Sequence[float | None]
@@ -27,7 +29,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Curves:
-    """A plot appears in pages only, so put its numbers in a table as well."""
+    """A line plot. It appears in pages only, so put its numbers in a table as well."""
 
     curves: Sequence[Curve]
     x_label: str

@@ -13,7 +13,7 @@ _NAMED = 10
 
 @dataclass(frozen=True)
 class Dendrogram:
-    """It appears in pages only."""
+    """A tree of clusters above its distance matrix. It appears in pages only."""
 
     linkage: Sequence[Sequence[float]]
     """As SciPy's `linkage` returns it."""

@@ -46,7 +46,7 @@ class NetworkEdge:
 
 @dataclass(frozen=True)
 class Network:
-    """Every edge leads to a higher level, and in the end to the first node."""
+    """A graph for the explorer. Every edge leads to a higher level, and in the end to the first node."""
 
     name: str
     tokens: Sequence[str]
@@ -104,6 +104,8 @@ class Network:
 
 @dataclass(frozen=True)
 class Explorer:
+    """An interactive view of one or more networks."""
+
     networks: Sequence[Network]
     beside: int | None = None
     """The network that opens beside the first."""

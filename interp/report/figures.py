@@ -25,7 +25,7 @@ _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationD
 
 @runtime_checkable
 class Plot(Protocol):
-    """It may have a `title`, and a `style` of matplotlib's settings."""
+    """A block that matplotlib draws. It may have a `title`, and a `style` of matplotlib's settings."""
 
     @property
     def inches(self) -> tuple[float, float]: ...

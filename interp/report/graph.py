@@ -52,6 +52,8 @@ class Chip:
 
 @dataclass(frozen=True)
 class GraphLayout:
+    """The pixel positions of a graph's nodes and labels."""
+
     chips: list[Chip]
     """One for each node; `x` and `y` are its centre."""
     columns: list[Chip]
@@ -71,6 +73,8 @@ class GraphLayout:
 
 @dataclass(frozen=True)
 class Graph:
+    """A static graph with tokens across and layers up."""
+
     tokens: Sequence[str]
     levels: Sequence[str]
     """The names of the rows, from the bottom."""

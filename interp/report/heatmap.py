@@ -19,6 +19,8 @@ _MOST_NAMED = 50
 
 @dataclass(frozen=True)
 class Heatmap:
+    """A grid of numbers with labelled rows and columns."""
+
     values: Sequence[Sequence[float | None]]
     rows: Sequence[str]
     columns: Sequence[str]

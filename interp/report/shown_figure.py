@@ -1,4 +1,4 @@
-"""Apart from `figures`, because importing matplotlib is slow."""
+"""A matplotlib figure that displays itself in Jupyter. It is apart from `figures`, since matplotlib imports slowly."""
 
 import io
 

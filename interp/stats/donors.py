@@ -1,4 +1,4 @@
-"""For each example, another one of its class."""
+"""Samples, for each example, another example of its class."""
 
 from collections.abc import Hashable, Sequence
 

@@ -1,4 +1,4 @@
-"""What a store keeps of each row, and the computing of it."""
+"""`StoreConfig`: which activations a store keeps of each row, and how they are computed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a store of activations says of itself, and which of its files are finished."""
+"""A store's manifest: how its activations were made, and which of its files are finished."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _KIND = "interp activations"
 
 @dataclass(frozen=True)
 class FileChecksum:
-    """What a file was when it was finished."""
+    """The size and checksum of a finished file."""
 
     bytes: int
     sha256: str
@@ -44,6 +44,8 @@ class FileChecksum:
 
 @dataclass(frozen=True)
 class StoredSite:
+    """The shape and dtype of one site in a store."""
+
     shape: list[int]
     """Of one position."""
     dtype: str
@@ -55,6 +57,8 @@ class StoredSite:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of `manifest.json`."""
+
     model: dict[str, Any]
     fingerprint: dict[str, Any]
     modality: str

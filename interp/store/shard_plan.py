@@ -27,6 +27,8 @@ _SHARD_BYTES = 64_000_000
 
 
 class ShardPlan:
+    """The rows of each shard, and the size of the whole store."""
+
     def __init__(
         self, model: Model, data: Any, rename: Mapping[str, str] | None, store_config: StoreConfig, scratch: IO[bytes]
     ) -> None:

@@ -12,6 +12,8 @@ from interp.store.index import Entry
 
 
 class TextEntries:
+    """Turns rows of text into a store's entries."""
+
     def __init__(self, model: Model, store_config: StoreConfig) -> None:
         self._store_config, context = store_config, model.vocabulary.context
         self._vocabulary = replace(model.vocabulary, context=None)

@@ -1,4 +1,4 @@
-"""Which prompts are traced together."""
+"""Groups prompts into the batches that are traced together."""
 
 import math
 from collections.abc import Sequence

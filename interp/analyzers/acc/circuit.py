@@ -25,6 +25,8 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Edge:
+    """A connection from an upstream component into a head's query or key, or into the output."""
+
     upstream: Node
     downstream: Node | None
     """None for a seed, whose weight is in logits or nats rather than in attention."""
@@ -52,6 +54,8 @@ class RemovalEffect:
 
 @dataclass(frozen=True)
 class Firing:
+    """An attention weight above the threshold, with the removals that explain it."""
+
     node: Node
     threshold: float
     dest: RemovalEffect

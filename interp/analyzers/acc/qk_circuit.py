@@ -14,7 +14,7 @@ from interp.errors import InterpError
 
 
 class QKCircuit:
-    """A norm of the queries or keys is treated like the stream's: its gain is folded in, and its scale frozen."""
+    """A head's query and key weights. A norm on them has its gain folded in and its scale frozen."""
 
     def __init__(self, layers: Sequence[AttentionWeights], layer: int, head: int, device: torch.device) -> None:
         weights, self._below = layers[layer], layers[:layer]

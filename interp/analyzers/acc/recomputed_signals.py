@@ -1,4 +1,4 @@
-"""The signals of a saved circuit, computed again from the model: at every position where they were traced."""
+"""Recomputes the signals of a saved circuit from the model, at every position where they were traced."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class Signal:
-    """What one edge carries. Its positions run from 0 to the destination: a source's signal lies at every key."""
+    """The vectors that one edge carries, at positions 0 to its destination."""
 
     qk_circuit: QKCircuit
     side: Side

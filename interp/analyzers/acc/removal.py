@@ -29,6 +29,8 @@ class Quadrature:
 
 @dataclass(frozen=True)
 class Removal:
+    """The candidates that were removed, in order, with their effects on the attention weight."""
+
     candidates: Int[Tensor, "removed"]
     effects: Float[Tensor, "removed key"]
     weights: list[float]

@@ -16,6 +16,8 @@ _REMOVALS_AT_ONCE = 12
 
 @dataclass(frozen=True)
 class Seeds:
+    """The components that a circuit starts from, with what each writes toward the answer."""
+
     weights: dict[int, float]
     """By component, largest first."""
     total: float

@@ -1,4 +1,4 @@
-"""The circuits that a study starts from: those of a result or a file, or else traced now."""
+"""Gets the circuits that a study starts from: out of a result or a file, or by tracing them."""
 
 import os
 from collections.abc import Sequence

@@ -67,7 +67,7 @@ class TracedBatch:
 
 
 class Stream:
-    """Heads are numbered through all layers. The others are the embedding, then each layer's bias and MLP.
+    """One prompt's residual stream by component: the heads of all layers, the embedding, and each bias and MLP.
 
     Writers are not centred here: every reader is, which comes to the same.
     """

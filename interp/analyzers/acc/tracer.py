@@ -22,6 +22,8 @@ from interp.progress import progress_bar
 
 @dataclass
 class Tracer:
+    """Traces one prompt's circuit backward from its seeds."""
+
     stream: Stream
     threshold: Callable[[int, int], float]
     """Of the destination, and of how many keys it sees."""

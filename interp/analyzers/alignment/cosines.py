@@ -38,7 +38,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class CosineScorer:
-    """The same pairs of held-out items, for every map that is compared."""
+    """Scores alignments by three cosines, all on the same pairs of held-out items."""
 
     groups: Indexes
     """`[..., item]`; a leading axis counts folds."""

@@ -23,6 +23,8 @@ def procrustes(a: Float[Tensor, "... item r"], b: Float[Tensor, "... item r"]) -
 
 @dataclass(frozen=True)
 class JointRotation:
+    """One rotation for each model into a common space."""
+
     rotations: Float[Tensor, "model r r"]
     """Each into the common space, whose axes run from the most shared to the most private."""
     sweeps: int

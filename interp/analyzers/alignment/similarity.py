@@ -31,7 +31,7 @@ def prepared(x: Float[Tensor, "item d"]) -> Float[Tensor, "item d"]:
 
 @dataclass(frozen=True)
 class Kernels:
-    """What the measures need of one model's layers."""
+    """The neighbour graphs and Gram matrices of one model's layers."""
 
     above: Float[Tensor, "pair layer"]
     """The centred Gram matrices above their diagonals, row by row."""

@@ -1,4 +1,4 @@
-"""What fitting returns: tensors and plain data that know their model, draw themselves, and are saved as a folder."""
+"""`Artifact`: fitted tensors and data that are tied to their model and saved as a folder."""
 
 import copy
 import hashlib

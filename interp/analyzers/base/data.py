@@ -1,4 +1,4 @@
-"""What an analyzer's `fit` is given: a file, a table or a store, behind one face."""
+"""`Data`: the rows that an analyzer's `fit` is given, from a file, a table or a store."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""What results and artifacts share: they draw themselves, as text, as a page and as figures."""
+"""Displays results and artifacts as text, as a page and as figures."""
 
 import os
 from pathlib import Path
@@ -16,6 +16,8 @@ DRAWN_SUFFIXES = (*PAGE_SUFFIXES, *FIGURE_SUFFIXES)
 
 
 class Displayable:
+    """The base of `Result` and `Artifact`. A subclass gives its blocks in `findings` and `view`."""
+
     analyzer: str
     model: dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""What several analyzers check of a model before they use it."""
+"""Checks that several analyzers make of a model before they use it."""
 
 from collections.abc import Mapping
 from typing import Any

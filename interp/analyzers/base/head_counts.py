@@ -1,4 +1,4 @@
-"""The heads of saved ACC++ circuits."""
+"""Counts how many saved ACC++ circuits hold each head."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How an analyzer offers its work to several processes."""
+"""`ParallelMap`: how an analyzer lets its work run in several processes."""
 
 import inspect
 from collections.abc import Callable, Iterable

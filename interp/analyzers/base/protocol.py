@@ -1,4 +1,4 @@
-"""The shape of every analyzer, built in or not."""
+"""The protocols that every analyzer follows, built in or not."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol, runtime_checkable

@@ -1,4 +1,4 @@
-"""What an analyzer returns: its findings as plain data, with all that is needed to get them again."""
+"""`Result`: an analyzer's findings as plain data, with the settings, model and prompts that gave them."""
 
 import copy
 import hashlib

@@ -24,6 +24,8 @@ class Fault(Exception):
 
 @dataclass(frozen=True)
 class ConformanceCase:
+    """One verb of an analyzer, with the model and inputs that it is checked on."""
+
     analyzer: Any
     verb: Literal["run", "fit"]
     model: Model

@@ -1,4 +1,4 @@
-"""What a patched run is scored by."""
+"""The metrics that score a patched run: logit difference, probability, KL and others."""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -16,6 +16,8 @@ _BY_ROLE = ", or patch only the last position (at=-1) or named spans"
 
 @dataclass(frozen=True)
 class Pair:
+    """A clean prompt with its corrupt counterpart and its answers."""
+
     index: int
     """Its place among the prompts that were given."""
     clean: Tokenized
@@ -33,6 +35,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Pairs:
+    """The pairs that line up, and the reasons why any others were dropped."""
+
     kept: list[Pair]
     dropped: list[dict[str, Any]]
     """Each row that was left out, with its `index` and the `reason`."""

@@ -71,6 +71,8 @@ def solve_gamma(sparsity_at: Callable[[float], float], target: float) -> tuple[f
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Solver(Attend):
+    """An edit that solves for one layer's gamma as the pass reaches it."""
+
     layer: DashLayer
     target: float
     done: Callable[[], object]

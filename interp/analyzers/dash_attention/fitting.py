@@ -25,7 +25,7 @@ _DECAY = 1e-4  # on the summary query's squared norm, which is otherwise unbound
 
 
 class AttentionSample(NamedTuple):
-    """One layer's view of one prompt."""
+    """One layer's queries, keys and dense attention for one prompt."""
 
     query: Float[Tensor, "head query d"]
     positions: Int[Tensor, "query"]

@@ -15,6 +15,8 @@ _FEWEST_WORKS, _HELD_OUT = 3, 0.3
 
 
 class RenditionWindow(NamedTuple):
+    """A window of one rendition: its row in the store, and whether it is the perturbed view."""
+
     row: int
     key: int | None
     """Its passage, numbered within its work."""
@@ -24,7 +26,7 @@ class RenditionWindow(NamedTuple):
 
 @dataclass(frozen=True)
 class Rendition:
-    """All that training is told."""
+    """One rendition of a work, with its windows. Training is told nothing else."""
 
     work: str
     name: str
@@ -33,6 +35,8 @@ class Rendition:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The renditions of a data set, and which of them are held out."""
+
     renditions: list[Rendition]
     held_out: list[bool]
     performers: list[str | None]

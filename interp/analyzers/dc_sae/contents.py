@@ -17,6 +17,8 @@ from interp.store import to_plain
 
 
 class Contents:
+    """Collects the tensors and data that a DC-SAE artifact saves."""
+
     def __init__(self, corpus: StoredWindows, catalogue: Catalogue, settings: Any) -> None:
         self._corpus, self._catalogue, self._text = corpus, catalogue, corpus.store.modality == "text"
         self.examples = FeatureExamples(2 * settings.latents, settings.examples, self._text, settings.seed)

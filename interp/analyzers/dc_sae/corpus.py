@@ -21,6 +21,8 @@ _SCALING_WINDOWS = 1024
 
 @dataclass(frozen=True)
 class StoredWindows:
+    """One site of a store, read a window at a time."""
+
     store: Store
     site: str
     skip: int

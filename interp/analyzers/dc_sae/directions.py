@@ -18,7 +18,7 @@ Vector = Float[Tensor, "d"]
 
 
 class Directions:
-    """All have one length: the activations' mean distance from their mean."""
+    """Steering vectors toward a performer, all as long as the activations' mean distance from their mean."""
 
     def __init__(self, tensors: Mapping[str, Tensor], data: Mapping[str, Any], toward: Any, away_from: Any, count: int):
         self._tensors, self._scale, self._first = tensors, data["scale"], data["latents"]

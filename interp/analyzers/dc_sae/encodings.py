@@ -1,4 +1,4 @@
-"""What a dictionary makes of each rendition, in one pass over their windows."""
+"""Encodes each rendition with a dictionary, in one pass over their windows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ Visit = Callable[[int, int, Code], None]
 
 @dataclass(frozen=True)
 class RenditionCodes:
+    """Each rendition's mean code, with the reconstruction errors."""
+
     codes: Float[Tensor, "rendition latent"]
     """The mean over the rendition's positions."""
     activations: Float[Tensor, "rendition d"]

@@ -12,7 +12,7 @@ from interp.analyzers.dc_sae.settings import BRANCHES
 
 
 class DictionaryEvaluation:
-    """Takes one dictionary's reading at a time, and keeps only its figures."""
+    """Scores one dictionary's codes at a time, and keeps only the figures."""
 
     def __init__(self, catalogue: Catalogue, seed: int) -> None:
         self._scorer, self._held = CodeScorer(catalogue, seed), torch.tensor(catalogue.held_out)

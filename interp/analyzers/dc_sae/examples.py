@@ -18,7 +18,7 @@ PLACE = ("rendition", "row", "start", "stride", "length")
 
 
 class FeatureExamples:
-    """Each feature has `top` slots, and then `RANDOM` more."""
+    """Example windows for every feature: its `top` strongest, and then `RANDOM` others."""
 
     def __init__(self, width: int, top: int, text: bool, seed: int) -> None:
         self._slots, self._text = (slice(0, top), slice(top, None)), text

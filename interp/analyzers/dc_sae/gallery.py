@@ -24,6 +24,8 @@ _EXCERPTS = {"tokens", "token_ids", "mp3"}
 
 @dataclass(frozen=True)
 class Galleries:
+    """Builds a feature's gallery from what the artifact saved."""
+
     tensors: Mapping[str, Tensor]
     data: Mapping[str, Any]
     sounds: Mapping[int, Audio] | None = None

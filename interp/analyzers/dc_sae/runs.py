@@ -34,7 +34,7 @@ _SAME_MEAN = 1e-3
 
 @dataclass(frozen=True)
 class Runs:
-    """The DC-SAE and its controls share their data, scaling, first weights and number of steps."""
+    """Trains the DC-SAE and its controls on the same data, scaling, first weights and number of steps."""
 
     renditions: Sequence[Rendition]
     read: Read

@@ -32,6 +32,8 @@ class Anchor(NamedTuple):
 
 @dataclass(frozen=True)
 class ContrastiveBatch:
+    """One training step's anchors, with their second views and pivots."""
+
     anchors: Float[Tensor, "window position d"]
     views: Float[Tensor, "window position d"] | None
     pivots: Pairs
@@ -39,7 +41,7 @@ class ContrastiveBatch:
 
 
 class BatchSampler:
-    """A batch depends on the seed and the step alone, so a resumed run needs no state of it."""
+    """Draws batches from the seed and the step alone, so that a resumed run needs no state of it."""
 
     def __init__(self, renditions: Sequence[Rendition], read: Read, settings: DictionarySettings, view: View) -> None:
         self._read, self._settings, self.view = read, settings, view

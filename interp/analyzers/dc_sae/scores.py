@@ -22,7 +22,7 @@ _MISSING = -1
 
 
 class CodeScorer:
-    """A figure that the labels do not allow is NaN."""
+    """Scores how well mean codes reveal works and performers. A figure that the labels do not allow is NaN."""
 
     def __init__(self, catalogue: Catalogue, seed: int) -> None:
         self._works = class_codes([one.work for one in catalogue.renditions])

@@ -13,6 +13,8 @@ BRANCHES = ("identity", "variation")
 
 @dataclass(frozen=True, kw_only=True)
 class DictionarySettings:
+    """The settings that decide a dictionary's weights."""
+
     latents: PositiveInt = 512
     """In each branch."""
     k: PositiveInt = 16

@@ -9,6 +9,8 @@ from torch.nn.functional import embedding_bag
 
 
 class Code(NamedTuple):
+    """A sparse code: each token's active latents and their values."""
+
     values: Float[Tensor, "token k"]
     latents: Int[Tensor, "token k"]
 

@@ -16,7 +16,7 @@ HISTORY = ("reconstruction", "identity", "variation", "dead")
 
 
 class DictionaryTrainer:
-    """With one branch it trains the plain control: the same latents and actives in all, and no contrast."""
+    """Trains a dictionary. With one branch it is the plain control: as many latents and actives, and no contrast."""
 
     def __init__(self, settings: DictionarySettings, d: int, device: torch.device, branches: int = 2) -> None:
         self._settings, width = settings, 2 * settings.latents

@@ -35,6 +35,8 @@ _FEW_DONORS = 4
 
 @dataclass(frozen=True)
 class Chunk:
+    """Prompts that fit in memory together, with their clean activations and replacement values."""
+
     rows: list[int]
     prompts: list[Tokenized]
     donors: ReplacementValues

@@ -17,7 +17,7 @@ Parts = NDArray[np.int64]
 
 
 class CircuitSet:
-    """`entry = circuit_set.enter(parts)` for each circuit, then `circuit_set.run(label)`, then `circuit_set.values(entry)`."""
+    """The distinct circuits of one faithfulness run."""
 
     FULL, EMPTY = 0, 1
 

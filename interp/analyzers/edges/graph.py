@@ -1,4 +1,4 @@
-"""Who can read whom: the senders, the receivers and the edges between them. Nothing here runs a model."""
+"""The edge graph: its senders, its receivers and which may read which. Nothing here runs a model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

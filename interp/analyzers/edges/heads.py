@@ -17,6 +17,8 @@ _HEAD = re.compile(r"(?:z\.)?([0-9]+)\.([0-9]+)(?:@(.+))?")
 
 
 class Head(NamedTuple):
+    """A head of a circuit, and the positions at which it is kept."""
+
     layer: int
     head: int
     at: tuple[int | str, ...] | None = None

@@ -1,4 +1,4 @@
-"""What an ablated sender says instead: its output on the corrupt prompt, its mean over a template, or zero."""
+"""The values that replace an ablated sender's output: from the corrupt prompt, the template's mean, or zero."""
 
 import hashlib
 import json

@@ -194,7 +194,7 @@ class EdgeRouter:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EdgeAblation(Edit):
-    """One kind of site's part in ablating a set of edges."""
+    """The edit at one kind of site that ablates a set of edges."""
 
     router: EdgeRouter
 

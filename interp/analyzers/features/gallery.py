@@ -25,6 +25,8 @@ class _Example:
 
 
 class Gallery:
+    """Collects each feature's top and random examples from a stream of batches."""
+
     def __init__(self, features: Sequence[int], size: int, seed: int) -> None:
         self._features, self._size = list(features), size
         self._generator = torch.Generator().manual_seed(seed)

@@ -1,4 +1,4 @@
-"""How a learning rate changes over training."""
+"""Learning-rate schedules."""
 
 import math
 

@@ -13,6 +13,8 @@ _BATCH_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Window:
+    """A run of tokens from one row of a corpus."""
+
     ids: list[int]
     row: int
     """The corpus's row, from 0."""
@@ -21,6 +23,8 @@ class Window:
 
 
 class Corpus:
+    """Reads a corpus as batches of token windows, up to a limit of tokens."""
+
     def __init__(self, model: Model, source: Any, width: int, limit: int | None) -> None:
         self._model, self._source, self._width, self._limit = model, source, width, limit
         self.rows = self.tokens = 0

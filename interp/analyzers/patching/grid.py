@@ -14,6 +14,8 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class Cell:
+    """One patch of a sweep: a site, perhaps a head, and a place."""
+
     site: Site
     """With all its heads."""
     head: int | None
@@ -31,6 +33,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Grid:
+    """The sites, heads and places that a sweep covers."""
+
     sites: list[Site]
     heads: list[int] | None
     places: list[At | None]

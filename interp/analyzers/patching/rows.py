@@ -1,4 +1,4 @@
-"""Some pairs as the rows that are fed, and their outputs as one score for each pair."""
+"""Turns pairs into the rows that are fed, and their outputs into one score for each pair."""
 
 from collections.abc import Sequence
 

@@ -14,6 +14,8 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
+    """The settings of activation patching and path patching."""
+
     site: str = "z"
     """What is patched, one at a time: a kind (`z`, `mlp_out`, `resid_pre`, ...), one layer of it, or module paths."""
     direction: Literal["denoising", "noising"] | None = None

@@ -40,6 +40,8 @@ _PAIRS_FOR_A_WORKER = 16
 
 
 class Sweep:
+    """Runs every cell of a grid on a list of pairs."""
+
     def __init__(self, settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> None:
         self._settings, self._model = settings, model
         find_senders(model, settings.site)  # a misspelt site is reported before any fault of the prompts

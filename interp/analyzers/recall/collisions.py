@@ -101,6 +101,8 @@ class FactTable:
 
 @dataclass(frozen=True)
 class FactPairs:
+    """Clean, corrupt and control prompts of a fact table."""
+
     clean: Int[Tensor, "pair position"]
     corrupt: Int[Tensor, "pair position"]
     control: Int[Tensor, "pair position"]

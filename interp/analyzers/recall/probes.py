@@ -15,6 +15,8 @@ _ITERATIONS = 100
 
 @dataclass(frozen=True)
 class Probed:
+    """A linear probe's held-out results and weights, beside those on shuffled answers."""
+
     correct: NDArray[np.float64]
     """1 or 0 for each held-out fact."""
     weights: NDArray[np.float64]

@@ -15,7 +15,7 @@ VARIANTS = {"A1, M1 and M2": ("A1", "M1", "M2"), "without M2": ("A1", "M1"), "M2
 
 @dataclass(frozen=True)
 class Scrubbed:
-    """Accuracies."""
+    """The model's accuracies under the scrubbing test."""
 
     variant: str
     unscrubbed: Estimate

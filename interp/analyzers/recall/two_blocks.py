@@ -74,6 +74,8 @@ class TwoBlocks(nn.Module):
 
 @dataclass(frozen=True)
 class TrainingReport:
+    """How many steps training took, and the accuracies that it reached."""
+
     steps: int
     """How many were taken."""
     accuracies: list[float]

@@ -1,4 +1,4 @@
-"""Which prompts may stand in for which."""
+"""Equivalence classes: the prompts whose activations may replace each other's."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -14,6 +14,8 @@ _KINDS = ("embed", "z", "attn_out", "mlp_out", "resid_pre", "resid_mid", "resid_
 
 @dataclass(frozen=True, eq=False)
 class BoundClaim:
+    """A claim with the sublayers and heads that it names in one model."""
+
     claim: Claim
     parts: dict[Site, list[int]]
     """`embed`, `z.L` with its claimed heads, and `mlp_out.L`. The first and last count as one head, 0."""

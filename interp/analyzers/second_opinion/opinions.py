@@ -16,6 +16,8 @@ Grid = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Opinion:
+    """One method's score for every head."""
+
     scores: Grid
     tie_breaks: Grid | float = 0.0
 

@@ -31,6 +31,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class SteerScores:
+    """One steer's effect, and its cost on neutral text."""
+
     effect: Mapping[str, Any]
     cost: dict[str, Cost]
 

@@ -1,4 +1,4 @@
-"""What the three methods' artifacts share: they are edits, and they export themselves."""
+"""The base of the fitted steers' artifacts, which are edits and export themselves."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What every steer is: a function of one site's vectors, with a strength that is 0 for no change."""
+"""`Steer`: a function of one site's vectors, with a strength that is 0 for no change."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, fields, replace

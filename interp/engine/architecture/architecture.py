@@ -1,4 +1,4 @@
-"""A family's record bound to one module: its sizes, its submodules and the sites that it has."""
+"""`Architecture`: a family record bound to one module."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,7 +18,7 @@ _MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_features": "
 
 
 class Architecture:
-    """What is where in a model. One of no known family still has module paths, and often blocks."""
+    """A module's sizes, submodules and available sites. Without a known family it still has module paths."""
 
     def __init__(self, given: nn.Module, family: str | Family | None = None) -> None:
         self.given = given
@@ -78,7 +78,7 @@ class Architecture:
 
     @cached_property
     def convolves(self) -> bool:
-        """If so, a module's output of four axes is a map `[item, channel, height, width]`, which has no positions."""
+        """Whether the model has 2D convolutions, whose outputs `[item, channel, height, width]` have no positions."""
         return not self.reads_tokens and any(isinstance(part, nn.Conv2d) for part in self.module.modules())
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What a family of transformers declares: where it keeps its parts. `checks` verifies a record on the model."""
+"""`Family`: the module paths and conventions of one kind of transformer. The self-checks verify them."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""From what a user types to sites of one model."""
+"""Resolves site names, TransformerLens aliases and module patterns against one model."""
 
 import re
 from collections.abc import Iterable
@@ -133,7 +133,7 @@ def _module_sites(architecture: Architecture, pattern: str) -> list[Site]:
 
 
 def _site_advice(architecture: Architecture, name: str) -> str | None:
-    """For names whose nearest spelling is a site that means something else."""
+    """A hint for a mistyped name whose nearest spelling would suggest the wrong site."""
     if head := re.fullmatch(r"(?:head )?(\d+)\.(\d+)|L(\d+)\.?H(\d+)", name, re.IGNORECASE):
         return f"That head's output is 'z.{'.'.join(filter(None, head.groups()))}'."
     kinds = [kind for kind in NUMBERED if kind not in architecture.refused]

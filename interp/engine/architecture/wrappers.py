@@ -14,7 +14,7 @@ def made_by(thing: Any, package: str) -> bool:
 
 
 def users_module(source: Any) -> nn.Module:
-    """The `nn.Module` that the user holds. An nnsight model is none, but has one."""
+    """The `nn.Module` behind what the user passed, which may be an nnsight model."""
     if made_by(source, "nnsight") and hasattr(source, "_module"):
         if source._edits:
             raise InterpError(
@@ -77,7 +77,7 @@ def is_bridged(module: nn.Module) -> bool:
 
 
 def as_bridged(family: Family) -> Family:
-    """A bridge answers to the model's own paths, but splits fused projections and never calls the originals."""
+    """A family record adjusted for a TransformerLens bridge, which splits fused projections."""
     if family.qkv_layout != "separate":
         family = replace(family, qkv=("attn.q", "attn.k", "attn.v"), qkv_layout="separate", attn_proj="attn.o")
     return replace(family, mlp_pre="mlp.gate", mlp_linear="mlp.in") if family.fuses_gate else family

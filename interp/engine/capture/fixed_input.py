@@ -1,4 +1,4 @@
-"""The bare model on one fixed input, for self-checks and fingerprints."""
+"""Captures the unedited model on one fixed input, for self-checks and fingerprints."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,12 +22,12 @@ def has_sample(model: Runner) -> bool:
 
 
 def sample_input(model: Runner, length: int) -> Any:
-    """Stored fingerprints depend on this input: it must never change. `length` counts tokens or codes."""
+    """The fixed input, `length` tokens or codes long. Stored fingerprints depend on it, so it must never change."""
     return _ids(model, length) if model.architecture.reads_tokens else _tensors(model, length)
 
 
 def capture_sample(model: Runner, sites: Iterable[Site], length: int, edits: Sequence[Hook] = ()) -> Activations:
-    """No edit acts on it but those that are given."""
+    """Capture sites on the fixed input, under the given edits alone."""
     names, sample = {site: str(site) for site in sites}, sample_input(model, length)
     with (
         model.hook_set.suspended(),

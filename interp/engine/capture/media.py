@@ -23,7 +23,7 @@ _BATCH_SIZES = {"image": 16, "audio": 4, "tensor": 64}
 
 @dataclass(frozen=True)
 class Frames:
-    """A model that pads every clip to one duration, and has a position for each frame of it."""
+    """The audio frames of a model that pads every clip to one duration."""
 
     count: int
     seconds: float
@@ -34,6 +34,8 @@ class Frames:
 
 @dataclass(frozen=True)
 class TensorBatch:
+    """The arguments of one forward pass over images, sounds or tensors."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     rows: range | None = None
@@ -158,7 +160,7 @@ class Inputs:
 
 
 def audio_limits(model: Runner) -> tuple[int, int | None]:
-    """The samples a second that a model of sound takes, and the most in one input if there is a limit."""
+    """An audio model's sampling rate, and the most samples in one input if there is a limit."""
     extractor = _processor(model, "feature_extractor")
     longest = longest_sound(model) if model.architecture.reads_codes else getattr(extractor, "n_samples", None)
     return extractor.sampling_rate, longest
@@ -188,7 +190,7 @@ def as_media_prompts(modality: str, inputs: Any) -> Sequence[Prompt]:
 
 
 def longest_sound(model: Runner) -> int:
-    """In samples. One position goes to the start token."""
+    """The most samples that MusicGen takes. One position goes to the start token."""
     whole: Any = model.architecture.module
     return (model.architecture.config.max_position_embeddings - 1) * int(
         np.prod(whole.config.audio_encoder.upsampling_ratios)
@@ -196,7 +198,7 @@ def longest_sound(model: Runner) -> int:
 
 
 def sound_as_codes(model: Runner, samples: NDArray[np.float32]) -> dict[str, Tensor]:
-    """One sound's arguments: a start token, then each codebook one step behind the last, and no text."""
+    """MusicGen's arguments for a sound: a start token, EnCodec's codes in the delay pattern, and no text."""
     whole: Any = model.architecture.module
     config, codec = model.architecture.config, whole.audio_encoder
     if len(samples) > (longest := longest_sound(model)):

@@ -1,4 +1,4 @@
-"""One vector for each input, from all its positions."""
+"""Pools an input's positions into one vector."""
 
 import json
 from pathlib import Path
@@ -44,7 +44,7 @@ def masked_mean(
 
 
 def default_pooling(model: Runner) -> str:
-    """A Sentence Transformers checkpoint says how it pools; for others it is a matter of their family."""
+    """The pooling that a Sentence Transformers checkpoint declares, or else that of the model's family."""
     if model.modality == "text" and (saved := _sentence_pooling(model)) is not None:
         return saved
     if (family := model.architecture.known_family) is not None:

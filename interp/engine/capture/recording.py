@@ -19,7 +19,7 @@ MEAN = "(mean)"
 
 @dataclass(frozen=True)
 class CaptureOptions:
-    """What is wanted of a capture, besides its sites."""
+    """The options of a capture, besides its sites."""
 
     to: torch.device
     at: At | None = None
@@ -39,7 +39,7 @@ class CaptureOptions:
 
 @dataclass(frozen=True)
 class TokenIndex:
-    """Some tokens of a pass: where each is in the pass, and where it goes in the result."""
+    """Indexes of the wanted tokens: where each is in the pass, and where it goes in the result."""
 
     batch: Int[Tensor, "token"]
     column: Int[Tensor, "token"]
@@ -93,7 +93,7 @@ def take_tokens(value: Tensor, site: Site, feed: Feed, batch: Tensor, column: Te
 
 
 class Buffer:
-    """One site's result while it is being filled in."""
+    """One site's captured tensor while the passes fill it in."""
 
     def __init__(self, site: Site, prompts: int, slots: int, keys: int) -> None:
         self._site, self._shape, self._keys = site, (prompts, slots), keys
@@ -168,7 +168,7 @@ class Recorder(Hook):
 
 
 def with_grad(value: Tensor) -> Tensor:
-    """A copy that will be given a `.grad`, whether or not anything before it needs one."""
+    """A copy that will get a `.grad`, whether or not anything before it requires one."""
     if not value.requires_grad:
         return value.clone().requires_grad_()
     value = value.clone()
@@ -177,5 +177,5 @@ def with_grad(value: Tensor) -> Tensor:
 
 
 def _unseen(site: Site, like: Tensor) -> float:
-    """The entry for a key that a query cannot see; the softmax of captured scores is then the pattern."""
+    """The value for a masked key, chosen so that the softmax of captured scores is the pattern."""
     return torch.finfo(like.dtype).min if site.kind == "scores" else 0.0

@@ -1,4 +1,4 @@
-"""`Model.capture` for models that read images, sounds or tensors. Positions are an activation's second axis."""
+"""Captures activations of a model of images, sounds or tensors. Positions are an activation's second axis."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -23,6 +23,8 @@ from interp.progress import progress_bar
 
 
 class TensorRecorder(Hook):
+    """Records one site of a model that does not read text."""
+
     def __init__(self, site: Site, options: CaptureOptions, maps: bool = False) -> None:
         super().__init__(site)
         self._options, self._maps, self.writes = options, maps, options.grad

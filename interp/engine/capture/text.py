@@ -1,4 +1,4 @@
-"""`Model.capture`: run prompts in batches, as far as the last site asked for."""
+"""Captures activations of a text model: runs prompts in batches, as far as the last site asked for."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -75,7 +75,7 @@ def capture_tokens(
 
 
 def _unembedding_is_hooked(sites: Mapping[Site, str], model: Runner) -> bool:
-    """Narrowing the unembedding would mislead a listener on its module path, or a function of the logits."""
+    """Narrowing the unembedding would mislead a hook on its module path, or a function of the logits."""
     if Site("logits") in model.hook_set.edited_sites and not all(edit.allows_padding for edit in model.edits):
         return True
     named = (model.architecture.submodule(site.path) for site in (*sites, *model.hook_set.edited_sites) if site.path)

@@ -1,4 +1,4 @@
-"""Puts edits to work: which sites they attach to, and which tokens and heads they may touch."""
+"""Applies edits: attaches one hook for each site, and limits it to the edit's tokens and heads."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -154,7 +154,7 @@ class EditBlock:
 
 
 def edit_hooks(model: Runner, edits: Iterable[Any]) -> list[EditHook]:
-    """A listener for each site of each edit, in order, checked against the model."""
+    """A hook for each site of each edit, in order, checked against the model."""
     placed = []
     for edit in _flatten(model, edits):
         for site in resolve_sites(model.architecture, edit.site):

@@ -1,4 +1,4 @@
-"""Lays an edit's tensor over one pass's activation, and refuses whatever would not line up."""
+"""Broadcasts an edit's tensor over one pass's activation, and refuses any that would not line up."""
 
 from collections.abc import Sequence
 
@@ -123,7 +123,7 @@ def refuse_headless(operand: Tensor, value: Tensor, site: Site, feed: Feed, head
 
 
 def refuse_padding(operand: Tensor, laid: Tensor, site: Site, chosen: Tensor) -> None:
-    """A bare tensor from a capture of shorter prompts gives itself away by its zeros."""
+    """Refuse a tensor that was captured on shorter prompts, which its rows of zeros reveal."""
     if operand.ndim != laid.ndim or site.kind in MAPS:
         return
     blank = ~laid.flatten(2).any(-1).cpu() if laid.ndim > 2 else torch.zeros_like(chosen)

@@ -29,7 +29,7 @@ _WORTH_DROPPING = 1 / 8
 
 @dataclass(frozen=True)
 class Generation:
-    """What was generated for each prompt: new tokens only."""
+    """The new tokens that were generated for each prompt, with their text and activations."""
 
     text: list[str]
     token_ids: list[list[int]]
@@ -131,7 +131,7 @@ class Decoder:
                 if token != PADDING:
                     new_ids[row].append(token)
             bar.update(len(new_ids))
-            idle = chosen == PADDING if hooks else ended  # a listener is shown the stop token too
+            idle = chosen == PADDING if hooks else ended  # a hook is shown the stop token too
             if idle.sum() >= _WORTH_DROPPING * len(rows) and not ended.all() and self._may_drop_rows(cache):
                 kept = (~idle).nonzero()[:, 0]
                 if cache is not None:

@@ -1,4 +1,4 @@
-"""Shows some sites of every pass to an object as they are computed, such as a probe that follows a generation."""
+"""Monitors: objects that are shown some sites of every pass, such as a probe that follows generation."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ _NEVER = 2**62
 
 @runtime_checkable
 class Monitor(Protocol):
-    """What `model.watch` and `model.generate(monitor=...)` take. So is anything with a method `monitor(model)`."""
+    """An observer for `model.watch` and `model.generate(monitor=...)`. An object with `monitor(model)` works too."""
 
     @property
     def sites(self) -> SiteNames: ...

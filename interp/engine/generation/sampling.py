@@ -16,7 +16,7 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class Sampler:
-    """Greedy without a temperature. The checkpoint's own sampling defaults are never applied."""
+    """Chooses next tokens: greedily without a temperature. The checkpoint's sampling defaults are never applied."""
 
     temperature: float | None
     top_k: int | None

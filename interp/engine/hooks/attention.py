@@ -21,9 +21,9 @@ from interp.engine.sites import MAPS
 from interp.errors import InterpError
 
 Deliver = Callable[[Hook, Tensor, Feed, bool], Tensor]
-"""Shows a listener a tensor; the flag says that its head has been picked already."""
+"""Shows a hook a tensor; the flag says that its head has been picked already."""
 FeedOf = Callable[[int, int], Feed | None]
-"""The feed of the pass under way, given its rows and columns; None if the listeners are not to see this pass."""
+"""The feed of the pass under way, given its rows and columns; None if the hooks are not to see this pass."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class AttentionCall:
 
 
 class AttentionHooks:
-    """Routes one attention module through its listeners until `remove` is called."""
+    """Calls the hooks at one layer's `rot_q`, `rot_k`, `scores` and `pattern` until `remove` is called."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class AttentionHooks:
 
 
 def stand_in(hooks: Sequence[Hook], call: AttentionCall, value: Tensor, feed: Feed, deliver: Deliver) -> Tensor:
-    """The `z` of the first listener's `Attend` edit. The others are whatever else wants this layer's attention."""
+    """Compute `z` with the first hook's `Attend` edit. Any other hook on this layer's attention is refused."""
     hook, *rivals = hooks
     edit = hook.edit
     what = f"{type(edit).__name__} at '{hook.site}'"

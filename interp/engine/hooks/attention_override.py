@@ -1,4 +1,4 @@
-"""Points one attention module at a function of ours, through transformers' `AttentionInterface`.
+"""Overrides one attention module's kernel with a function of ours, through transformers' `AttentionInterface`.
 
 Only that module's view of the configuration changes. The model therefore builds the mask for its own kernel
 as usual, other layers are untouched, and no mask function has to be registered.
@@ -48,7 +48,7 @@ class InterfaceOverride:
 
 
 class MethodOverride:
-    """The same for an older module, which calls a method of its own and wants heads before positions."""
+    """The override for an older attention module, which calls a method of its own with heads before positions."""
 
     implementation = "eager"
 

@@ -15,7 +15,7 @@ from interp.errors import InterpError
 
 
 class BridgedAttentionHooks:
-    """Shows one bridged attention module to its listeners until `remove` is called, as `AttentionHooks` would."""
+    """`AttentionHooks` for an attention module that TransformerLens has bridged."""
 
     def __init__(
         self, architecture: Architecture, layer: int | None, hooks: Sequence[Hook], feed: FeedOf, deliver: Deliver

@@ -48,6 +48,8 @@ class Call(BatchKey):
 
 @dataclass(frozen=True)
 class Pass:
+    """One forward pass of the user's own."""
+
     call: Call
     feed: Feed
     cached: int
@@ -55,7 +57,7 @@ class Pass:
 
 
 class CallHost(Protocol):
-    """What a `CallFollower` reports to."""
+    """The object that a `CallFollower` reports passes to."""
 
     @property
     def follows_pass(self) -> bool:

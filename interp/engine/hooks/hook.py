@@ -12,10 +12,10 @@ from interp.errors import InterpError
 
 
 class Hook:
-    """An interest in one site."""
+    """A callback attached to one activation site."""
 
     edit: Any = None
-    """The `Edit` that this listener applies, if it is not a reader."""
+    """The `Edit` that this hook applies, if it is not a reader."""
     writes = False
     """Whether it may return another tensor than the one it was shown."""
     attends = False
@@ -27,19 +27,19 @@ class Hook:
         self.site = site
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
-        """See `[batch, column, ...]`; without a feed, a tensor whose axes are not known to be tokens."""
+        """Return the site's tensor `[batch, column, ...]`, changed or not. Without a feed its axes are not tokens."""
         return value
 
     def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:
-        """See a tensor whose axes are not tokens. `rows` tells only which prompts its first axis may stand for."""
+        """Like `visit`, for a tensor without a position axis. `rows` maps its first axis to prompts."""
         return self.visit(value, None)
 
     def columns(self, feed: Feed) -> Int[Tensor, "batch chosen"] | None:
-        """The only columns that it needs to see, for sites where the others cost something; None for all."""
+        """The columns that this hook needs, so that attention can skip the others; None for all."""
         return None
 
     def start(self, current: Pass) -> None:
-        """A pass of the user's own begins."""
+        """Called at the start of each of the user's own passes."""
 
     def require_positions(self, current: Pass) -> None:
         if reason := current.call.positions_unknown:

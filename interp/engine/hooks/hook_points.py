@@ -1,4 +1,4 @@
-"""Each site as a PyTorch hook: where its tensor passes by, and how a changed one is put back."""
+"""Registers the PyTorch hook that reads and replaces each kind of site's tensor."""
 
 import copy
 from collections.abc import Callable, Mapping

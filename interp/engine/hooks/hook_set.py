@@ -1,6 +1,6 @@
-"""Attaches listeners to a module's sites for the length of a `with` block, and takes them off again.
+"""Attaches hooks to a module's sites for the length of a `with` block, and removes them again.
 
-Edits, captures and watches are all listeners. At any one place the edits run first, outermost first,
+Edits, captures and watches are all hooks. At any one place the edits run first, outermost first,
 and then the readers, so a reader always sees the edited value.
 """
 
@@ -40,7 +40,7 @@ class _Finished(BaseException):
 
 
 class HookSet:
-    """The listeners on one module. All handles to a module share one, and so know of each other's edits."""
+    """The hooks on one module. Every `Model` of that module shares it, and so sees the others' edits."""
 
     _by_module: ClassVar["WeakValueDictionary[int, HookSet]"] = WeakValueDictionary()
 
@@ -109,7 +109,7 @@ class HookSet:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """The bare model, for work that must not see the user's edits."""
+        """Detach every hook for the length of the block."""
         with claimed(self._architecture.module):
             active, follower = self._hooks, self._follower
             try:
@@ -123,7 +123,7 @@ class HookSet:
     def measure_outputs(
         self, architecture: Architecture, hooks: Sequence[Hook], arguments: Arguments | None = None
     ) -> None:
-        """Run the trials that these listeners' sites need, once. A model that reads no text is tried on `arguments`."""
+        """Run the trials that these hooks' sites need, once. A model that reads no text is tried on `arguments`."""
         if arguments is None and not architecture.reads_tokens:
             return
         outputs, edited = _outputs_of(architecture), [one.site for one in hooks if one.edit is not None]
@@ -134,7 +134,7 @@ class HookSet:
     def run(
         self, feed: Feed | Layout | None, args: Sequence[Any], kwargs: dict[str, Any], until: Sequence[Hook] = ()
     ) -> Any:
-        """One pass of our own. With `until`, it ends as soon as those listeners have all been visited."""
+        """Run one forward pass of our own. With `until`, it stops as soon as all those hooks have been called."""
         if self.ours:
             raise InterpError("The model was called from inside one of its own passes (from an edit?).")
         if not self._architecture.follows_calls:
@@ -203,7 +203,7 @@ class HookSet:
             self._handles.append(kind(architecture, layer, waiting, self._feed_of_attention, self._deliver))
 
     def _on_tensor(self, outputs: ModuleOutputs, hook: Hook, value: Tensor) -> Tensor:
-        """Show a hooked tensor to the listener, by token if it has positions."""
+        """Pass a site's tensor to a hook, as `[batch, column, ...]` if it has positions."""
         if not self._acts_now():
             return value
         feed = self._feed_of_logits(value) if hook.site.kind == "logits" else self._feed
@@ -218,7 +218,7 @@ class HookSet:
         return self._deliver(hook, value, (self._layout or Feed.unpadded)(*value.shape[:2]) if sequence else None)
 
     def _acts_now(self) -> bool:
-        """A checkpointed layer that runs again in `backward` had no hook of ours in it the first time."""
+        """Whether hooks should act. They must not in `backward`, where only layers without hooks are recomputed."""
         if in_backward():
             return False
         require_thread(self._architecture.module)
@@ -235,7 +235,7 @@ class HookSet:
         return feed
 
     def _rows(self, count: int) -> Feed:
-        """One column for each prompt of the pass."""
+        """A feed with one column for each prompt of the pass."""
         feed = self._feed or (self._layout and self._layout(count, 0))
         if feed is None or len(feed.rows) != count:
             return Feed.unpadded(count, 1)
@@ -333,7 +333,7 @@ class HookSet:
 
 
 def _outputs_of(architecture: Architecture) -> ModuleOutputs:
-    """They are kept with the anatomy, and so are measured again when the model changes."""
+    """The measured outputs of an architecture's modules. A changed model gets a new architecture, and new ones."""
     if architecture.outputs is None:
         architecture.outputs = ModuleOutputs(architecture)
     return architecture.outputs

@@ -1,4 +1,4 @@
-"""Hooks on a model that are not interp's: the user's own, and those with which transformers collects outputs."""
+"""Finds hooks that are not interp's: the user's own, and those with which transformers collects outputs."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def replaced_forwards(module: nn.Module) -> tuple[int, ...]:
 
 
 def let_collectors_run_last(hooks: Hooks) -> None:
-    """So that `output_hidden_states` shows our edits. Where the user has hooks too, their order is left alone."""
+    """Move transformers' output hooks after ours, so that `output_hidden_states` shows our edits."""
     if all(_package(hook) in ("interp", "transformers") for hook in hooks.values()):
         for key in [key for key, hook in hooks.items() if _package(hook) == "transformers"]:
             hooks.move_to_end(key)

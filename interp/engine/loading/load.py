@@ -1,4 +1,4 @@
-"""From a name, a folder or a module to a `Model`."""
+"""`interp.load`: makes a `Model` from a Hub name, a folder or a module."""
 
 import os
 from collections.abc import Callable, Iterator

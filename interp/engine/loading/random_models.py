@@ -1,4 +1,4 @@
-"""A tiny random model of each family, to try code on without a download."""
+"""Models with random weights: a tiny one of each family for tests, and an untrained copy as a control."""
 
 import copy
 from typing import Any
@@ -79,7 +79,7 @@ _CLASSES = {
 
 
 def tiny_module(family: str, seed: int = 0, attention: str | None = None, **overrides: Any) -> nn.Module:
-    """Every weight is random, gains and biases too, and large enough for attention to be selective."""
+    """A tiny model of a family. Every weight is random, and large enough for attention to be selective."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
@@ -113,7 +113,7 @@ def tiny_processor(family: str) -> Any:
 
 
 def untrained_copy(model: Model, seed: int = 0) -> Model:
-    """Initialised as transformers does before training, with the same tokenizer and processor, on `model.device`."""
+    """The model with fresh weights, as transformers initialises them: the control for what training added."""
     module = model.architecture.module
     try:
         with torch.random.fork_rng(devices=[]):

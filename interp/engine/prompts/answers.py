@@ -1,4 +1,4 @@
-"""Answers and contrasts into token ids, refusing any that would score something other than what was meant."""
+"""Tokenises answers and contrasts, and refuses any that would score an unintended token."""
 
 import unicodedata
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A sound, however it is given, as one channel at the rate that a processor expects."""
+"""Reads a sound from a file or an array, as one channel at the processor's sampling rate."""
 
 import math
 import os

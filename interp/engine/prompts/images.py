@@ -1,4 +1,4 @@
-"""An image, however it is given, as the RGB picture that a processor expects."""
+"""Reads an image from a file, a PIL image or an array, as RGB."""
 
 import os
 from pathlib import Path

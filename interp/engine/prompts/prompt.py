@@ -1,4 +1,4 @@
-"""`Prompt`, and the many ways of writing one or several."""
+"""`Prompt`, and the conversion of strings, ids, chats and tokenizer outputs into prompts."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -165,7 +165,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether it is for a model that does not read text: a path, a picture, a sound, or tensors other than ids."""
+    """Whether a value is a non-text input: a path, an image, a sound, or tensors other than ids."""
     if isinstance(value, tuple | Mapping):
         return any(hasattr(part, "shape") for part in (value.values() if isinstance(value, Mapping) else value))
     if hasattr(value, "ndim"):

@@ -1,4 +1,4 @@
-"""Prompts into token ids: BOS, chat templates, spans and the context limit."""
+"""Tokenises prompts: BOS, chat templates, spans, continuations and the context limit."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _TAIL = 200
 
 @dataclass(frozen=True)
 class Tokenized:
-    """A prompt as one model reads it."""
+    """A prompt with its token ids and the token positions of its spans."""
 
     prompt: Prompt
     ids: list[int]

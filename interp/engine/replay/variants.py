@@ -1,4 +1,4 @@
-"""What a replay changes: patches, and the components that are held at their unpatched outputs."""
+"""The patches of a replay, and the components that it holds at their unpatched outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

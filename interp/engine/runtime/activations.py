@@ -1,4 +1,4 @@
-"""What a capture returns."""
+"""`Activations`: the tensors that a capture returns, by site."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which tokens a forward pass is working on, whatever the padding and the cache."""
+"""`Feed`: the prompt and position of every column of a forward pass, whatever the padding and the cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,12 @@ PADDING = -1
 
 
 class BatchKey:
-    """The same object in all the passes that continue one batch: a (weak) key for an edit's state."""
+    """Identifies one batch across the passes that continue it. Stateful edits use it as a weak key."""
 
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """What the first two axes of an activation stand for. Its tensors live on the CPU."""
+    """Maps an activation's first two axes to prompts and token positions. Positions live on the CPU."""
 
     positions: Int[Tensor, "batch column"]
     """Each column's index among its prompt's real tokens, or `PADDING`."""

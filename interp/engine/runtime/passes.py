@@ -1,4 +1,4 @@
-"""What every call of ours shares: eval mode, and prompts grouped into batches."""
+"""Sets up our own forward passes: eval mode, the device, and batches of prompts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

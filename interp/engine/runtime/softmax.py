@@ -1,4 +1,4 @@
-"""From a head's products of queries and keys to its pattern."""
+"""Attention's softmax, with soft caps, sliding windows and sinks."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ def with_sink(scores: Float[Tensor, "... key"], sink: Float[Tensor, "..."] | Non
 
 @dataclass(frozen=True)
 class Softmax:
-    """One head's way of weighing the keys up to and including its query's own position."""
+    """One head's softmax over the keys up to and including the query's own position."""
 
     cap: float | None = None
     window: int | None = None

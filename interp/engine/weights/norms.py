@@ -13,6 +13,8 @@ from interp.engine.weights.projections import Projection, detached_float, read_p
 
 @dataclass(frozen=True)
 class Norm:
+    """A LayerNorm or RMSNorm of the residual stream, as tensors."""
+
     gain: Float[Tensor, "d_model"]
     shift: Float[Tensor, "d_model"]
     eps: float | None
@@ -39,7 +41,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """What queries or keys go through between their projection and the rotation: `x * gain / scale(x)`."""
+    """The norm of queries or keys between their projection and the rotation: `x * gain / scale(x)`."""
 
     gain: Float[Tensor, "head d_head"]
     eps: float | None = None

@@ -1,4 +1,4 @@
-"""A linear layer's weights, whatever has been done to it."""
+"""Reads a linear layer's weights, also when it is adapted, quantised or offloaded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,7 @@ def detached_float(tensor: Tensor) -> Tensor:
 
 
 def read_parameter(module: Any, name: str) -> Any:
-    """None if the module has no such one. One that `device_map` has offloaded is fetched."""
+    """A module's parameter, fetched if `device_map` has offloaded it; None if it has none of that name."""
     if (found := getattr(module, name, None)) is None or not found.is_meta:
         return found
     from accelerate.utils import align_module_device
@@ -57,7 +57,7 @@ def read_linear(module: Any, like: Tensor) -> Projection:
 
 
 def _measured(module: Any, like: Tensor) -> Projection:
-    """What an adapted or quantised layer does to each unit vector. The self-check `weights` tells if that is all."""
+    """The weights of an adapted or quantised layer, found by running it on unit vectors."""
     try:
         units = torch.eye(module.in_features + 1, module.in_features).to(like) * _UNIT_SIZE  # the last row is zero
         with evaluating(module), torch.autocast(like.device.type, enabled=False):

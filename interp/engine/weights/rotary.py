@@ -1,4 +1,4 @@
-"""The rotation of queries and keys, from the model's own tables."""
+"""Rotary position embeddings, read from the model's own tables."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -158,6 +158,8 @@ class AttentionWeights:
 
 @dataclass(frozen=True)
 class MLPWeights:
+    """One layer's MLP weights, with its norm folded in."""
+
     norm: Norm
     pre: Projection
     """Gives the site `mlp_pre`."""

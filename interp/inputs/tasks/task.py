@@ -1,4 +1,4 @@
-"""What all tasks share: draw a prompt, check it against the tokenizer, and keep it if it is new."""
+"""The base of the built-in tasks: draws prompts, checks them against the tokenizer, and keeps the new ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

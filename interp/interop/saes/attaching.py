@@ -1,4 +1,4 @@
-"""`interp.attach_sae`: holds an SAE's metadata against a model."""
+"""`interp.attach_sae`: checks an SAE's metadata against a model, and attaches it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -40,7 +40,7 @@ class Handover:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TranscoderInput(Edit):
-    """Changes nothing."""
+    """Records a transcoder's input for the edit at its output, and changes nothing."""
 
     handover: Handover
 
@@ -85,6 +85,8 @@ class _SAEEdit(Edit):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Splice(_SAEEdit):
+    """Replaces a site with the SAE's reconstruction, with or without its error."""
+
     error: bool
     start: int = 0
 
@@ -103,6 +105,8 @@ class Splice(_SAEEdit):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SetFeatures(_SAEEdit):
+    """Sets some features' activations."""
+
     features: Sequence[int]
     values: Tensor
 
@@ -120,6 +124,8 @@ class SetFeatures(_SAEEdit):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SteerFeatures(SetFeatures):
+    """Adds to some features' activations."""
+
     def new(self, old: Tensor, values: Tensor) -> Tensor:
         return old + values
 

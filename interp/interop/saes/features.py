@@ -1,4 +1,4 @@
-"""What an SAE makes of a capture."""
+"""The feature activations that an SAE gives for a capture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

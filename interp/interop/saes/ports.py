@@ -35,6 +35,8 @@ _IN_A_BLOCK = re.compile(r"(?:[A-Za-z_]\w*\.)+([0-9]+)(?:\.(.+))?")
 
 @dataclass(frozen=True)
 class Port:
+    """A site that an SAE reads or writes, with the conversion to the activations that it was trained on."""
+
     site: Site
     convert: Callable[[Tensor], Tensor] | None = None
     conversion: str | None = None

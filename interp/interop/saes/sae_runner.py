@@ -21,6 +21,8 @@ _LARGEST_CODE = 2**24
 
 
 class SAERunner:
+    """Encodes and decodes with a SAELens SAE."""
+
     def __init__(self, sae: Any, heads: int) -> None:
         """`heads` is how many the site has side by side."""
         from sae_lens import TemporalSAE, Transcoder

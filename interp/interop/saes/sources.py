@@ -13,6 +13,8 @@ _FILES = ("cfg.json", "sae_weights.safetensors")
 
 
 class LoadedSAE(NamedTuple):
+    """A SAELens SAE, and where it came from."""
+
     sae: Any
     source: str | None = None
     """Where it came from, for results."""

@@ -55,7 +55,7 @@ def to_cache(acts: Activations, model: Model, *, allow_padding: bool = False) ->
 
 
 class CapturedActivationCache(ActivationCache):
-    """Works out norms' scales from the stream, and raises where TransformerLens would leave a part out."""
+    """An `ActivationCache` that computes norms' scales from the stream, and raises where a part would be left out."""
 
     model: Any
 

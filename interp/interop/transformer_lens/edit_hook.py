@@ -20,28 +20,30 @@ def put_back(site: Site, value: Tensor, changed: Tensor) -> Tensor:
 
 
 class BridgeEditHook:
-    def __init__(self, listener: Hook, passes: BridgePasses | None) -> None:
-        self._listener, self._passes, self._edit = listener, passes, listener.edit
+    """Applies one edit as a TransformerLens hook function."""
+
+    def __init__(self, site_hook: Hook, passes: BridgePasses | None) -> None:
+        self._site_hook, self._passes, self._edit = site_hook, passes, site_hook.edit
         self._last: Feed | None = None
         if passes is None:
             edit = self._edit
-            if edit.at is not None or edit.tokens != "all" or edit.keeps_state or listener.site.kind in MAPS:
+            if edit.at is not None or edit.tokens != "all" or edit.keeps_state or site_hook.site.kind in MAPS:
                 _needs_prompts(edit)
-            listener.edit = _EditWithoutPositions(edit)
+            site_hook.edit = _EditWithoutPositions(edit)
         else:
             passes.check(self._edit)
 
     def __call__(self, value: Tensor, hook: Any) -> Tensor:
-        site = self._listener.site
+        site = self._site_hook.site
         if value.ndim != (4 if Site(site.kind).has_head_axis else 3):
             raise InterpError(f"{self._edit!r} needs the batch axis: run without `remove_batch_dim`.")
         tokens = value.transpose(1, 2) if site.kind in MAPS else value.clone() if site.kind == "resid_mid" else value
         feed = self._feed(tokens)
         tokens = tokens.expand(len(feed.positions), *tokens.shape[1:])  # position embeddings may be shared by rows
         if site.head is None:
-            changed = self._listener.visit(tokens, feed)
+            changed = self._site_hook.visit(tokens, feed)
         else:
-            changed = visit_view(lambda x: x[:, :, site.head], lambda x: self._listener.visit(x, feed))(tokens)
+            changed = visit_view(lambda x: x[:, :, site.head], lambda x: self._site_hook.visit(x, feed))(tokens)
         if site.kind in MAPS:
             return self._remasked(changed, tokens, feed).transpose(1, 2)
         return put_back(site, value, changed)

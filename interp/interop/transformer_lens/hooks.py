@@ -36,10 +36,10 @@ def to_hooks(
     if not hasattr(bridge, "run_with_hooks") or not hasattr(bridge, "original_model"):
         raise InterpError(f"`to_hooks` takes a TransformerBridge and then edits, not a {type(bridge).__name__}.")
     model = load(bridge)
-    listeners = edit_hooks(model, edits)
-    if not listeners:
+    site_hooks = edit_hooks(model, edits)
+    if not site_hooks:
         raise InterpError("`to_hooks` was given no edit.")
-    refuse_edges_with_other_edits(listeners)
+    refuse_edges_with_other_edits(site_hooks)
     hooks: list[NamedHook] = []
     passes = None
     if prompts is not None:
@@ -48,22 +48,22 @@ def to_hooks(
         window = getattr(model.architecture.config, "sliding_window", None)
         passes = BridgePasses(vocabulary.tokenize(prompts), vocabulary.pad_id, window)
         hooks += [("embed.hook_in", passes.see_tokens), ("blocks.0.attn.hook_pattern", passes.see_pattern)]
-    for listener in listeners:
+    for site_hook in site_hooks:
         if model.processed and not processed:
-            _refuse_changed_meaning(listener)
-        hooks.append((_hook_point(bridge, model, listener), BridgeEditHook(listener, passes)))
-    for listener in {listener.site.path or listener.site.kind: listener for listener in listeners}.values():
-        _verify(bridge, model, replace(listener.site, head=None), _hook_point(bridge, model, listener))
+            _refuse_changed_meaning(site_hook)
+        hooks.append((_hook_point(bridge, model, site_hook), BridgeEditHook(site_hook, passes)))
+    for site_hook in {site_hook.site.path or site_hook.site.kind: site_hook for site_hook in site_hooks}.values():
+        _verify(bridge, model, replace(site_hook.site, head=None), _hook_point(bridge, model, site_hook))
     return hooks
 
 
-def _hook_point(bridge: Any, model: Model, listener: Hook) -> str:
+def _hook_point(bridge: Any, model: Model, site_hook: Hook) -> str:
     """The hook point's own name: in compatibility mode, a hook under an alias runs twice."""
-    site: Site = listener.site
+    site: Site = site_hook.site
     # A module's output is a hook point only where the edit was given that point's name.
-    name = hook_name(site) if site.path is None else str(listener.edit.site)
-    if listener.attends or (site.path is not None and unalias(name) == name):
-        raise InterpError(f"{listener.edit!r} has no hook point in TransformerLens. {_INSTEAD}")
+    name = hook_name(site) if site.path is None else str(site_hook.edit.site)
+    if site_hook.attends or (site.path is not None and unalias(name) == name):
+        raise InterpError(f"{site_hook.edit!r} has no hook point in TransformerLens. {_INSTEAD}")
     point = bridge.hook_dict.get(name)
     if point is None:
         raise InterpError(f"This bridge has no hook point {name!r} for '{site}'. {_INSTEAD}")
@@ -87,15 +87,15 @@ def _verify(bridge: Any, model: Model, site: Site, name: str) -> None:
         raise InterpError(f"On this bridge, a hook at {name!r} does not do what an edit of '{site}' does. {_INSTEAD}")
 
 
-def _refuse_changed_meaning(listener: Hook) -> None:
-    edit, kind = listener.edit, listener.site.kind
+def _refuse_changed_meaning(site_hook: Hook) -> None:
+    edit, kind = site_hook.edit, site_hook.site.kind
     if kind in ("scores", "mlp_pre", "mlp_post"):
         return
     # Centring shifts the stream by a constant, which the model never sees and these edits do not depend on.
     shifts = isinstance(edit, Add | Replace) or (isinstance(edit, Ablate) and edit.direction is None)
     if not (shifts and kind in STREAM):
         raise InterpError(
-            f"TransformerLens has processed this bridge's weights, which changes '{listener.site}', so {edit!r} "
+            f"TransformerLens has processed this bridge's weights, which changes '{site_hook.site}', so {edit!r} "
             "might not do what it does on the model itself. Use a bridge without compatibility mode, or pass "
             "processed=True if the edit was made for this one."
         )

@@ -12,6 +12,8 @@ from interp.errors import InterpError, warn
 
 
 class BridgePasses:
+    """Follows a bridge's passes, and checks their tokens against the stated prompts."""
+
     def __init__(self, prompts: Sequence[Tokenized], pad_id: int | None, window: int | None) -> None:
         self._prompts, self._pad_id, self.window = prompts, pad_id, window
         self._batch = BatchKey()

@@ -16,6 +16,8 @@ from interp.errors import InterpError
 
 
 class CacheModel:
+    """The members that an `ActivationCache` needs of its model, computed from our weight views."""
+
     def __init__(self, model: Model) -> None:
         self.handle = model
         self.blocks = [_Block(model, layer) for layer in range(model.n_layers)]

@@ -1,1 +1,1 @@
-"""What the signals of a circuit respond to."""
+"""Automatic interpretation of a circuit's signals: their top token pairs, and a scored description."""

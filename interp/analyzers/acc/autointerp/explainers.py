@@ -17,6 +17,8 @@ _LONGEST = 40
 
 
 class Explainer(Protocol):
+    """Writes a description of a signal, and judges examples against it."""
+
     def describe(self, examples: Sequence[TokenPair]) -> str | None:
         """None if it abstains."""
 

@@ -24,6 +24,8 @@ _ROWS_TO_SPLIT = 10
 
 @dataclass(frozen=True)
 class TokenPair:
+    """A destination and a source token in their context, with the score that a signal gives them."""
+
     tokens: list[str]
     """A window, up to the destination."""
     dest: int
@@ -37,12 +39,16 @@ class TokenPair:
 
 @dataclass(frozen=True)
 class Sample:
+    """A signal's top-scoring token pairs, and random ones."""
+
     top: list[TokenPair]
     random: list[TokenPair]
 
 
 @dataclass(frozen=True)
 class PairSamples:
+    """The sample that a description is written from, and the held-out one that scores it."""
+
     shown: Sample
     """What a description is written from."""
     held_out: Sample

@@ -17,12 +17,16 @@ _WORTH_ADDING, _WORTH_SAYING = 0.099, 0.3
 
 @dataclass(frozen=True)
 class Condition:
+    """A named test of a token pair."""
+
     text: str
     holds: Callable[[TokenPair], bool]
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A description made of conditions that must all hold."""
+
     conditions: Sequence[Condition]
 
     def __str__(self) -> str:

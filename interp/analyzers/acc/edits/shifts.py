@@ -55,6 +55,8 @@ def _refusal(cause: str) -> InterpError:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AddSignal(Edit):
+    """Adds a table of vectors at one site, a row of it for each variant."""
+
     table: Float[Tensor, "variant position width"]
     """One variant for every prompt of the call, or one for all."""
     check_prompt: bool
@@ -72,7 +74,7 @@ class AddSignal(Edit):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NoteQueries(Edit):
-    """Changes nothing."""
+    """Records a layer's queries for `ShiftOwnKeys`, and changes nothing."""
 
     noted: list[Tensor] = field(default_factory=list)
 
@@ -86,7 +88,7 @@ class NoteQueries(Edit):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShiftOwnKeys(AddSignal):
-    """Where several heads read one key, changing it for one of them alone is a change of that head's scores."""
+    """Shifts a shared key for one head alone, by changing that head's scores."""
 
     queries: NoteQueries
     scale: float

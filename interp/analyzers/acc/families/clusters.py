@@ -17,6 +17,8 @@ _MOST_STRAY_BRANCHES = 28
 
 @dataclass(frozen=True)
 class Tree:
+    """A linkage of circuits, and the clusters that cutting it gives."""
+
     linkage: Floats
     clusters: Codes
     """Each prompt's, numbered from the largest."""

@@ -14,6 +14,8 @@ _FEWEST_OUTSIDE = 50
 
 @dataclass(frozen=True)
 class CastData:
+    """The target's features beside the shadow's, with their split."""
+
     target: ItemFeatures
     source: ItemFeatures
     rows: Indexes

@@ -20,6 +20,8 @@ POOLS = ("mean", "first", "last")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapt(Edit):
+    """Applies a cast's adapter at the target's site."""
+
     adapter: Adapter
     pool: str
     causal: bool

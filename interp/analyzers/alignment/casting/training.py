@@ -24,6 +24,8 @@ _WARM_UP, _DECAY, _CLIP = 0.2, 0.05, 1.0
 
 @dataclass(frozen=True)
 class CastTraining:
+    """The settings for training a cast's adapter and head."""
+
     fusion: bool
     hidden: int
     steps: int

@@ -15,6 +15,8 @@ from interp.report import Block
 
 
 class Parts(NamedTuple):
+    """Vectors divided into the part that the models share and the part that is private."""
+
     shared: Tensor
     private: Tensor
 

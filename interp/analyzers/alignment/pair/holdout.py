@@ -44,6 +44,8 @@ def aligned(a: Whitened, b: Whitened) -> tuple[Tensor, Tensor]:
 
 
 class Holdout(Protocol):
+    """A way of fitting an alignment on some data and scoring it on the rest."""
+
     @property
     def scorer(self) -> CosineScorer: ...
 
@@ -52,6 +54,8 @@ class Holdout(Protocol):
 
 @dataclass(frozen=True)
 class ItemHoldout:
+    """Holds out one split of the items."""
+
     split: Split
     rank: int | None
     """None leaves the features as they are."""
@@ -71,7 +75,7 @@ class ItemHoldout:
 
 @dataclass(frozen=True)
 class ConceptHoldout:
-    """Concepts are few, so each fold holds out others: every pair of them in turn, or else a random fifth."""
+    """Holds out concepts in folds, since they are few: every pair in turn, or else a random fifth."""
 
     fit: Indexes
     rank: int

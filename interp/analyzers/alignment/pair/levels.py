@@ -1,4 +1,4 @@
-"""A comparison at the level of items, and one at the level of concepts, up to the point where they are alike."""
+"""Compares two models at the level of items or of concepts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ Untrained = Callable[[ItemFeatures], tuple[ItemFeatures, Matrix] | None]
 
 @dataclass(frozen=True)
 class Comparison:
+    """The fitted map between two models' features, with its held-out scores."""
+
     sides: Sequence[ItemFeatures]
     readers: Sequence[Callable[[str], Matrix]]
     """For each side, a site's vectors: one row for each item or concept."""

@@ -21,7 +21,7 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class ItemFeatures:
-    """Nothing is computed until `at` is called, so that the items can be checked first."""
+    """One model's vectors for a list of items. They are computed by `at`, so that the items can be checked first."""
 
     name: str
     items: Items

@@ -21,6 +21,8 @@ _SPARSE = ("parent",)
 
 @dataclass(frozen=True)
 class Items:
+    """The items' columns and input hashes."""
+
     columns: dict[str, list[str]]
     """Those of `COLUMNS` that the data have."""
     copies: list[Hashable]

@@ -10,6 +10,8 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class Match:
+    """For each row of one source, its row in another."""
+
     rows: list[int | None]
     """For each item of the first source, its row in the second."""
     by: str
@@ -18,6 +20,8 @@ class Match:
 
 @dataclass(frozen=True)
 class Paired:
+    """Several sources' features, in the same order of items."""
+
     sides: list[ItemFeatures]
     """All in the order of the first."""
     by: str

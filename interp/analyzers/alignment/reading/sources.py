@@ -1,4 +1,4 @@
-"""Opens whatever stands for a model: itself, its name, a store, a shadow or matrices."""
+"""Opens a source of features: a model, its name, a store, a shadow or matrices."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -23,6 +23,8 @@ FEWEST_GROUPS = 5
 
 @dataclass(frozen=True)
 class Split:
+    """The items that are fitted on, and those that are held out."""
+
     fit: Indexes
     test: Indexes
     groups: Indexes

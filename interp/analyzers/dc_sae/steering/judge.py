@@ -13,6 +13,8 @@ _INVERSE_PENALTY = 10.0
 
 @dataclass(frozen=True)
 class JudgedText:
+    """A text with its work, rendition and performer."""
+
     text: str
     work: str
     rendition: str
@@ -20,6 +22,8 @@ class JudgedText:
 
 
 class Judge:
+    """Classifies a text's performer and work from its words alone."""
+
     def __init__(self, training: Sequence[JudgedText], everything: Sequence[JudgedText]) -> None:
         """Performers are learnt from `training`. A work is known by all its renditions' words."""
         from sklearn.feature_extraction.text import TfidfVectorizer

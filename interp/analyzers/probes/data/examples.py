@@ -13,7 +13,7 @@ from interp.inputs import read_name
 
 @dataclass(frozen=True)
 class Reply:
-    """What a function given as `label` or `answer_from` is called with."""
+    """A model's reply, as it is passed to a function given as `label` or `answer_from`."""
 
     prompt: str
     """The text as it was given, or a chat's last user message."""
@@ -29,6 +29,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence to learn from, with its spans and label."""
+
     ids: list[int]
     spans: Spans
     reply: Reply

@@ -1,4 +1,4 @@
-"""How sure the model was of its own reasoning: a control that needs no probe."""
+"""The model's log-probabilities of its own reasoning: a control that needs no probe."""
 
 from collections.abc import Sequence
 

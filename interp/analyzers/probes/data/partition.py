@@ -24,6 +24,8 @@ _FEWEST = 2
 
 @dataclass(frozen=True)
 class Partition:
+    """Divides examples into training, validation and test sets by group."""
+
     examples: Sequence[Example]
     labels: NDArray[np.bool_]
     groups: Indexes

@@ -14,6 +14,8 @@ from interp.errors import InterpError
 
 
 class Transcriber:
+    """Makes `Example`s from token ids, by finding their prompt, reasoning and answer."""
+
     def __init__(
         self, model: Model, think_tags: Sequence[str] | None, answer_marker: str | None, answer_from: Function | None
     ) -> None:

@@ -1,4 +1,4 @@
-"""What a probe's score is set beside: predictors that never see the model's state, and permuted labels."""
+"""Scores a probe and its controls: predictors that never see the model's state, and permuted labels."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

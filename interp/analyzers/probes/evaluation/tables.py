@@ -1,4 +1,4 @@
-"""The blocks that every report here shares: a predictor beside its controls, and curves with bands."""
+"""The tables and curves that every probe report shows: a predictor beside its controls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

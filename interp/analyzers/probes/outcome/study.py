@@ -21,6 +21,8 @@ Pairs = Sequence[tuple[Series, Series]]
 
 @dataclass(frozen=True)
 class TrajectoryStudy:
+    """Cross-validates one classifier on features of trajectories."""
+
     cross_validation: CrossValidation
     features: TrajectoryFeatures
     fit: Callable[[Floats, Labels], Any]

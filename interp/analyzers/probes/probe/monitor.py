@@ -20,7 +20,7 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class Reading:
-    """What `on_token` is called with, for each generated token."""
+    """A probe's score at one generated token, as it is passed to `on_token`."""
 
     row: int
     position: int
@@ -31,7 +31,7 @@ class Reading:
 
 @dataclass
 class Track:
-    """One sequence so far."""
+    """The tokens and scores of one sequence so far."""
 
     prompt_length: int = 0
     token_ids: list[int] = field(default_factory=list)

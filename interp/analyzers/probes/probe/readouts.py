@@ -1,4 +1,4 @@
-"""What turns states into a score: a map of each token, a pool over the tokens so far, and a head."""
+"""A probe's readout: a map of each token's state, a pool over the tokens so far, and a head."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

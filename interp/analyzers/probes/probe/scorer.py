@@ -1,4 +1,4 @@
-"""A fitted readout with the rule for which tokens it reads: all that a trajectory needs."""
+"""Computes a fitted probe's trajectory over the tokens that it reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ Series = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class TrajectoryScorer:
+    """A fitted readout with its sites and the rule for which tokens it reads."""
+
     readout: Readout
     sites: Sequence[str]
     skip: int

@@ -16,6 +16,8 @@ PENALTIES = (1.0, 0.1, 0.01, 0.001)
 
 @dataclass(frozen=True)
 class ProbeCandidate:
+    """A fitted probe with its penalty and validation loss."""
+
     coordinates: Coordinates
     polynomial: Polynomial
     penalty: float
@@ -27,7 +29,7 @@ class ProbeCandidate:
 
 @dataclass(frozen=True)
 class ProbeSearch:
-    """Standardised linear probes, or whitened ones of degree 1 or 2."""
+    """Fits standardised linear probes, or whitened ones of degree 1 or 2, and picks one on validation data."""
 
     whiten: bool = False
     degree: int = 1

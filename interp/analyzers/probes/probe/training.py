@@ -37,6 +37,8 @@ def moments(read: Callable[[int], Block], indexes: Indexes) -> tuple[Float[Tenso
 
 @dataclass(frozen=True)
 class ProbeTrainer:
+    """Trains a pooled probe, and keeps the epoch with the lowest validation loss."""
+
     read: Callable[[int], Block]
     """The states of an example's tokens that the probe reads."""
     training: Indexes

@@ -20,6 +20,8 @@ def visible_basis(bank: Float[Tensor, "probe d"]) -> Float[Tensor, "r d"]:
 
 @dataclass(frozen=True)
 class Affine:
+    """The map `x @ matrix + shift`."""
+
     matrix: Float[Tensor, "d_in d_out"]
     shift: Float[Tensor, "d_out"]
 

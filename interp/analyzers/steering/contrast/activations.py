@@ -16,6 +16,8 @@ from interp.stats import Estimate, Ranking
 
 @dataclass(frozen=True)
 class PairActivations:
+    """The last token's residual at every layer, for both prompts of each pair."""
+
     pairs: Sequence[ContrastPair]
     values: Float[Tensor, "layer pair side d"]
 

@@ -1,4 +1,4 @@
-"""What paired differences of activations say: how many dimensions they fill, and how levels' directions relate."""
+"""The geometry of paired activation differences: their dimensionality, and how levels' directions relate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -28,6 +28,8 @@ _LEAST, _MOST_LEVELS = 2, 48
 
 @dataclass(frozen=True)
 class ContrastPair:
+    """A positive and a negative prompt, with their answers and factor levels."""
+
     positive: Tokenized
     negative: Tokenized
     answers: Answers | None
@@ -43,6 +45,8 @@ class ContrastPair:
 
 @dataclass(frozen=True)
 class ContrastPairs:
+    """The pairs of the training, validation and test sets."""
+
     parts: dict[str, list[ContrastPair]]
     factors: list[str]
     left_out: int

@@ -23,11 +23,15 @@ _LEAST = 2
 
 @dataclass(frozen=True)
 class PreferencePair:
+    """A preferred and a dispreferred continuation of one prompt."""
+
     positive: Passage
     negative: Passage
 
 
 class PreferencePairs(NamedTuple):
+    """The pairs of the training and test sets."""
+
     training: list[PreferencePair]
     test: list[PreferencePair]
     cautions: list[str]

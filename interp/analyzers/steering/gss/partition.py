@@ -17,6 +17,8 @@ _PHRASE = 8
 
 @dataclass(frozen=True)
 class WindowSplit:
+    """The memorised windows for calibration, validation and testing."""
+
     calibration: list[Passage]
     validation: list[Passage]
     tests: dict[str, list[Passage]]

@@ -19,6 +19,8 @@ _STEPS = [0.07 * 1.6**index for index in range(7)]
 
 @dataclass(frozen=True)
 class SteerCandidate:
+    """A gated steer with its scores on validation data."""
+
     steer: GatedSteer
     outcome: SteerScores
 

@@ -17,6 +17,8 @@ from interp.engine import Feed, upcast
 
 @dataclass(frozen=True)
 class Subspace:
+    """The closed-form fit at one site."""
+
     site: str
     memorised: Moments
     background: Moments

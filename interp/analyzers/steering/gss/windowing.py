@@ -13,6 +13,8 @@ from interp.errors import InterpError
 
 @dataclass(frozen=True)
 class TextWindow:
+    """A window of one text, with the index of its first token."""
+
     text: int
     first: int
     """The index of its first token in that text."""
