@@ -19,9 +19,6 @@ from interp.inputs.prompt_files import read_prompts, with_spaces
 from interp.inputs.tasks import TASKS, find_task
 from interp.interop.ray_pool import check_workers, spreading
 
-_OFTEN_NAMED = {"acc", "lens", "attribution", "activation-patching", "path-patching", "eap", "faithfulness"}
-"""Never extended: a prompt that was traced once must not be refused later."""
-
 
 def prompts(
     source: Any,
@@ -132,7 +129,8 @@ def _in_place_of_prompts(word: str, analyzer: Any) -> bool:
     """As in `trace(model, "lens")` and `trace(model, "lens", prompts)`."""
     if not isinstance(analyzer, str):
         return isinstance(analyzer, list | tuple | Prompt)
-    return word in _OFTEN_NAMED and (analyzer == "acc" or analyzer not in analyzer_names())
+    names = analyzer_names()
+    return word in names and (analyzer == "acc" or analyzer not in names)
 
 
 def _is_table(source: Any, model: Model) -> bool:

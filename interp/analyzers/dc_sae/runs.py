@@ -11,7 +11,6 @@ from typing import Literal, get_args
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from interp.analyzers.base.resuming import resumable_loop
@@ -22,12 +21,13 @@ from interp.analyzers.dc_sae.settings import DictionarySettings
 from interp.analyzers.dc_sae.training import DictionaryTrainer
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.store import check_writable, write_whole
+from interp.store import check_writable
+from interp.store.checkpoints import CheckpointFile
 
 Control = Literal["plain", "alpha-0", "shuffled"]
 CONTROLS: tuple[Control, ...] = get_args(Control)
 MAIN = "dc-sae"
-CHECKPOINT_FORMAT, CHECKPOINT_KIND = 1, "interp dc-sae checkpoint"
+CHECKPOINT_KIND = "interp dc-sae checkpoint"
 _SECONDS_BETWEEN_SAVES = 60.0
 _SAME_MEAN = 1e-3
 
@@ -98,28 +98,15 @@ class Runs:
         for one in self.renditions:
             rows.update(json.dumps([one.work, one.name, one.windows]).encode())
         settings = {field.name: str(getattr(self.settings, field.name)) for field in fields(DictionarySettings)}
-        return {"format": str(CHECKPOINT_FORMAT), "kind": CHECKPOINT_KIND, **settings, "rows": rows.hexdigest()}
+        return {**settings, "rows": rows.hexdigest()}
 
     def _save(self, path: Path, trainer: DictionaryTrainer) -> int:
-        state = {name: tensor.cpu() for name, tensor in (trainer.state() | {"mean": self.mean}).items()}
-        write_whole(path, safetensors.torch.save(state, self._record()))
+        CheckpointFile(path, CHECKPOINT_KIND).write(trainer.state() | {"mean": self.mean}, self._record())
         return trainer.done
 
     def _compare(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                then, mean = file.metadata() or {}, file.get_tensor("mean")
-        except (SafetensorError, OSError):
-            raise InterpError(f"{path} is damaged, or is no DC-SAE's checkpoint. Delete it to start again.") from None
-        if then.get("kind") != CHECKPOINT_KIND:
-            raise InterpError(f"{path} is no DC-SAE's checkpoint. It was left as it is; name another folder.")
-        if then.get("format") != str(CHECKPOINT_FORMAT):
-            raise InterpError(
-                f"{path} has checkpoint format {then.get('format')}, and this version of interp reads format "
-                f"{CHECKPOINT_FORMAT}. Upgrade interp, or name another folder."
-            )
-        # A setting that is newer than the checkpoint had, in effect, its default.
-        then, now = {field.name: str(field.default) for field in fields(DictionarySettings)} | then, self._record()
+        file = CheckpointFile(path, CHECKPOINT_KIND, "no DC-SAE's checkpoint")
+        (mean, then), now = file.read("mean"), self._record()
         if len(mean) != len(self.mean):
             difference = f"it reads vectors of width {len(mean)}, and this site has width {len(self.mean)}"
         elif key := next((key for key in now if then.get(key) != now[key]), None):
@@ -128,7 +115,4 @@ class Runs:
             difference = "it had other activations, of another model, site or data"
         else:
             return
-        raise InterpError(
-            f"The checkpoint {path} belongs to another run: {difference}. It was left as it is; name another folder, "
-            "or delete it to start again."
-        )
+        raise file.refusal(difference)

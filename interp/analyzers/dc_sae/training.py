@@ -10,7 +10,7 @@ from interp.analyzers.dc_sae.losses import contrast_weight, identity_loss, varia
 from interp.analyzers.dc_sae.sampling import ContrastiveBatch
 from interp.analyzers.dc_sae.settings import DictionarySettings
 from interp.analyzers.dc_sae.sparse import Code, decode
-from interp.errors import InterpError
+from interp.analyzers.fitting.training import GradientDescent
 
 HISTORY = ("reconstruction", "identity", "variation", "dead")
 
@@ -22,7 +22,7 @@ class DictionaryTrainer:
         self._settings, width = settings, 2 * settings.latents
         self.dictionary = Dictionary.random(d, width, branches, 2 * settings.k // branches, settings.seed, device)
         parameters = [tensor.requires_grad_() for tensor in self.dictionary.parameters.values()]
-        self._optimiser = torch.optim.Adam(parameters, settings.learning_rate, fused=True)
+        self._descent = GradientDescent(torch.optim.Adam(parameters, settings.learning_rate, fused=True))
         self._idle = torch.zeros(width, dtype=torch.long, device=device)
         self.history = torch.full((settings.steps, len(HISTORY)), torch.nan)
         self.done = 0
@@ -55,12 +55,9 @@ class DictionaryTrainer:
                 loss = loss + self.contrast * (
                     settings.alpha_identity * identity + settings.alpha_variation * variation
                 )
-            if not loss.isfinite():
-                raise InterpError(f"The loss is not finite at step {self.done + 1}. Lower `learning_rate`.")
-            self._optimiser.zero_grad()
-            loss.backward()
+            self._descent.backward(loss)
         self.whole = False
-        self._optimiser.step()
+        self._descent.update()
         with torch.no_grad():
             dictionary.decoder.div_(dictionary.decoder.norm(dim=1, keepdim=True))
             self._idle.add_(1).index_fill_(0, code.latents[code.values > 0], 0)
@@ -73,7 +70,7 @@ class DictionaryTrainer:
         state = {"idle": self._idle, "history": self.history, "done": torch.tensor(self.done)}
         for name, parameter in self.dictionary.parameters.items():
             state[name] = parameter.detach()
-            state |= {f"{name}.{key}": value for key, value in self._optimiser.state[parameter].items()}
+            state |= {f"{name}.{key}": value for key, value in self._descent.optimiser.state[parameter].items()}
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -82,7 +79,7 @@ class DictionaryTrainer:
         self.done = int(state["done"])
         for name, parameter in self.dictionary.parameters.items():
             parameter.detach().copy_(state[name])
-            self._optimiser.state[parameter] = {
+            self._descent.optimiser.state[parameter] = {
                 key: state[f"{name}.{key}"].to(parameter.device, copy=True) for key in ("step", "exp_avg", "exp_avg_sq")
             }
 

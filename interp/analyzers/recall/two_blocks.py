@@ -7,6 +7,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.analyzers.fitting.training import GradientDescent
 from interp.analyzers.recall.collisions import FactTable
 from interp.progress import progress_bar
 
@@ -94,7 +95,7 @@ def train(
     seed: int = 0,
 ) -> TrainingReport:
     """AdamW on facts drawn uniformly, until `steps` or an accuracy of `stop_at`. The weights stay float32."""
-    optimiser = torch.optim.AdamW(network.parameters(), lr=learning_rate, weight_decay=0.01, fused=True)
+    descent = GradientDescent(torch.optim.AdamW(network.parameters(), lr=learning_rate, weight_decay=0.01, fused=True))
     random, device = torch.Generator().manual_seed(seed), network.readout.weight.device
     accuracies: list[float] = []
     taken = 0
@@ -106,9 +107,7 @@ def train(
                 answers = table.answer(facts).to(device)
                 with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
                     logits = network(table.inputs(facts, random).to(device)).float()
-                nn.functional.cross_entropy(logits, answers).backward()
-                optimiser.step()
-                optimiser.zero_grad()
+                descent.step(nn.functional.cross_entropy(logits, answers))
                 correct.append(logits.argmax(-1) == answers)
                 bar.update()
             taken += len(correct)

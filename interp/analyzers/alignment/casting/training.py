@@ -12,7 +12,7 @@ from interp.analyzers.alignment.casting.adapter import Adapter, relational_loss
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.whitening import Whitening
 from interp.analyzers.base.resuming import resumable_loop
-from interp.analyzers.fitting.schedules import warm_cosine
+from interp.analyzers.fitting.training import GradientDescent, warm_cosine
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -54,7 +54,8 @@ class CastTraining:
                 self.learning_rate,
                 fused=True,
             )
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
+            remedy = "Lower `learning_rate`, or check the `task`."
+            descent = GradientDescent(optimiser, schedule=self._rate, clip=_CLIP, remedy=remedy)
             unit = Adapter.stored(weights | {"mean": own.mean.float()})
             teacher = theirs(u).float()
             losses: list[float] = []
@@ -65,16 +66,12 @@ class CastTraining:
                 change = unit.change(batch / size, u[rows] / source_size)
                 output = ((batch - unit.mean) / spread + change) @ (weights["mixing"] @ unit.head).T
                 relational = relational_loss(output, teacher[rows])
-                optimiser.zero_grad()
-                self._total(relational, output, rows).backward()
-                torch.nn.utils.clip_grad_norm_(weights.values(), _CLIP)
-                optimiser.step()
-                schedule.step()
+                descent.step(self._total(relational, output, rows))
                 losses.append(float(relational.detach()))
                 bar.update(step + 1 - bar.n)
 
             with progress_bar(self.steps, "casting", "step") as bar:
-                resumable_loop(learn, range(self.steps), [*weights.values(), optimiser, schedule, generator, losses])
+                resumable_loop(learn, range(self.steps), [*descent.state, generator, losses])
         done = Adapter.stored({name: tensor.detach() for name, tensor in unit.tensors().items()})
         value = None if done.value is None else done.value / source_size
         return replace(
@@ -111,6 +108,4 @@ class CastTraining:
                     "`task(features, rows)` must return one number, as a tensor computed from `features`."
                 )
             loss = loss + own
-        if not loss.isfinite():
-            raise InterpError("The loss is no longer finite. Lower `learning_rate`, or check the `task`.")
         return loss

@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.base.resuming import resumable_loop
-from interp.analyzers.fitting.schedules import warm_cosine
+from interp.analyzers.fitting.training import GradientDescent, warm_cosine
 from interp.analyzers.probes.data.partition import Indexes
 from interp.analyzers.probes.data.states import Block
 from interp.analyzers.probes.probe.readouts import Pool, Readout, pool_all, random_network
@@ -20,6 +20,7 @@ from interp.errors import InterpError
 
 _DECAY, _WARM_UP, _CLIP = 0.01, 0.05, 1.0
 _EPOCHS, _FEWEST_STEPS = 5, 60
+_REMEDY = "Lower `learning_rate`, and check that the activations are finite."
 
 
 def moments(read: Callable[[int], Block], indexes: Indexes) -> tuple[Float[Tensor, "site d"], Float[Tensor, "site d"]]:
@@ -67,7 +68,7 @@ class ProbeTrainer:
         network = random_network(self.mean, self.scale, self.widths, self.pool, seed).to(self.device)
         weights = [tensor.requires_grad_() for name, tensor in network.tensors.items() if name not in ("mean", "scale")]
         optimiser = torch.optim.AdamW(weights, self.learning_rate, weight_decay=_DECAY, foreach=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
+        descent = GradientDescent(optimiser, schedule=self._rate, clip=_CLIP, remedy=_REMEDY)
         random, targets = np.random.default_rng(seed), labels.float().to(self.device)
         best: dict[str, Tensor] = {}
         losses: list[float] = []
@@ -75,22 +76,16 @@ class ProbeTrainer:
         def epoch(_: int) -> None:
             for batch in self._batched(random.permutation(self.training)):
                 with torch.enable_grad():
-                    binary_cross_entropy_with_logits(self._logits(network, batch), targets[batch]).backward()
-                torch.nn.utils.clip_grad_norm_(weights, _CLIP)
-                optimiser.step()
-                optimiser.zero_grad()
-                schedule.step()
+                    descent.step(binary_cross_entropy_with_logits(self._logits(network, batch), targets[batch]))
                 step()
             scores = self.scores(network, self.validation)
             losses.append(float(binary_cross_entropy_with_logits(scores, labels[self.validation].float())))
             if not math.isfinite(losses[-1]):
-                raise InterpError(
-                    "Training diverged. Lower `learning_rate`, and check that the activations are finite."
-                )
+                raise InterpError(f"Training diverged. {_REMEDY}")
             if losses[-1] == min(losses):
                 best.update({name: tensor.detach().clone() for name, tensor in network.tensors.items()})
 
-        resumable_loop(epoch, range(self.n_epochs), [*weights, optimiser, schedule, random, best, losses])
+        resumable_loop(epoch, range(self.n_epochs), [*descent.state, random, best, losses])
         return Readout(best, self.pool), losses
 
     @torch.no_grad()

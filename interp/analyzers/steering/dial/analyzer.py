@@ -16,7 +16,7 @@ from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
 from interp.analyzers.steering.dial.fitted import FittedDIAL
 from interp.analyzers.steering.dial.pairs import Preference, PreferencePair, read_pairs
 from interp.analyzers.steering.dial.sweep import sweeps
-from interp.analyzers.steering.dial.training import draw_lessons, train
+from interp.analyzers.steering.dial.training import draw_batches, train
 from interp.analyzers.steering.dial.view import dial_verdict
 from interp.analyzers.steering.evaluation import SteerEvaluation
 from interp.analyzers.steering.export import module_paths
@@ -74,7 +74,7 @@ class DIAL:
         neutral = read_background(model, self.background, _WINDOW, needs)
 
         short = [Passage(one.ids[: one.start + _TRAINING_WINDOW], one.start) for one in joined(neutral["training"])]
-        training_batches = draw_lessons(training, short, self.steps, self.batch_size, self.seed)
+        training_batches = draw_batches(training, short, self.steps, self.batch_size, self.seed)
         dial = train(
             model,
             self._start(model, site, training),

@@ -10,11 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.fitting.training import GradientDescent
 from interp.analyzers.steering.dial.pairs import PreferencePair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, OneDNNMatmul, upcast
-from interp.errors import InterpError
 from interp.progress import progress_bar
 
 CONTROLS = (0.5, 1.0, 2.0)
@@ -31,7 +31,7 @@ class TrainingBatch:
     neutral: Passage
 
 
-def draw_lessons(
+def draw_batches(
     pairs: Sequence[PreferencePair], neutral: Sequence[Passage], steps: int, batch_size: int, seed: int
 ) -> list[TrainingBatch]:
     random = torch.Generator().manual_seed(seed)
@@ -58,16 +58,14 @@ def train(
         name: one.to(model.device, copy=True).requires_grad_() for name, one in held.items() if isinstance(one, Tensor)
     }
     adapter = replace(start, **weights)  # type: ignore[arg-type]
-    optimiser = torch.optim.Adam(weights.values(), rate)
+    descent = GradientDescent(
+        torch.optim.Adam(weights.values(), rate),
+        schedule=lambda step: min(1, 2 - 2 * step / len(training_batches)),
+        remedy="Lower the rate, or load the model in float32.",
+    )
 
     def learn(step: int) -> None:
-        optimiser.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / len(training_batches))
-        optimiser.zero_grad()
-        loss = objective(model, adapter, training_batches[step], temperature, kl_weight)
-        if not loss.isfinite():
-            raise InterpError(f"Training diverged at step {step}. Lower the rate, or load the model in float32.")
-        loss.backward()
-        optimiser.step()
+        descent.step(objective(model, adapter, training_batches[step], temperature, kl_weight))
         bar.update(step + 1 - bar.n)
 
     with (
@@ -75,7 +73,7 @@ def train(
         torch.enable_grad(),
         OneDNNMatmul(),
     ):
-        resumable_loop(learn, range(len(training_batches)), [*weights.values(), optimiser])
+        resumable_loop(learn, range(len(training_batches)), descent.state)
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
 
 
