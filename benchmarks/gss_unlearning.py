@@ -14,7 +14,8 @@ import transformers
 import interp
 from benchmarks.gss import rows, spread_windows
 from interp.analyzers.steering.background import BackgroundUse, joined, read_background
-from interp.analyzers.steering.gss import GSS, FittedGSS
+from interp.analyzers.steering.gss import GSS
+from interp.analyzers.steering.gss.fitted import FittedGSS
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.statistics import activations, background_moments, memorised_moments
 from interp.analyzers.steering.gss.subspace import Subspace

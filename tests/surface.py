@@ -21,7 +21,8 @@ RECORD = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]
 MODULES = [
     "interp",
-    *(f"interp.{name}" for name in ("engine", "inputs", "report", "stats", "analyzers", "analyzers.conformance")),
+    *(f"interp.{name}" for name in ("engine", "inputs", "report", "stats", "analyzers")),
+    *(f"interp.analyzers.{name}" for name in ("conformance", "counterfactual", "fitting")),
     *sorted({target.partition(":")[0] for target in _BUILT_IN.values()}),
     *(f"interp.interop.{name}" for name in ("nnsight", "saes", "saes.dual", "transformer_lens")),
     "interp_kernels",
@@ -35,7 +36,7 @@ RETURNED = [
     "Component",
     "Composition",
     "Decomposition",
-    "Features",
+    "FeatureActivations",
     "Feed",
     "Fingerprint",
     "Generation",
@@ -100,13 +101,25 @@ def members(name, kind, exported):
         )
 
 
+def returned_classes():
+    """Programs use their members, but need not import them. So where they are defined is no part of the surface."""
+    analyzers = [*map(find_analyzer, _BUILT_IN)]
+    kinds = {getattr(one, name) for one in analyzers for name in ("result_type", "artifact_type") if hasattr(one, name)}
+    ours = [module for name, module in sys.modules.items() if name.startswith(("interp.", "interp_kernels"))]
+    kinds |= {vars(module)[name] for module in ours for name in RETURNED if is_ours(vars(module).get(name))}
+    return sorted(filter(inspect.isclass, kinds), key=lambda kind: kind.__name__)
+
+
 def surface():
     """Each line, with `Class.member` if it is a member of a class."""
     seen = {id(find_analyzer(name)) for name in _BUILT_IN}
     modules = [*map(importlib.import_module, MODULES)]
     named = {f"{module.__name__}.{key}": getattr(module, key) for module in modules for key in module.__all__}
+    named |= {f"returned {kind.__name__}": kind for kind in returned_classes()}
     exported = [found for found in named.values() if inspect.isclass(found)]
     for name, found in named.items():
+        if id(found) in seen and name.startswith("returned"):
+            continue
         if id(found) in seen or not is_ours(found):
             yield None, name
         elif not inspect.isclass(found):

@@ -4,20 +4,4 @@ from interp.inputs.labels import PARTS, Part, read_groups, read_label, read_name
 from interp.inputs.records import read_records
 from interp.inputs.rows import ANSWER_COLUMNS, LABEL_COLUMN, PROMPT_COLUMNS, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row
 
-__all__ = [
-    "ANSWER_COLUMNS",
-    "LABEL_COLUMN",
-    "PARTS",
-    "PROMPT_COLUMNS",
-    "SPLIT_COLUMNS",
-    "USUAL_NAMES",
-    "Columns",
-    "Part",
-    "Row",
-    "read_groups",
-    "read_label",
-    "read_name",
-    "read_records",
-    "read_split",
-    "read_splits",
-]
+__all__ = ["read_groups", "read_splits"]

@@ -9,8 +9,7 @@ import networkx
 import pytest
 
 import interp
-from interp.analyzers.acc import TracedCircuit
-from interp.analyzers.acc.traced import network
+from interp.analyzers.acc.traced import TracedCircuit, network
 from tests.models import IOI
 from tests.report.browser import chromium, opened
 

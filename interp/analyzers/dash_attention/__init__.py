@@ -3,7 +3,5 @@
 from interp.analyzers.dash_attention.analyzer import DashRouting
 from interp.analyzers.dash_attention.calibration import calibrate
 from interp.analyzers.dash_attention.edit import DashAttention
-from interp.analyzers.dash_attention.summary_queries import SummaryQueries
-from interp.analyzers.dash_attention.view import DashRoutingResult
 
-__all__ = ["DashAttention", "DashRouting", "DashRoutingResult", "SummaryQueries", "calibrate"]
+__all__ = ["DashAttention", "DashRouting", "calibrate"]

@@ -1,6 +1,5 @@
 """Four methods' views of the same heads. It runs them by name, and reads only their results."""
 
 from interp.analyzers.second_opinion.analyzer import SecondOpinion
-from interp.analyzers.second_opinion.view import SecondOpinionResult
 
-__all__ = ["SecondOpinion", "SecondOpinionResult"]
+__all__ = ["SecondOpinion"]

@@ -4,4 +4,4 @@ from interp.interop.saes.attached import AttachedSAE
 from interp.interop.saes.attaching import attach_sae
 from interp.interop.saes.features import FeatureActivations
 
-__all__ = ["AttachedSAE", "FeatureActivations", "attach_sae"]
+__all__ = ["attach_sae"]

@@ -3,9 +3,10 @@ import torch
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import interp
-from interp.analyzers.dash_attention import DashAttention, DashRouting, DashRoutingResult
+from interp.analyzers.dash_attention import DashAttention, DashRouting
 from interp.analyzers.dash_attention.chunks import attend_to, top_k_selection
 from interp.analyzers.dash_attention.measuring import routing_map
+from interp.analyzers.dash_attention.view import DashRoutingResult
 from tests.models import VOCAB, assert_near, random_vector, tiny_model
 
 IDS = torch.randint(VOCAB, (2, 64), generator=torch.Generator().manual_seed(0))

@@ -3,9 +3,10 @@ import torch
 from interp_kernels import SummaryCache, dash_routing
 
 import interp
-from interp.analyzers.dash_attention import DashAttention, SummaryQueries
+from interp.analyzers.dash_attention import DashAttention
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.fitting import AttentionSample, fit_layer, fit_summary_queries
+from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from tests.models import VOCAB, assert_near, random_vector, tiny_model, tiny_module
 
 ROWS = torch.randint(VOCAB, (4, 60), generator=torch.Generator().manual_seed(0)).tolist()

@@ -10,8 +10,9 @@ from sklearn.preprocessing import StandardScaler
 
 import interp
 from interp.analyzers.conformance import sample_model
-from interp.analyzers.probes import FittedProbe, replies
+from interp.analyzers.probes import replies
 from interp.analyzers.probes.data.labelling import Labelling
+from interp.analyzers.probes.probe.fitted import FittedProbe
 from tests.analyzers.probes.cases import SITES, SMALL, chat, chat_model, fitted, hidden, planted
 
 LINEAR = {"kind": "linear", "layers": 0, "permutations": 1, "penalty": 0.1}

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.recall import LocalisationResult
 from interp.analyzers.recall.blocks import Route, route_effects
 from interp.analyzers.recall.localisation import largest_ratio
+from interp.analyzers.recall.localisation_view import LocalisationResult
 from interp.analyzers.recall.strata import Case, answer_weights, choose_donors, halves, known, read_cases
 from interp.inputs.fact_files import Fact
 from tests.models import FAMILIES, tiny_module
