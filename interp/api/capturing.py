@@ -46,7 +46,7 @@ def capture(
     names = storable_sites(handle, sites)
     kept_as = None if store_dtype is None else str(store_dtype).removeprefix("torch.")
     pool = handle.pooling if pool == "model" and at is None else pool  # whoever reads the store may have no model
-    recipe = StoreConfig(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
+    store_config = StoreConfig(names, at, pool, kept_as, max_tokens, too_long, batch_size, shard_tokens)
     with spreading(handle, workers, ray) as spread:
-        write_store(folder, handle, data, columns, recipe, spread, announce)
+        write_store(folder, handle, data, columns, store_config, spread, announce)
     return Store(folder)

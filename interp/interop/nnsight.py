@@ -1,7 +1,7 @@
 """Edits inside an nnsight trace.
 
 nnsight runs a trace's body as a worker that takes turns with the model. `apply_edits` adds workers of its own,
-which hold the engine's wiring for the length of the run, so positions and steps are read as in any other call.
+which hold the engine's hooks for the length of the run, so positions and steps are read as in any other call.
 """
 
 import itertools

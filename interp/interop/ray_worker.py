@@ -62,7 +62,12 @@ def pack_model(model: Model) -> bytes:
 def model_parts(model: Model) -> dict[str, Any]:
     """What both ends have already, so that a message need only name it."""
     named = [*model.module.named_modules(), *model.module.named_parameters(), *model.module.named_buffers()]
-    own = {"model": model, "architecture": model.architecture, "wiring": model.hook_set, "vocabulary": model.vocabulary}
+    own = {
+        "model": model,
+        "architecture": model.architecture,
+        "hook_set": model.hook_set,
+        "vocabulary": model.vocabulary,
+    }
     return own | {f"module.{name}": part for name, part in named}
 
 

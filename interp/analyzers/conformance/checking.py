@@ -37,19 +37,19 @@ def check_analyzer(
         chosen = configure(chosen, name, settings)
     handle = sample_model() if model is None else load(model)
     given = sample_prompts() if prompts is None else as_prompts(prompts) if handle.modality == "text" else prompts
-    trials = {}
+    cases = {}
     if callable(getattr(chosen, "run", None)):
-        trials["run"] = ConformanceCase(chosen, "run", handle, given)
+        cases["run"] = ConformanceCase(chosen, "run", handle, given)
     if callable(getattr(chosen, "fit", None)):
-        trials["fit"] = ConformanceCase(chosen, "fit", handle, sample_data() if data is None else data)
-    if not trials:
+        cases["fit"] = ConformanceCase(chosen, "fit", handle, sample_data() if data is None else data)
+    if not cases:
         raise InterpError(f"{name} is not an analyzer: it has neither `run(model, prompts)` nor `fit(model, data)`.")
 
     verdicts: dict[str, Exception | None] = {}
-    for verb, case in trials.items():
+    for verb, case in cases.items():
         verdicts |= _verdicts(verb, case)
-    if "fit" in trials and not any(verdicts.values()):
-        artifact = output_checks.reopen(trials["fit"])
+    if "fit" in cases and not any(verdicts.values()):
+        artifact = output_checks.reopen(cases["fit"])
         if callable(getattr(artifact, "run", None)):
             verdicts |= _verdicts("artifact.run", ConformanceCase(artifact, "run", handle, given, fitter=chosen))
     if faults := {check: fault for check, fault in verdicts.items() if fault is not None}:

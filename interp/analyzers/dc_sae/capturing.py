@@ -68,9 +68,11 @@ class Source:
         model = self.model
         text = model.modality == "text"
         limit = min(max_tokens, model.vocabulary.context or max_tokens) if text else None
-        recipe = StoreConfig([site], None, None, None, limit, "windows" if text else "refuse", None, _SHARD_TOKENS)
+        store_config = StoreConfig(
+            [site], None, None, None, limit, "windows" if text else "refuse", None, _SHARD_TOKENS
+        )
         write_store(
-            check_store_folder(folder), model, self, None, recipe, map if lasting else resumable, lambda _: None
+            check_store_folder(folder), model, self, None, store_config, map if lasting else resumable, lambda _: None
         )
         return Store(folder)
 

@@ -63,7 +63,7 @@ class Chunk:
 
 
 class AblationRuns:
-    """`full, ablated = ablation_runs.measure([ablation_runs.keeping_edges(kept)], "label")` scores each prompt both ways."""
+    """`full, ablated = runs.measure([runs.keeping_edges(kept)], "label")` scores each prompt both ways."""
 
     def __init__(
         self,

@@ -31,9 +31,9 @@ class CircuitSet:
             scored = ~np.isnan(candidate.importance)
             if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
                 raise InterpError(
-                    f"This result ranks the {candidate.unit}s of a model of another shape than {ablation_runs.model.name}: "
-                    f"{list(scored.shape)} with {scored.sum()} scored, not {list(shape)} with {self.total}. "
-                    "A sweep must cover every layer and head."
+                    f"This result ranks the {candidate.unit}s of a model of another shape than "
+                    f"{ablation_runs.model.name}: {list(scored.shape)} with {scored.sum()} scored, not {list(shape)} "
+                    f"with {self.total}. A sweep must cover every layer and head."
                 )
         check_heads(ablation_runs.model, candidate.heads)
         self._entries: dict[Hashable, int] = {}
