@@ -101,6 +101,26 @@ def test_calls_are_not_refused_where_the_prompt_is_plain_or_does_not_matter(tiny
         assert_near(tiny.module(longer).logits.detach(), tiny.capture(longer, "logits")["logits"])
 
 
+def test_a_prompt_that_differs_from_a_generated_text_in_its_last_token_is_its_own(tiny):
+    with tiny.edit(STEER):
+        other = tiny.module.generate(IDS, max_new_tokens=1)
+        other[0, -1] = (other[0, -1] + 1) % 97
+        ours = tiny.module.generate(other, max_new_tokens=4)[0].tolist()
+    assert ours == steered_by_a_hook(tiny, other[0].tolist(), 4)
+
+
+def test_a_callback_of_generate_may_suspend_the_edits(tiny):
+    def look(ids, scores):
+        with tiny.unedited():
+            tiny.predict(ids)
+        return scores
+
+    with tiny.edit(STEER):
+        first = tiny.module.generate(IDS, max_new_tokens=4, use_cache=False, logits_processor=[look])
+        second = tiny.module.generate(torch.tensor(ROWS[1:2]), max_new_tokens=4, use_cache=False)
+    assert [first[0].tolist(), second[0].tolist()] == [steered_by_a_hook(tiny, row, 4) for row in ROWS[:2]]
+
+
 def test_a_watch_that_knows_the_prompt_makes_one_row_of_a_loop(tiny):
     with tiny.watch("resid_post.1", prompt=ROWS[0]) as seen:
         fed = decode(tiny.module, IDS, 4)[:, :-1]

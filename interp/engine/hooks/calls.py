@@ -113,6 +113,11 @@ class CallFollower:
         self._parameters = parameter_names(architecture.trunk)
         self.latest: Pass | None = None
         self.logits_to_keep: Any = 0
+        self.attach()
+
+    def attach(self) -> None:
+        """After `remove`, this goes on with the calls and caches that were being followed."""
+        architecture = self._architecture
         self._handles = [
             architecture.module.register_forward_pre_hook(self._note_logits_kept, with_kwargs=True),
             architecture.trunk.register_forward_pre_hook(self._start, with_kwargs=True),
@@ -129,11 +134,6 @@ class CallFollower:
         vars(self._architecture.module).pop("generate", None)
         if self._own_generate is not None:
             vars(self._architecture.module)["generate"] = self._own_generate
-
-    def take_over(self, earlier: "CallFollower") -> None:
-        """Go on from where a follower that was removed for a while left off."""
-        self._by_cache, self._latest_state, self._recent = earlier._by_cache, earlier._latest_state, earlier._recent
-        self._generating = earlier._generating
 
     def _following(self, generate: Any) -> Callable[..., Any]:
         """Without a cache, only `generate`'s arguments tell where the prompt ends."""
@@ -177,7 +177,8 @@ class CallFollower:
         if (call := generating.main) is None or not isinstance(sequences, Tensor) or len(sequences) != len(call.real):
             return
         if (fed := sequences[:, :-1]).shape[1] <= call.real.shape[1]:
-            self._recent.add(call, real_rows(fed, call.real[:, : fed.shape[1]]), extends=True)
+            remembered = self._recent.add(call, real_rows(fed, call.real[:, : fed.shape[1]]), extends=False)
+            remembered.predicted = sequences[:, -1].clone()
 
     def _is_followed(self) -> bool:
         return self._host.follows_pass and in_owning_thread(self._architecture.module)

@@ -116,9 +116,10 @@ class HookSet:
                 self._reattach([])
                 yield
             finally:
+                if follower is not None:
+                    self._follower = follower
+                    follower.attach()
                 self._reattach(active)
-                if follower is not None and self._follower is not None:
-                    self._follower.take_over(follower)
 
     def measure_outputs(
         self, architecture: Architecture, hooks: Sequence[Hook], arguments: Arguments | None = None

@@ -66,6 +66,7 @@ class ModuleOutputs:
         self._axes: dict[nn.Module, Axes | None] | None = None
         self._several: set[nn.Module] = set()
         self._used: set[Site] = set()
+        self._by_path: dict[str, nn.Module | None] = {}
 
     def lacks(self, sites: Sequence[Site], edited: Sequence[Site]) -> bool:
         """Whether `measure` has yet to run for these sites."""
@@ -95,7 +96,9 @@ class ModuleOutputs:
     def _module(self, site: Site) -> nn.Module | None:
         """The module whose output shows the site's axes; None if a self-check has shown them."""
         if site.path is not None:
-            return self._architecture.submodule(site.path)
+            if site.path not in self._by_path:  # finding it may walk the whole model
+                self._by_path[site.path] = self._architecture.submodule(site.path)
+            return self._by_path[site.path]
         unchecked = site.kind in ("resid_pre", "resid_post") and "attn_out" in self._architecture.refused
         return self._architecture.blocks[site.layer or 0] if unchecked else None
 

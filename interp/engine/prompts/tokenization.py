@@ -121,11 +121,7 @@ class Vocabulary:
 
     def ends_in_special(self, prompt: Tokenized) -> bool:
         """Whether the prompt's last token is a special one, such as ends a chat's header."""
-        added = getattr(self.tokenizer, "added_tokens_decoder", None)  # in mistral-common, a method that raises
-        return prompt.ids[-1] in (
-            *getattr(self.tokenizer, "all_special_ids", ()),
-            *(() if callable(added) else added or ()),
-        )
+        return prompt.ids[-1] in self._special_ids
 
     def following(self, prompt: Tokenized, text: str) -> list[int] | None:
         """The ids of `text` where it follows the prompt; None if one token would hold parts of both."""
@@ -162,8 +158,7 @@ class Vocabulary:
             end = len(prompt) - (0 if _is_chat(prompt.prompt) else len(self.unframed(prompt.ids)[2]))
             ranges = [(0, 0)] * (end - len(ids)) + ranges[max(len(ids) - end, 0) :] + [(0, 0)] * (len(prompt) - end)
         else:
-            special = set(self.tokenizer.all_special_ids)
-            ranges = align_pieces(text, self._pieces(prompt.ids), [token in special for token in prompt.ids])
+            ranges = align_pieces(text, self._pieces(prompt.ids), [token in self._special_ids for token in prompt.ids])
         return [(start - base, stop - base) for start, stop in ranges]
 
     def check_ids(self, ids: Sequence[int]) -> None:
@@ -181,6 +176,11 @@ class Vocabulary:
                 f"The prompt {prompt} has {len(prompt):,} tokens{more}, but this model's context holds "
                 f"{self.context:,}. Shorten it: interp never truncates."
             )
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", ())  # in mistral-common, a method that raises
+        return frozenset([*getattr(self.tokenizer, "all_special_ids", ()), *(() if callable(added) else added)])
 
     def _tokenize(self, prompt: Prompt, chat: Mapping[str, Any]) -> Tokenized:
         content: Any = prompt.text
