@@ -107,6 +107,8 @@ class Runs:
     def _compare(self, path: Path) -> None:
         file = CheckpointFile(path, CHECKPOINT_KIND, "no DC-SAE's checkpoint")
         (mean, then), now = file.read("mean"), self._record()
+        # A setting that is newer than the checkpoint had, in effect, its default.
+        then = {field.name: str(field.default) for field in fields(DictionarySettings)} | then
         if len(mean) != len(self.mean):
             difference = f"it reads vectors of width {len(mean)}, and this site has width {len(self.mean)}"
         elif key := next((key for key in now if then.get(key) != now[key]), None):

@@ -49,7 +49,6 @@ class GradientDescent:
 
     def update(self) -> None:
         self.optimiser.step()
-        self.optimiser.zero_grad()
         if self._schedule is not None:
             self._schedule.step()
 

@@ -112,4 +112,5 @@ def train(
                 bar.update()
             taken += len(correct)
             accuracies.append(float(torch.cat(correct).float().mean()))
+    network.zero_grad()
     return TrainingReport(taken, accuracies)

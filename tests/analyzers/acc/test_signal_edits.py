@@ -124,7 +124,7 @@ def test_a_random_signal_has_other_channels_and_the_same_length_everywhere(in_st
     (signal,) = signals_of(model, circuit, [first_edge(circuit, "src")[0]]).values()
     drawn = signal.at_random(np.random.default_rng(0), in_stream)
     assert not (drawn.coordinates * signal.coordinates).any()
-    inverse = torch.linalg.pinv(signal.form.w_k)
+    inverse = torch.linalg.pinv(signal.qk_circuit.w_k)
     assert_near(*((s.written() if in_stream else s.attended() @ inverse).norm(dim=1) for s in (drawn, signal)))
 
 

@@ -130,14 +130,14 @@ def test_a_resumed_fit_equals_an_uninterrupted_one_byte_for_byte(store, tmp_path
         if inside and len(taken) == stop:  # the weights have moved, and the rest has not
             raise KeyboardInterrupt
 
-    def batch(self, *arguments, original=runs.Sampler.batch, **options):
+    def batch(self, *arguments, original=runs.BatchSampler.batch, **options):
         if not inside and len(taken) == stop:
             raise KeyboardInterrupt
         return original(self, *arguments, **options)
 
     monkeypatch.setattr(torch.optim.Adam, "step", counted)
     with monkeypatch.context() as patch:
-        patch.setattr(runs.Sampler, "batch", batch)
+        patch.setattr(runs.BatchSampler, "batch", batch)
         patch.setattr(runs, "_SECONDS_BETWEEN_SAVES", 0.0 if inside else 1e9)
         with pytest.raises(KeyboardInterrupt):
             fit(None, store, **settings, checkpoint=tmp_path)

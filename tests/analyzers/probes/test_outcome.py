@@ -138,7 +138,7 @@ def test_a_group_that_the_probe_was_fitted_on_is_refused():
 def test_an_untrained_probes_logits_have_the_mean_and_spread_of_the_trained_ones():
     model, outcome = chat_model(), Outcome(probe=probe(), chat=True, permutations=2)
     examples, _ = outcome.examples(model, reasoned(8))
-    trained, *untrained = outcome._followed(model, probe().follower, examples)
+    trained, *untrained = outcome._followed(model, probe().scorer, examples)
     whole = interp.trace(model, [example.ids for example in examples], probe()).series()
     assert np.concatenate(trained[3]) == pytest.approx(np.concatenate(whole[3]), abs=1e-6)
     ours, *theirs = (logit(np.concatenate([np.r_[pair] for pair in own])) for own in (trained, *untrained))

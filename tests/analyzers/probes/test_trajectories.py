@@ -123,7 +123,7 @@ def test_a_threshold_stops_a_row_at_its_first_token_above_it_in_our_call_and_the
 
 def test_each_cached_step_gives_the_probe_one_token_however_long_the_text(monkeypatch):
     model, probe, widths = chat_model(), fitted(pool="mean"), []
-    readout = type(probe.follower.readout)
+    readout = type(probe.scorer.readout)
     encode = readout.encode
     monkeypatch.setattr(readout, "encode", lambda self, states: widths.append(states.shape[1]) or encode(self, states))
     model.generate(TEXTS[0], max_new_tokens=30, stop_ids=[], monitor=probe)
