@@ -16,10 +16,10 @@ from interp.engine.loading.load import load
 from interp.engine.loading.random_models import tiny_module, untrained_copy
 from interp.engine.model import Model
 from interp.engine.positions import At, checked_at, locate
-from interp.engine.prediction import score_sequences, spacing_doubts, summarise, unspaced
+from interp.engine.prediction import doubtful_answers, refuse_mistyped, score_sequences, summarise
 from interp.engine.prompts.answers import Answers
 from interp.engine.prompts.audio import Audio, read_audio
-from interp.engine.prompts.prompt import Prompt, Score, as_prompts
+from interp.engine.prompts.prompt import AssumedId, Prompt, Score, as_prompts
 from interp.engine.prompts.tokenization import Tokenized, Vocabulary
 from interp.engine.replay.replay import Replay
 from interp.engine.replay.variants import Patch, Variant

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +29,9 @@ _ROUNDED = 0.9
 """The most that rounding may move the activations. Pythia's last z in bfloat16: 0.46."""
 _HALF = 1e-6
 """A larger epsilon is that of half precision."""
+_SETTING = re.compile(
+    r"rope_|rotary_|sliding_window$|_eps(ilon)?$|_act$|activation(_function)?$|softcapping|multiplier"
+)
 
 Sketches = dict[str, list[list[float]]]
 
@@ -50,6 +54,8 @@ class Fingerprint:
     """A sketch of every weight before the sites: the embeddings, then each block, then the head."""
     rounding: dict[str, float] | None = None
     """In half precision, how far rounding moves the activations at each site."""
+    settings: dict[str, str] | None = None
+    """The entries of its configuration that change what the same weights compute."""
 
     @classmethod
     def of(cls, model: Model, sites: SiteNames = ()) -> "Fingerprint":
@@ -69,12 +75,24 @@ class Fingerprint:
 
     def difference(self, model: "Model | Fingerprint") -> str | None:
         """Two fingerprints are compared by the weights and at the sites that both cover."""
+        if isinstance(model, Fingerprint):
+            return self._difference(model)
         try:
-            other = model if isinstance(model, Fingerprint) else self._counterpart(model)
+            sites = list(resolve_sites(model.architecture, list(self.activations))) if self.activations else []
+            other = self._measure(model, sites, len(self.stages or ()), rounded_to=0.0)
         except InterpError as error:
             return f"its sites cannot be read here ({str(error).rstrip('.')})"
+        reason = self._difference(replace(other, rounding=dict.fromkeys(other.activations, 0.0)))
+        if reason and sites and (coarsest := max(self.epsilon, other.epsilon)) > _HALF:  # it takes another pass
+            return self._difference(replace(other, rounding=_rounding(model, sites, other.activations, coarsest)))
+        return reason
+
+    def _difference(self, other: "Fingerprint") -> str | None:
         if None not in (self.tokenizer, other.tokenizer) and self.tokenizer != other.tokenizer:
             return "its tokenizer has another vocabulary"
+        for key, value in (self.settings or {}).items():
+            if (other.settings or {}).get(key, value) != value:
+                return f"its {key} is {(other.settings or {})[key]}, not {value}"
         changed, same_weights = self._compare_weights(other)
         shared = [site for site in self.activations if site in other.activations]
         if not shared:
@@ -99,12 +117,8 @@ class Fingerprint:
             _sampled(model),
             None if stages == 0 or model.processed else sketch_weights(model.architecture, stages),
             _rounding(model, sites, activations, rounded_to) if activations and rounded_to > _HALF else None,
+            _settings(model),
         )
-
-    def _counterpart(self, model: Model) -> "Fingerprint":
-        sites = list(resolve_sites(model.architecture, list(self.activations))) if self.activations else []
-        coarsest = max(self.epsilon, torch.finfo(model.dtype).eps)
-        return self._measure(model, sites, len(self.stages or ()), coarsest)
 
     def _compare_weights(self, other: "Fingerprint") -> tuple[str | None, bool]:
         """A weight that both have and that differs, and whether they are known to be the same throughout."""
@@ -129,6 +143,28 @@ def _stages_before(sites: list[Site]) -> int | None:
     if not sites or any(site.layer is None for site in sites):
         return None
     return max((site.layer or 0) + (1 if site.kind == "resid_pre" else 2) for site in sites)
+
+
+def _settings(model: Model) -> dict[str, str]:
+    """Each number and name by itself, so that an entry which a later transformers adds or drops changes nothing."""
+
+    def entries(key: str, value: Any) -> dict[str, str]:
+        if isinstance(value, Mapping):
+            return {
+                name: text for inner, part in value.items() for name, text in entries(f"{key}.{inner}", part).items()
+            }
+        return (
+            {key: f"{value:g}" if isinstance(value, int | float) else value}
+            if isinstance(value, int | float | str)
+            else {}
+        )
+
+    config = getattr(model.architecture.config, "__dict__", {})
+    return {
+        name: text
+        for key in sorted(filter(_SETTING.search, config))
+        for name, text in entries(key, config[key]).items()
+    }
 
 
 def _activations(model: Model, sites: list[Site]) -> Sketches:

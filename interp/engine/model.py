@@ -24,9 +24,10 @@ from interp.engine.generation.monitors import Monitoring, as_monitor
 from interp.engine.generation.sampling import Sampler
 from interp.engine.generation.watch import Watch
 from interp.engine.hooks.call_arguments import as_id_list
+from interp.engine.hooks.prompt_ends import with_replies_marked
 from interp.engine.hooks.user_hooks import replaced_forwards, user_hooks
 from interp.engine.positions import At, checked_at
-from interp.engine.prediction import Prediction, score_sequences, spacing_doubts, summarise
+from interp.engine.prediction import Prediction, prompt_cautions, refuse_mistyped, score_sequences, summarise
 from interp.engine.prompts.answers import Answers, resolve_answers
 from interp.engine.prompts.prompt import Prompt, as_prompts, names_a_file
 from interp.engine.prompts.tokenization import Tokenized
@@ -129,7 +130,7 @@ class Model(Runner):
             if (found := as_monitor(self, given)) is None:
                 raise InterpError(f"A {type(given).__name__} is not a monitor. To record sites, give `capture`.")
             monitors.append(Monitoring(self, found, ours=True))
-        prompts = self.tokenize(inputs, chat=chat)
+        prompts = with_replies_marked(self.tokenize(inputs, chat=chat), self.hook_set.stated_prompts)
         decoder = Decoder(self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache, monitors)
         options = CaptureOptions(self.device if to is None else find_device(to), batch_size=batch_size)
         return decoder.run(resolve_sites(self.architecture, capture) if capture else {}, seed, options)
@@ -145,7 +146,8 @@ class Model(Runner):
 
     def prediction(self, prompt: Tokenized, answers: Answers, logits: Tensor) -> Prediction:
         """Like `predict` for one prompt whose last logits are at hand."""
-        cautions = spacing_doubts(self, prompt, logits)
+        refuse_mistyped(self, prompt, logits)
+        cautions = prompt_cautions(prompt)
         for caution in cautions:
             warn(caution)
         whole = score_sequences(self, prompt, answers) if answers.are_sequences else None

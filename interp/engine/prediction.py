@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.engine.capture.text import capture_at
 from interp.engine.prompts.answers import Answers
+from interp.engine.prompts.prompt import AssumedId
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
@@ -87,22 +88,40 @@ def score_sequences(
     return torch.stack(totals, dim=-1)
 
 
-def unspaced(prompt: Tokenized) -> list[str]:
-    """The answers and contrasts that were typed without a leading space, and not marked `verbatim`."""
-    given = (prompt.prompt.answer, prompt.prompt.contrast) if not prompt.prompt.verbatim else ()
-    options = [option for typed in given for option in (typed if isinstance(typed, list) else [typed])]
-    return [option for option in options if isinstance(option, str) and not option[0].isspace()]
+def doubtful_answers(prompt: Tokenized) -> list[str | int]:
+    """Answers that only the model can settle: text without a leading space, and a file's number taken for an id."""
+    given = prompt.prompt
+    if given.verbatim:
+        return []
+    options = [
+        one for typed in (given.answer, given.contrast) for one in (typed if isinstance(typed, list) else [typed])
+    ]
+    unspaced = [option for option in options if isinstance(option, str) and not option[0].isspace()]
+    return [*unspaced, *([given.answer] if isinstance(given.answer, AssumedId) and prompt.text else [])]
 
 
-def spacing_doubts(model: Runner, prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> list[str]:
-    """Cautions for an answer typed without a space, where the model much prefers it with one."""
+def refuse_mistyped(model: Runner, prompt: Tokenized, logits: Float[Tensor, "vocab"]) -> None:
+    """Refuse an answer where the model expects the same one in another form: with a space, or as a number."""
+    for option in doubtful_answers(prompt) if model.tokenizer is not None else ():
+        bare, spaced = map(model.vocabulary.encode_apart, (str(option), f" {option}"))
+        if isinstance(option, int):
+            number = logits[[bare[0], spaced[0]]].max()
+            if number - logits[option] > 2 * _TEN_TIMES and (logits > number).sum() < _TOP:
+                raise InterpError(
+                    f"The answer {option} would be scored as a token id, {model.vocabulary.tokens([option])[0]!r}, but "
+                    f"after {prompt} the model expects a number. Write it as text, {f' {option}'!r}; or, if it is an "
+                    "id, name its column 'answer_token_id'."
+                )
+        elif len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > _TEN_TIMES:
+            raise InterpError(
+                f"{option!r} has no leading space, but after {prompt} the model finds {' ' + option!r}, with a space, "
+                f"likelier by {gap:.1f} logits. Write that; for a whole file, give --add-spaces, or add_spaces=True to "
+                "interp.prompts. If it is meant as typed, give verbatim=True (--verbatim)."
+            )
+
+
+def prompt_cautions(prompt: Tokenized) -> list[str]:
+    """For a prompt whose top prediction is explained."""
     if (prompt.text or "").endswith(" ") and prompt.prompt.answer is None and not prompt.prompt.verbatim:
         return [f"The prompt {prompt} ends in a space. A word's token includes its space, so no word can follow."]
-    for option in unspaced(prompt):
-        bare, spaced = map(model.vocabulary.encode_apart, (option, f" {option}"))
-        if len(spaced) <= len(bare) and (gap := float(logits[spaced[0]] - logits[bare[0]])) > _TEN_TIMES:
-            return [
-                f"{option!r} was scored as typed, but after {prompt} the model finds {' ' + option!r}, with "
-                f"a space, likelier by {gap:.1f} logits. Give verbatim=True (--verbatim) if none is missing."
-            ]
     return []

@@ -11,6 +11,7 @@ from numbers import Integral
 from operator import eq
 from typing import Any
 
+from interp.engine import AssumedId
 from interp.errors import InterpError
 from interp.inputs.rows import Row, column_key, names_ids
 
@@ -74,7 +75,10 @@ def _input(row: Row, name: str, cell: Any, typed: bool) -> Any:
     elif _CHAT.match(cell) and (not typed or key in ("messages", "conversations")):
         cell = _literal(cell, key)
     if isinstance(cell, list) and cell and all(isinstance(t, Mapping) and t.keys() >= {"from", "value"} for t in cell):
-        return _messages(cell, row.others.get("system") if name == "text" else None)
+        cell = _messages(cell)
+    is_chat = isinstance(cell, list) and cell and isinstance(cell[0], Mapping) and "role" in cell[0]
+    if is_chat and name == "text" and (system := row.others.get("system")) and cell[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *cell]
     return cell
 
 
@@ -83,12 +87,11 @@ def _is_tokenised(row: Row, key: str) -> bool:
     return key.endswith(("tokens", "toks")) or bool(beside & {"attention_mask", "token_spans"})
 
 
-def _messages(turns: Sequence[Mapping[str, Any]], system: Any) -> list[dict[str, Any]]:
-    """From ShareGPT's `from` and `value`, and its column `system`."""
+def _messages(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """From ShareGPT's `from` and `value`."""
     if unknown := [turn["from"] for turn in turns if str(turn["from"]).lower() not in _ROLES]:
         raise InterpError(f"the speaker {unknown[0]!r:.40} is none of {', '.join(_ROLES)}. Write it as one of them.")
-    messages = [{"role": _ROLES[turn["from"].lower()], "content": turn["value"]} for turn in turns]
-    return [{"role": "system", "content": system}, *messages] if system and turns[0]["from"] != "system" else messages
+    return [{"role": _ROLES[turn["from"].lower()], "content": turn["value"]} for turn in turns]
 
 
 def _answer(row: Row, name: str, cell: Any, typed: bool) -> Any:
@@ -107,6 +110,10 @@ def _answer(row: Row, name: str, cell: Any, typed: bool) -> Any:
             raise _unclear(name, cell, key, "save the table as JSON Lines")
     elif isinstance(cell, int) and isinstance(text, str) and re.search(r"\b\d+\b", text):
         raise _unclear(name, cell, key, "write it in quotes, with any leading space")
+    elif isinstance(cell, int) and not isinstance(cell, bool) and "tok" not in key:
+        if "choices" in map(column_key, row.others):
+            raise InterpError(f"the {name} {cell} seems to number one of the 'choices'. Write that choice as text.")
+        return AssumedId(cell)
     return cell
 
 
@@ -155,7 +162,11 @@ def _unpad(row: Row) -> None:
             continue
         stem = re.sub(r"_?(input_ids|ids|tokens|toks)$", "", row.keys[name])
         own = (f"{stem}_attention_mask", f"{stem}_mask", f"attention_mask_{stem.removeprefix('input_ids_')}")
-        if not (key := next((k for k in (*own, "attention_mask")[: 3 + (name != "response")] if k in holders), None)):
+        if not (
+            key := next(
+                (k for k in (*own, "attention_mask", "mask")[: 3 if name == "response" else None] if k in holders), None
+            )
+        ):
             continue
         cells, column = holders[key]
         mask = _ids(cells[column], key) if isinstance(cells[column], str) else cells[column]

@@ -44,7 +44,9 @@ def test_other_shapes_and_settings_are_told_apart():
     mark = _stored(tiny_model("llama"))
     assert "cannot be read" in mark.difference(tiny_model("llama", num_hidden_layers=2))
     assert "differ" in mark.difference(tiny_model("llama", hidden_size=16))
-    assert "differ" in mark.difference(tiny_model("llama", rope_parameters={"rope_theta": 3.0, "rope_type": "default"}))
+    assert "rope_theta is 3" in mark.difference(
+        tiny_model("llama", rope_parameters={"rope_theta": 3.0, "rope_type": "default"})
+    )
 
 
 def test_a_module_without_fixed_inputs_is_known_by_its_weights():
@@ -55,8 +57,9 @@ def test_a_module_without_fixed_inputs_is_known_by_its_weights():
 
 
 def test_pretrained_models_pass_in_bfloat16(real):
-    assert _stored(real, "resid_post.-1").difference(interp.load(real.name, dtype="bfloat16")) is None
-    rounded = _stored(interp.load(real.name, dtype="bfloat16"), ["resid_post.-1", "z.-1", "mlp_out.3"])
+    half = interp.load(real.name, dtype="bfloat16")
+    assert _stored(real, "resid_post.-1").difference(half) is None
+    rounded = _stored(half, ["resid_post.-1", "z.-1", "mlp_out.3"])
     assert (rounded.difference(real), _as_released(rounded).difference(real)) == (None, None)
 
 
@@ -106,8 +109,8 @@ def test_a_rank_8_update_to_one_layer_of_a_bfloat16_model_is_refused(smollm2):
 def test_half_precision_excuses_only_what_rounding_explains():
     mark = _stored(interp.load(tiny_module("llama").bfloat16()), "resid_post.2")
     other = tiny_module("llama", rope_parameters={"rope_theta": 300.0, "rope_type": "default"}).bfloat16()
-    for one in (mark, _as_released(mark)):
-        assert "activations at" in one.difference(interp.load(other))
+    assert mark.difference(interp.load(other)) == "its rope_parameters.rope_theta is 300, not 10000"
+    assert "activations at" in _as_released(mark).difference(interp.load(other))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -79,6 +79,7 @@ LOOPS = {
     "sampled": lambda module: decode(module, IDS, 3, lambda logits: logits.argmin(-1)),
     "by generate": lambda module: module.generate(module.generate(IDS, max_new_tokens=2), max_new_tokens=2),
     "scoring its reply": lambda module: module(module.generate(IDS, max_new_tokens=3)),
+    "in lockstep": lambda module: [module(ids) for ids in [decode(module, torch.tensor([row]), 1) for row in ROWS]],
     "by embeddings": _by_embeddings,
 }
 
@@ -89,6 +90,49 @@ def test_a_loop_that_does_not_state_its_prompt_is_refused(edit, loop):
     model = tiny_model("llama")
     with model.edit(edit), pytest.raises(interp.InterpError, match="prompt=prompt"):
         LOOPS[loop](model.module)
+
+
+def test_a_block_for_each_step_of_a_loop_is_refused_only_for_generated_tokens(tiny):
+    def loop(edit):
+        ids = IDS
+        for _ in range(3):
+            with tiny.edit(edit):
+                ids = decode(tiny.module, ids, 1)
+
+    loop(interp.Add("resid_post.1", VECTOR, at=-1))
+    with pytest.raises(interp.InterpError, match="prompt=prompt"):
+        loop(STEER)
+
+
+def test_a_stated_prompt_holds_in_our_own_calls_too(tiny):
+    whole = steered_by_a_hook(tiny, ROWS[0], 6)
+    with tiny.edit(STEER, prompt=IDS):
+        assert tiny.predict([whole[:10], ROWS[1]])[0].top_ids[0] == whole[10]
+        assert tiny.generate(whole[:9], max_new_tokens=4).token_ids == [whole[9:]]
+        assert_near(tiny.capture(whole, "logits")["logits"], tiny.module(torch.tensor([whole])).logits.detach())
+
+
+def test_a_position_that_was_cached_before_the_block_is_refused_unless_the_prompt_is_stated(tiny):
+    last = interp.Add("resid_post.1", VECTOR, at=-1)
+
+    def rest(**stated):
+        cache = tiny.module(IDS[:, :3]).past_key_values
+        with tiny.edit(last, **stated):
+            return tiny.module(IDS[:, 3:], past_key_values=cache).logits[:, -1].detach()
+
+    with tiny.edit(last):
+        expected = tiny.capture(IDS, "logits", at=-1)["logits"]
+    assert_near(rest(prompt=IDS), expected)
+    with pytest.raises(interp.InterpError, match="in the cache already"):
+        rest()
+
+
+def test_the_last_position_of_rows_padded_without_a_mask_is_refused():
+    model, ids = tiny_model("llama", pad_token_id=0), torch.tensor([row + [0] * (7 - len(row)) for row in ROWS])
+    with model.edit(interp.Ablate("z.0", at=-1)):
+        model.module(ids, attention_mask=ids > 0)
+        with pytest.raises(interp.InterpError, match="look padded on the right"):
+            model.module(ids)
 
 
 def test_calls_are_not_refused_where_the_prompt_is_plain_or_does_not_matter(tiny):

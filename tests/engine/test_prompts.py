@@ -111,13 +111,35 @@ def test_answers_that_rightly_have_no_space_are_taken(gpt2):
     assert scored(gpt2, IOI, "Mary", verbatim=True) == [["Mary"]]
 
 
-def test_an_unclear_missing_space_is_pointed_out(gpt2):
-    with pytest.warns(interp.InterpWarning, match="' 2', with a space, likelier"):
+def test_a_missing_space_that_only_the_model_can_show_is_refused(gpt2):
+    with pytest.raises(interp.InterpError, match="' 2', with a space, likelier"):
         gpt2.predict(Prompt("1 + 1 =", [" two", "2"]))
     prompt = Prompt("1, 2, 3,", "4", "5", "2, 3, 4,")
     for analyzer, settings in (("lens", {}), ("activation-patching", {"site": "mlp_out.11"})):
-        with pytest.warns(interp.InterpWarning, match="' 4', with a space, likelier"):
-            assert "Caution: '4' was scored as typed" in repr(interp.trace(gpt2, prompt, analyzer, **settings))
+        with pytest.raises(interp.InterpError, match="' 4', with a space, likelier"):
+            interp.trace(gpt2, prompt, analyzer, **settings)
+    expected = gpt2.module(torch.tensor([gpt2.tokenizer("1 + 1 =").input_ids])).logits[0, -1].softmax(-1)[17].item()
+    assert gpt2.predict(Prompt("1 + 1 =", "2", verbatim=True))[0].answer_prob == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_number_from_a_table_is_an_id_unless_the_model_expects_the_number(gpt2):
+    assert gpt2.predict(interp.prompts([{"text": IOI, "answer": 5335}]))[0].answer_rank == 1
+    year = {
+        "text": "The Second World War ended in the year",
+        "answer": 1945,
+        "corrupt": "The First World War ended in the year",
+    }
+    for analyzer, settings in (("lens", {}), ("activation-patching", {"metric": "prob", "site": "mlp_out.11"})):
+        with pytest.raises(interp.InterpError, match="expects a number"):
+            interp.trace(gpt2, interp.prompts([year]), analyzer, **settings)
+    with pytest.raises(interp.InterpError, match="number one of the 'choices'"):
+        interp.prompts([{"question": "Which?", "choices": ["a", "b"], "answer": 1}])
+
+
+def test_a_rows_system_prompt_and_mask_are_applied():
+    (chat,) = interp.prompts([{"system": "Be brief.", "messages": TURN}])
+    assert chat.text == [{"role": "system", "content": "Be brief."}, *TURN]
+    assert interp.prompts([{"input_ids": [5, 6, 0], "mask": [1, 1, 0]}])[0].text == [5, 6]
 
 
 def test_a_vector_for_each_prompt_is_not_spread_over_a_sequences_options(gpt2):

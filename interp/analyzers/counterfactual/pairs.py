@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from interp.engine import Answers, At, Model, Prompt, Tokenized, locate, spacing_doubts, unspaced
+from interp.engine import Answers, At, Model, Prompt, Tokenized, doubtful_answers, locate, refuse_mistyped
 from interp.errors import InterpError
 from interp.report import Block, Table
 
@@ -40,15 +40,13 @@ class Pairs:
     kept: list[Pair]
     dropped: list[dict[str, Any]]
     """Each row that was left out, with its `index` and the `reason`."""
-    doubts: list[str] = field(default_factory=list)
-    """About answers that may lack their space."""
 
     @property
     def cautions(self) -> list[str]:
         rows = ", ".join(str(row["index"]) for row in self.dropped[:20]) + (", ..." if len(self.dropped) > 20 else "")
         total = len(self.kept) + len(self.dropped)
         dropped = f"Dropped {len(self.dropped)} of {total} prompts ({rows}); `dropped` gives the reasons."
-        return [*([dropped] if rows else []), *self.doubts]
+        return [dropped] if rows else []
 
 
 def make_pairs(
@@ -83,7 +81,10 @@ def make_pairs(
                 f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=True to leave them out."
             )
         raise InterpError(message)
-    return Pairs(kept, dropped, _doubts(model, [pair.clean for pair in kept if unspaced(pair.clean)]))
+    if doubtful := [pair.clean for pair in kept if doubtful_answers(pair.clean)]:
+        for clean, logits in zip(doubtful, model.capture(doubtful, "logits", at=-1)["logits"], strict=True):
+            refuse_mistyped(model, clean, logits)
+    return Pairs(kept, dropped)
 
 
 def show_dropped(dropped: Sequence[Mapping[str, Any]]) -> list[Block]:
@@ -96,12 +97,6 @@ def show_dropped(dropped: Sequence[Mapping[str, Any]]) -> list[Block]:
 def positions_of(prompt: Tokenized, at: At) -> list[int]:
     """The positions that `at` means in a prompt, leaving aside any forced continuation."""
     return locate(at, len(prompt) - prompt.forced, prompt.spans, f"the prompt {prompt}")
-
-
-def _doubts(model: Model, prompts: list[Tokenized]) -> list[str]:
-    logits: Any = model.capture(prompts, "logits", at=-1)["logits"] if prompts else []
-    doubts = [doubt for row in zip(prompts, logits, strict=True) for doubt in spacing_doubts(model, *row)]
-    return [f"{doubts[0]} The same goes for {len(doubts) - 1} more."] if len(doubts) > 1 else doubts
 
 
 def _pair(

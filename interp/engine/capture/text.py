@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.engine.architecture.site_names import SiteNames, moved_on, resolve_sites
 from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions
+from interp.engine.hooks.prompt_ends import with_replies_marked
 from interp.engine.positions import At, checked_at, is_single, locate
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
@@ -37,6 +38,7 @@ def capture_tokens(
     options: CaptureOptions,
 ) -> Activations:
     at, grad = options.at, options.grad
+    prompts = with_replies_marked(list(prompts), model.hook_set.stated_prompts)
     lengths = [len(prompt) for prompt in prompts]
     targets = WantedPositions(padded([_positions(prompt, at, grad) for prompt in prompts]))
     recorders = [Recorder(site, targets, max(lengths), options) for site in sites]

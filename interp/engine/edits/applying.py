@@ -41,13 +41,24 @@ class EditHook(Hook):
         self.unreached: set[int] | None = None
         """In the user's own calls, which may yet go on: the named positions not fed so far."""
         self.saw_generation = self.saw_pass = self.visited = False
-        self._may_be_decoding = False
+        self._may_be_decoding = self._landed = self._missed_cached = False
 
     def start(self, current: Pass) -> None:
-        self.saw_pass, self._may_be_decoding = True, current.call.may_be_decoding
-        by_position = self.edit.at is not None or self.edit.tokens != "all" or type(self.edit) not in _BUILT_IN
-        if by_position and not self.attends:  # `stand_in` refuses for those
+        edit, call, self.saw_pass = self.edit, current.call, True
+        # A block for each call makes each its own prompt, which is plainly meant with `at` alone.
+        for_replies = edit.tokens == "generated" or type(edit) not in _BUILT_IN
+        self._may_be_decoding = call.extends == "this block" or (call.extends is not None and for_replies)
+        if (
+            edit.at is not None or edit.tokens != "all" or for_replies
+        ) and not self.attends:  # see `stand_in` for those
             self.require_positions(current)
+        if call.looks_padded and any(
+            isinstance(at, int) and at < 0 for at in (edit.at if isinstance(edit.at, list) else [edit.at])
+        ):
+            raise InterpError(
+                f"{edit!r} counts from the end of each prompt, and these rows look padded on the right. Pass their "
+                "`attention_mask`; if every token is meant, a mask of ones."
+            )
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
         self.visited = True
@@ -88,7 +99,7 @@ class EditHook(Hook):
             raise InterpError(
                 f"{self.edit!r} depends on where the prompt ends, and this call is an earlier one with one more token, "
                 "as in a decoding loop. Say what the prompt is, with `model.edit(..., prompt=prompt)`. If each call is "
-                "a prompt of its own, give each its own `with` block."
+                "a prompt of its own, give each a block with that as its `prompt`."
             )
         self._may_be_decoding = False
 
@@ -107,6 +118,8 @@ class EditHook(Hook):
                 missing = set(named[named > feed.key_positions.amax(1, keepdim=True)].tolist())
                 self.unreached = missing if self.unreached is None else self.unreached & missing
                 self.saw_generation |= bool(feed.generated.any())
+                self._landed |= bool(chosen.any())
+                self._missed_cached |= bool(((named != PADDING) & (named < feed.positions[:, :1])).any())
         if self.edit.tokens != "all":
             chosen = chosen & (feed.generated == (self.edit.tokens == "generated"))
         return chosen
@@ -114,6 +127,12 @@ class EditHook(Hook):
     def finish(self) -> None:
         if self.saw_pass and not self.visited and self.site.kind == "logits":
             raise InterpError(f"{self.edit!r} had no effect: call the model itself, not its `forward` or its base.")
+        if self._missed_cached and not self._landed and self.site.kind != "logits":
+            raise InterpError(
+                f"{self.edit!r} had no effect: its position was in the cache already. Tokens fed to a cache count as "
+                "generated, unless `model.edit(..., prompt=prompt)` says where the prompt ends. Give that, or fill "
+                "the cache inside the block."
+            )
         if self.unreached:
             message = (
                 f"{self.edit!r} had no effect at position {min(self.unreached)}: it is out of range for a row "

@@ -101,7 +101,8 @@ class Decoder:
         bar: Any,
     ) -> list[list[int]]:
         ids = padded([self.prompts[row].ids for row in rows], left=True)
-        lengths = (ids != PADDING).sum(1)
+        lengths = torch.tensor([len(self.prompts[row]) - self.prompts[row].forced for row in rows])
+        most = self.steps + max(prompt.forced for prompt in self.prompts)
         new_ids: dict[int, list[int]] = {row: [] for row in rows}
         stop_ids = torch.tensor(self.stop_ids, dtype=torch.long)
         ended = torch.zeros(len(rows), dtype=torch.bool)
@@ -112,7 +113,7 @@ class Decoder:
                 break
             cache = None if self._is_outdated(cache, ids) else cache
             columns = ids.shape[1] if cache is None else 1
-            feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, self.steps, batch)
+            feed = Feed.from_mask(ids != PADDING, columns, lengths, rows, self.prompts, most, batch)
             inputs = self._inputs(ids, feed, cache)
             for monitor in self.monitors:
                 monitor.begin(ids[:, -columns:])

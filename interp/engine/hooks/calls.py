@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +22,7 @@ from interp.engine.hooks.call_arguments import (
     real_tokens,
 )
 from interp.engine.hooks.hook_points import first_tensor
-from interp.engine.hooks.prompt_ends import RecentCalls, Remembered, real_rows, stated_lengths
+from interp.engine.hooks.prompt_ends import RecentCalls, Remembered, looks_padded, real_rows, stated_lengths
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runtime.feed import BatchKey, Feed
 from interp.engine.runtime.threads import borrowed, in_owning_thread, require_thread
@@ -40,8 +40,10 @@ class Call(BatchKey):
     """Which of the tokens fed so far are not padding."""
     stop_ids: list[int] = field(default_factory=list)
     """After one of these, `generate` feeds a row nothing but padding."""
-    may_be_decoding: bool = False
-    """Whether its prompt is an earlier call's tokens and one more, which the model may have generated."""
+    extends: Literal["this block", "an earlier block"] | None = None
+    """Where the call was made whose tokens, with one more that the model may have generated, are this one's prompt."""
+    looks_padded: bool = False
+    """Whether it has no mask, though its rows seem to be padded on the right."""
     positions_unknown: str | None = None
     """Why its columns cannot be counted as positions, if they cannot."""
 
@@ -58,6 +60,8 @@ class Pass:
 
 class CallHost(Protocol):
     """The object that a `CallFollower` reports passes to."""
+
+    recent_calls: RecentCalls
 
     @property
     def follows_pass(self) -> bool:
@@ -108,7 +112,7 @@ class CallFollower:
         self._latest_state: tuple[Any, Call] | None = None
         """A cache that is a list cannot be a weak key."""
         self._generating: _Generating | None = None
-        self._recent = RecentCalls()
+        self._recent, self._block = host.recent_calls, object()
         self._awaiting_logits: Remembered | None = None
         self._parameters = parameter_names(architecture.trunk)
         self.latest: Pass | None = None
@@ -177,7 +181,9 @@ class CallFollower:
         if (call := generating.main) is None or not isinstance(sequences, Tensor) or len(sequences) != len(call.real):
             return
         if (fed := sequences[:, :-1]).shape[1] <= call.real.shape[1]:
-            remembered = self._recent.add(call, real_rows(fed, call.real[:, : fed.shape[1]]), extends=False)
+            remembered = self._recent.add(
+                call, self._block, real_rows(fed, call.real[:, : fed.shape[1]]), extends=False
+            )
             remembered.predicted = sequences[:, -1].clone()
 
     def _is_followed(self) -> bool:
@@ -219,6 +225,10 @@ class CallFollower:
         call = earlier if self._continues(earlier, cached) else None
         call = call or self._uncached_or_new(tokens, ids, real, cached)
         call.real = real
+        if mask is None and ids is not None and rows > 1 and not cached and self._generating is None:
+            config = self._architecture.config
+            pad_ids = [one for name in ("pad", "eos") for one in as_id_list(getattr(config, f"{name}_token_id", None))]
+            call.looks_padded = not self._host.stated_prompts and looks_padded(ids, pad_ids)
         if self._generating is not None and call is self._generating.main and not self._host.stated_prompts:
             call.prompt_lengths = self._generating.prompt_lengths(real)
         if counted is None and earlier is None:
@@ -261,23 +271,24 @@ class CallFollower:
         rows = [] if cached or not self._architecture.reads_tokens else real_rows(tokens, real)
         if cached and is_main and generating is not None and getattr(generating.ids, "shape", None) == real.shape:
             rows = real_rows(generating.ids, real)  # type: ignore[arg-type]
-        extended, decoding = self._recent.extended_by(rows)
+        extended, decoding = self._recent.extended_by(rows, self._block)
+        here = extended if extended is not None and extended.block is self._block else None
 
         if stated and (is_main or generating is None):
             call = Call(stated_lengths(stated, ids, real), real)
-            if extended is not None and torch.equal(extended.call.prompt_lengths, call.prompt_lengths):
-                call = extended.call if [row[:-1] for row in rows] == extended.rows else call
-        elif is_main and generating is not None:
-            call = Call(generating.prompt_lengths(real), real, may_be_decoding=decoding)
+            if here is not None and [hash(row[:-1]) for row in rows] == here.hashes:
+                call = here.call if torch.equal(here.call.prompt_lengths, call.prompt_lengths) else call
         else:
-            call = Call(real[:, : cached or None].sum(1), real, may_be_decoding=decoding)
+            own = real[:, : cached or None].sum(1)
+            call = Call(generating.prompt_lengths(real) if is_main and generating is not None else own, real)
+            call.extends = None if not decoding else "an earlier block" if here is None else "this block"
 
         if generating is not None:
             call.stop_ids = generating.stop_ids
             generating.calls.add(call)
             generating.main = call if is_main else generating.main
         if rows and not is_main:
-            self._awaiting_logits = self._recent.add(call, rows, extended is not None)
+            self._awaiting_logits = self._recent.add(call, self._block, rows, here is not None)
         return call
 
     def _refuse_shifted_positions(self, real: Bool[Tensor, "batch key"], position_ids: Any) -> None:

@@ -24,6 +24,7 @@ from interp.engine.hooks.checkpointing import in_backward, in_checkpoint, not_ch
 from interp.engine.hooks.hook import Hook
 from interp.engine.hooks.hook_points import hook_site, visit_view
 from interp.engine.hooks.module_outputs import Arguments, ModuleOutputs
+from interp.engine.hooks.prompt_ends import RecentCalls
 from interp.engine.hooks.user_hooks import let_collectors_run_last
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runtime.feed import Feed
@@ -57,6 +58,7 @@ class HookSet:
         self._proven: set[tuple[Site, bool]] = set()
         self._in_module = False
         self._stated: list[Sequence[Tokenized]] = []
+        self.recent_calls = RecentCalls()
         self._pass_scope = ExitStack()
         self._differentiable = True
         self.ours = False

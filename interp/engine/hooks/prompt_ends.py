@@ -1,8 +1,7 @@
 """Where the prompt ends in a user's own decoding loop, whose calls do not say which of their tokens are generated."""
 
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from interp.errors import InterpError
 Rows = list[tuple[Any, ...]]
 """Each row's real tokens: their ids, or one number for each embedding."""
 
-_REMEMBERED = 2
-"""Calls. A loop may alternate between two sequences, as guidance and contrastive decoding do."""
+_REMEMBERED = 4096
+"""Rows. A loop may take many sequences in turn."""
 
 
 def real_rows(tokens: Tensor, real: Bool[Tensor, "batch column"]) -> Rows:
@@ -50,7 +49,10 @@ class Remembered:
     """The tokens of one call, and what it predicted after them."""
 
     call: Any
-    rows: Rows
+    block: object
+    """Stands for the `with` block that it was made in."""
+    hashes: list[int]
+    """Of its rows."""
     extends: bool
     """Whether it was itself an earlier call with one more token."""
     predicted: Int[Tensor, "batch"] | None = None
@@ -66,25 +68,50 @@ class RecentCalls:
     """Recognises a call that is a recent one with one more token."""
 
     def __init__(self) -> None:
-        self._calls: deque[Remembered] = deque(maxlen=_REMEMBERED)
+        self._by_hash: dict[int, tuple[Remembered, int]] = {}
 
-    def extended_by(self, rows: Rows) -> tuple[Remembered | None, bool]:
+    def extended_by(self, rows: Rows, block: object) -> tuple[Remembered | None, bool]:
         """The call that these rows extend, and whether this looks like decoding.
 
-        It does if the new token is the one predicted. A sampled token may be any, so it also does the second time.
+        It does if the new token is the one predicted. A sampled token may be any, so within one block it also does the
+        second time.
         """
-        for earlier in reversed(self._calls):
-            places = {tokens: place for place, tokens in enumerate(earlier.rows)}
-            if not (
-                found := [(places[tokens[:-1]], tokens[-1]) for tokens in rows if tokens and tokens[:-1] in places]
-            ):
+        extended = None
+        for tokens in filter(None, rows):
+            if (found := self._by_hash.get(hash(tokens[:-1]))) is None:
                 continue
-            if earlier.extends or earlier.predicted is None:
-                return earlier, True
-            predicted = earlier.predicted.tolist()
-            return earlier, any(token == predicted[place] or isinstance(token, float) for place, token in found)
-        return None, False
+            extended, place = found
+            if (
+                extended.predicted is None
+                or isinstance(tokens[-1], float)
+                or (extended.extends and extended.block is block)
+            ):
+                return extended, True
+            if tokens[-1] == extended.predicted[place]:
+                return extended, True
+        return extended, False
 
-    def add(self, call: Any, rows: Rows, extends: bool) -> Remembered:
-        self._calls.append(Remembered(call, rows, extends))
-        return self._calls[-1]
+    def add(self, call: Any, block: object, rows: Rows, extends: bool) -> Remembered:
+        remembered = Remembered(call, block, list(map(hash, rows)), extends)
+        for place, key in enumerate(remembered.hashes):
+            self._by_hash.pop(key, None)
+            self._by_hash[key] = remembered, place
+        while len(self._by_hash) > _REMEMBERED:
+            del self._by_hash[next(iter(self._by_hash))]
+        return remembered
+
+
+def with_replies_marked(prompts: list[Tokenized], stated: Sequence[Tokenized]) -> list[Tokenized]:
+    """For our own calls: what follows a stated prompt counts as generated. Any other input is a prompt of its own."""
+
+    def marked(prompt: Tokenized) -> Tokenized:
+        starts = [len(one) for one in stated if prompt.ids[: len(one)] == one.ids]
+        return replace(prompt, forced=len(prompt) - max(starts)) if starts else prompt
+
+    return list(map(marked, prompts)) if stated else prompts
+
+
+def looks_padded(ids: Int[Tensor, "batch column"], pad_ids: list[int]) -> bool:
+    """Whether the rows end in runs of a padding token that differ in length."""
+    runs = torch.isin(ids.cpu(), torch.tensor(pad_ids, dtype=ids.dtype)).flip(1).cumprod(1).sum(1)
+    return bool(runs.max() - runs.min() > 1)  # one alone may be the end of a text

@@ -52,7 +52,7 @@ def resolve_answers(vocabulary: Vocabulary, tokenized: Tokenized, sequences: boo
     def options(role: str, given: Answer | None) -> list[list[int]]:
         found: list[list[int]] = []
         for option in [] if given is None else [given] if isinstance(given, str | int) else given:
-            ids = [option] if isinstance(option, int) else _continuation(vocabulary, tokenized, role, option)
+            ids = [int(option)] if isinstance(option, int) else _continuation(vocabulary, tokenized, role, option)
             vocabulary.check_ids(ids)
             if len(ids) > 1 and not (sequences and prompt.score == "sequence"):
                 _check_first_token(role, option, vocabulary.tokens(ids), prompt.score, sequences)
@@ -78,6 +78,7 @@ def _continuation(vocabulary: Vocabulary, prompt: Tokenized, role: str, answer: 
     """The tokens of `answer` in the joined text. A model seldom continues a prompt that stops inside a token."""
     text = vocabulary.decode(prompt.ids) if prompt.text is None else prompt.text
     ids, escape = vocabulary.following(prompt, answer), "If it is meant as typed, give verbatim=True (--verbatim)."
+    escape += _if_an_id(role, answer)
     if prompt.prompt.verbatim:
         ids = ids or vocabulary.encode_apart(answer)
     elif text.endswith(" ") and (ids is None or answer.startswith(" ")):
@@ -127,5 +128,10 @@ def _check_first_token(role: str, answer: str | int, split: list[str], score: st
     whole = ', or score="sequence" to score them all' if sequences else " (this analysis explains one token)"
     raise InterpError(
         f"The {role} {answer!r} is {len(split)} tokens: {split}. Choose one that is a single token, or give "
-        f'score="first" (--score first) to score only {split[0]!r}{whole}.'
+        f'score="first" (--score first) to score only {split[0]!r}{whole}.{_if_an_id(role, str(answer))}'
     )
+
+
+def _if_an_id(role: str, answer: str) -> str:
+    is_number = answer.strip().isdecimal() and len(answer.strip()) > 2
+    return f" If it is a token id, name its column '{role}_token_id'." if is_number else ""

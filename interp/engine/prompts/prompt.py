@@ -17,6 +17,10 @@ Answer = str | int | Sequence[str | int]
 Score = Literal["first", "sequence"]
 
 
+class AssumedId(int):
+    """An answer that is a whole number, from a column whose name does not say that it holds token ids."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     """`Prompt("The capital of France is", answer=" Paris", contrast=" Rome")`: an input, and what to score."""
@@ -197,7 +201,7 @@ def _answer(name: str, value: Any) -> Answer | None:
     options = list(value) if several else [value]
     if not options or not all((isinstance(option, str) and option) or _is_id(option) for option in options):
         raise InterpError(f"The {name} is a non-empty string, a token id or a list of these, not {value!r:.80}.")
-    options = [option if isinstance(option, str) else int(option) for option in options]
+    options = [option if isinstance(option, str | AssumedId) else int(option) for option in options]
     return options if several else options[0]
 
 

@@ -179,8 +179,9 @@ class Vocabulary:
 
     @cached_property
     def _special_ids(self) -> frozenset[int]:
-        added = getattr(self.tokenizer, "added_tokens_decoder", ())  # in mistral-common, a method that raises
-        return frozenset([*getattr(self.tokenizer, "all_special_ids", ()), *(() if callable(added) else added)])
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})  # in mistral-common, a method that raises
+        marked = [] if callable(added) else [token_id for token_id, token in added.items() if token.special]
+        return frozenset([*getattr(self.tokenizer, "all_special_ids", ()), *marked])
 
     def _tokenize(self, prompt: Prompt, chat: Mapping[str, Any]) -> Tokenized:
         content: Any = prompt.text

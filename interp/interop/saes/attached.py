@@ -87,7 +87,7 @@ class AttachedSAE(PlacedSAE):
 
         With the `error` kept, the output is unchanged and gradients flow through the features alone. Positions
         before `start` are left alone: by default, and without `at`, those that the SAE's training left out,
-        and a leading BOS unless the metadata says that it was trained on.
+        and the BOS of an SAE with `prepend_bos`, unless its metadata says that the BOS was trained on.
         """
         if start is None:
             start = self.untrained_positions if at is None else 0
