@@ -214,25 +214,22 @@ class Unembedding:
         return combined.bias + self.norm.shift @ combined.weight
 
     def _combined(self, weights: Float[Tensor, "vocab"]) -> Projection:
-        """In float64: added one by one to a float32 sum, the small terms of a whole vocabulary are rounded away."""
-        weights = weights.cpu().double()
-        usual = weights.median()  # without a contrast, all but a few tokens have one weight
-        total = self._summed(weights - usual) + (usual * self._sum_of_all if usual else 0)
-        total = total.to(self.norm.gain)
-        return Projection(total[:-1], total[-1])
+        """The weighted sum of the tokens' columns and biases.
 
-    def _summed(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model+1"]:
-        """The weighted sum of the tokens' columns, and then that of their biases."""
-        total = weights.new_zeros(len(self._raw.weight) + 1)
-        for tokens in weights.nonzero()[:, 0].split(_TOKENS_AT_ONCE):
-            columns = self._columns(tokens)
-            total[:-1] += columns.weight.cpu().double() @ weights[tokens]
-            total[-1] += columns.bias.cpu().double() @ weights[tokens]
-        return total
-
-    @cached_property
-    def _sum_of_all(self) -> Float[Tensor, "d_model+1"]:
-        return self._summed(torch.ones(self.vocab_size, dtype=torch.float64))
+        Added one by one to a float32 sum, the small terms of a whole vocabulary are rounded away. So the largest
+        terms are summed in float64, and the rest in short blocks whose sums are added in float64.
+        """
+        rest = weights.cpu().double().clone()
+        bias = self._raw.bias.cpu().double() @ rest
+        largest = rest.abs().topk(min(_TOKENS_AT_ONCE, len(rest))).indices
+        total = self._columns(largest).weight.cpu().double() @ rest[largest]
+        rest[largest] = 0
+        if rest.any():
+            blocks = rest.to(self.norm.gain).split(_TOKENS_AT_ONCE)
+            columns = self._raw.weight.split(_TOKENS_AT_ONCE, dim=1)
+            sums = [part.to(block) @ block for part, block in zip(columns, blocks, strict=True)]
+            total += torch.stack(sums).cpu().double().sum(0)
+        return Projection(total.to(self.norm.gain), bias.to(self.norm.gain))
 
     def _columns(self, tokens: Tensor | slice) -> Projection:
         raw = self._raw
