@@ -101,8 +101,9 @@ class Tracer:
         groups: defaultdict[int, list[tuple[int, float, float]]] = defaultdict(list)
         before: Any = [self.attention[node], *removal.weights]
         coordinates = side.coordinates(removal).tolist()
+        d_head = self.stream.model.d_head
         for step, candidate in enumerate(removal.candidates.tolist()):
-            component, channel = divmod(candidate, self.stream.model.d_head)
+            component, channel = divmod(candidate, d_head)
             groups[component].append((channel, before[step] - before[step + 1], coordinates[step]))
         rivals_only = 0.0
         for component, members in groups.items():

@@ -38,7 +38,8 @@ def capture_tokens(
     options: CaptureOptions,
 ) -> Activations:
     at, grad = options.at, options.grad
-    prompts = with_replies_marked(list(prompts), model.hook_set.stated_prompts)
+    architecture, hook_set = model.architecture, model.hook_set
+    prompts = with_replies_marked(list(prompts), hook_set.stated_prompts)
     lengths = [len(prompt) for prompt in prompts]
     targets = WantedPositions(padded([_positions(prompt, at, grad) for prompt in prompts]))
     recorders = [Recorder(site, targets, max(lengths), options) for site in sites]
@@ -46,8 +47,8 @@ def capture_tokens(
     forced = torch.tensor([prompt.forced for prompt in prompts])
     narrow_logits = Site("logits") in sites and not _unembedding_is_hooked(sites, model)
     with (
-        evaluating(model.architecture.module, grad),
-        model.hook_set.attached(model.architecture, recorders),
+        evaluating(architecture.module, grad),
+        hook_set.attached(architecture, recorders),
         progress_bar(sum(lengths) if len(batches) > 1 else 1, "capture", "token") as bar,
     ):
         for rows in batches:
@@ -56,10 +57,10 @@ def capture_tokens(
             feed = Feed.from_mask(real, ids.shape[1], real.sum(1) - forced[rows], rows, prompts, int(forced.max()))
             # Padding goes on the right, where it shifts no position. Its id does not matter.
             inputs = {"input_ids": ids.clamp(min=0), "attention_mask": real.long()}
-            inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+            inputs = {name: tensor.to(architecture.device) for name, tensor in inputs.items()}
             columns = targets.columns(feed) if narrow_logits else None
-            with nullcontext() if columns is None else model.hook_set.unembedding_only(model.architecture, columns):
-                model.hook_set.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
+            with nullcontext() if columns is None else hook_set.unembedding_only(architecture, columns):
+                hook_set.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
             bar.update(int(real.sum()))
 
     mask = (targets.positions != PADDING).to(options.to)
@@ -72,7 +73,7 @@ def capture_tokens(
         edits=model.edits,
         vocabulary=model.vocabulary,
         layers=model.n_layers,
-        moved=moved_on(model.architecture),
+        moved=moved_on(architecture),
     )
 
 

@@ -36,6 +36,8 @@ class Axes:
             return value.unflatten(0, (rows, columns)) if value.ndim == 2 and len(value) == rows * columns else None
         if value.ndim <= max(self.prompt, self.position, 2):
             return None
+        if self == BATCH_FIRST and value.shape[:2] == (rows, columns):
+            return value
         tokens = value.movedim((self.prompt, self.position), (0, 1))
         fits = tokens.shape[1] == columns and len(tokens) in (1, rows)  # position embeddings are shared by the rows
         return tokens.expand(rows, *tokens.shape[1:]) if fits else None

@@ -26,9 +26,10 @@ def evaluating(module: nn.Module, grad: bool = False) -> Iterator[None]:
     """Eval mode, with each submodule's own mode restored. With `grad`, the graph leaves out the weights."""
     if grad and torch.is_inference_mode_enabled():
         raise InterpError("Gradients cannot be taken under `torch.inference_mode()`; call this outside it.")
-    training = [part for part in module.modules() if part.training]
+    parts = list(module.modules())
+    training = [part for part in parts if part.training]
     trainable = [weight for weight in module.parameters() if weight.requires_grad] if grad else []
-    repacking = [part for part in module.modules() if vars(part).get(_REPACKS)]
+    repacking = [part for part in parts if vars(part).get(_REPACKS)]
     try:
         for part in training:
             part.training = False
