@@ -1,6 +1,5 @@
 """The files that a command reads, and the check that it writes over none of them."""
 
-import hashlib
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -71,8 +70,7 @@ def contents(path: Path, outputs: Collection[Path]) -> Any:
         if artifacts.is_artifact(path) or is_store(path):  # its manifest has the checksums of the rest
             path = path if path.is_file() else path / (manifest.MANIFEST if is_store(path) else artifacts.MANIFEST)
         if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return manifest.FileChecksum.of(path).sha256
         if not path.exists():
             return None
         if path.is_dir() and len(files := list(islice(_files_in(path), _MOST_FILES))) < _MOST_FILES:

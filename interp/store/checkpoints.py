@@ -1,6 +1,5 @@
 """Checkpoints that the user names: their file, and the table of numbers that a sweep fills in."""
 
-import hashlib
 import json
 import os
 import time
@@ -19,6 +18,7 @@ from torch import Tensor
 from interp.engine import Fingerprint, Model
 from interp.errors import InterpError
 from interp.store.files import check_writable, write_whole
+from interp.store.plain import json_checksum
 
 CHECKPOINT_FORMAT = 1
 _KIND = "interp checkpoint"
@@ -79,9 +79,7 @@ class Checkpoint:
         model: Model | None = None,
     ) -> None:
         self._file = None if path is None else CheckpointFile(check_writable(path), _KIND)
-        self._run = {
-            key: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for key, part in run.items()
-        }
+        self._run = {key: json_checksum(part) for key, part in run.items()}
         self._fingerprint = None if path is None or model is None else Fingerprint.of(model)
         self._saved_at = time.monotonic()
         self.table: NDArray[np.float64] = np.full(shape, np.nan)

@@ -57,6 +57,11 @@ def to_plain(value: Any, brief: bool = False) -> Any:
     return f"<{getattr(named, '__module__', None)}.{named.__qualname__}>"
 
 
+def json_checksum(value: Any) -> str:
+    """The SHA-256 of a plain value, whatever the order of its keys. Saved files hold it, so it must not change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 def _table(table: Any, brief: bool) -> Any:
     """A DataFrame as its rows. Any other table, which may be larger than memory, by its columns."""
     if hasattr(table, "itertuples"):

@@ -1,6 +1,5 @@
 """The finished steps of a command, kept in the user's cache folder until its outputs are written."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from interp.errors import warn
 from interp.store.files import replace_file
 from interp.store.packing import as_tensor
+from interp.store.plain import json_checksum
 
 KEPT_DAYS = 14
 LARGE_BYTES = 2**20
@@ -45,7 +45,7 @@ def private_folder(path: Path) -> Path:
 
 
 def digest(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
+    return json_checksum(description)[:32]
 
 
 class SavedWork:

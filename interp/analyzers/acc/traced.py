@@ -1,7 +1,5 @@
 """One circuit as an object: to explore, to set beside another, and to export."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +24,7 @@ from interp.report import (
 )
 from interp.report.figures import figure_file
 from interp.store import write_whole
+from interp.store.plain import json_checksum
 
 if TYPE_CHECKING:
     import networkx
@@ -128,7 +127,7 @@ class TracedCircuit:
 
     def describe(self) -> dict[str, Any]:
         """What a result records when this circuit is among its settings."""
-        digest = hashlib.sha256(json.dumps(self.data, sort_keys=True).encode()).hexdigest()
+        digest = json_checksum(self.data)
         return {"type": "TracedCircuit", "title": self.title, "sha256": digest}
 
     def __repr__(self) -> str:

@@ -1,8 +1,6 @@
 """`Result`: an analyzer's findings as plain data, with the settings, model and prompts that gave them."""
 
 import copy
-import hashlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -19,6 +17,7 @@ from interp.errors import InterpError, MissingError, suggest, warn
 from interp.report import Block, Fold, Heading, Note, Table, verdict_first
 from interp.store import results_json, safe_csv, to_plain
 from interp.store.outputs import write_output
+from interp.store.plain import json_checksum
 from interp.version import versions
 
 if TYPE_CHECKING:
@@ -99,7 +98,7 @@ class Result(Displayable):
 
     def describe(self) -> dict[str, Any]:
         """What another result records when this one is among its settings."""
-        digest = hashlib.sha256(json.dumps([self.prompts, self.data], sort_keys=True).encode()).hexdigest()
+        digest = json_checksum([self.prompts, self.data])
         return {"analyzer": self.analyzer, "settings": self.settings, "model": self.model, "sha256": digest}
 
     def records(self) -> list[dict[str, Any]]:
