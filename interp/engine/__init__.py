@@ -8,7 +8,7 @@ from interp.engine.architecture.family import Family
 from interp.engine.capture.media import audio_limits
 from interp.engine.capture.pooling import Pool
 from interp.engine.checks import Check, relative_gap, tolerance
-from interp.engine.edits.edit import Ablate, Add, Apply, Attend, Edit, Replace
+from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
 from interp.engine.fingerprint import Fingerprint
 from interp.engine.generation.decoding import Generation
 from interp.engine.generation.monitors import Monitor

@@ -191,6 +191,12 @@ class Model(Runner):
         """A block's number from the front: `model.layer(-1)` is the last. One that this model lacks is refused."""
         return self.architecture.check_layer(number)
 
+    def window(self, layer: int) -> int | None:
+        """How many of the latest tokens a layer's attention sees; None if that is all that the model can be given."""
+        window = self.architecture.window(self.layer(layer))
+        context = getattr(self.architecture.config, "max_position_embeddings", None)
+        return None if window is None or (context is not None and window >= context) else window
+
     def module_path(self, site: str) -> str:
         """The path of the module whose output is this `resid_post` or `mlp_out`, for hooks outside interp."""
         return output_path(self.architecture, site)

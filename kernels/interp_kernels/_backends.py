@@ -60,6 +60,11 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def exact_dtype(tensor: Tensor) -> torch.dtype:
     """What sums over this tensor are kept in."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import triton
-from interp_kernels import _backends, dash_attention, dial
+from interp_kernels import SummaryCache, _backends, _triton, dash_attention, dial
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
@@ -68,6 +68,14 @@ def attention(dtype, dim, group, queries, backward=False, padded=False, **option
         out.backward(torch.zeros_like(out))
 
 
+def decoding(dtype, dim, group, capacity=8192, padded=False, **options):
+    q, k = torch.zeros(1, 2 * group, 1, dim, dtype=dtype), torch.zeros(1, 2, 1024, dim, dtype=dtype)
+    cache, valid = SummaryCache(capacity), torch.arange(1025)[None] > 0 if padded else None
+    cache.append(k, k)
+    new, u = k[:, :, :1], torch.zeros(2, dim)
+    dash_attention(q, new, new, u, valid=valid, cache=cache, append=True, backend="triton", **options)
+
+
 def steering(dtype, dim, rank, **options):
     hidden = torch.zeros(64, dim, dtype=dtype, requires_grad=True)
     dial(hidden, torch.zeros(dim, rank), torch.zeros(dim), 1.0, backend="triton", **options).sum().backward()
@@ -75,20 +83,22 @@ def steering(dtype, dim, rank, **options):
 
 def cases(everything):
     yield attention, {"dtype": torch.bfloat16, "dim": 128, "group": 16, "queries": 1024, "backward": True}
-    yield attention, {"dtype": torch.bfloat16, "dim": 128, "group": 16, "queries": 1, "padded": True, "alpha": 1.25}
+    yield attention, {"dtype": torch.bfloat16, "dim": 128, "group": 4, "queries": 1024, "padded": True, "alpha": 1.25}
+    yield decoding, {"dtype": torch.bfloat16, "dim": 128, "group": 4, "capacity": 100_000}
     yield steering, {"dtype": torch.bfloat16, "dim": 4096, "rank": 16, "strict": True}
     if not everything:
         return
-    for dtype, (dim, group), queries in itertools.product(DTYPES, [(64, 3), (80, 1), (128, 4), (256, 2)], [1024, 1]):
+    for dtype, (dim, group) in itertools.product(DTYPES, [(64, 3), (80, 1), (128, 4), (256, 2)]):
         if (dtype, dim) == (torch.float32, 256):  # which the torch path takes
             continue
-        yield (
-            attention,
-            {"dtype": dtype, "dim": dim, "group": group, "queries": queries, "backward": True, "padded": dim < 128},
-        )
+        shape = {"dtype": dtype, "dim": dim, "group": group, "padded": dim < 128}
+        yield attention, shape | {"queries": 1024, "backward": True}
+        yield decoding, shape
+    yield decoding, {"dtype": torch.bfloat16, "dim": 128, "group": 16, "capacity": 500_000}
     for chunk_size, alpha in [(16, 3.0), (100, 2.0)]:
         options = {"chunk_size": chunk_size, "alpha": alpha, "prior": "raw"}
         yield attention, {"dtype": torch.bfloat16, "dim": 64, "group": 7, "queries": 5, "backward": True} | options
+        yield decoding, {"dtype": torch.bfloat16, "dim": 64, "group": 7} | options
     for dtype, (dim, rank) in itertools.product(DTYPES, [(768, 16), (4096, 32), (100, 5), (4096, 64)]):
         yield (
             steering,
@@ -106,6 +116,7 @@ def compile_case(call, arguments, capability, seen):
             print(json.dumps(line, default=str), flush=True)
 
     triton.runtime.driver.set_active(AbsentGPU(capability))
+    _triton.card_of = lambda device: _triton.Card(capability, 132, 80 * 2**30)
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_instead, kernel, grid)
     call(**arguments)
 

@@ -47,11 +47,10 @@ def test_fast_paths_match_the_authors(path, backend):
 def test_decoding_step_by_step_matches_the_authors(path, backend):
     case, settings = read(path)
     cache, first = SummaryCache(), case["k"].shape[2] - case["q"].shape[2]
+    cache.append(case["k"][:, :, :first], case["v"][:, :, :first])
     for step in range(case["q"].shape[2]):
-        k, v = case["k"][:, :, : first + step + 1], case["v"][:, :, : first + step + 1]
-        out = dash_attention(
-            case["q"][:, :, step, None], k, v, case["summary_query"], **settings, cache=cache, backend=backend
-        )
+        new = case["q"][:, :, step, None], case["k"][:, :, first + step, None], case["v"][:, :, first + step, None]
+        out = dash_attention(*new, case["summary_query"], **settings, cache=cache, append=True, backend=backend)
         torch.testing.assert_close(out, case["out"][:, :, step, None], atol=1e-5, rtol=0)
     torch.testing.assert_close(cache.summaries, case["summaries"], atol=1e-6, rtol=0)
 

@@ -101,9 +101,28 @@ def test_queries_in_several_slabs(backend, monkeypatch):
     monkeypatch.setattr(torch_path, "_SLAB", 50)
     monkeypatch.setattr(torch_path, "_ROUTED_TOGETHER", 16)
     if backend == "triton":
-        monkeypatch.setattr("interp_kernels._dash_attention.triton_path._TABLE", 1)
+        monkeypatch.setattr("interp_kernels._dash_attention.triton_path._PARTIALS", 1e-9)
     options = {"chunk_size": 24, "gamma": 12.0, "sigma": 2.0, "valid": spans_mask(150, (5, 141)), "grid": "sequence"}
     check_against_reference(attention_inputs(150, queries=135, group=1), options, backend, 1e-4, 1e-3)
+
+
+@pytest.mark.parametrize("popular", [0.01, 0.4, 1.01])
+def test_triton_gives_the_same_however_it_divides_the_choices(backend, monkeypatch, popular):
+    """Small segments and little memory, so that there are several lists and runs."""
+    if backend != "triton":
+        pytest.skip("Only the Triton path divides them.")
+    from interp_kernels._dash_attention import triton_path, triton_tiles
+
+    tiles = triton_tiles.FLOAT32._replace(popular=popular, segment=64)
+    monkeypatch.setattr(triton_path, "tiles_for", lambda q: tiles)
+    monkeypatch.setattr(triton_path, "_budget", lambda q: 20_000)
+    options = {"chunk_size": 16, "gamma": 10.0, "sigma": 2.0}
+    check_against_reference(attention_inputs(110, queries=40, kv_heads=2, group=3), options, backend, 1e-4, 1e-3)
+
+
+def test_a_group_of_more_heads_than_a_tile_has_rows(backend):
+    options = {"chunk_size": 8, "gamma": 4.0, "prior": "raw"}
+    check_against_reference(attention_inputs(30, queries=3, group=19), options, backend, 1e-4, 1e-3)
 
 
 def test_more_chunks_than_a_routing_block_holds(backend):

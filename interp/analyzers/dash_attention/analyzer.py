@@ -29,7 +29,7 @@ class DashRouting:
     sparsities: tuple[float, ...] | float = (0.5, 0.75)
     """The shares of visible chunks to skip. Each layer's gamma is calibrated to each, on the prompts."""
     layers: tuple[int, ...] | int | None = None
-    """Those to make sparse; by default all."""
+    """Those to make sparse; by default all that have no sliding window."""
     chunk_size: int | None = None
     """By default that of the summary queries, or 64, halved until the longest prompt has 32 chunks."""
     summary_queries: SummaryQueries | Path | None = None

@@ -1,19 +1,21 @@
 """The edit that swaps layers of a model to DashAttention."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
-from weakref import WeakKeyDictionary
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Any, Literal, TypeVar
 
 import torch
 from interp_kernels import Backend, KernelError, Routing, SummaryCache, dash_attention, dash_routing
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
-from interp.engine import Attend, Feed, Model, Site
+from interp.engine import CachedAttend, Feed, Model, Site
 from interp.errors import InterpError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class DashAttention:
     """Larger is sparser, and 0 is dense. One number, a list that goes with `layers`, or `{layer: gamma}`."""
     _: KW_ONLY
     layers: Sequence[int] | int | None = None
-    """By default those that have a gamma of their own, or else all."""
+    """By default those that have a gamma of their own, or else all that have no sliding window."""
     summary_queries: SummaryQueries | None = None
     """From `interp.fit(model, texts, "dash-attention")`. Without them a chunk's summary is its mean key."""
     chunk_size: int = 64
@@ -91,9 +93,12 @@ class DashAttention:
 
 
 def layer_numbers(model: Model, layers: Sequence[int] | int | None, setting: str = "`layers`") -> list[int]:
-    """Counted from 0; a negative one counts from the end, and None means all."""
+    """Counted from 0; a negative one counts from the end, and None means all that have no sliding window."""
+    whole = [layer for layer in range(model.n_layers) if model.window(layer) is None]
+    if model.n_layers and not whole:
+        raise InterpError(f"Every layer of {model.name} has a sliding window, so DashAttention can replace none.")
     if layers is None:
-        return list(range(model.n_layers))
+        return whole
     count, layers = model.n_layers, [layers] if isinstance(layers, int) else layers
     if (
         not isinstance(layers, Sequence)
@@ -104,22 +109,13 @@ def layer_numbers(model: Model, layers: Sequence[int] | int | None, setting: str
     numbers = [layer % count for layer in layers]
     if len(set(numbers)) < len(numbers):
         raise InterpError(f"{setting} names a layer twice: {layers!r}.")
+    if sliding := [layer for layer in numbers if layer not in whole]:
+        raise InterpError(f"Layer {sliding[0]} has a sliding window, and stays dense. {setting} takes any of {whole}.")
     return numbers
 
 
-@dataclass
-class _Memory:
-    """One layer's summaries of one batch."""
-
-    summary_query: Tensor
-    cache: SummaryCache = field(default_factory=SummaryCache)
-    keys: int = 0
-    sample: Tensor | None = None
-    """A key from each chunk, the last key among them, by which a KV cache changed by hand is noticed."""
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class DashLayer(Attend):
+class DashLayer(CachedAttend):
     """One layer of a `DashAttention`."""
 
     gamma: float
@@ -128,28 +124,28 @@ class DashLayer(Attend):
     check_model: bool = True
     """Only recorded, in results."""
 
-    keeps_state: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["memories"] = WeakKeyDictionary()  # not a field, since no caller gives it
+        vars(self)["_placed"] = {}  # the summary query by device; not a field, since no caller gives it
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
         return self.attend_with(self.gamma, query, key, value, scale, feed)
 
     def attend_with(self, gamma: float, query: Tensor, key: Tensor, value: Tensor, scale: float, feed: Feed) -> Tensor:
         keys, valid = _filled(feed)
-        key, value = key[:, :, :keys], value[:, :, :keys]
-        memory = self._memory(key, query.shape[2], feed)
-        options: dict[str, Any] = self.settings | {
-            "scale": scale,
-            "valid": valid,
-            "grid": "sequence",
-            "cache": memory.cache,
-        }
-        with _as_interp_error():
-            # Under autocast the rotation leaves queries and keys wider than the values.
-            out = dash_attention(query.to(value), key.to(value), value, memory.summary_query, gamma=gamma, **options)
+        # Under autocast the rotation leaves queries and keys wider than the values.
+        tensors = query.to(value), key[:, :, :keys].to(value), value[:, :, :keys]
+        return self._run(dash_attention, tensors, gamma, scale, valid=valid).transpose(1, 2).contiguous()
+
+    def new_cache(self) -> SummaryCache:
+        return SummaryCache()
+
+    def append(
+        self, cache: SummaryCache, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed
+    ) -> Tensor:
+        real, starts = _padding(feed.key_positions)
+        options = {"valid": None if starts is not None and starts == cache.starts else real, "cache": cache}
+        out = self._run(dash_attention, (query.to(value), key, value), self.gamma, scale, **options, append=True)
         return out.transpose(1, 2).contiguous()
 
     def describe(self) -> dict[str, Any]:
@@ -158,26 +154,28 @@ class DashLayer(Attend):
 
     def routing(self, gamma: float, query: Tensor, key: Tensor, scale: float, feed: Feed) -> Routing:
         keys, valid = _filled(feed)
-        options: dict[str, Any] = self.settings | {"scale": scale, "valid": valid, "grid": "sequence"}
+        return self._run(dash_routing, (query, key[:, :, :keys]), gamma, scale, valid=valid)
+
+    def _run(self, kernel: Callable[..., T], tensors: Sequence[Tensor], gamma: float, scale: float, **more: Any) -> T:
+        placed, device = vars(self)["_placed"], tensors[0].device
+        if device not in placed:
+            with torch.inference_mode(False):
+                placed[device] = self.summary_query.to(device)
         with _as_interp_error():
-            return dash_routing(query, key[:, :, :keys], self.summary_query.to(key.device), gamma=gamma, **options)
+            return kernel(*tensors, placed[device], gamma=gamma, scale=scale, grid="sequence", **self.settings, **more)
 
-    def _memory(self, key: Tensor, new: int, feed: Feed) -> _Memory:
-        def sample(keys: int) -> Tensor:
-            size = self.settings["chunk_size"]
-            return key[:, :, (keys - 1) % size : keys : size].detach()
 
-        memories, keys = vars(self)["memories"], key.shape[2]
-        memory = memories.get(feed.batch)
-        if memory is None or memory.keys != keys - new or not torch.equal(memory.sample, sample(memory.keys)):
-            memory = memories[feed.batch] = _Memory(self.summary_query.to(key.device))
-        memory.keys, memory.sample = keys, sample(keys).clone()
-        return memory
+@lru_cache(maxsize=1)  # every layer of a pass asks, and the answer takes time in proportion to the context
+def _padding(key_positions: Int[Tensor, "batch key"]) -> tuple[Bool[Tensor, "batch key"], list[int] | None]:
+    """Which keys are not padding, and where each row starts if all its padding is on the left."""
+    real = key_positions >= 0
+    starts = real.to(torch.uint8).argmax(1)
+    return real, starts.tolist() if torch.equal(starts + real.sum(1), torch.full_like(starts, real.shape[1])) else None
 
 
 def _filled(feed: Feed) -> tuple[int, Bool[Tensor, "batch key"] | None]:
     """How many keys there are up to the last query, since a static cache has spares, and which are not padding."""
-    real, keys = feed.key_positions >= 0, feed.key_positions.shape[1]
+    real, keys = _padding(feed.key_positions)[0], feed.key_positions.shape[1]
     if not real[:, -1].any() and feed.real.any():
         row, column = feed.real.nonzero()[0].tolist()
         as_key = int((feed.key_positions[row] == feed.positions[row, column]).nonzero())

@@ -167,6 +167,12 @@ class Architecture:
             )
         raise InterpError(message)
 
+    def window(self, layer: int | None) -> int | None:
+        """The sliding window of a layer's attention, if it has one."""
+        attention = self.part(self.family.attn, layer)
+        attention = getattr(attention, "original_component", attention)
+        return getattr(attention, "sliding_window", getattr(self.config, "sliding_window", None))
+
     def check_layer(self, layer: int) -> int:
         """The layer counted from the front; negative numbers count from the back."""
         count = len(self.blocks)

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from interp.engine.architecture.site_names import resolve_sites
-from interp.engine.edits.edit import Ablate, Add, Apply, Attend, Edit, Replace
+from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
 from interp.engine.hooks.calls import Pass
 from interp.engine.hooks.hook import Hook
 from interp.engine.prompts.tokenization import Tokenized
@@ -38,6 +38,7 @@ class EditHook(Hook):
     def __init__(self, site: Site, edit: Edit) -> None:
         super().__init__(site)
         self.edit, self.keeps_state, self.attends = edit, edit.keeps_state, isinstance(edit, Attend)
+        self.brings_cache = isinstance(edit, CachedAttend)
         self.unreached: set[int] | None = None
         """In the user's own calls, which may yet go on: the named positions not fed so far."""
         self.saw_generation = self.saw_pass = self.visited = False
@@ -62,6 +63,8 @@ class EditHook(Hook):
 
     def visit(self, value: Tensor, feed: Feed | None) -> Tensor:
         self.visited = True
+        if self.attends:  # the value is its own work
+            return value
         if feed is None:
             return self.visit_whole(value, Feed.unpadded(len(value), 1))
         if self._may_be_decoding and feed.prompts is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from interp.engine.edits.operands import broadcast_to_site, refuse_headless, refuse_misaligned, refuse_padding
+from interp.engine.hooks.kv_cache import KVCache
 from interp.engine.positions import At, checked_at
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
@@ -188,6 +189,21 @@ class Attend(Edit):
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CachedAttend(Attend):
+    """An `Attend` that brings its own KV cache, in place of a dynamic one. Other passes still go to `attend`."""
+
+    @abstractmethod
+    def new_cache(self) -> KVCache:
+        """An empty cache for one layer and batch."""
+
+    @abstractmethod
+    def append(
+        self, cache: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed
+    ) -> Tensor:
+        """Like `attend`, but the keys and values are only the new tokens', and are to be added to the cache."""
 
 
 def _numbers(edit: Edit, name: str) -> Tensor:

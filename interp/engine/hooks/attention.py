@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from interp.engine.architecture.architecture import Architecture
 from interp.engine.hooks.attention_override import override_attention
 from interp.engine.hooks.hook import Hook
+from interp.engine.hooks.kv_cache import CacheTakeover, KVCache
 from interp.engine.runtime.feed import PADDING, Feed
 from interp.engine.runtime.softmax import capped, with_sink
 from interp.engine.sites import MAPS
@@ -43,10 +44,10 @@ class AttentionCall:
     cap: float | None = None
     sinks: Float[Tensor, "head"] | None = None
 
-    def bias(self, rows: Int[Tensor, "batch row"] | None) -> Float[Tensor, "batch row 1 key"]:
+    def bias(self, rows: Int[Tensor, "batch row"] | None, keys: int | None = None) -> Float[Tensor, "batch row 1 key"]:
         """What the mask adds to these query rows: 0 where they may look, and -inf where not."""
         batch, _, queries, _ = self.query.shape
-        keys, device = self.key.shape[2], self.key.device
+        keys, device = keys or self.key.shape[2], self.key.device
         rows = (torch.arange(queries)[None] if rows is None else rows).to(device)
         if self.mask is not None and self.mask.ndim == 4:
             if self.mask.shape[1] != 1:
@@ -95,15 +96,22 @@ class AttentionHooks:
     ) -> None:
         self._hooks, self._feed, self._deliver, self._causal = hooks, feed, deliver, architecture.causal
         self._override = override_attention(architecture, layer, self.attend)
+        self._takeover: CacheTakeover | None = None
+        if (standing_in := self._at("z")) and standing_in[0].brings_cache:
+            attention = architecture.part(architecture.family.attn, layer)
+            self._takeover = CacheTakeover(attention, standing_in[0].edit.new_cache, defers=not self._at("rot_k"))
 
     def remove(self) -> None:
         self._override.remove()
+        if self._takeover is not None:
+            self._takeover.remove()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
         if (feed := self._feed(query.shape[0], query.shape[2])) is None:
             return self._override.kernel(self._override.implementation, query, key, value, mask, **options)
-        keys = feed.over_keys(key.shape[2])
-        first_key = min(feed.key_positions.shape[1], key.shape[2]) - query.shape[2]
+        pending = None if self._takeover is None else self._takeover.pending(key, value)
+        count = key.shape[2] + (0 if pending is None else pending.cache.length)
+        keys, first_key = feed.over_keys(count), min(feed.key_positions.shape[1], count) - query.shape[2]
         for hook in self._at("rot_q"):
             query = self._deliver(hook, query.transpose(1, 2), feed, False).transpose(1, 2)
         for hook in self._at("rot_k"):
@@ -120,7 +128,11 @@ class AttentionHooks:
             window, cap, sinks = (options.get(name) for name in ("sliding_window", "softcap", "s_aux"))
             call = AttentionCall(query, key, mask, scale, first_key, window, eager, self._causal, cap, sinks)
             if self._at("z"):
-                return stand_in(self._at("z") + self._at(*MAPS), call, value, feed, self._deliver), None
+                cache = None if pending is None else pending.cache
+                z = stand_in(self._at("z") + self._at(*MAPS), call, value, feed, self._deliver, cache)
+                if pending is not None and self._takeover is not None:
+                    self._takeover.show(pending.layer, pending.cache)
+                return z, None
             if any(hook.writes for hook in maps):
                 return self._explicit(call, value, feed, options.get("dropout", 0.0))
             for hook in maps:
@@ -154,32 +166,46 @@ class AttentionHooks:
         return mixed.flatten(1, 2).transpose(1, 2).contiguous(), pattern
 
 
-def stand_in(hooks: Sequence[Hook], call: AttentionCall, value: Tensor, feed: Feed, deliver: Deliver) -> Tensor:
-    """Compute `z` with the first hook's `Attend` edit. Any other hook on this layer's attention is refused."""
+def stand_in(
+    hooks: Sequence[Hook],
+    call: AttentionCall,
+    value: Tensor,
+    feed: Feed,
+    deliver: Deliver,
+    cache: KVCache | None = None,
+) -> Tensor:
+    """Compute `z` with the first hook's `Attend` edit. Any other hook on this layer's attention is refused.
+
+    With a `cache`, the keys and values are only the new ones, which the edit appends to it.
+    """
     hook, *rivals = hooks
     edit = hook.edit
     what = f"{type(edit).__name__} at '{hook.site}'"
     if rivals:
         raise InterpError(f"{what} replaces this layer's attention, so '{rivals[0].site}' cannot be used with it.")
-    for name, part in (("a sliding window", call.window), ("a soft-cap", call.cap), ("sinks", call.sinks)):
+    window = call.window if call.window is not None and call.window <= feed.positions.max() else None
+    for name, part in (("a sliding window", window), ("a soft-cap", call.cap), ("sinks", call.sinks)):
         if part is not None:
             raise InterpError(f"{what} cannot replace attention that has {name}.")
     if not call.causal:
         raise InterpError(f"{what} is causal, and this model's attention is not.")
-    masked = feed.prompts is None and call.mask is not None and not _is_plainly_causal(call, feed)
+    # In a step, a mask that the model made from the user's padding is not read, which would wait for the device.
+    is_plain_step = call.query.shape[2] == 1 and getattr(feed.batch, "masks_only_padding", False)
+    masked = feed.prompts is None and call.mask is not None and not is_plain_step and not _is_plainly_causal(call, feed)
     if masked or getattr(feed.batch, "positions_unknown", None):
         raise InterpError(
             f"{what} attends causally to every real token, so it would ignore this call's own attention mask "
             "or its packed sequences."
         )
-    return deliver(hook, edit.attend(call.query, call.key, value, call.scale, hook.site, feed), feed, False)
+    arguments = call.query, call.key, value, call.scale, hook.site, feed
+    return deliver(hook, edit.attend(*arguments) if cache is None else edit.append(cache, *arguments), feed, False)
 
 
 def _is_plainly_causal(call: AttentionCall, feed: Feed) -> bool:
-    keys = feed.key_positions[:, None]
-    hidden = (keys > feed.positions[..., None]) | (keys == PADDING)
-    bias = call.bias(None)[:, :, 0].cpu()
-    return bool(torch.where(hidden, bias.isinf(), bias == 0)[feed.real].all())
+    bias = call.bias(None, feed.key_positions.shape[1])[:, :, 0]
+    keys, queries = feed.key_positions[:, None].to(bias.device), feed.positions[..., None].to(bias.device)
+    hidden = (keys > queries) | (keys == PADDING)
+    return bool((torch.where(hidden, bias.isinf(), bias == 0) | (queries == PADDING)).all())
 
 
 def _masked(scores: Tensor, bias: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class BridgedAttentionHooks:
         self._architecture, self._hooks, self._feed, self._deliver = architecture, hooks, feed, deliver
         bridge: Any = architecture.part(architecture.family.attn, layer)
         self._bridge, self._rotates = bridge, architecture.family.rotary is not None
+        self._window = architecture.window(layer)
         self._seen: dict[str, Any] = {}
         points = {
             "rot_q": bridge.hook_rot_q if self._rotates else bridge.q,
@@ -97,7 +98,7 @@ class BridgedAttentionHooks:
             mask,
             getattr(own, "scaling", query.shape[-1] ** -0.5),
             key.shape[2] - query.shape[2],
-            getattr(own, "sliding_window", getattr(self._architecture.config, "sliding_window", None)),
+            self._window,
             eager=True,
             causal=self._architecture.causal,
             cap=getattr(own, "attn_logit_softcapping", None),

@@ -46,6 +46,8 @@ class Call(BatchKey):
     """Whether it has no mask, though its rows seem to be padded on the right."""
     positions_unknown: str | None = None
     """Why its columns cannot be counted as positions, if they cannot."""
+    masks_only_padding: bool = False
+    """Whether its latest pass was given no mask, or one that can only mark padding."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,18 @@ class _Generating:
     columns: int | None
     """The width of its prompts, with whatever a cache held already."""
     stop_ids: list[int]
+    is_stock: bool
+    """Whether it is transformers' own loop, which gives every new token a 1 in the mask."""
     main: Call | None = None
     calls: set[Call] = field(default_factory=set)
 
     def prompt_lengths(self, real: Bool[Tensor, "batch key"]) -> Int[Tensor, "batch"]:
         """A prompt may be fed in chunks. Those still to come are taken to hold no padding, until they are seen."""
         return real[:, : self.columns].sum(1) + max((self.columns or 0) - real.shape[1], 0)
+
+    def decodes(self, call: Call | None, cached: int) -> bool:
+        """Whether a pass on this cache feeds nothing but generated tokens."""
+        return self.is_stock and call is not None and call is self.main and cached >= (self.columns or cached + 1)
 
     def is_main(self, ids: Tensor | None, cached: int, total: int) -> bool:
         """Whether a pass that continues no known cache is over its prompts."""
@@ -167,7 +175,8 @@ class CallFollower:
                 ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
                 widths = (given.get("attention_mask"), given.get("inputs_embeds"), ids)
                 columns = next((one.shape[1] for one in widths if one is not None and one.ndim in (2, 3)), None)
-                generating = self._generating = _Generating(ids, columns, as_id_list(setting("eos_token_id")))
+                stop_ids, is_stock = as_id_list(setting("eos_token_id")), _generates_as_usual(module, given)
+                generating = self._generating = _Generating(ids, columns, stop_ids, is_stock)
                 try:
                     output = generate(*args, **kwargs)
                 finally:
@@ -218,13 +227,15 @@ class CallFollower:
         cached = counted if counted is not None else 0 if earlier is None else earlier.real.shape[1]
         if earlier is not None and not 0 < cached <= earlier.real.shape[1]:
             earlier = None
-        real = real_tokens(mask, rows, cached, columns, None if earlier is None else earlier.real)
+        decodes = self._generating is not None and self._generating.decodes(earlier, cached)
+        # Reading a mask waits for the device, so one that can hold nothing new is left unread.
+        real = real_tokens(None if decodes else mask, rows, cached, columns, None if earlier is None else earlier.real)
         self._refuse_shifted_positions(real, given.get("position_ids"))
 
         self._awaiting_logits = None
         call = earlier if self._continues(earlier, cached) else None
         call = call or self._uncached_or_new(tokens, ids, real, cached)
-        call.real = real
+        call.real, call.masks_only_padding = real, decodes or mask is None or getattr(mask, "ndim", None) == 2
         if mask is None and ids is not None and rows > 1 and not cached and self._generating is None:
             config = self._architecture.config
             pad_ids = [one for name in ("pad", "eos") for one in as_id_list(getattr(config, f"{name}_token_id", None))]
@@ -300,3 +311,11 @@ class CallFollower:
                 "This call is padded on the left without `position_ids`, so the model would give the shorter prompts "
                 "the wrong position embeddings. Pass position_ids=(mask.cumsum(1) - 1).clamp(min=0), or pad right."
             )
+
+
+def _generates_as_usual(module: nn.Module, arguments: dict[str, Any]) -> bool:
+    from transformers import GenerationMixin
+
+    steps = ("generate", "_sample", "_update_model_kwargs_for_generation")
+    inherited = all(getattr(type(module), name, None) is getattr(GenerationMixin, name) for name in steps)
+    return inherited and arguments.get("custom_generate") is None

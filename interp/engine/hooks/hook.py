@@ -20,6 +20,8 @@ class Hook:
     """Whether it may return another tensor than the one it was shown."""
     attends = False
     """Whether its edit is an `Attend`, which stands in for the attention kernel."""
+    brings_cache = False
+    """Whether that edit is a `CachedAttend`, which also holds the layer's keys and values."""
     keeps_state = False
     """Whether it relies on row i of one pass continuing row i of the last, which beam search breaks."""
 

@@ -86,8 +86,9 @@ class Feed:
 
     def over_keys(self, count: int) -> "Feed":
         """The feed of a layer's `count` keys: a sliding cache has dropped some, a static one has spares."""
-        spare = max(count - self.key_positions.shape[1], 0)
-        keys = torch.nn.functional.pad(self.key_positions[:, -count:], (0, spare), value=PADDING)
+        keys = self.key_positions
+        if count != keys.shape[1]:
+            keys = torch.nn.functional.pad(keys[:, -count:], (0, max(count - keys.shape[1], 0)), value=PADDING)
         return replace(self, positions=keys, key_positions=keys, token_ids=None)
 
     def locate(self, at: At, whole_call: bool = False) -> list[list[int]]:

@@ -43,7 +43,7 @@ class AttentionWeights:
         )
         """What `rot_q @ rot_k` is multiplied by."""
         self._cap = getattr(attention, "attn_logit_softcapping", None)
-        self._window = getattr(attention, "sliding_window", getattr(architecture.config, "sliding_window", None))
+        self._window = architecture.window(layer)
         self._sinks = read_parameter(attention, "sinks")
         self.group = architecture.n_heads // architecture.n_kv_heads
         """Query head h reads key/value head `h // group`."""

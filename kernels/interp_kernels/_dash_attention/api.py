@@ -1,5 +1,6 @@
 """The public functions of DashAttention."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -15,10 +16,11 @@ from interp_kernels._backends import (
     without_autocast,
 )
 from interp_kernels._dash_attention import operators, reference
+from interp_kernels._dash_attention.cache import SummaryCache
 from interp_kernels._dash_attention.layout import find_spans, find_spans_operator, reach
 from interp_kernels._dash_attention.routing import Routing, prior_bias
 from interp_kernels._dash_attention.settings import Settings, check_tensors, checked_settings
-from interp_kernels._dash_attention.summaries import SummaryCache, summarise
+from interp_kernels._dash_attention.summaries import summarise
 from interp_kernels._errors import KernelError
 
 
@@ -37,6 +39,7 @@ def dash_attention(
     *,
     grid: Literal["tensor", "sequence"] = "tensor",
     cache: SummaryCache | None = None,
+    append: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """`dash_attention(q, k, v, torch.zeros(kv_heads, d), gamma=4.0)` is causal attention that skips chunks.
@@ -56,23 +59,26 @@ def dash_attention(
         valid: `[batch, key]`, false for padding on either side. Padding is not attended to, and gives zeros.
         grid: Whether chunks count from the tensor's first column, as in the authors' code, or from each
             sequence's first real token, which makes a padded sequence give what it gives alone.
-        cache: Keeps the summaries between decode steps.
+        cache: Holds keys, values and summaries between decode steps.
+        append: Says that `k` and `v` are only the new tokens', and adds them to the cache. Without `valid`, they
+            are real and the padding before them is as it was.
         backend: Forces a path. `last_backend()` tells which one ran.
     """
-    check_tensors(q, k, v, summary_query, valid)
+    _check_cache(cache, append)
+    check_tensors(q, k, v, summary_query, valid, cache.length if cache and append and valid is not None else 0)
     check_backend(backend)
     settings = checked_settings(q.shape[3], chunk_size, gamma, sigma, prior, alpha, scale, grid)
+    if cache is not None and append:
+        with without_autocast(q):
+            return _uncompiled(cache._attend)(q, k, v, summary_query, valid, grid == "sequence", settings, backend)
     spans = _spans(valid, grid)
     if not q.numel():
         return q.clone()
     with without_autocast(q):
         if backend == "reference":
             record(backend)
-            real, chunk, *exact = reference.prepare(_beside(spans, q), settings.chunk_size, q, v, k)
-            queries, values, keys = exact
-            weights = reference.routing_weights(queries, keys, summary_query.to(keys.dtype), real, chunk, settings)
-            return reference.attention(queries, keys, values, weights, real, chunk, settings).to(q.dtype)
-        summaries = _summaries(k, summary_query, spans, settings, cache, q.shape[2])
+            return reference.forward(q, k, v, summary_query, _beside(spans, q), settings)
+        summaries = _summaries(k, summary_query, spans, settings, cache)
         forward = operators.forward_operator if needs_operator(q, k, v, summaries) else operators.forward
         return forward(q, k, v, summaries, _beside(spans, q), backend, *settings)[0]
 
@@ -99,6 +105,7 @@ def dash_routing(
     The record has an entry per query and chunk, and carries no gradient. For part of a long context, pass
     `q[:, :, first:last]` and `k[:, :, :last]`.
     """
+    _check_cache(cache)
     check_tensors(q, k, k, summary_query, valid)
     check_backend(backend)
     settings = checked_settings(q.shape[3], chunk_size, gamma, sigma, prior, alpha, scale, grid)
@@ -112,7 +119,7 @@ def dash_routing(
             real, chunk, queries, keys = reference.prepare(_beside(spans, q), settings.chunk_size, q, k)
             weights = reference.routing_weights(queries, keys, summary_query.to(keys.dtype), real, chunk, settings)
         else:
-            summaries = _summaries(k, summary_query, spans, settings, cache, q.shape[2])
+            summaries = _summaries(k, summary_query, spans, settings, cache)
             path = operators.path(backend, q)
             weights = path.routing_weights(unit_stride(q), k, summaries, _beside(spans, q), settings)
     first, own = reach(_beside(spans, q), q.shape[2], k.shape[2], settings.chunk_size, q.device)
@@ -128,17 +135,23 @@ def _spans(valid: Tensor | None, grid: str) -> Tensor | None:
 
 
 def _beside(spans: Tensor | None, q: Tensor) -> Tensor | None:
-    return None if spans is None else spans.to(q.device)
+    return None if spans is None else spans.to(q.device, non_blocking=spans.is_cpu)
 
 
 def _summaries(
-    k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, cache: SummaryCache | None, new: int
+    k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, cache: SummaryCache | None
 ) -> Tensor:
     if cache is None:
         return summarise(k, summary_query, _beside(spans, k), settings)
-    if not isinstance(cache, SummaryCache):
-        raise KernelError(
-            f"`cache` must be a SummaryCache, not a {type(cache).__name__}. The KV cache goes in k and v."
-        )
-    update = torch.compiler.disable(cache._update) if torch.compiler.is_compiling() else cache._update
-    return update(k, summary_query, spans, settings, new)
+    return _uncompiled(cache._summaries_of)(k, summary_query, spans, settings)
+
+
+def _check_cache(cache: SummaryCache | None, needed: bool = False) -> None:
+    if cache is None and needed:
+        raise KernelError("`append` needs a `cache` to add the keys and values to.")
+    if cache is not None and not isinstance(cache, SummaryCache):
+        raise KernelError(f"`cache` must be a SummaryCache, not a {type(cache).__name__}. Other caches go in k and v.")
+
+
+def _uncompiled(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compiler.disable(method) if torch.compiler.is_compiling() else method

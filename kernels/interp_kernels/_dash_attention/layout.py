@@ -1,6 +1,6 @@
 """Where each sequence's real tokens and chunks lie."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,17 @@ find_spans_operator = torch.library.custom_op("interp_kernels::find_spans", find
 @find_spans_operator.register_fake
 def _(valid: Tensor, from_first_token: bool) -> Tensor:
     return valid.new_empty((valid.shape[0], 3), dtype=torch.int64)
+
+
+Padding = tuple[tuple[int, int], ...]
+"""For sequences that grow: each one's first real token, and one past its last or `OPEN`. Empty without padding."""
+OPEN = 2**31 - 1
+
+
+def padding_of(bounds: Iterable[Sequence[int]], keys: int) -> Padding:
+    """From rows that end in a start and an end, as those of `find_spans` do, as far as the first `keys` show it."""
+    padding = tuple((min(start, keys), OPEN if end >= keys else end) for *_, start, end in bounds)
+    return padding if any(row != (0, OPEN) for row in padding) else ()
 
 
 class Reach(NamedTuple):

@@ -15,11 +15,18 @@ _INPUTS = f"Tensor q, Tensor k, Tensor v, Tensor summaries, Tensor? spans, str b
 _WIDEST_TRITON_HEAD = 512  # bytes; wider ones spill registers
 
 
-def path(backend: str, q: Tensor) -> ModuleType:
-    """The module whose `routing_weights`, `forward` and `backward` are to run."""
+def path_name(backend: str, q: Tensor) -> str:
     too_wide = q.shape[3] * q.element_size() > _WIDEST_TRITON_HEAD
     limit = "Triton takes heads up to 256 wide, or 128 in float32" if too_wide else None
-    name = choose(backend, q, cpp_path.SOURCE, limit)
+    return choose(backend, q, cpp_path.SOURCE, limit)
+
+
+def path(backend: str, q: Tensor) -> ModuleType:
+    """The module whose `routing_weights`, `forward` and `backward` are to run."""
+    return module_of(path_name(backend, q))
+
+
+def module_of(name: str) -> ModuleType:
     if name == "triton":
         from interp_kernels._dash_attention import triton_path
 

@@ -55,6 +55,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, real: Tensor, ch
     return (pattern @ v[:, :, None]).flatten(1, 2)
 
 
+def forward(q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, spans: Tensor | None, s: Settings) -> Tensor:
+    real, chunk, queries, values, keys = prepare(spans, s.chunk_size, q, v, k)
+    weights = routing_weights(queries, keys, summary_query.to(keys.dtype), real, chunk, s)
+    return attention(queries, keys, values, weights, real, chunk, s).to(q.dtype)
+
+
 def prepare(spans: Tensor | None, chunk_size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
     """`real` and `chunk` as above, then the tensors (the keys last) in at least float32 with padding zeroed."""
     batch, _, keys, _ = tensors[-1].shape

@@ -46,7 +46,8 @@ def checked_settings(
     )
 
 
-def check_tensors(q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, valid: Tensor | None) -> None:
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, valid: Tensor | None, held: int = 0) -> None:
+    """`held` keys, in a cache, come before these."""
     check_floats(q=q, k=k, v=v, summary_query=summary_query)
     q_shape, k_shape = q.shape, k.shape
     if len(q_shape) != 4 or len(k_shape) != 4:
@@ -76,6 +77,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, valid:
     if not isinstance(valid, Tensor) or valid.dtype != torch.bool:
         given = valid.dtype if isinstance(valid, Tensor) else type(valid).__name__
         raise KernelError(f"`valid` must be a bool tensor, not {given}. For an attention mask, pass `mask.bool()`.")
+    keys += held
     if valid.shape != (batch, keys):
         raise KernelError(f"`valid` must be [batch, key] = {[batch, keys]}, cache included, not {list(valid.shape)}.")
     if valid.device != q.device and not valid.is_cpu:

@@ -1,17 +1,19 @@
-"""One key per chunk, and the cache that keeps them while decoding."""
+"""A chunk's summary, which is its keys pooled by the summary query, and keeping them as the keys grow."""
 
 import torch
 from torch import Tensor
 
 from interp_kernels._backends import exact_dtype
+from interp_kernels._dash_attention.layout import Padding
 from interp_kernels._dash_attention.settings import Settings
-from interp_kernels._errors import KernelError
 
 
-def summarise(k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, first: int = 0) -> Tensor:
-    """`[batch, kv_head, chunk, d]` for the chunks from `first` on, but for the last, to which nothing can route."""
+def summarise(
+    k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, first: int = 0, stop: int | None = None
+) -> Tensor:
+    """`[batch, kv_head, chunk, d]` for the chunks from `first` on. By default not the last, which none can choose."""
     size, exact = settings.chunk_size, exact_dtype(k)
-    chunks = (k.shape[2] - 1) // size - first
+    chunks = ((k.shape[2] - 1) // size if stop is None else stop) - first
     if spans is None:
         keys, padding = k[:, :, first * size : (first + chunks) * size], None
     else:
@@ -28,77 +30,46 @@ def summarise(k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: 
     return (weights @ keys.view(*k.shape[:2], chunks, size, k.shape[3]))[:, :, :, 0].to(k.dtype)
 
 
-class SummaryCache:
-    """`dash_attention(q, k, v, u, cache=cache)` summarises only the chunks that earlier calls have not.
+class GrowingSummaries:
+    """The summaries of keys that are only added to, under one summary query, chunk grid and scale."""
 
-    One cache serves one layer and one batch. It takes the keys before the queries to be those it saw last
-    time, so a prefill, a repeated step and a cropped KV cache need no care; after reordering the batch, call
-    `reorder`. It starts afresh when the summary query, chunk size, scale or padding changes. On a CPU it also
-    does when the last key that it summarised is no longer there, as when two layers share it. On a GPU that
-    comparison would wait for the device in every step, and is not made.
-    """
+    def __init__(self, summary_query: Tensor, padding: Padding, from_first_token: bool, settings: Settings) -> None:
+        self.summary_query = summary_query.detach().clone(memory_format=torch.contiguous_format)
+        self._recipe, self._settings = _recipe(padding, from_first_token, settings), settings
+        rows = [(start * from_first_token, start, end) for start, end in padding]
+        self.spans = torch.tensor(rows, device="cpu").to(summary_query.device, non_blocking=True) if rows else None
+        self._origins = {origin for origin, *_ in rows} or {0}
+        self.memory: Tensor | None = None
+        """`[batch, kv_head, chunk, d]`, with room for every chunk that the keys have room for."""
+        self.length = 0
+        """Every chunk that lies within so many keys has been summarised."""
 
-    def __init__(self) -> None:
-        self.summaries: Tensor | None = None
-        """`[batch, kv_head, chunk, d]`. Chunks without real tokens hold zeros."""
-        self._keys = 0
-        self._shape = (0, 0, 0)
-        self._starts: list[list[int]] | None = None
-        self._recipe: tuple = ()
-        self._summary_query: Tensor | None = None
-        self._column = -1
-        """The last key that any summary includes."""
-        self._marks: Tensor | None = None
-        """`[batch, kv_head, mark, d]`: that key and one from each chunk before it, of which a crop leaves some."""
+    def are_for(self, summary_query: Tensor, padding: Padding, from_first_token: bool, settings: Settings) -> bool:
+        own = self.summary_query
+        same = self._recipe == _recipe(padding, from_first_token, settings) and own.dtype == summary_query.dtype
+        return same and torch.equal(own, summary_query)
 
-    def reorder(self, rows: Tensor) -> None:
-        """Follows `k = k[rows]`, as in beam search."""
-        if self.summaries is not None:
-            self.summaries = self.summaries[rows.to(self.summaries.device)]
-            self._marks = None if self._marks is None else self._marks[rows.cpu()]
-            self._shape = (len(rows), *self._shape[1:])
-            self._starts = self._starts and [self._starts[row] for row in rows.tolist()]
+    def extend(self, keys: Tensor, length: int) -> Tensor:
+        """Summarises the chunks that have been completed within the first `length` of `keys`. Returns the memory."""
+        size, held = self._settings.chunk_size, self.memory
+        if self.memory is None or self.memory.shape[2] <= keys.shape[2] // size:
+            with torch.inference_mode(False):
+                self.memory = keys.new_zeros(*keys.shape[:2], keys.shape[2] // size + 1, keys.shape[3])
+            if held is not None:
+                self.memory[:, :, : held.shape[2]] = held
+        counts = [(max(self.length - origin, 0) // size, max(length - origin, 0) // size) for origin in self._origins]
+        if missing := [(done, due) for done, due in counts if done < due]:
+            first, stop = min(done for done, _ in missing), max(due for _, due in missing)
+            made = summarise(keys[:, :, :length], self.summary_query, self.spans, self._settings, first, stop)
+            self.memory[:, :, first:stop] = made
+        self.length = length
+        return self.memory
 
-    def _update(self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, new: int) -> Tensor:
-        """The summaries of `k`, whose last `new` tokens have not been seen. `spans` may be on the CPU."""
-        batch, heads, keys, dim = k.shape
-        size, held = settings.chunk_size, self.summaries
-        starts = None if spans is None else spans[:, :2].tolist()
-        version = 0 if summary_query.is_inference() else summary_query._version
-        recipe = (size, settings.scale, k.dtype, k.device, summary_query.data_ptr(), summary_query.stride(), version)
-        tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
-        if held is not None and keys > new and self._shape != (batch, heads, dim):
-            raise KernelError(
-                f"This cache holds summaries {list(held.shape)}, which do not continue into keys {list(k.shape)}. "
-                "Use one SummaryCache for each layer and batch."
-            )
-        changed = tracked or keys == new or recipe != self._recipe or starts != self._starts
-        if held is None or changed or not self._continues(k, keys - new, size):
-            held = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings)
-            self._shape, self._starts, self._recipe = (batch, heads, dim), starts, recipe
-            self._summary_query = summary_query  # held, so that no other tensor takes its address
-        elif (first := self._first_stale(keys, new, size)) is not None:
-            fresh = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings, first)
-            held = torch.cat([held[:, :, :first], fresh], dim=2)
-        if held is not self.summaries:
-            self._column = max(keys - 2 - (keys - 1 - origin) % size for origin, _ in starts or [[0, 0]])
-            self._marks = k[:, :, self._column % size : self._column + 1 : size].detach().clone() if k.is_cpu else None
-        self.summaries, self._keys = held.detach() if tracked else held, keys
-        return held
+    def before_last_key(self) -> Tensor:
+        """Those that `summarise` would give."""
+        assert self.memory is not None
+        return self.memory.narrow(2, 0, max(self.length - 1, 0) // self._settings.chunk_size)
 
-    def _continues(self, k: Tensor, old: int, size: int) -> bool:
-        """Whether the last marked key among the `old` ones is as it was."""
-        first = self._column % size
-        mark = (min(self._column, old - 1) - first) // size
-        if self._marks is None or mark < 0:
-            return True
-        return torch.equal(k.select(2, first + mark * size), self._marks.select(2, mark))
 
-    def _first_stale(self, keys: int, new: int, size: int) -> int | None:
-        """The first chunk whose summary some sequence lacks, or None if the held ones are just those needed."""
-        old = min(self._keys, keys - new + 1)  # a call summarises nothing that includes its last key
-        same_count = (self._keys - 1) // size == (keys - 1) // size
-        if self._starts is None:
-            return None if same_count and (old - 1) // size == (keys - 1) // size else (old - 1) // size
-        done, due = ([max(end - 1 - origin, 0) // size for origin, _ in self._starts] for end in (old, keys))
-        return None if same_count and done == due else min(done)
+def _recipe(padding: Padding, from_first_token: bool, settings: Settings) -> tuple:
+    return padding, from_first_token and any(start for start, _ in padding), settings.chunk_size, settings.scale

@@ -1,174 +1,223 @@
-"""Triton kernels that attend to the routed chunks, forward and backward. triton_routing.py explains the layout.
+"""Triton kernels that attend to the routed chunks. triton_routing.py says which choices are shared and which gathered.
 
-A tile walks the chunks that any of its tokens chose, and a bias of -inf hides a chunk from the others.
-A chunk is read in `PARTS` blocks of `BLOCK` keys.
+A chunk is read in `PARTS` blocks of `BLOCK` keys, and a gathered choice has a partial result for each. Scores are in
+base 2, and only the log-sum-exp that leaves these kernels is natural.
 """
 
 import triton
 import triton.language as tl
 
-from interp_kernels._dash_attention.triton_routing import (
+from interp_kernels._dash_attention.triton_layout import (
     INF,
+    LOG2_E,
+    LOWEST,
     SIZES,
+    divided,
     key_offsets,
+    keys_of,
     load_rows,
     own_chunks,
-    row_offsets,
+    pair_and_tile,
+    query_offsets,
     span_of,
-    split_id,
     store_rows,
 )
-from interp_kernels._triton import dot, steps
+from interp_kernels._triton import dot, rounded, steps
+
+RUN = (*SIZES[:3], "segments", "length", "first_segment", "first_slot", "blocks")
+"""The sizes that the kernels over gathered choices take."""
 
 
 @triton.jit
-def _keys_of(chunk: tl.tensor, part: tl.tensor, span: tl.tuple, CHUNK: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """The positions of a block's keys, and which are real and in the chunk."""
-    within = part * BLOCK + tl.arange(0, BLOCK)
-    key = span[0] + chunk * CHUNK + within
-    return key, (within < CHUNK) & (key >= span[1]) & (key < span[2])
+def prior(weight: tl.tensor, centre: tl.tensor, strength: float) -> tl.tensor:
+    """The bias of a chunk's scores, or -inf where it was not chosen."""
+    return tl.where(weight != 0, (tl.log2(tl.where(weight != 0, weight, 1.0)) - centre) * strength, -INF)
 
 
 @triton.jit
-def _bias(weight: tl.tensor, centre: tl.tensor, strength: float, is_own: tl.tensor) -> tl.tensor:
-    prior = (tl.log(tl.where(weight != 0, weight, 1.0)) - centre) * strength
-    return tl.where(is_own, 0.0, tl.where(weight != 0, prior, -INF))
+def absorb(
+    state: tl.tuple, products: tl.tensor, scale: float, bias: tl.tensor, values: tl.tensor
+) -> tl.tuple:  # fmt: skip
+    """One block of an online softmax, whose state is each row's top score, mass and weighted sum of values."""
+    top, mass, mixed = state
+    raised = tl.maximum(top, tl.max(products, 1) * scale + bias)
+    pattern, shrink = tl.exp2(products * scale + (bias - raised)[:, None]), tl.exp2(top - raised)
+    mass = mass * shrink + tl.sum(pattern, 1)
+    return raised, mass, dot(rounded(pattern, values.dtype), values, mixed * shrink[:, None])
 
 
 @triton.jit
-def _scores(
-    asking: tl.tensor, keys: tl.tensor, scale: float, bias: tl.tensor, position: tl.tensor, key: tl.tensor,
-    real: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    visible = real[None, :] & (key[None, :] <= position[:, None]) & (bias[:, None] != -INF)
-    return tl.where(visible, dot(asking, tl.trans(keys)) * scale + bias[:, None], -INF)
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The state of an online softmax at its start."""
+    return tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
 
 
-@triton.jit(do_not_specialize=(*SIZES, "shares"))
-def attend(
-    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, lse_strides: tl.tuple, shares: int,
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
-    kv_heads: int, queries: int, keys: int, tiles: int, chosen: tl.tensor, counts: tl.tensor,
-    GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """An online softmax over one share of the tile's chunks. The last stride of out and lse is the share's."""
-    pair, tile = split_id(tiles)
-    share = tl.program_id(1)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
-    own, line = own_chunks(row // GROUP, span, queries, keys, CHUNK), pair * queries + row // GROUP
-    position = keys - queries + (row // GROUP).to(tl.int32)
-    asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), own >= 0, DIM, WIDTH)
-    centre = tl.load(centres + line, own >= 0, other=0.0)
-
-    top, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
-    for index in steps(share, tl.load(counts + pair * tiles + tile) * PARTS, shares):
-        chunk = tl.load(chosen + (pair * tiles + tile) * pitch + index // PARTS)
-        key, real = _keys_of(chunk, index % PARTS, span, CHUNK, BLOCK)
-        block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
-        values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
-        bias = _bias(tl.load(weights + line * pitch + chunk, own >= 0, other=0.0), centre, strength, own == chunk)
-        scores = _scores(asking, block, scale, bias, position, key, real)
-        raised = tl.maximum(top, tl.max(scores, 1))
-        pattern, shrink = tl.exp(scores - raised[:, None]), tl.exp(top - raised)
-        top, mass = raised, mass * shrink + tl.sum(pattern, 1)
-        mixed = dot(pattern.to(values.dtype), values, mixed * shrink[:, None])
-
-    mass, in_slab = tl.where(mass == 0, 1.0, mass), row < queries * GROUP
-    rows = out + share.to(tl.int64) * out_strides[3] + row_offsets(out_strides, pair, row, kv_heads, GROUP)
-    store_rows(rows, tl.where(own[:, None] >= 0, mixed / mass[:, None], 0.0), in_slab, DIM, WIDTH)
-    rows = lse + share.to(tl.int64) * lse_strides[3] + row_offsets(lse_strides, pair, row, kv_heads, GROUP)
-    tl.store(rows, top + tl.log(mass), in_slab)
-
-
-@triton.jit(do_not_specialize=("shares", "rows"))
-def merge(
-    out: tl.tensor, lse: tl.tensor, parts: tl.tensor, part_lses: tl.tensor, shares: int, rows: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Joins one row's shares. All four tensors are contiguous."""
-    row, share, column = tl.program_id(0).to(tl.int64), tl.arange(0, SHARES).to(tl.int64), tl.arange(0, WIDTH)
-    logs = tl.load(part_lses + share * rows + row, share < shares, other=-INF)
-    top = tl.max(logs)
-    weight = tl.exp(logs - top)
-    mixed = tl.sum(weight[:, None] * load_rows(parts + (share * rows + row) * DIM, share < shares, DIM, WIDTH), 0)
-    tl.store(out + row * DIM + column, mixed / tl.sum(weight), column < DIM)
-    tl.store(lse + row, top + tl.log(tl.sum(weight)))
+@triton.jit
+def finished(state: tl.tuple) -> tl.tuple:
+    """The output and the log-sum-exp. A row that saw no key gets zeros, and a weight of nothing beside any other."""
+    top, mass, mixed = state
+    mass = tl.where(mass == 0, 1.0, mass)
+    return mixed * (1 / mass)[:, None], top + tl.log2(mass)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def query_gradients(
-    dq: tl.tensor, dq_strides: tl.tuple, dbias: tl.tensor,
-    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
+def attend_shared(
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, lse_strides: tl.tuple,
+    shared: tl.tensor, shared_counts: tl.tensor, tiles: int,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
-    kv_heads: int, queries: int, keys: int, tiles: int, chosen: tl.tensor, counts: tl.tensor,
+    kv_heads: int, queries: int, keys: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of a tile's queries and of each row's biases. `expected` is out . gradient, laid out as lse."""
-    pair, tile = split_id(tiles)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
-    own, line = own_chunks(row // GROUP, span, queries, keys, CHUNK), pair * queries + row // GROUP
-    position, live = keys - queries + (row // GROUP).to(tl.int32), own >= 0
-    asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), live, DIM, WIDTH)
-    above = load_rows(gradient + row_offsets(gradient_strides, pair, row, kv_heads, GROUP), live, DIM, WIDTH)
-    places = row_offsets(lse_strides, pair, row, kv_heads, GROUP)
-    log_mass, mean = tl.load(lse + places, live, other=0.0), tl.load(expected + places, live, other=0.0)
-    centre = tl.load(centres + line, live, other=0.0)
+    """A tile attends to its shared chunks, and then to those that it lies in, which alone need a causal mask."""
+    pair, tile = pair_and_tile(tiles)
+    row, span = tl.program_id(1) * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
+    token, head = tile * TOKENS + row // GROUP, row % GROUP
+    own = tl.where(row < TOKENS * GROUP, own_chunks(token, span, queries, keys, CHUNK), -1)
+    live, latest = own >= 0, tl.max(own)
+    asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), live, DIM, WIDTH)
+    centre = tl.load(centres + pair * queries + token, live, other=0.0)
+    weights += (pair * queries + token) * pitch
+    shared += (pair * tiles + tile) * pitch
 
-    summed, total = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32)
-    for index in steps(0, tl.load(counts + pair * tiles + tile) * PARTS):
-        chunk = tl.load(chosen + (pair * tiles + tile) * pitch + index // PARTS)
-        key, real = _keys_of(chunk, index % PARTS, span, CHUNK, BLOCK)
+    state = no_keys(ROWS, WIDTH)
+    for index in steps(0, tl.load(shared_counts + pair * tiles + tile) * PARTS, num_stages=STAGES):
+        chunk = tl.load(shared + index // PARTS)
+        key, real = keys_of(chunk, index % PARTS, span, CHUNK, BLOCK)
+        bias = prior(tl.load(weights + chunk, live, other=0.0), centre, strength)
+        if spans is None and CHUNK == PARTS * BLOCK:
+            products = dot(
+                asking, tl.trans(load_rows(k + key_offsets(k_strides, pair, key, kv_heads), None, DIM, WIDTH))
+            )
+            values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), None, DIM, WIDTH)
+        else:
+            block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
+            products = tl.where(real[None, :], dot(asking, tl.trans(block)), -INF)
+            values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
+        state = absorb(state, products, scale, bias, values)
+
+    earliest = tl.maximum(tl.min(tl.where(live, own, latest)), 0)
+    for index in steps(earliest * PARTS, (latest + 1) * PARTS, num_stages=1):
+        chunk = index // PARTS
+        key, real = keys_of(chunk, index % PARTS, span, CHUNK, BLOCK)
+        bias = tl.where(own == chunk, 0.0, prior(tl.load(weights + chunk, chunk < own, other=0.0), centre, strength))
         block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
         values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
-        bias = _bias(tl.load(weights + line * pitch + chunk, live, other=0.0), centre, strength, own == chunk)
-        pattern = tl.exp(_scores(asking, block, scale, bias, position, key, real) - log_mass[:, None])
-        errors = pattern * (dot(above, tl.trans(values)) - mean[:, None])
-        summed = dot(errors.to(block.dtype), block, summed)
-        total = tl.where(index % PARTS == 0, 0.0, total) + tl.sum(errors, 1)
-        tl.store(dbias + (pair * queries * GROUP + row) * pitch + chunk, total, live & (index % PARTS == PARTS - 1))
-    store_rows(dq + row_offsets(dq_strides, pair, row, kv_heads, GROUP), summed * scale, live, DIM, WIDTH)
+        visible = real[None, :] & (key[None, :] <= keys - queries + token[:, None]) & (bias[:, None] != -INF)
+        state = absorb(state, tl.where(visible, dot(asking, tl.trans(block)), -INF), scale, bias, values)
+
+    mixed, log_mass = finished(state)
+    in_slab = (row < TOKENS * GROUP) & (token < queries)
+    rows = out + query_offsets(out_strides, pair, token, head, kv_heads, GROUP)
+    store_rows(rows, tl.where(live[:, None], mixed, 0.0), in_slab, DIM, WIDTH)
+    tl.store(lse + query_offsets(lse_strides, pair, token, head, kv_heads, GROUP), log_mass / LOG2_E, in_slab)
 
 
-@triton.jit(do_not_specialize=(*SIZES, "blocks"))
-def key_gradients(
-    dk: tl.tensor, dv: tl.tensor, dk_strides: tl.tuple, blocks: int,
-    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
+@triton.jit
+def listed_rows(
+    tokens: tl.tensor, row: tl.tensor, rows: int, chunk: int, part: int,
+    ranks: tl.tensor, ends: tl.tensor, pitch: int, first_slot: int, GROUP: tl.constexpr, PARTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For rows of a chunk's list: the token, the head, and the row of the partial results. Tables are one pair's."""
+    token, head = tl.load(tokens + row // GROUP, row < rows, other=0), row % GROUP
+    slot = (
+        tl.load(ends + token)
+        - first_slot
+        - 1
+        - tl.load(ranks + token.to(tl.int64) * pitch + chunk, row < rows, other=0)
+    )
+    return token, head, (slot * PARTS + part) * GROUP + head
+
+
+@triton.jit(do_not_specialize=RUN)
+def attend_gathered(
+    partials: tl.tensor, partial_lses: tl.tensor, first_segment: int, first_slot: tl.int64, blocks: int,
+    lists: tl.tensor, list_lengths: tl.tensor, ranks: tl.tensor, ends: tl.tensor, segments: int, length: int,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
-    kv_heads: int, queries: int, keys: int, tiles: int,
+    kv_heads: int, queries: int, keys: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the slab's part to the gradients of one block of keys and values. No atomics, so it is repeatable."""
-    pair, index = split_id(blocks)
-    chunk, span = index.to(tl.int32) // PARTS, span_of(spans, pair, kv_heads, keys)
-    key, real = _keys_of(chunk, index.to(tl.int32) % PARTS, span, CHUNK, BLOCK)
-    block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
-    values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
-    offsets = key_offsets(dk_strides, pair, key, kv_heads)
-    key_sums, value_sums = load_rows(dk + offsets, real, DIM, WIDTH), load_rows(dv + offsets, real, DIM, WIDTH)
+    """The rows in one list attend to one block of its chunk, which lies before them all."""
+    segment, index = divided(tl.program_id(0), blocks)
+    segment += first_segment
+    chunk, part = index.to(tl.int32) // PARTS, index.to(tl.int32) % PARTS
+    rows = tl.load(list_lengths + segment * pitch + chunk) * GROUP
+    if rows > 0:
+        pair, _ = divided(segment, segments)
+        key, real = keys_of(chunk, part, span_of(spans, pair, kv_heads, keys), CHUNK, BLOCK)
+        block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
+        values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
+        tokens, line = lists + (segment * pitch + chunk) * length, pair * queries
+        ranks, ends = ranks + line * pitch, ends + pair * segments * length
+        for first in steps(0, rows, ROWS, num_stages=STAGES):
+            row = first + tl.arange(0, ROWS)
+            token, head, place = listed_rows(
+                tokens, row, rows, chunk, part, ranks, ends, pitch, first_slot, GROUP, PARTS
+            )
+            asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), row < rows, DIM, WIDTH)
+            weight = tl.load(weights + (line + token) * pitch + chunk, row < rows, other=0.0)
+            bias = prior(weight, tl.load(centres + line + token, row < rows, other=0.0), strength)
+            products = dot(asking, tl.trans(block))
+            if spans is not None or CHUNK < PARTS * BLOCK:
+                products = tl.where(real[None, :], products, -INF)
+            top = tl.maximum(tl.max(products, 1) * scale, LOWEST)
+            pattern = tl.exp2(products * scale - top[:, None])
+            mixed, log_mass = finished((top, tl.sum(pattern, 1), dot(rounded(pattern, values.dtype), values)))
+            store_rows(partials + place * DIM, mixed, row < rows, DIM, WIDTH)
+            tl.store(partial_lses + place, log_mass + bias, row < rows)
 
-    earliest = tl.maximum(span[0] + chunk * CHUNK - (keys - queries), 0)
-    for tile in steps(earliest * GROUP // ROWS, tiles):
-        row = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-        own, line = own_chunks(row // GROUP, span, queries, keys, CHUNK), pair * queries + row // GROUP
-        weight = tl.load(weights + line * pitch + chunk, own >= 0, other=0.0)
-        live = (weight != 0) | (own == chunk)
-        if tl.max(live.to(tl.int32)) > 0:
-            asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), live, DIM, WIDTH)
-            above = load_rows(gradient + row_offsets(gradient_strides, pair, row, kv_heads, GROUP), live, DIM, WIDTH)
-            places = row_offsets(lse_strides, pair, row, kv_heads, GROUP)
-            log_mass, mean = tl.load(lse + places, live, other=0.0), tl.load(expected + places, live, other=0.0)
-            bias = _bias(weight, tl.load(centres + line, live, other=0.0), strength, own == chunk)
-            position = keys - queries + (row // GROUP).to(tl.int32)
-            pattern = tl.exp(_scores(asking, block, scale, bias, position, key, real) - log_mass[:, None])
-            errors = pattern * (dot(above, tl.trans(values)) - mean[:, None]) * scale
-            value_sums = dot(tl.trans(pattern.to(above.dtype)), above, value_sums)
-            key_sums = dot(tl.trans(errors.to(asking.dtype)), asking, key_sums)
-    store_rows(dk + offsets, key_sums, real, DIM, WIDTH)
-    store_rows(dv + offsets, value_sums, real, DIM, WIDTH)
+
+@triton.jit
+def merged(
+    state: tl.tuple, partials: tl.tensor, lses: tl.tensor, count: int, head: tl.tensor,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SLOTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A softmax's state after `count` partial results, each of `GROUP` rows. They may be another program's."""
+    top, mass, mixed = state
+    column = tl.arange(0, WIDTH)[None, None, :]
+    for first in steps(0, count, SLOTS):
+        slot = first + tl.arange(0, SLOTS)[:, None]
+        row, inside = slot * GROUP + head[None, :], (slot < count) & (head[None, :] < GROUP)
+        logs = tl.load(lses + row, inside, other=-INF, cache_modifier=".cg")
+        wanted = inside[:, :, None] & (column < DIM)
+        values = tl.load(partials + row[:, :, None] * DIM + column, wanted, other=0.0, cache_modifier=".cg")
+        raised = tl.maximum(top, tl.max(logs, 0))
+        weight, shrink = tl.exp2(logs - raised[None, :]), tl.exp2(top - raised)
+        top, mass = raised, mass * shrink + tl.sum(weight, 0)
+        mixed = mixed * shrink[:, None] + tl.sum(weight[:, :, None] * values.to(tl.float32), 0)
+    return top, mass, mixed
+
+
+@triton.jit
+def slots_of(counts: tl.tensor, ends: tl.tensor, first_token: int, first_slot: int, padded: int) -> tl.tuple:
+    """This program's pair and token, the token's first slot among the partial results, and how many it has."""
+    index = first_token + tl.program_id(0)
+    pair, token = divided(index, padded)
+    count = tl.load(counts + index)
+    return pair, token, tl.load(ends + index) - count - first_slot, count
+
+
+@triton.jit(do_not_specialize=("first_token", "first_slot", "padded", "kv_heads"))
+def merge(
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, lse_strides: tl.tuple,
+    partials: tl.tensor, partial_lses: tl.tensor, counts: tl.tensor, ends: tl.tensor,
+    first_token: int, first_slot: tl.int64, padded: int, kv_heads: int,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Joins a token's partial results to what `attend_shared` left."""
+    pair, token, slot, count = slots_of(counts, ends, first_token, first_slot, padded)
+    if count > 0:
+        head, row = tl.program_id(1) * HEADS + tl.arange(0, HEADS), slot * PARTS * GROUP
+        rows = out + query_offsets(out_strides, pair, token, head, kv_heads, GROUP)
+        logs = lse + query_offsets(lse_strides, pair, token, head, kv_heads, GROUP)
+        top = tl.load(logs, head < GROUP, other=0.0) * LOG2_E
+        state = top, tl.full([HEADS], 1.0, tl.float32), load_rows(rows, head < GROUP, DIM, WIDTH).to(tl.float32)
+        state = merged(state, partials + row * DIM, partial_lses + row, count * PARTS, head, GROUP, DIM, WIDTH, SLOTS)
+        mixed, log_mass = finished(state)
+        tl.debug_barrier()  # every thread has read what is overwritten
+        store_rows(rows, mixed, head < GROUP, DIM, WIDTH)
+        tl.store(logs, log_mass / LOG2_E, head < GROUP)

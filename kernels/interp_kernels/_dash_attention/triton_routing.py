@@ -1,190 +1,160 @@
-"""Triton kernels that route a slab of queries: scores, entmax, and the list of chunks for each tile.
+"""Triton kernels that route a slab of queries, and divide the choices between the two attention kernels.
 
-A *pair* is a sequence and a KV head. Its *rows* are its (token, head) pairs, token by token, and a *tile* is a
-run of rows. So any group size fills a tile, where one token per tile would pad small groups to 16 rows.
-Tables have `pitch` entries per row. Program ids are widened to 64 bits, and every offset grows from one.
+A chunk that most of a tile's tokens chose is *shared*: the whole tile reads it. Any other choice is *gathered*: the
+chunk is read once for a list of the tokens that chose it, within one *segment* of the slab. Each gathered choice has a
+*slot* for its result, and a token's slots are consecutive. triton_layout.py has the other terms.
 """
 
 import triton
 import triton.language as tl
 
-from interp_kernels._dash_attention import settings
+from interp_kernels._dash_attention import triton_entmax as entmax
+from interp_kernels._dash_attention.triton_layout import (
+    INF,
+    SIZES,
+    divided,
+    key_offsets,
+    load_rows,
+    own_chunks,
+    pair_and_tile,
+    query_offsets,
+    span_of,
+)
 from interp_kernels._triton import dot, steps
 
-FLOOR = tl.constexpr(settings.FLOOR)
-INF = tl.constexpr(float("inf"))
-SIZES = ("queries", "keys", "tiles")
-"""Change with every decode step, and must not cause recompilation."""
-
 
 @triton.jit
-def divided(number: tl.tensor, count: int) -> tl.tuple:
-    """Quotient and remainder in 64 bits, computed in 32: a GPU divides 64-bit numbers in a slow subroutine."""
-    number = number.to(tl.int32)
-    return (number // count).to(tl.int64), (number % count).to(tl.int64)
+def _scores(
+    asking: tl.tensor, summaries: tl.tensor, stride: int, chunk: tl.tensor, first: int, own: tl.tensor, stop: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """q . summary for a block of chunks, and which of them each row may choose."""
+    summary = load_rows(summaries + chunk.to(tl.int64) * stride, (chunk >= first) & (chunk < stop), DIM, WIDTH)
+    return dot(asking, tl.trans(summary)), (chunk[None, :] >= first) & (chunk[None, :] < own[:, None])
 
 
-@triton.jit
-def split_id(count: int) -> tl.tuple:
-    return divided(tl.program_id(0), count)
-
-
-@triton.jit
-def span_of(spans: tl.tensor, pair: tl.tensor, kv_heads: int, keys: int) -> tl.tuple:
-    """Where the chunk grid begins, the first real token, and one past the last."""
-    if spans is None:
-        origin, start, end = 0, 0, keys
-    else:
-        sequence, _ = divided(pair, kv_heads)
-        origin, start = tl.load(spans + 3 * sequence).to(tl.int32), tl.load(spans + 3 * sequence + 1).to(tl.int32)
-        end = tl.minimum(tl.load(spans + 3 * sequence + 2).to(tl.int32), keys)
-    return origin, start, end
-
-
-@triton.jit
-def own_chunks(token: tl.tensor, span: tl.tuple, queries: int, keys: int, CHUNK: tl.constexpr) -> tl.tensor:
-    """-1 for padding, and for tokens past the slab."""
-    position = keys - queries + token.to(tl.int32)
-    return tl.where((position >= span[1]) & (position < span[2]), (position - span[0]) // CHUNK, -1)
-
-
-@triton.jit
-def row_offsets(strides: tl.tuple, pair: tl.tensor, row: tl.tensor, kv_heads: int, GROUP: tl.constexpr) -> tl.tensor:
-    """Into `[batch, head, token, ...]`."""
-    sequence, kv_head = divided(pair, kv_heads)
-    return sequence * strides[0] + (kv_head * GROUP + row % GROUP) * strides[1] + row // GROUP * strides[2]
-
-
-@triton.jit
-def key_offsets(strides: tl.tuple, pair: tl.tensor, key: tl.tensor, kv_heads: int) -> tl.tensor:
-    """Into `[batch, kv_head, key, ...]`."""
-    sequence, kv_head = divided(pair, kv_heads)
-    return sequence * strides[0] + kv_head * strides[1] + key.to(tl.int64) * strides[2]
-
-
-@triton.jit
-def load_rows(starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, WIDTH)[None, :]
-    return tl.load(starts[:, None] + column, wanted[:, None] & (column < DIM), other=0.0)
-
-
-@triton.jit
-def store_rows(starts: tl.tensor, values: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    column = tl.arange(0, WIDTH)[None, :]
-    tl.store(starts[:, None] + column, values, wanted[:, None] & (column < DIM))
-
-
-@triton.jit(do_not_specialize=SIZES)
-def score(
-    table: tl.tensor, pitch: int, q: tl.tensor, q_strides: tl.tuple, summaries: tl.tensor, summary_strides: tl.tuple,
-    factor: float, kv_heads: int, queries: int, keys: int, tiles: int,
+@triton.jit(do_not_specialize=(*SIZES, "keeps_heads"))
+def route(
+    weights: tl.tensor, weight_strides: tl.tuple, by_head: tl.tensor, keeps_heads: int,
+    q: tl.tensor, q_strides: tl.tuple, summaries: tl.tensor, summary_strides: tl.tuple, spans: tl.tensor,
+    factor: float, power: float, kv_heads: int, queries: int, keys: int, tiles: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SQUARE: tl.constexpr, NEWTON: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """table[pair, row, chunk] = factor * q . summary"""
-    pair, tile = split_id(tiles)
-    row, chunk = tile * ROWS + tl.arange(0, ROWS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    in_slab, complete = row < queries * GROUP, chunk < (keys - 1) // CHUNK
-    asking = load_rows(q + row_offsets(q_strides, pair, row, kv_heads, GROUP), in_slab, DIM, WIDTH)
-    summary = load_rows(summaries + key_offsets(summary_strides, pair, chunk, kv_heads), complete, DIM, WIDTH)
-    entries = table + (pair * queries * GROUP + row[:, None]) * pitch + chunk[None, :]
-    tl.store(entries, dot(asking, tl.trans(summary)) * factor, in_slab[:, None] & complete[None, :])
+    """Writes `weights[pair, token, chunk]` for the chunks before each token's own.
 
-
-@triton.jit
-def _candidates(lines: tl.tensor, first: tl.tensor, own: tl.tensor, block: int, BLOCK: tl.constexpr) -> tl.tensor:
-    chunk = block + tl.arange(0, BLOCK)[None, :]
-    return tl.load(lines[:, None] + chunk, (chunk >= first) & (chunk < own[:, None]), other=-INF)
-
-
-@triton.jit
-def _raised(excess: tl.tensor, power: float, SQUARE: tl.constexpr) -> tl.tensor:
-    """Of positive numbers; 0 for the rest."""
-    raised = excess * excess if SQUARE else tl.exp2(power * tl.log2(tl.maximum(excess, FLOOR)))
-    return tl.where(excess > 0, raised, 0.0)
-
-
-@triton.jit(do_not_specialize=SIZES)
-def entmax(
-    table: tl.tensor, pitch: int, spans: tl.tensor, power: float, kv_heads: int, queries: int, keys: int, tiles: int,
-    GROUP: tl.constexpr, CHUNK: tl.constexpr, SQUARE: tl.constexpr, NEWTON: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Turns the table's scores into probabilities, by the method of entmax.py."""
-    pair, tile = split_id(tiles)
-    row, span = tile * ROWS + tl.arange(0, ROWS), span_of(spans, pair, kv_heads, keys)
-    first, own = (span[1] - span[0]) // CHUNK, own_chunks(row // GROUP, span, queries, keys, CHUNK)
-    lines, stop = table + (pair * queries * GROUP + row) * pitch, tl.max(own)
+    Each round of the solver computes the scores again, which costs less than reading them from memory. The backward
+    pass also asks for the probabilities, as `by_head[pair, token, head, chunk]`. That is no constant, so that both
+    passes run one build and choose the same chunks.
+    """
+    pair, tile = pair_and_tile(tiles)
+    row, span = tl.arange(0, TOKENS * HEADS), span_of(spans, pair, kv_heads, keys)
+    token, head = tile * TOKENS + row // HEADS, row % HEADS
+    first, own = (span[1] - span[0]) // CHUNK, tl.where(head < GROUP, own_chunks(token, span, queries, keys, CHUNK), -1)
+    asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), own >= 0, DIM, WIDTH)
+    stop, lane, stride = tl.max(own), tl.arange(0, BLOCK), summary_strides[2]
+    summaries += key_offsets(summary_strides, pair, stop * 0, kv_heads)
 
     # Rows are reduced after each loop: Triton 3.6 fails on a reduction inside one whose result is used twice.
-    tops = tl.full([ROWS, BLOCK], -1e30, tl.float32)
+    tops = tl.full([TOKENS * HEADS, BLOCK], -INF, tl.float32)
     for block in steps(0, stop, BLOCK):
-        x = _candidates(lines, first, own, block, BLOCK)
-        tops = tl.maximum(tops, tl.where(x != x, INF, x))
-    top = tl.max(tops, 1)
-    invalid, top = top == INF, tl.where(top == INF, 0.0, top)  # from a NaN or infinite score
+        scores, allowed = _scores(asking, summaries, stride, block + lane, first, own, stop, DIM, WIDTH)
+        tops = tl.maximum(tops, entmax.flagged(scores, allowed))
+    top, spoilt, moving = entmax.top_of(tops)
 
-    lift, moving = tl.full([ROWS], 1.0, tl.float32), (own > first) & ~invalid
-    low, high = tl.exp2(-tl.log2(tl.maximum(own - first, 1).to(tl.float32)) / power), lift
-    rounds = 0
-    while (rounds < (50 if NEWTON else 32)) & (tl.max(moving.to(tl.int32)) > 0):
-        masses, slopes = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    low, lift = entmax.lowest_lift(own - first, power), tl.full([TOKENS * HEADS], 1.0, tl.float32)
+    if NEWTON:  # `tops` holds some of a row's highest scores, whose root lies just above the whole row's
+        lift = entmax.solve(entmax.shifted(tops, tops > -INF, top, factor), moving, low, power, SQUARE, NEWTON)
+    high, rounds = lift, 0
+    while entmax.unsettled(moving, rounds, NEWTON):
+        masses, slopes = tl.zeros_like(tops), tl.zeros_like(tops)
         for block in steps(0, stop, BLOCK):
-            excess = tl.maximum(_candidates(lines, first, own, block, BLOCK) - top[:, None] + lift[:, None], 0.0)
-            p = _raised(excess, power, SQUARE)
-            masses += p
-            slopes += excess if SQUARE else p / tl.maximum(excess, FLOOR)
-        mass, slope = tl.sum(masses, 1), tl.sum(slopes, 1)
-        if NEWTON:
-            step = (mass - (tl.sqrt(mass) if SQUARE else _raised(mass, 1 - 1 / power, False))) / tl.maximum(
-                slope, FLOOR
-            )
-            lift = tl.where(moving, lift - step, lift)
-            moving = moving & (step > 1e-6 * lift)
-        else:
-            low, high = tl.where(mass < 1, lift, low), tl.where(mass < 1, high, lift)
-            lift = tl.sqrt(low) * tl.sqrt(high)
+            scores, allowed = _scores(asking, summaries, stride, block + lane, first, own, stop, DIM, WIDTH)
+            mass, slope = entmax.terms(entmax.shifted(scores, allowed, top, factor), lift, power, SQUARE)
+            masses, slopes = masses + mass, slopes + slope
+        lift, low, high, moving = entmax.improved(
+            lift, low, high, moving, tl.sum(masses, 1), tl.sum(slopes, 1), power, SQUARE, NEWTON
+        )
         rounds += 1
-    if not NEWTON:
-        lift = high
 
-    for block in steps(0, pitch, BLOCK):
-        chunk = block + tl.arange(0, BLOCK)[None, :]
-        excess = tl.maximum(_candidates(lines, first, own, block, BLOCK) - top[:, None] + lift[:, None], 0.0)
-        p = tl.where(excess > 0, tl.maximum(_raised(excess, power, SQUARE), FLOOR), 0.0)
-        p = tl.where(invalid[:, None] & (chunk >= first) & (chunk < own[:, None]), float("nan"), p)
-        tl.store(lines[:, None] + chunk, p, (row[:, None] < queries * GROUP) & (chunk < pitch))
+    line, tokens = pair * weight_strides[0], tile * TOKENS + tl.arange(0, TOKENS)
+    by_head += (line + token.to(tl.int64) * weight_strides[1]) * GROUP + head * weight_strides[1]
+    weights += line + tokens.to(tl.int64) * weight_strides[1]
+    for block in steps(0, stop, BLOCK):
+        chunk = block + lane
+        scores, allowed = _scores(asking, summaries, stride, chunk, first, own, stop, DIM, WIDTH)
+        p = entmax.probabilities(entmax.shifted(scores, allowed, top, factor), high, power, SQUARE)
+        p = tl.where(spoilt[:, None] & allowed, float("nan"), p)
+        if keeps_heads:
+            tl.store(by_head[:, None] + chunk[None, :], p, allowed)
+        mean = tl.sum(tl.reshape(p, [TOKENS, HEADS, BLOCK]), 1) / GROUP
+        tl.store(weights[:, None] + chunk[None, :], mean, (tokens[:, None] < queries) & (chunk < weight_strides[1]))
 
 
-@triton.jit(do_not_specialize=SIZES)
-def select(
-    table: tl.tensor, pitch: int, weights: tl.tensor, centres: tl.tensor, chosen: tl.tensor, counts: tl.tensor,
-    spans: tl.tensor, kv_heads: int, queries: int, keys: int, tiles: int,
-    GROUP: tl.constexpr, CHUNK: tl.constexpr, CENTERED: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=(*SIZES, "least", "padded"))
+def divide(
+    shared: tl.tensor, shared_counts: tl.tensor, ranks: tl.tensor, counts: tl.tensor, centres: tl.tensor,
+    weights: tl.tensor, pitch: int, spans: tl.tensor, least: int, padded: int,
+    kv_heads: int, queries: int, keys: int, tiles: int,
+    CHUNK: tl.constexpr, CENTERED: tl.constexpr, SHARES: tl.constexpr,
+    TOKENS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each token's weights and mean log-weight, and the chunks that any token of the tile attends to.
+    """Lists a tile's `shared` chunks, and `ranks` each token's gathered choices, with -1 for the other chunks.
 
-    A token whose rows lie in two tiles is written by both, with the same values.
+    A chunk is shared if at `least` so many tokens chose it. The chunks that the tile lies in are always read by the
+    whole tile, and are in no list. Without `SHARES` every choice is gathered, those included.
+    `centres` gets each token's mean log-weight, and `counts`, which has `padded` tokens to a pair, its slots.
     """
-    pair, tile = split_id(tiles)
-    token = tile * ROWS // GROUP + tl.arange(0, TOKENS)
-    in_tile = (token < queries) & (token * GROUP < (tile + 1) * ROWS)
-    own = tl.where(in_tile, own_chunks(token, span_of(spans, pair, kv_heads, keys), queries, keys, CHUNK), -1)
-    line = pair * queries + token
-    logs, routed, count = tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.int32), 0
-    for block in steps(0, pitch, BLOCK):
+    pair, tile = pair_and_tile(tiles)
+    lane = tl.arange(0, LANES)
+    token = tile * TOKENS + lane
+    own = tl.where(lane < TOKENS, own_chunks(token, span_of(spans, pair, kv_heads, keys), queries, keys, CHUNK), -1)
+    line, latest = (pair * queries + token) * pitch, tl.max(own)
+    earliest = tl.min(tl.where(own >= 0, own, latest))
+    logs, routed = tl.zeros([LANES, BLOCK], tl.float32), tl.zeros([LANES, BLOCK], tl.int32)
+    slots, listed = tl.zeros([LANES], tl.int32), 0
+    for block in steps(0, latest + 1, BLOCK):
         chunk = block + tl.arange(0, BLOCK)
-        inside = in_tile[:, None] & (chunk[None, :] < pitch)
-        weight = tl.zeros([TOKENS, BLOCK], tl.float32)
-        for head in tl.range(0, GROUP):
-            weight += tl.load(table + (line[:, None] * GROUP + head) * pitch + chunk[None, :], inside, other=0.0)
-        weight = weight / GROUP
-        tl.store(weights + line[:, None] * pitch + chunk[None, :], weight, inside)
-        logs += tl.sum(tl.log(tl.where(weight != 0, weight, 1.0)), 1)
-        routed += tl.sum((weight != 0).to(tl.int32), 1)
-        wanted = tl.max(((weight != 0) | (chunk[None, :] == own[:, None])).to(tl.int32), 0)
-        tl.store(chosen + (pair * tiles + tile) * pitch + count + tl.cumsum(wanted, 0) - 1, chunk, wanted > 0)
-        count += tl.sum(wanted)
-    tl.store(centres + line, logs / tl.maximum(routed, 1) if CENTERED else 0.0, in_tile)
-    tl.store(counts + pair * tiles + tile, count)
+        inside = (own[:, None] >= 0) & (chunk[None, :] < pitch)
+        weight = tl.load(weights + line[:, None] + chunk[None, :], inside, other=0.0)
+        chosen = (weight != 0) & (chunk[None, :] < own[:, None])
+        if CENTERED:
+            logs, routed = logs + tl.log2(tl.where(chosen, weight, 1.0)), routed + chosen.to(tl.int32)
+        if SHARES:
+            is_shared = ((tl.sum(chosen.to(tl.int32), 0) >= least) & (chunk < earliest)).to(tl.int32)
+            place = (pair * tiles + tile) * pitch + listed + tl.cumsum(is_shared, 0) - 1
+            tl.store(shared + place, chunk, is_shared > 0)
+            listed += tl.sum(is_shared)
+            gathered = chosen & (is_shared[None, :] == 0) & (chunk[None, :] < earliest)
+        else:
+            gathered = chosen | (chunk[None, :] == own[:, None])
+        rank = slots[:, None] + tl.cumsum(gathered.to(tl.int32), 1) - 1
+        tl.store(ranks + line[:, None] + chunk[None, :], tl.where(gathered, rank, -1), inside)
+        slots += tl.sum(gathered.to(tl.int32), 1)
+    tl.store(centres + pair * queries + token, tl.sum(logs, 1) / tl.maximum(tl.sum(routed, 1), 1), own >= 0)
+    tl.store(counts + pair * padded + token, slots, own >= 0)
+    tl.store(shared_counts + pair * tiles + tile, listed)
+
+
+@triton.jit(do_not_specialize=(*SIZES[:3], "segments", "length"))
+def list_tokens(
+    lists: tl.tensor, list_lengths: tl.tensor, ranks: tl.tensor, pitch: int, spans: tl.tensor,
+    segments: int, length: int, kv_heads: int, queries: int, keys: int,
+    CHUNK: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`lists[pair, segment, chunk]` gets the tokens that are gathered for the chunk. A segment has `length` tokens."""
+    pair, segment = divided(tl.program_id(0), segments)
+    chunk, span = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), span_of(spans, pair, kv_heads, keys)
+    start, entry = segment.to(tl.int32) * length, (pair * segments + segment) * pitch + chunk
+    listed = tl.zeros([BLOCK], tl.int32)
+    earliest = span[0] + tl.program_id(1) * BLOCK * CHUNK - (keys - queries)
+    for first in steps(tl.maximum(start, earliest), tl.minimum(start + length, queries), LANES):
+        token = first + tl.arange(0, LANES)
+        own = tl.where(token < start + length, own_chunks(token, span, queries, keys, CHUNK), -1)
+        inside = (own[:, None] >= 0) & (chunk[None, :] < pitch)
+        rank = tl.load(ranks + (pair * queries + token[:, None]) * pitch + chunk[None, :], inside, other=-1)
+        gathered = ((rank >= 0) & (chunk[None, :] <= own[:, None])).to(tl.int32)
+        place = entry[None, :] * length + listed[None, :] + tl.cumsum(gathered, 0) - 1
+        tl.store(lists + place, token[:, None], gathered > 0)
+        listed += tl.sum(gathered, 0)
+    tl.store(list_lengths + entry, listed, chunk < pitch)

@@ -1,0 +1,255 @@
+"""The cache for decoding: keys, values and summaries in memory that is allocated ahead."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from interp_kernels._backends import is_capturing, record, unit_stride
+from interp_kernels._dash_attention import operators, reference
+from interp_kernels._dash_attention.layout import OPEN, Padding, find_spans, padding_of
+from interp_kernels._dash_attention.settings import Settings
+from interp_kernels._dash_attention.summaries import GrowingSummaries, summarise
+from interp_kernels._errors import KernelError, check_floats
+
+if TYPE_CHECKING:
+    from interp_kernels._dash_attention.triton_step import Stepper
+
+_SPARE = 256  # tokens; a cache that outgrows its capacity leaves room for these and an eighth more
+_NO_GRADIENTS = "A SummaryCache is written in place and carries no gradient. Decode under `torch.no_grad()`."
+_NOT_CAPTURABLE = (
+    "Only a step of one token on the Triton path can be captured in a graph, and only after one such step outside it, "
+    "with the same settings and summary query."
+)
+
+
+class SummaryCache:
+    """`dash_attention(q, k, v, u, cache=cache, append=True)` adds new tokens to the cache, and attends to all it holds.
+
+    It is one layer's KV cache for one batch, with room for `capacity` tokens; past that it moves to larger memory.
+    Each chunk is summarised once. Summaries are kept only for the cache's own keys, and made again if those, the
+    summary query or a setting has changed. Any other keys are summarised in every call, so none can be stale.
+
+    On a GPU, a step of one token can be captured in a CUDA graph, after one step outside it. The graph then serves
+    every step up to the capacity, also after `crop`. Beyond that, or after any other change of the cache, it gives NaN.
+    """
+
+    def __init__(self, capacity: int = 0) -> None:
+        if type(capacity) is not int or capacity < 0:
+            raise KernelError(f"`capacity` is a number of tokens, not {capacity!r}.")
+        self._capacity, self._length = capacity, 0
+        self._memory: tuple[Tensor, Tensor] | None = None
+        self._version = 0
+        """Of the keys' memory, by which torch shows a write that was not the cache's own."""
+        self._padding: Padding = ()
+        self._kept: GrowingSummaries | None = None
+        self._of_other_keys: Tensor | None = None
+        self._stepper: Stepper | None = None
+        self._stepper_inputs: tuple = ()
+        self._captured = False
+        self._retired: list[Stepper] = []
+        """A graph still holds their addresses."""
+
+    @property
+    def length(self) -> int:
+        """How many tokens it holds. Once a graph has been captured, this waits for the device."""
+        if self._captured and self._stepper is not None and self._kept is not None:
+            self._length = self._kept.length = self._stepper.length()
+        return self._length
+
+    @property
+    def keys(self) -> Tensor | None:
+        """`[batch, kv_head, key, d]`, a view of the cache's memory."""
+        return None if self._memory is None else self._memory[0].narrow(2, 0, self.length)
+
+    @property
+    def values(self) -> Tensor | None:
+        """Like `keys`."""
+        return None if self._memory is None else self._memory[1].narrow(2, 0, self.length)
+
+    @property
+    def summaries(self) -> Tensor | None:
+        """`[batch, kv_head, chunk, d]`, as the latest call routed by them. Chunks without real tokens hold zeros."""
+        if self._of_other_keys is not None or self._kept is None or not self.length:
+            return self._of_other_keys
+        return self._kept.before_last_key()
+
+    @property
+    def starts(self) -> list[int] | None:
+        """Each sequence's first real token. None before any token, or if a sequence has ended in padding."""
+        if self._memory is None or any(end != OPEN for _, end in self._padding):
+            return None
+        return [start for start, _ in self._padding] or [0] * self._memory[0].shape[0]
+
+    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds `[batch, kv_head, token, d]` without attending, and returns all the keys and values."""
+        check_floats(k=k, v=v)
+        if k.ndim != 4 or k.shape != v.shape or k.dtype != v.dtype:
+            raise KernelError("`k` and `v` must be [batch, kv_head, token, d], with one shape and one dtype.")
+        self._check_continues(k, v)
+        return self._append(k, v)
+
+    def crop(self, length: int) -> None:
+        """Forgets the tokens from `length` on, as when a draft is rejected."""
+        if type(length) is not int or not 0 <= length <= self.length:
+            raise KernelError(f"This cache holds {self.length} tokens, and cannot be cropped to {length!r}.")
+        self._set_padding(padding_of(self._padding, length))
+        self._length = length
+        if self._kept is not None:
+            self._kept.length = min(self._kept.length, length)
+        if self._stepper is not None:
+            self._stepper.seek(length)
+
+    def reorder(self, rows: Tensor) -> None:
+        """Keeps these rows of the batch, in this order, as beam search does."""
+        self._release_stepper()
+        if self._memory is not None:
+            with torch.inference_mode(False):
+                keys, values = (held[rows.to(held.device)] for held in self._memory)
+            self._memory, self._kept = (keys, values), None
+            if self._padding:
+                self._padding = padding_of([self._padding[row] for row in rows.tolist()], self._length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own summaries and launches."""
+        own = {"_length": self.length, "_kept": None, "_stepper": None, "_captured": False, "_retired": []}
+        return vars(self) | own
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        summary_query: Tensor,
+        valid: Tensor | None,
+        from_first_token: bool,
+        settings: Settings,
+        backend: str,
+    ) -> Tensor:
+        """`dash_attention` with `append`, whose arguments have been checked."""
+        if torch.is_grad_enabled() and (q.requires_grad or summary_query.requires_grad):
+            raise KernelError(_NO_GRADIENTS)
+        self._check_continues(k, v)
+        if valid is not None:
+            self._set_padding(padding_of(find_spans(valid, False).tolist(), valid.shape[1]))
+        elif self._padding and self.starts is None:
+            raise KernelError("A sequence in this cache has ended in padding. Give `valid`, with more padding for it.")
+        path = backend if backend == "reference" else operators.path_name(backend, q)
+        self._of_other_keys = None
+
+        is_step = path == "triton" and q.shape[2] == k.shape[2] == 1 and q.shape[0] and self._memory is not None
+        if is_step and (stepper := self._stepper_for(q, k, summary_query, from_first_token, settings)):
+            out = stepper(unit_stride(q), unit_stride(k), unit_stride(v))
+            if not self._captured and self._kept is not None:
+                self._length = self._kept.length = self._length + 1
+            return out
+        if is_capturing(q):
+            raise KernelError(_NOT_CAPTURABLE)
+        keys, values = self._append(k, v)
+        kept = self._summarised(summary_query, from_first_token, settings)
+        if not q.numel():
+            return q.clone()
+        if path == "reference":
+            record(path)
+            return reference.forward(q, keys, values, summary_query, kept.spans, settings)
+        forward = operators.module_of(path).forward
+        return forward(unit_stride(q), keys, values, kept.before_last_key(), kept.spans, settings)[0]
+
+    def _summaries_of(self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:
+        """For a call that brings all its keys, and changes nothing here. `spans` may be on the CPU."""
+        own, kept = self.keys, self._kept
+        tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
+        if own is not None and kept is not None and not tracked and own.device == k.device and own.is_set_to(k):
+            rows = [] if spans is None else spans.tolist()
+            recipe = summary_query, padding_of(rows, self._length), any(row[0] for row in rows), settings
+            if own._version == self._version and kept.length == self._length and kept.are_for(*recipe):
+                self._of_other_keys = None
+                return kept.before_last_key()
+        summaries = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings)
+        self._of_other_keys = summaries.detach()
+        return summaries
+
+    def _append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self._release_stepper()
+        old, new = self._length, k.shape[2]
+        keys, values = self._with_room(k, old + new)
+        keys.narrow(2, old, new).copy_(k)
+        values.narrow(2, old, new).copy_(v)
+        self._length, self._version = old + new, keys._version
+        return keys.narrow(2, 0, old + new), values.narrow(2, 0, old + new)
+
+    def _with_room(self, like: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """The memory of keys and values, large enough for `length`. Drops the summaries of keys changed by hand."""
+        old = self._memory
+        if old is not None and old[0]._version != self._version:
+            self._kept = None
+        if self._memory is None or length > self._memory[0].shape[2]:
+            capacity = self._capacity if length <= self._capacity else length + length // 8 + _SPARE
+            with torch.inference_mode(False):  # or torch would not count the writes to them
+                keys, values = (like.new_empty(*like.shape[:2], capacity, like.shape[3]) for _ in range(2))
+            self._memory = keys, values
+            for new, held in zip(self._memory, old or (), strict=False):
+                new[:, :, : self._length] = held[:, :, : self._length]
+        self._version = self._memory[0]._version
+        return self._memory
+
+    def _summarised(self, summary_query: Tensor, from_first_token: bool, settings: Settings) -> GrowingSummaries:
+        assert self._memory is not None
+        recipe = summary_query, self._padding, from_first_token, settings
+        if self._kept is None or not self._kept.are_for(*recipe):
+            self._kept = GrowingSummaries(*recipe)
+        self._kept.extend(self._memory[0], self._length)
+        return self._kept
+
+    def _stepper_for(
+        self, q: Tensor, k: Tensor, summary_query: Tensor, from_first_token: bool, settings: Settings
+    ) -> "Stepper | None":
+        """The one in use, if nothing has changed and there is room. None if the fused kernels cannot take this step."""
+        assert self._memory is not None
+        version = None if summary_query.is_inference() else summary_query._version
+        inputs = settings, from_first_token, q.shape[1], summary_query.data_ptr(), summary_query.stride(), version
+        suits = (
+            self._stepper is not None and inputs == self._stepper_inputs and self._memory[0]._version == self._version
+        )
+        if is_capturing(q):
+            self._captured |= suits
+            return self._stepper if suits else None
+        if suits and self.length < self._memory[0].shape[2]:
+            return self._stepper
+
+        from interp_kernels._dash_attention.triton_step import Stepper, can_step
+
+        self._release_stepper()
+        keys, values = self._with_room(k, self._length + 1)
+        if can_step(q, keys, summary_query, settings):
+            kept = self._summarised(summary_query, from_first_token, settings)
+            self._stepper, self._stepper_inputs = Stepper(q, keys, values, summary_query, kept, settings), inputs
+            self._stepper.seek(self._length)
+        return self._stepper
+
+    def _release_stepper(self) -> None:
+        """Before any change that the stepper's launches would not follow."""
+        if self._captured and self._stepper is not None:
+            self._length = self.length
+            self._stepper.retire()
+            self._retired.append(self._stepper)
+        self._stepper, self._captured = None, False
+
+    def _set_padding(self, padding: Padding) -> None:
+        if padding != self._padding:
+            self._release_stepper()
+            self._padding = padding
+
+    def _check_continues(self, k: Tensor, v: Tensor) -> None:
+        if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+            raise KernelError(_NO_GRADIENTS)
+        if self._memory is None:
+            return
+        held = self._memory[0]
+        ours, theirs = held.shape, k.shape
+        if (ours[0], ours[1], ours[3], held.dtype, held.device) != (theirs[0], theirs[1], theirs[3], k.dtype, k.device):
+            raise KernelError(
+                f"This cache holds {held.dtype} keys {[*ours[:2], self._length, ours[3]]} on {held.device}, which "
+                f"{k.dtype} keys {list(theirs)} on {k.device} do not continue. Use one SummaryCache for each layer "
+                "and batch."
+            )
