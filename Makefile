@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 export WANDB_MODE := disabled
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test examples lint bench install
+.PHONY: demo test examples lint bench gpu gpu-sweep gpu-rehearsal install
 
 demo: $(READY)
 	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
@@ -37,6 +37,18 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.alignment_costs
 	$(BIN)/python -m benchmarks.reading
 	$(if $(DATA),$(BIN)/python -m benchmarks.corpora $(DATA))
+
+# These three install nothing. Without a .venv they use $(PYTHON) as it is.
+GPU := $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
+
+gpu:
+	$(GPU) $(ARGS)
+
+gpu-sweep:
+	$(GPU) card sweep --report dist/gpu-sweep.jsonl $(ARGS)
+
+gpu-rehearsal:
+	$(GPU) --rehearse card kernels analyzers tests timings sweep large_model --report dist/gpu-rehearsal.jsonl $(ARGS)
 
 install: $(READY)
 

@@ -1,12 +1,16 @@
-"""Side-by-side timing, and peak memory."""
+"""Side-by-side timing, peak memory, and waits for the device."""
 
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,16 @@ def compare(ours: Callable[[], object], peer: Callable[[], object], pairs: int =
 def peak_gigabytes() -> float:
     """The most memory that this process has held, model and libraries included."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+@contextmanager
+def counting_syncs(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
+    """A list that grows by one each time torch waits for a CUDA device, and tells the line that made it."""
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+        set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
+        set_mode("warn")
+        try:
+            yield caught
+        finally:
+            set_mode("default")

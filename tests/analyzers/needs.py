@@ -1,15 +1,18 @@
 import interp
+from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
 from tests.analyzers.acc.conforming import circuits
 from tests.analyzers.alignment.conforming import alignment
 from tests.analyzers.dc_sae.conforming import dc_sae
 from tests.analyzers.probes.conforming import probes
 from tests.analyzers.steering.conforming import steering
-from tests.interop.peers import random_sae
 
 
-def needs(name):
-    """What a built-in analyzer needs beyond the samples, and smaller sizes where its own would be slow."""
+def needs(name, model=None):
+    """What a built-in analyzer needs beyond the samples, and smaller sizes where its own would be slow.
+
+    It is to run on `model`, or on the sample model.
+    """
     match name:
         case "faithfulness":
             return {"circuit": ["z.1.0", "z.2.3"], "controls": 2}
@@ -20,7 +23,7 @@ def needs(name):
         case "dash-attention":
             return {"sparsities": 0.3, "layers": [1], "chunk_size": 1, "steps": 2, "data": sample_data()[:4]}
         case "localisation":  # it studies only facts that the model knows
-            model, texts = sample_model(), [f" met {subject}" for subject in "bcdefghijklmnopq"]
+            model, texts = model or sample_model(), [f" met {subject}" for subject in "bcdefghijklmnopq"]
             guesses = model.vocabulary.tokens(model.capture(texts, "logits", at=-1)["logits"].argmax(-1).tolist())
             facts = [
                 interp.Prompt(text, guess, spans={"subject": (5, 6)}, verbatim=True)
@@ -29,9 +32,24 @@ def needs(name):
             ]
             return {"prompts": facts, "min_facts": 4, "donors": 2}
         case "sae-features":
+            from tests.interop.peers import random_sae
+
             return {
                 "sae": random_sae(model_name=None),
                 "check_model": False,
                 "corpus": [p.text for p in sample_prompts()],
             }
-    return probes(name) | steering(name) | dc_sae(name) | alignment(name) | circuits(name)
+    return probes(name, model) | steering(name, model) | dc_sae(name, model) | alignment(name, model) | circuits(name)
+
+
+def run_small(name, model, settings=None):
+    """What the analyzer finds on the samples. What it fits is then used, as an edit or to trace."""
+    settings = dict(needs(name) if settings is None else settings)
+    prompts = settings.pop("prompts", sample_prompts())
+    if not hasattr(find_analyzer(name), "fit"):
+        return interp.trace(model, prompts, name, **settings)
+    fitted = interp.fit(model, settings.pop("data", sample_data()), name, **settings)
+    if hasattr(fitted, "edits"):
+        with model.edit(fitted):
+            return interp.trace(model, prompts, "lens")
+    return interp.trace(model, prompts, fitted) if hasattr(fitted, "run") else fitted

@@ -19,13 +19,13 @@ def shadow():
 
 
 @cache
-def into_the_sample():
-    settings = Alignment(target=sample_model(), target_site="resid_post.1", layers=False, permutations=0)
+def into(target=None):
+    settings = Alignment(target=target or sample_model(), target_site="resid_post.1", layers=False, permutations=0)
     with warnings.catch_warnings(action="ignore", category=interp.InterpWarning):
         return interp.fit(other_model(), sample_data(), settings)
 
 
-def alignment(name):
+def alignment(name, model=None):
     match name:
         case "alignment":
             return {"target": other_model(), "layers": ("resid_post.0",), "permutations": 19}
@@ -37,7 +37,7 @@ def alignment(name):
             return {"data": [row | own for row, own in zip(rows, tree, strict=True)]}
         case "carry":
             data = [{"text": p.text, "answer": p.answer, "contrast": p.contrast} for p in sample_prompts()]
-            return {"alignment": into_the_sample(), "vector": torch.arange(32.0).sin(), "controls": 1, "data": data}
+            return {"alignment": into(model), "vector": torch.arange(32.0).sin(), "controls": 1, "data": data}
         case "cast":
             return {"shadow": shadow(), "steps": 4}
     return {}

@@ -4,9 +4,10 @@ import interp
 from interp.analyzers.conformance import sample_data, sample_model
 
 
-def probes(name):
+def probes(name, model=None):
     def probe():
-        return interp.fit(sample_model(), sample_data(), "probe", kind="linear", layers=1, penalty=1, permutations=1)
+        quick = {"kind": "linear", "layers": 1, "penalty": 1, "permutations": 1}
+        return interp.fit(model or sample_model(), sample_data(), "probe", **quick)
 
     unseen = [row | {"text": f" then{row['text']}"} for row in sample_data()[:24]]
     answered = [row | {"response": " a and to it"} for row in unseen]
@@ -22,7 +23,7 @@ def probes(name):
             quick = {"percentages": (0, 50), "samples": 2, "first_samples": 2, "max_new_tokens": 4}
             return {"label": lambda reply: len(reply.text) % 2, **quick}
         case "probe-transfer":
-            return {"probe": probe(), "source": sample_model(), "data": [row["text"] for row in unseen]}
+            return {"probe": probe(), "source": model or sample_model(), "data": [row["text"] for row in unseen]}
         case "attention-profile":
             rows = [row | {"spans": {"subject": [0, 5]}} for row in unseen[:10]]
             return {"data": rows, "steps": 3, "clusters": 2, "folds": 2, "permutations": 1}

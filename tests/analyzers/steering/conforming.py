@@ -5,14 +5,14 @@ from interp.analyzers.conformance import sample_data, sample_model
 _TEXTS = [row["text"] for row in sample_data()]
 
 
-def steering(name):
+def steering(name, model=None):
     match name:
         case "memorisation":
             return {"prefix": 2, "continuation": 1}
         case "generate":
             return {"max_new_tokens": 3}
         case "gss":  # a model reproduces its own greedy text
-            out = sample_model().generate(_TEXTS[::6], max_new_tokens=5, stop_ids=[])
+            out = (model or sample_model()).generate(_TEXTS[::6], max_new_tokens=5, stop_ids=[])
             texts = [[*ids, *new] for ids, new in zip(out.prompt_ids, out.token_ids, strict=True)]
             settings = {"sites": "resid_post.1", "ranks": 1, "strengths": 1.0, "quantile": 0.8, "test_windows": 4}
             windows = {"prefix": len(out.prompt_ids[0]), "continuation": 5, "margin": 0.01}

@@ -1,0 +1,1 @@
+"""`make gpu`: checks and times the whole project on whatever NVIDIA card there is."""
