@@ -4,6 +4,7 @@ transformers' dynamic cache concatenates at every token. While the edited module
 The layer stays what it was: its `keys` and `values` are views of the edit's memory, and remain valid after the block.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
@@ -11,7 +12,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from interp.engine.hooks.call_arguments import find_cache
 from interp.errors import InterpError
 
 
@@ -54,7 +54,10 @@ class CacheTakeover:
     new tokens, so this waits until it has been seen to pass its keys on untouched, or there are no earlier ones.
     """
 
-    def __init__(self, attention: nn.Module, new_cache: Any, defers: bool) -> None:
+    def __init__(self, attention: nn.Module, new_cache: Callable[[], KVCache], defers: bool) -> None:
+        from transformers import Cache, DynamicLayer
+
+        self._cache_type, self._layer_type = Cache, DynamicLayer
         self._new_cache, self._defers, self._passes_on = new_cache, defers, False
         self._held: WeakKeyDictionary[Any, _Held] = WeakKeyDictionary()
         self._layer: Any = None
@@ -90,14 +93,13 @@ class CacheTakeover:
         layer.keys, layer.values = held.keys, held.values
 
     def _take(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        from transformers import DynamicLayer
-
         self._give_back()
-        cache, index = find_cache((*kwargs.values(), *args)), getattr(attention, "layer_idx", None)
+        cache = next((one for one in (*kwargs.values(), *args) if isinstance(one, self._cache_type)), None)
+        index = getattr(attention, "layer_idx", None)
         layers = getattr(cache, "layers", ())
         if index is None or index >= len(layers) or torch.is_grad_enabled() or getattr(cache, "offloading", False):
             return
-        if type(layer := layers[index]) is DynamicLayer and "update" not in vars(layer):
+        if type(layer := layers[index]) is self._layer_type and "update" not in vars(layer):
             self._layer, layer.update = layer, partial(self._update, layer)
 
     def _give_back(self, *_: Any) -> None:
@@ -124,7 +126,7 @@ class CacheTakeover:
         held, length = self._held.get(layer), layer.get_seq_length()
         if held and held.keys is layer.keys and held.values is layer.values and held.cache.length == length:
             return held.cache
-        cache: KVCache = self._new_cache()
+        cache = self._new_cache()
         if length:
             cache.append(layer.keys, layer.values)
         return cache

@@ -1,7 +1,7 @@
 """The public functions of DashAttention."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -65,12 +65,20 @@ def dash_attention(
         backend: Forces a path. `last_backend()` tells which one ran.
     """
     _check_cache(cache, append)
+    options = chunk_size, gamma, sigma, prior, alpha, scale, grid, backend, valid is None
+    is_plain = (
+        append and valid is None and type(q) is type(k) is type(v) is Tensor and isinstance(summary_query, Tensor)
+    )
+    if cache and is_plain and (out := _uncompiled(cache._step)(q, k, v, summary_query, options)) is not None:
+        return out
     check_tensors(q, k, v, summary_query, valid, cache.length if cache and append and valid is not None else 0)
     check_backend(backend)
     settings = checked_settings(q.shape[3], chunk_size, gamma, sigma, prior, alpha, scale, grid)
     if cache is not None and append:
         with without_autocast(q):
-            return _uncompiled(cache._attend)(q, k, v, summary_query, valid, grid == "sequence", settings, backend)
+            return _uncompiled(cache._attend)(
+                q, k, v, summary_query, valid, grid == "sequence", settings, backend, options
+            )
     spans = _spans(valid, grid)
     if not q.numel():
         return q.clone()
@@ -153,5 +161,5 @@ def _check_cache(cache: SummaryCache | None, needed: bool = False) -> None:
         raise KernelError(f"`cache` must be a SummaryCache, not a {type(cache).__name__}. Other caches go in k and v.")
 
 
-def _uncompiled(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _uncompiled(method: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(method) if torch.compiler.is_compiling() else method

@@ -1,19 +1,16 @@
 """The cache for decoding: keys, values and summaries in memory that is allocated ahead."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from interp_kernels._backends import is_capturing, record, unit_stride
-from interp_kernels._dash_attention import operators, reference
+from interp_kernels._backends import is_capturing, needs_operator, record, unit_stride
+from interp_kernels._dash_attention import cpp_path, operators, reference
 from interp_kernels._dash_attention.layout import OPEN, Padding, find_spans, padding_of
 from interp_kernels._dash_attention.settings import Settings
 from interp_kernels._dash_attention.summaries import GrowingSummaries, summarise
 from interp_kernels._errors import KernelError, check_floats
-
-if TYPE_CHECKING:
-    from interp_kernels._dash_attention.triton_step import Stepper
 
 _SPARE = 256  # tokens; a cache that outgrows its capacity leaves room for these and an eighth more
 _NO_GRADIENTS = "A SummaryCache is written in place and carries no gradient. Decode under `torch.no_grad()`."
@@ -44,10 +41,11 @@ class SummaryCache:
         self._padding: Padding = ()
         self._kept: GrowingSummaries | None = None
         self._of_other_keys: Tensor | None = None
-        self._stepper: Stepper | None = None
+        self._stepper: Any = None
         self._stepper_inputs: tuple = ()
+        self._path = ""
         self._captured = False
-        self._retired: list[Stepper] = []
+        self._retired: list[Any] = []
         """A graph still holds their addresses."""
 
     @property
@@ -70,9 +68,9 @@ class SummaryCache:
     @property
     def summaries(self) -> Tensor | None:
         """`[batch, kv_head, chunk, d]`, as the latest call routed by them. Chunks without real tokens hold zeros."""
-        if self._of_other_keys is not None or self._kept is None or not self.length:
+        if self._of_other_keys is not None or self._kept is None:
             return self._of_other_keys
-        return self._kept.before_last_key()
+        return self._kept.of(min(self.length, self._kept.length + 1))
 
     @property
     def starts(self) -> list[int] | None:
@@ -96,7 +94,7 @@ class SummaryCache:
         self._set_padding(padding_of(self._padding, length))
         self._length = length
         if self._kept is not None:
-            self._kept.length = min(self._kept.length, length)
+            self._kept.crop(length)
         if self._stepper is not None:
             self._stepper.seek(length)
 
@@ -125,8 +123,9 @@ class SummaryCache:
         from_first_token: bool,
         settings: Settings,
         backend: str,
+        options: tuple,
     ) -> Tensor:
-        """`dash_attention` with `append`, whose arguments have been checked."""
+        """`dash_attention` with `append`, whose arguments have been checked. `options` are the settings as given."""
         if torch.is_grad_enabled() and (q.requires_grad or summary_query.requires_grad):
             raise KernelError(_NO_GRADIENTS)
         self._check_continues(k, v)
@@ -137,12 +136,13 @@ class SummaryCache:
         path = backend if backend == "reference" else operators.path_name(backend, q)
         self._of_other_keys = None
 
-        is_step = path == "triton" and q.shape[2] == k.shape[2] == 1 and q.shape[0] and self._memory is not None
-        if is_step and (stepper := self._stepper_for(q, k, summary_query, from_first_token, settings)):
-            out = stepper(unit_stride(q), unit_stride(k), unit_stride(v))
-            if not self._captured and self._kept is not None:
-                self._length = self._kept.length = self._length + 1
-            return out
+        if path in ("cpp", "triton") and self._memory is not None and q.shape[2] == k.shape[2] == 1 and q.numel():
+            token = q, k, v, summary_query
+            if (out := self._step(*token, options)) is None and not is_capturing(q):
+                self._start_stepping(token, options, path, from_first_token, settings)
+                out = self._step(*token, options)
+            if out is not None:
+                return out
         if is_capturing(q):
             raise KernelError(_NOT_CAPTURABLE)
         keys, values = self._append(k, v)
@@ -153,7 +153,7 @@ class SummaryCache:
             record(path)
             return reference.forward(q, keys, values, summary_query, kept.spans, settings)
         forward = operators.module_of(path).forward
-        return forward(unit_stride(q), keys, values, kept.before_last_key(), kept.spans, settings)[0]
+        return forward(unit_stride(q), keys, values, kept.of(self._length), kept.spans, settings)[0]
 
     def _summaries_of(self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:
         """For a call that brings all its keys, and changes nothing here. `spans` may be on the CPU."""
@@ -162,9 +162,9 @@ class SummaryCache:
         if own is not None and kept is not None and not tracked and own.device == k.device and own.is_set_to(k):
             rows = [] if spans is None else spans.tolist()
             recipe = summary_query, padding_of(rows, self._length), any(row[0] for row in rows), settings
-            if own._version == self._version and kept.length == self._length and kept.are_for(*recipe):
+            if own._version == self._version and kept.length >= self._length - 1 and kept.are_for(*recipe):
                 self._of_other_keys = None
-                return kept.before_last_key()
+                return kept.of(self._length)
         summaries = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings)
         self._of_other_keys = summaries.detach()
         return summaries
@@ -201,31 +201,47 @@ class SummaryCache:
         self._kept.extend(self._memory[0], self._length)
         return self._kept
 
-    def _stepper_for(
-        self, q: Tensor, k: Tensor, summary_query: Tensor, from_first_token: bool, settings: Settings
-    ) -> "Stepper | None":
-        """The one in use, if nothing has changed and there is room. None if the fused kernels cannot take this step."""
-        assert self._memory is not None
-        version = None if summary_query.is_inference() else summary_query._version
-        inputs = settings, from_first_token, q.shape[1], summary_query.data_ptr(), summary_query.stride(), version
-        suits = (
-            self._stepper is not None and inputs == self._stepper_inputs and self._memory[0]._version == self._version
-        )
+    def _step(self, q: Tensor, k: Tensor, v: Tensor, summary_query: Tensor, options: tuple) -> Tensor | None:
+        """A step like the last, whose arguments need no checking. None if it is not, or the memory is full."""
+        memory, kept = self._memory, self._kept
+        if self._stepper is None or memory is None or kept is None or needs_operator(q, k, v, summary_query):
+            return None
+        if _signature((q, k, v, summary_query), options) != self._stepper_inputs or memory[0]._version != self._version:
+            return None
+        if self._path == "cpp" and not torch.equal(
+            summary_query, kept.summary_query
+        ):  # the Triton kernels compare them
+            return None
         if is_capturing(q):
-            self._captured |= suits
-            return self._stepper if suits else None
-        if suits and self.length < self._memory[0].shape[2]:
-            return self._stepper
+            self._captured = True
+        elif self.length == memory[0].shape[2]:
+            return None
+        out = self._stepper(q, k, v)
+        record(self._path)
+        if not self._captured:
+            self._length, self._of_other_keys = self._length + 1, None
+            kept.length += self._path == "triton"
+        return out
 
-        from interp_kernels._dash_attention.triton_step import Stepper, can_step
-
+    def _start_stepping(
+        self, token: tuple[Tensor, ...], options: tuple, path: str, from_first_token: bool, settings: Settings
+    ) -> None:
+        """Makes a stepper, if the path's kernels can take this token."""
         self._release_stepper()
-        keys, values = self._with_room(k, self._length + 1)
-        if can_step(q, keys, summary_query, settings):
-            kept = self._summarised(summary_query, from_first_token, settings)
-            self._stepper, self._stepper_inputs = Stepper(q, keys, values, summary_query, kept, settings), inputs
-            self._stepper.seek(self._length)
-        return self._stepper
+        q, k, _, summary_query = token
+        memory = self._with_room(k, self._length + 1)
+        stepper: Any = cpp_path.Stepper
+        if any(tensor.stride(3) != 1 for tensor in token[:3]):
+            return
+        if path == "triton":
+            from interp_kernels._dash_attention import triton_step
+
+            if not triton_step.can_step(q, memory[0], summary_query, settings):
+                return
+            stepper = triton_step.Stepper
+        self._stepper = stepper(token, memory, self._summarised(summary_query, from_first_token, settings), settings)
+        self._stepper.seek(self._length)
+        self._stepper_inputs, self._path = _signature(token, options), path
 
     def _release_stepper(self) -> None:
         """Before any change that the stepper's launches would not follow."""
@@ -253,3 +269,10 @@ class SummaryCache:
                 f"{k.dtype} keys {list(theirs)} on {k.device} do not continue. Use one SummaryCache for each layer "
                 "and batch."
             )
+
+
+def _signature(token: tuple[Tensor, ...], options: tuple) -> tuple:
+    """All of a step's arguments but the numbers in q, k and v."""
+    summary_query = token[3]
+    version = None if summary_query.is_inference() else summary_query._version
+    return options, summary_query.data_ptr(), version, [(t.shape, t.stride(), t.dtype, t.device) for t in token]

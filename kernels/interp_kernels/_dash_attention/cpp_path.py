@@ -1,7 +1,8 @@
 """Calls dash_attention.cpp. Arguments go as one packed struct, which is far quicker than ctypes' own conversions."""
 
 import struct
-from ctypes import c_void_p
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from interp_kernels._backends import exact_dtype
 from interp_kernels._dash_attention.settings import Settings
+from interp_kernels._dash_attention.summaries import GrowingSummaries
 from interp_kernels._native.build import FORMATS, library
 
 SOURCE = Path(__file__).with_name("dash_attention.cpp")
 _PROBLEM = struct.Struct("31q4d")  # `Problem` in router.h
 _GRADIENTS = struct.Struct("17q")  # `Gradients` in tile.h
+_STRIDES = struct.Struct("8q")
 _CPU = torch.device("cpu")
 _MOST_SHARES = 8  # each share of the backward pass holds gradients of all keys and values
 
@@ -35,6 +38,29 @@ def forward(
     problem = _problem(q, k, v, summaries, spans, settings)
     library(SOURCE, q.dtype).forward(problem, c_void_p(out.data_ptr()), c_void_p(lse.data_ptr()))
     return out if exact == q.dtype else out.to(q.dtype), lse
+
+
+class Stepper:
+    """Decode steps on a cache's memory, for tokens that are laid out as these are."""
+
+    def __init__(self, token: Sequence[Tensor], memory: Sequence[Tensor], kept: GrowingSummaries, s: Settings) -> None:
+        assert kept.memory is not None
+        q, k, v, _ = token
+        self._memory, self._kept, self._exact, self._length = memory, kept, exact_dtype(q), 0
+        self._problem = _problem(q, *memory, kept.memory, kept.spans, s)
+        self._strides, self._run = _STRIDES.pack(*k.stride(), *v.stride()), library(SOURCE, q.dtype).step
+        self._run.argtypes = [c_char_p, c_char_p, *[c_void_p] * 4, c_int64, c_int64]
+        self._allocate = Tensor.new_empty if kept.spans is None else Tensor.new_zeros
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self._kept.extend(self._memory[0], self._length)
+        out, self._length = self._allocate(q, q.shape, dtype=self._exact), self._length + 1
+        pointers = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()
+        self._run(self._problem, self._strides, *pointers, self._length, torch.get_num_threads())
+        return out if self._exact is q.dtype else out.to(q.dtype)
+
+    def seek(self, length: int) -> None:
+        self._length = length
 
 
 def backward(

@@ -1,4 +1,7 @@
 // DashAttention on CPUs: the entry points, which cut the queries into tiles and hand those to threads.
+#include <array>
+#include <numeric>
+
 #include "tile.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -58,8 +61,9 @@ EXPORT void route(const char* problem, real* weights) {
 EXPORT void forward(const char* problem, real* out, real* lse) {
     const Problem p = unpacked<Problem>(problem);
     i64 size = tile_tokens(p), pairs = p.batch * p.kv_heads, tiles = ceil_div(p.queries, size);
-    // A decode step may have fewer tiles than threads. Its chunks are then shared out, at least 16 to a thread.
-    i64 shares = std::max<i64>(std::min(p.threads / (pairs * tiles), p.keys / p.chunk / 16), 1);
+    // A decode step's few tiles may not divide among the threads. Their chunks are then shared out, 16 or more each.
+    i64 even = pairs * tiles < 2 * p.threads ? std::min(p.threads / std::gcd(p.threads, pairs * tiles), ceil_div(2 * p.threads, pairs * tiles)) : 1;
+    i64 shares = std::max<i64>(std::min(even, p.keys / p.chunk / 16), 1);
     i64 rows = pairs * p.group * p.queries, tasks = pairs * tiles * shares;
     Scratch part_memory, lse_memory;
     real* parts = shares == 1 ? out : part_memory.filled(shares * rows * p.dim, 0);
@@ -73,6 +77,22 @@ EXPORT void forward(const char* problem, real* out, real* lse) {
             tile.run(share, shares, parts + share * rows * p.dim, part_lses + share * rows);
     }
     if (shares > 1) merge(p, rows, shares, parts, part_lses, out, lse);
+}
+
+// `forward` for one token, whose key and value are first copied to the last of the problem's `keys` places.
+EXPORT void step(const char* problem, const char* strides, const char* q, const char* k, const char* v, real* out, i64 keys, i64 threads) {
+    Problem p = unpacked<Problem>(problem);
+    p.q.data = q, p.keys = keys, p.threads = threads;
+    const auto s = unpacked<std::array<i64, 8>>(strides);
+    const Heads key{k, s[0], s[1], s[2], s[3]}, value{v, s[4], s[5], s[6], s[7]};
+    for (i64 pair = 0; pair < p.batch * p.kv_heads; pair++)
+        for (auto [to, from] : {std::pair{p.k, key}, {p.v, value}}) {
+            i64 sequence = pair / p.kv_heads, head = pair % p.kv_heads;
+            char* place = const_cast<char*>(p.rows(to, sequence, head, p.keys - 1, 1).data);
+            std::memmove(place, p.rows(from, sequence, head, 0, 1).data, p.dim * size_of(p.format));
+        }
+    static thread_local Scratch lse;
+    forward(reinterpret_cast<const char*>(&p), out, lse.reserve(p.batch * p.kv_heads * p.group));
 }
 
 // Each share of a pair's tiles sums into gradients of its own, so the result does not depend on timing.

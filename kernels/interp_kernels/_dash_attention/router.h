@@ -139,6 +139,7 @@ class Router {
         }
     }
 
+    bool few() const { return tokens * p->group <= FEW_ROWS; }
     i64 position(i64 token) const { return p->keys - p->queries + first + token; }
     i64 candidates(i64 token) const { return (position(token) - origin) / p->chunk - first_chunk; }
 
@@ -155,8 +156,8 @@ class Router {
     template <class Visit>
     void route(Visit visit) {
         i64 most = candidates(tokens - 1), pitch = padded(most), together = std::max<i64>(BATCH / p->group, 1);
-        real* panels = panel_memory.reserve(ceil_div(most, PANEL) * PANEL * width);
-        for (i64 c = 0; c < most; c += PANEL) summaries(c, std::min<i64>(PANEL, most - c)).transpose_to(panels + c * width, PANEL);
+        real* panels = few() ? nullptr : panel_memory.reserve(ceil_div(most, PANEL) * PANEL * width);
+        for (i64 c = 0; panels && c < most; c += PANEL) summaries(c, std::min<i64>(PANEL, most - c)).transpose_to(panels + c * width, PANEL);
         real* scores = score_memory.reserve(together * p->group * pitch);
         chosen.resize(pitch);
         for (i64 token = 0; token < tokens; token += together) {
@@ -164,7 +165,9 @@ class Router {
             for (i64 row = 0; row < count * p->group; row += BATCH) {
                 i64 rows = std::min<i64>(BATCH, count * p->group - row);
                 Spaced<BATCH> left(queries + (token * p->group + row) * width, width, rows);
-                for (i64 c = 0; c < needed; c += PANEL) {
+                if (few())
+                    dot_products(left, rows, summaries(0, needed).packed(panel_memory), needed, width, Spaced<BATCH>(scores, pitch, rows));
+                for (i64 c = 0; panels && c < needed; c += PANEL) {
                     Spaced<BATCH> out(scores + row * pitch + c, pitch, rows);
                     Product{left.rows, 1, panels + c * width, PANEL, out, p->dim, false}.run(rows, std::min<i64>(PANEL, needed - c));
                 }

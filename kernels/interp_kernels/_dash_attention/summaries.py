@@ -43,6 +43,8 @@ class GrowingSummaries:
         """`[batch, kv_head, chunk, d]`, with room for every chunk that the keys have room for."""
         self.length = 0
         """Every chunk that lies within so many keys has been summarised."""
+        self._next = 0
+        """No chunk is completed before there are so many keys."""
 
     def are_for(self, summary_query: Tensor, padding: Padding, from_first_token: bool, settings: Settings) -> bool:
         own = self.summary_query
@@ -57,18 +59,27 @@ class GrowingSummaries:
                 self.memory = keys.new_zeros(*keys.shape[:2], keys.shape[2] // size + 1, keys.shape[3])
             if held is not None:
                 self.memory[:, :, : held.shape[2]] = held
+        if self.length <= length < self._next:
+            self.length = length
+            return self.memory
         counts = [(max(self.length - origin, 0) // size, max(length - origin, 0) // size) for origin in self._origins]
         if missing := [(done, due) for done, due in counts if done < due]:
             first, stop = min(done for done, _ in missing), max(due for _, due in missing)
             made = summarise(keys[:, :, :length], self.summary_query, self.spans, self._settings, first, stop)
             self.memory[:, :, first:stop] = made
-        self.length = length
+        self.length, self._next = (
+            length,
+            min(origin + (due + 1) * size for origin, (_, due) in zip(self._origins, counts, strict=True)),
+        )
         return self.memory
 
-    def before_last_key(self) -> Tensor:
-        """Those that `summarise` would give."""
+    def crop(self, length: int) -> None:
+        self.length, self._next = min(self.length, length), 0
+
+    def of(self, length: int) -> Tensor:
+        """Those that `summarise` would give for so many keys, which may be one more than have been seen."""
         assert self.memory is not None
-        return self.memory.narrow(2, 0, max(self.length - 1, 0) // self._settings.chunk_size)
+        return self.memory.narrow(2, 0, max(length - 1, 0) // self._settings.chunk_size)
 
 
 def _recipe(padding: Padding, from_first_token: bool, settings: Settings) -> tuple:

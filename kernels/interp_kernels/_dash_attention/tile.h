@@ -87,7 +87,7 @@ class Forward : public Tile {
         i64 count = tokens * p->group, pitch = longest_chunk(), seen = 0;
         mixes = mix_memory.filled(count * width, 0);
         tops = top_memory.filled(count, -INF), masses = mass_memory.filled(count * W, 0);
-        real* keys = key_memory.reserve(width * pitch);
+        real* transposed = few() ? nullptr : key_memory.reserve(width * pitch);
         Spaced<BATCH> scores(score_memory.reserve(BATCH * pitch), pitch);
         auto next_from = [&](i64 c) {
             while (c < chunks && (picks[c].empty() || seen++ % shares != share)) c++;
@@ -97,12 +97,15 @@ class Forward : public Tile {
             next = next_from(c + 1);  // which no hardware prefetcher could guess
             Matrix chunk = chunk_of(p->k, c), next_keys = chunk_of(p->k, std::min(next, chunks - 1));
             Matrix next_values = chunk_of(p->v, std::min(next, chunks - 1));
-            chunk.transpose_to(keys, pitch);
+            if (transposed) chunk.transpose_to(transposed, pitch);
             const real* values = chunk_of(p->v, c).packed(value_memory);
             each_batch(c, chunk.rows, [&](const Rows& rows) {
                 real *left[BATCH], *mixed[BATCH];
                 rows.point(queries, width, left), rows.point(mixes, width, mixed);
-                Product{left, 1, keys, pitch, scores, p->dim, false, next_keys.data, next_keys.stride}.run(rows.count, rows.widest);
+                if (transposed)
+                    Product{left, 1, transposed, pitch, scores, p->dim, false, next_keys.data, next_keys.stride}.run(rows.count, rows.widest);
+                else
+                    dot_products(left, rows.count, chunk.packed(key_memory), rows.widest, width, scores, next_keys.data, next_keys.stride);
                 for (i64 i = 0; i < rows.count; i++)
                     exponentiate(scores.rows[i], rows.index[i], rows.pick[i]->bias, rows.visible[i], padded(rows.widest));
                 Product{scores.rows, 1, values, width, mixed, rows.widest, true, next_values.data, next_values.stride}

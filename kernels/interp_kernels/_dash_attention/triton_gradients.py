@@ -30,7 +30,7 @@ def key_gradients(
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr, BY_QUERY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds to the gradients of one block of keys and values, from the rows that chose it.
 
@@ -46,6 +46,8 @@ def key_gradients(
     ranks, ends = ranks + line * pitch, ends + pair * segments * length
 
     key_sums, value_sums = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
+    if BY_QUERY:
+        key_sums, value_sums = tl.trans(key_sums), tl.trans(value_sums)
     for segment in steps(tl.maximum(pair * segments, first_segment), tl.minimum((pair + 1) * segments, last_segment)):
         tokens, rows = (
             lists + (segment * pitch + chunk) * length,
@@ -68,17 +70,30 @@ def key_gradients(
             weight = tl.load(weights + (line + token) * pitch + chunk, routed, other=0.0)
             bias = tl.where(routed, prior(weight, tl.load(centres + line + token, routed, other=0.0), strength), 0.0)
 
-            # Keys are the rows of these products, so that the sums over queries need no transposition.
-            visible = real[:, None] & live[None, :] & (key[:, None] <= keys - queries + token[None, :])
-            scores = dot(block, tl.trans(asking)) * scale + (bias - log_mass * LOG2_E)[None, :]
-            pattern = tl.exp2(tl.where(visible, scores, -INF))
-            errors = pattern * (dot(values, tl.trans(above)) - mean[None, :])
-            value_sums = dot(rounded(pattern, above.dtype), above, value_sums)
-            tl.store(partial_biases + place, tl.sum(errors, 0), live)
-            errors = rounded(errors * (scale / LOG2_E), asking.dtype)
-            key_sums = dot(errors, asking, key_sums)
-            store_rows(partials + place * DIM, dot(tl.trans(errors), block), live, DIM, WIDTH)
+            if BY_QUERY:
+                visible = real[None, :] & live[:, None] & (key[None, :] <= keys - queries + token[:, None])
+                scores = dot(asking, tl.trans(block)) * scale + (bias - log_mass * LOG2_E)[:, None]
+                pattern = tl.exp2(tl.where(visible, scores, -INF))
+                value_sums = dot(tl.trans(above), rounded(pattern, above.dtype), value_sums)
+                errors = pattern * (dot(above, tl.trans(values)) - mean[:, None])
+                tl.store(partial_biases + place, tl.sum(errors, 1), live)
+                errors = rounded(errors * (scale / LOG2_E), asking.dtype)
+                key_sums = dot(tl.trans(asking), errors, key_sums)
+                store_rows(partials + place * DIM, dot(errors, block), live, DIM, WIDTH)
+            else:
+                # Keys are the rows of these products, so that the sums over queries need no transposition.
+                visible = real[:, None] & live[None, :] & (key[:, None] <= keys - queries + token[None, :])
+                scores = dot(block, tl.trans(asking)) * scale + (bias - log_mass * LOG2_E)[None, :]
+                pattern = tl.exp2(tl.where(visible, scores, -INF))
+                errors = pattern * (dot(values, tl.trans(above)) - mean[None, :])
+                value_sums = dot(rounded(pattern, above.dtype), above, value_sums)
+                tl.store(partial_biases + place, tl.sum(errors, 0), live)
+                errors = rounded(errors * (scale / LOG2_E), asking.dtype)
+                key_sums = dot(errors, asking, key_sums)
+                store_rows(partials + place * DIM, tl.trans(dot(tl.trans(block), errors)), live, DIM, WIDTH)
 
+    if BY_QUERY:
+        key_sums, value_sums = tl.trans(key_sums), tl.trans(value_sums)
     offsets = key_offsets(dk_strides, pair, key, kv_heads)
     key_sums += load_rows(dk + offsets, real, DIM, WIDTH)
     value_sums += load_rows(dv + offsets, real, DIM, WIDTH)

@@ -65,7 +65,11 @@ def backward(
         upstream = (*_strided(gradient[:, :, rows]), lse[:, :, rows], *_strided(expected[:, :, rows]))
         dbias = torch.zeros_like(slab.weights)
         by_token = (*_strided(dq[:, :, rows]), dbias, slab.ranks, slab.pitch, spans, asking.shape[2], keys)
-        options = slab.constants(slab.gathered_tile) | slab.gathered_tile.options
+        options = (
+            slab.constants(slab.gathered_tile)
+            | slab.gathered_tile.options
+            | {"BY_QUERY": slab.gathered_tile.registers == 254}
+        )
         for run in slab.runs():
             pairs = (run.last - 1) // slab.segments - run.first // slab.segments + 1
             lists = (run.last, *run.partials, run.first, run.first_slot, slab.blocks, *slab.lists, *slab.inputs)

@@ -1,6 +1,7 @@
 """Launches a decode step's two Triton kernels, and holds the memory that they share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,9 +30,10 @@ def can_step(q: Tensor, keys: Tensor, summary_query: Tensor, settings: Settings)
 class Stepper:
     """Decode steps on a cache's memory, with one set of settings. The length is on the device, and each step adds 1."""
 
-    def __init__(
-        self, q: Tensor, keys: Tensor, values: Tensor, summary_query: Tensor, kept: GrowingSummaries, s: Settings
-    ) -> None:
+    def __init__(self, token: Sequence[Tensor], memory: Sequence[Tensor], kept: GrowingSummaries, s: Settings) -> None:
+        """Every `token` will be laid out as this q, k and v are, and have this summary query."""
+        (q, k, v, summary_query), (keys, values) = token, memory
+        self._strides = q.stride()[:2], k.stride()[:2], v.stride()[:2]
         summaries, spans = kept.memory, kept.spans
         assert summaries is not None
         (batch, kv_heads, self._capacity, dim), tiles = keys.shape, tiles_for(q)
@@ -78,9 +80,10 @@ class Stepper:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, asking = q.new_empty(q.shape), (q, *q.stride()[:2])
-        self._route(*asking, k, *k.stride()[:2], v, *v.stride()[:2])
-        self._attend(*asking, out)
+        of_q, of_k, of_v = self._strides
+        self._route(q, *of_q, k, *of_k, v, *of_v)
+        out = q.new_empty(q.shape)
+        self._attend(q, *of_q, out)
         return out
 
     def seek(self, length: int) -> None:

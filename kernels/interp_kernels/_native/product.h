@@ -1,4 +1,4 @@
-// The one matrix product behind both kernels. Its rows are given as pointers, so they need not be adjacent.
+// The matrix products behind both kernels. Their rows are given as pointers, so they need not be adjacent.
 #pragma once
 
 #include "simd.h"
@@ -64,6 +64,30 @@ struct Product {
             UNROLL for (int j = 0; j < Vectors; j++) store(out[i] + j * W, sums[i][j]);
     }
 };
+
+// Up to so many rows, `dot_products` is quicker than transposing B for a Product.
+constexpr i64 FEW_ROWS = 6;
+
+// C[i][j] = A[i][:] . B[j][:], for j below `count` rounded up to a whole vector. Rows of B are `width` apart.
+// The matrix at `coming`, of B's size, is prefetched.
+inline void dot_products(const real* const* a, i64 rows, const real* b, i64 count, i64 width, real* const* c,
+                         const char* coming = nullptr, i64 coming_stride = 0) {
+    for (i64 first = 0; first < count; first += W) {
+        const real* right[W];
+        UNROLL for (int j = 0; j < W; j++) right[j] = b + std::min<i64>(first + j, count - 1) * width;
+        for (i64 i = 0; i < rows; i++) {
+            for (i64 j = first + i; coming && j < first + W; j += rows)
+                for (i64 byte = 0; byte < width * i64(sizeof(real)); byte += 64)
+                    __builtin_prefetch(coming + j * coming_stride + byte, 0, 2);
+            vec sums[W] = {};
+            for (i64 k = 0; k < width; k += W) {
+                vec left = load(a[i] + k);
+                UNROLL for (int j = 0; j < W; j++) sums[j] += left * load(right[j] + k);
+            }
+            store(c[i] + first, sums_of(sums));
+        }
+    }
+}
 
 // Pointers to evenly spaced rows, in the form that Product takes.
 template <int Count>

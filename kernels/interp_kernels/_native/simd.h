@@ -98,6 +98,22 @@ INLINE real max_of(vec x) {
     else return max_of<Distance / 2>(larger(x, swapped<Distance>(x, Lanes{})));
 }
 
+template <int Distance, int... I>
+INLINE vec blended(vec a, vec b, std::integer_sequence<int, I...>) { return SHUFFLE(a, b, (I & Distance ? I + W : I)...); }
+
+// Lane i gets the sum of the lanes of lines[i], which are overwritten.
+template <int Distance = W / 2>
+INLINE vec sums_of(vec (&lines)[W]) {
+    if constexpr (Distance == 0) return lines[0];
+    else {
+        UNROLL for (int i = 0; i < Distance; i++) {
+            vec a = lines[i], b = lines[i + Distance];
+            lines[i] = blended<Distance>(a, b, Lanes{}) + swapped<Distance>(blended<Distance>(b, a, Lanes{}), Lanes{});
+        }
+        return sums_of<Distance / 2>(lines);
+    }
+}
+
 INLINE void transpose(vec (&square)[W]) {
     vec next[W];
     UNROLL for (int round = 1; round < CELL; round *= 2) {
