@@ -24,6 +24,7 @@ from interp.engine.generation.monitors import Monitoring, as_monitor
 from interp.engine.generation.sampling import Sampler
 from interp.engine.generation.watch import Watch
 from interp.engine.hooks.call_arguments import as_id_list
+from interp.engine.hooks.compiling import running_eagerly
 from interp.engine.hooks.prompt_ends import with_replies_marked
 from interp.engine.hooks.user_hooks import replaced_forwards, user_hooks
 from interp.engine.positions import At, checked_at
@@ -98,7 +99,7 @@ class Model(Runner):
             if monitor is None
             else Monitoring(self, monitor, ours=False)
         )
-        with self.hook_set.attached(self.architecture, reader.hooks, self._stated(prompt)):
+        with self.hook_set.attached(self.architecture, reader.hooks, self._stated(prompt)), running_eagerly():
             yield reader if monitor is None else monitor
 
     def generate(

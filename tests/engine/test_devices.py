@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import interp
+from benchmarks.dash_generation import Control
 from tests.analyzers.edges.cases import PAIRS
 from tests.findings import assert_same_findings
 from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model, tiny_module
-from tests.pretend_devices import MPS, TWO, PretendDevices, spread
+from tests.pretend_devices import CPU, MPS, TWO, PretendDevices, place, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
 
@@ -116,3 +117,33 @@ def test_a_model_that_rounds_its_activations_is_edited_but_not_taken_apart(tmp_p
         assert_near(ours, model.module(torch.tensor([LONG_ROW])).logits.detach())
     with pytest.raises(interp.InterpError, match="cannot be taken apart"):
         interp.trace(model, LONG_ROW, "acc")
+
+
+class CountingWaits(PretendDevices):
+    """Counts what would make the host wait: a read from the device, or a plain copy to it."""
+
+    waits = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, result = getattr(func, "__name__", ""), super().__torch_function__(func, types, args, kwargs)
+        if name in ("to", "cpu"):
+            self.waits += place(result) != place(args[0]) and not (kwargs or {}).get("non_blocking")
+        elif name in ("item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__", "__index__"):
+            self.waits += place(args[0]) != CPU
+        return result
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_an_attention_edit_with_its_own_cache_adds_no_wait_to_a_token_of_the_users_generate(padding):
+    def waits_for_a_token(*edits):
+        counts = []
+        with CountingWaits() as mode:
+            model = interp.load(spread(tiny_module("llama"), "xpu:0", "xpu:0"))
+            ids = torch.tensor([LONG_ROW, LONG_ROW], device="xpu:0")
+            mask = (torch.arange(len(LONG_ROW)) >= torch.tensor([[0], [padding]])).long().to("xpu:0")
+            note = [lambda _, scores: counts.append(mode.waits) or scores]
+            with model.edit(*edits):
+                model.module.generate(ids, attention_mask=mask, max_new_tokens=6, pad_token_id=0, logits_processor=note)
+        return counts[-1] - counts[-2]
+
+    assert 0 < waits_for_a_token(Control("z.*", attends=True)) <= waits_for_a_token()

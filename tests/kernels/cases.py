@@ -1,6 +1,9 @@
 """Inputs and comparisons that the kernel tests share."""
 
+from functools import partial
+
 import torch
+from interp_kernels import dash_attention
 
 
 def attention_inputs(tokens, *, queries=None, batch=1, kv_heads=1, group=2, dim=16, dtype=torch.float32):
@@ -42,3 +45,15 @@ def assert_near(actual, expected, tolerance):
     """Within `tolerance` of the expected values' size, or of 1 if they are smaller."""
     size = max(float(expected.detach().abs().max()), 1)
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance * size)
+
+
+def check_against_reference(tensors, options, backend, tolerance, gradient_tolerance):
+    upstream = restrided(torch.randn_like(tensors[0]), "swapped")
+    out, *gradients = with_gradients(partial(dash_attention, **options, backend=backend), tensors, upstream)
+    expected, *wanted = with_gradients(
+        partial(dash_attention, **options, backend="reference"), tensors, upstream, torch.float64
+    )
+    assert (out.shape, out.dtype) == (tensors[0].shape, tensors[0].dtype)
+    assert_near(out, expected, tolerance)
+    for actual, exact in zip(gradients, wanted, strict=True):
+        assert_near(actual, exact, gradient_tolerance)

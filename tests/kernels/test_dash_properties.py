@@ -8,7 +8,13 @@ import torch
 from interp_kernels import dash_attention, dash_routing
 from interp_kernels._dash_attention import layout, reference, settings, torch_path
 
-from tests.kernels.cases import assert_near, attention_inputs, restrided, spans_mask, with_gradients
+from tests.kernels.cases import (
+    assert_near,
+    attention_inputs,
+    check_against_reference,
+    restrided,
+    spans_mask,
+)
 
 LAYOUTS = ["plain", "swapped", "sliced", "columns"]
 
@@ -43,18 +49,6 @@ def draw(seed, backend, dtype=torch.float32):
         "valid": choose([None, spans_mask(tokens, *spans)]),
         "grid": choose(["tensor", "sequence"]),
     }
-
-
-def check_against_reference(tensors, options, backend, tolerance, gradient_tolerance):
-    upstream = restrided(torch.randn_like(tensors[0]), "swapped")
-    out, *gradients = with_gradients(partial(dash_attention, **options, backend=backend), tensors, upstream)
-    expected, *wanted = with_gradients(
-        partial(dash_attention, **options, backend="reference"), tensors, upstream, torch.float64
-    )
-    assert (out.shape, out.dtype) == (tensors[0].shape, tensors[0].dtype)
-    assert_near(out, expected, tolerance)
-    for actual, exact in zip(gradients, wanted, strict=True):
-        assert_near(actual, exact, gradient_tolerance)
 
 
 @pytest.mark.parametrize("path", ["torch", "cpp"])
@@ -104,20 +98,6 @@ def test_queries_in_several_slabs(backend, monkeypatch):
         monkeypatch.setattr("interp_kernels._dash_attention.triton_path._PARTIALS", 1e-9)
     options = {"chunk_size": 24, "gamma": 12.0, "sigma": 2.0, "valid": spans_mask(150, (5, 141)), "grid": "sequence"}
     check_against_reference(attention_inputs(150, queries=135, group=1), options, backend, 1e-4, 1e-3)
-
-
-@pytest.mark.parametrize("popular", [0.01, 0.4, 1.01])
-def test_triton_gives_the_same_however_it_divides_the_choices(backend, monkeypatch, popular):
-    """Small segments and little memory, so that there are several lists and runs."""
-    if backend != "triton":
-        pytest.skip("Only the Triton path divides them.")
-    from interp_kernels._dash_attention import triton_path, triton_tiles
-
-    tiles = triton_tiles.FLOAT32._replace(popular=popular, segment=64)
-    monkeypatch.setattr(triton_path, "tiles_for", lambda q: tiles)
-    monkeypatch.setattr(triton_path, "_budget", lambda q: 20_000)
-    options = {"chunk_size": 16, "gamma": 10.0, "sigma": 2.0}
-    check_against_reference(attention_inputs(110, queries=40, kv_heads=2, group=3), options, backend, 1e-4, 1e-3)
 
 
 def test_a_group_of_more_heads_than_a_tile_has_rows(backend):

@@ -13,7 +13,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is published for Linux only")
 HERE = Path(__file__).parent
-SHARED_MEMORY = 99 * 1024  # per block on sm_86 and sm_89; sm_80 and sm_90 have more
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 get sm_80's tiles, and have the least
 
 
 def python(*arguments, interpret):
@@ -33,9 +33,9 @@ def test_every_backend_test_passes_under_the_interpreter():
 
 def test_every_kernel_compiles_within_shared_memory_and_without_spills():
     builds = [*map(json.loads, python("tests.kernels.compile_triton", interpret=False).splitlines())]
-    sources = "".join(path.read_text() for path in Path(interp_kernels.__file__).parent.glob("*/triton_path.py"))
-    launched = set(re.findall(r"launch\(\s*triton_\w+\.(\w+)", sources))
-    assert len(launched) == 10
+    sources = "".join(path.read_text() for path in Path(interp_kernels.__file__).parent.glob("*/triton_*.py"))
+    launched = set(re.findall(r"@triton.jit\([^@]*?def (\w+)", sources))  # the helpers' decorators take no arguments
+    assert len(launched) == 15
     for target in (80, 90):
         assert {build["kernel"].rpartition(".")[2] for build in builds if build["target"] == target} == launched
-    assert [build for build in builds if build["spilled"] or build["shared"] > SHARED_MEMORY] == []
+    assert [build for build in builds if build["spilled"] or build["shared"] > SHARED_MEMORY[build["target"]]] == []

@@ -12,6 +12,7 @@ from torch import Tensor
 from interp.engine.architecture.site_names import resolve_sites
 from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
 from interp.engine.hooks.calls import Pass
+from interp.engine.hooks.compiling import running_eagerly
 from interp.engine.hooks.hook import Hook
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
@@ -162,6 +163,7 @@ class EditBlock:
         self._unused = False
         fresh = [EditHook(placed.site, placed.edit) for placed in self._placed]
         self._open.enter_context(self._model.hook_set.attached(self._model.architecture, fresh, self._prompts))
+        self._open.enter_context(running_eagerly())
         self._editors = fresh
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:

@@ -110,7 +110,13 @@ class SummaryCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own summaries and launches."""
-        own = {"_length": self.length, "_kept": None, "_stepper": None, "_captured": False, "_retired": []}
+        own: dict[str, Any] = {
+            "_length": self.length,
+            "_kept": None,
+            "_stepper": None,
+            "_captured": False,
+            "_retired": [],
+        }
         return vars(self) | own
 
     def _attend(

@@ -47,7 +47,7 @@ class Stepper:
         assert kept.memory is not None
         q, k, v, _ = token
         self._memory, self._kept, self._exact, self._length = memory, kept, exact_dtype(q), 0
-        self._problem = _problem(q, *memory, kept.memory, kept.spans, s)
+        self._problem = _problem(q, memory[0], memory[1], kept.memory, kept.spans, s)
         self._strides, self._run = _STRIDES.pack(*k.stride(), *v.stride()), library(SOURCE, q.dtype).step
         self._run.argtypes = [c_char_p, c_char_p, *[c_void_p] * 4, c_int64, c_int64]
         self._allocate = Tensor.new_empty if kept.spans is None else Tensor.new_zeros

@@ -19,6 +19,7 @@ from interp_kernels._triton import Tile, block_for, cdiv, power_of_two
 
 _PARTIALS = 1 / 32  # of the card's memory; the routing tables take a third as much again
 _TABLE_BYTES = 32  # for each entry, with room to spare: a weight, a rank and a place in a list are 10
+_FEW_TILES = 1 / 4  # for each processor; below this nothing is shared, since only lists can fill the card
 _DIVIDED = 2048  # table entries that a program holds at once
 
 
@@ -127,7 +128,7 @@ class Slab:
         self._is_small = self.pairs * self.segments * self.length * self.chunks * self._slot_bytes <= _budget(q) // 8
         if not self._is_small and is_capturing(q):  # a graph cannot read how many slots are needed
             least = 1
-        elif self.pairs * self.tiles < _triton.card_of(q.device).processors // 4:  # only lists can fill the card
+        elif self.pairs * self.tiles < _FEW_TILES * _triton.card_of(q.device).processors:
             least = self.tokens + 1
         else:
             least = math.ceil(tiles.popular * self.tokens)

@@ -70,8 +70,8 @@ def _place(ROWS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def _store_share(
-    vectors: tl.tensor, numbers: tl.tensor, vector: tl.tensor, number: tl.tensor, row: tl.tensor, rows: int, share: int,
-    NARROW: tl.constexpr,
+    vectors: tl.tensor, numbers: tl.tensor, vector: tl.tensor, number: tl.tensor, row: tl.tensor, rows: int,
+    share: tl.tensor, NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     line = share.to(tl.int64) * rows + row
     tl.store(vectors + line[:, None] * NARROW + tl.arange(0, NARROW)[None, :], vector, row[:, None] < rows)
