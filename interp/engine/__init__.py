@@ -41,6 +41,7 @@ __all__ = [
     "Apply",
     "At",
     "Attend",
+    "CachedAttend",
     "Audio",
     "Check",
     "Edit",
