@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
 
 
 HOPPER = Tiles(
-    route=Tile(64, 64, 4, 2),
+    route=Tile(64, 32, 4, 2),
     shared=Tile(128, 64, 8, 3),
     gathered=Tile(64, 64, 4, 3),
     gradients=Tile(32, 64, 8, 3),
@@ -41,10 +41,9 @@ HOPPER = Tiles(
 )
 """Timed on an H100, for half-precision heads up to 128 wide."""
 OTHER = HOPPER._replace(
-    route=Tile(64, 32, 4, 2),
-    shared=Tile(64, 64, 4, 2),
+    shared=Tile(64, 32, 4, 2),
     gathered=Tile(64, 64, 4, 2),
-    gradients=Tile(32, 32, 8, 2),
+    gradients=Tile(16, 32, 4, 2, 254),
     step_attend=Tile(3, 64, 4, 2),
     autotuned=True,
 )
