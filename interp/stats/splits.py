@@ -1,11 +1,12 @@
 """Dividing examples so that no group is on two sides."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from interp.errors import InterpError
+from interp.inputs import PARTS, Row, read_splits
 from interp.stats.donors import class_codes
 
 
@@ -37,6 +38,33 @@ def linked_groups(*keys: Sequence[Hashable]) -> NDArray[np.int64]:
     firsts = [np.unique(codes, return_index=True)[1][codes] for codes in map(class_codes, keys)]
     links = (np.tile(np.arange(count), len(keys)), np.concatenate(firsts))
     return connected_components(coo_array((np.ones(len(links[0])), links), (count, count)), directed=False)[1]
+
+
+def stated_split(
+    rows: Sequence[Row], keys: Mapping[str, Sequence[Hashable]], validates: bool = True
+) -> list[str] | None:
+    """Each row's part by the column `split`, if there is one. Rows that share any of the named keys must share a part.
+
+    For a method that `validates` nothing, the validation rows are for training.
+    """
+    if (stated := read_splits(rows)) is None:
+        return None
+    parts: list[str] = [part if validates or part == "test" else "train" for part in stated]
+    for what, own in keys.items():
+        refuse_shared(own, parts, [row.where for row in rows], what)
+    return parts
+
+
+def with_validation(
+    parts: Sequence[str], groups: Sequence[Hashable], shares: Sequence[float], seed: int, labels: Sequence[Hashable]
+) -> list[str]:
+    """If a stated split has no validation rows, some training groups serve, in the ratio of the first two shares."""
+    parts, training = list(parts), [index for index, part in enumerate(parts) if part == "train"]
+    if training and "validation" not in parts:
+        dealt = split_groups([groups[i] for i in training], shares[:2], seed, np.array([labels[i] for i in training]))
+        for index, part in zip(training, dealt, strict=True):
+            parts[index] = PARTS[part]
+    return parts
 
 
 def refuse_shared(keys: Sequence[Hashable], parts: Sequence[str], wheres: Sequence[str], what: str) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from interp.analyzers.probes.data.examples import Example, digest
 from interp.errors import InterpError
-from interp.inputs import PARTS, Row, read_groups, read_splits
-from interp.stats import linked_groups, refuse_shared, split_groups
+from interp.inputs import PARTS, Row, read_groups
+from interp.stats import linked_groups, split_groups, stated_split, with_validation
 
 Indexes = NDArray[np.int64]
 Fold = tuple[Indexes, Indexes]
@@ -48,11 +48,11 @@ class Partition:
 
     def three_ways(self, seed: int, labelled: bool = True) -> tuple[Indexes, Indexes, Indexes]:
         """60%, 15% and 25%, or as the column `split` says."""
-        if (parts := self._given()) is None:
+        if (stated := self._stated()) is None:
             parts = self._dealt(_SHARES, seed) if labelled else split_groups(self.groups.tolist(), _SHARES, seed)
-        elif not (parts == 1).any():
-            training = np.flatnonzero(parts == 0)
-            parts[training] = split_groups(self.groups[training].tolist(), _SHARES[:2], seed, self.labels[training])
+        else:
+            stated = with_validation(stated, self.groups.tolist(), _SHARES, seed, self.labels.tolist())
+            parts = np.array([PARTS.index(part) for part in stated])
         training, validation, test = (
             self._checked(parts == i, f"{name} set", labelled) for i, name in enumerate(PARTS)
         )
@@ -61,9 +61,9 @@ class Partition:
     def folds(self, count: int | None, seed: int, usual: int | None = None) -> list[Fold]:
         """Cross-validation in `count` folds. For None, the one fold that a column `split` gives, or else the `usual`
         count, or else one held-out half."""
-        given = self._given() if count is None else None
+        given = self._stated() if count is None else None
         if given is not None or (count := count or usual) is None:
-            held = given == 2 if given is not None else self._dealt((1, 1), seed) == 1
+            held = np.array(given) == "test" if given is not None else self._dealt((1, 1), seed) == 1
             return [(self._checked(~held, "train set"), self._checked(held, "test set"))]
         parts = self._dealt([1] * count, seed)
         return [
@@ -106,16 +106,11 @@ class Partition:
                 )
         return split_groups(self.groups.tolist(), shares, seed, self.labels)
 
-    def _given(self) -> Indexes | None:
-        rows = _rows(self.examples)
-        if (parts := read_splits(rows)) is None:
-            return None
-        wheres = [row.where for row in rows]
-        refuse_shared([example.identity for example in self.examples], parts, wheres, "text")
-        refuse_shared(self.groups.tolist(), parts, wheres, "group")
-        if not {"train", "test"} <= set(parts):
+    def _stated(self) -> list[str] | None:
+        keys = {"text": [example.identity for example in self.examples], "group": self.groups.tolist()}
+        if (parts := stated_split(_rows(self.examples), keys)) and not {"train", "test"} <= set(parts):
             raise InterpError("The column 'split' must have both train and test rows. Drop it to split at random.")
-        return np.array([PARTS.index(part) for part in parts])
+        return parts
 
     def _checked(self, held: NDArray[np.bool_], name: str, labelled: bool = True) -> Indexes:
         if not labelled:

@@ -9,9 +9,9 @@ import numpy as np
 from interp.analyzers.base.data import Data
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name, read_splits
+from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name
 from interp.inputs.rows import column_key
-from interp.stats import linked_groups, refuse_shared, split_groups
+from interp.stats import linked_groups, split_groups, stated_split, with_validation
 
 _COLUMNS = {
     "positive": ("high",),
@@ -90,10 +90,10 @@ class ContrastPairs:
                 "only tell those tokens apart. End both with the same suffix."
             )
         templates = [_name(row, "template") for row in rows]
-        if splits := read_splits(rows):
-            for what, own in keys.items():
-                refuse_shared(own, splits, [row.where for row in rows], what)
-        roles = _with_validation(pairs, splits, seed) if splits else _divided(pairs, templates, seed)
+        if stated := stated_split(rows, keys):
+            roles = with_validation(stated, groups, _SHARES, seed, [pair.level for pair in pairs])
+        else:
+            roles = _divided(pairs, templates, seed)
         trained = {text for text, role in zip(texts, roles, strict=True) if role == "train"}
         if shared := sum(text in trained for text, role in zip(texts, roles, strict=True) if role == "test"):
             cautions.append(f"{shared} test pairs continue a `text` that was fitted on, so only their sides are new.")
@@ -172,16 +172,6 @@ def _is_chat(content: Any) -> bool:
 
 def _name(row: Row, column: str) -> str:
     return read_name(row.values.get(column)) or ""
-
-
-def _with_validation(pairs: Sequence[ContrastPair], given: Sequence[str], seed: int) -> list[str]:
-    """Where a column `split` has no validation rows, some of the training groups serve."""
-    roles, training = list(given), [index for index, role in enumerate(given) if role == "train"]
-    if training and "validation" not in given:
-        groups, levels = [pairs[index].group for index in training], [pairs[index].level for index in training]
-        for index, part in zip(training, split_groups(groups, _SHARES[:2], seed, levels), strict=True):
-            roles[index] = PARTS[part]
-    return roles
 
 
 def _divided(pairs: Sequence[ContrastPair], templates: Sequence[str], seed: int) -> list[str]:

@@ -13,8 +13,8 @@ from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups, read_splits
-from interp.stats import linked_groups, refuse_shared, split_groups
+from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups
+from interp.stats import linked_groups, split_groups, stated_split
 
 _COLUMNS = {"positive": ("chosen",), "negative": ("rejected",), "text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
 _SIDES = ("positive", "negative")
@@ -40,7 +40,7 @@ class PreferencePairs(NamedTuple):
 def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> PreferencePairs:
     """Training and test share no group and no continuation and, unless a caution says so, no prompt."""
     rows = list(data.rows(_COLUMNS))
-    pairs, wheres = [_pair(model, row) for row in rows], [row.where for row in rows]
+    pairs = [_pair(model, row) for row in rows]
     keys: dict[str, Sequence[Any]] = {
         "group": read_groups(rows) or range(len(rows)),
         **{f"{side} continuation": [getattr(pair, side) for pair in pairs] for side in _SIDES},
@@ -49,17 +49,13 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Prefere
         pair.positive.ids[: pair.positive.start] if "text" in row.values else index
         for index, (pair, row) in enumerate(zip(pairs, rows, strict=True))
     ]
-    if splits := read_splits(rows):
-        # Nothing is chosen by validation, so those rows are trained on.
-        sides = ["test" if split == "test" else "train" for split in splits]
-        for what, own in keys.items():
-            refuse_shared(own, sides, wheres, what)
-    else:
+    if (sides := stated_split(rows, keys, validates=False)) is None:
         share = min(0.25, most_tested / len(pairs))
         for linked in (linked_groups(*keys.values(), prompts), linked_groups(*keys.values())):
             sides = [("train", "test")[part] for part in split_groups(linked.tolist(), (1 - share, share), seed)]
             if min(map(sides.count, ("train", "test"))) >= _LEAST:
                 break  # or else a few fixed prompts carry all the pairs, and must be shared
+    assert sides is not None
     training, test = ([p for p, side in zip(pairs, sides, strict=True) if side == own] for own in ("train", "test"))
     if min(len(training), len(test)) < _LEAST:
         raise InterpError(

@@ -35,8 +35,8 @@ from interp.analyzers.steering.passages import (
 from interp.analyzers.steering.steer import random_steers
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups, read_splits
-from interp.stats import refuse_shared
+from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups
+from interp.stats import stated_split
 from interp.store import to_plain
 
 _COLUMNS = {"text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
@@ -96,10 +96,8 @@ class GSS(Windowing):
             raise InterpError(f"A rank of {max(ranks)} is more than the model's width of {model.d_model}.")
         rows = list(Data.of(data).rows(_COLUMNS))
         texts, groups = [text_ids(model, row.values["text"], row.where) for row in rows], read_groups(rows)
-        if splits := read_splits(rows) if self.held_out is None else None:
-            wheres = [row.where for row in rows]
-            refuse_shared(list(map(tuple, texts)), splits, wheres, "text")
-            refuse_shared(groups or (), splits, wheres, "group")
+        keys: dict[str, Sequence[Hashable]] = {"text": list(map(tuple, texts)), "group": groups or []}
+        splits = stated_split(rows, keys) if self.held_out is None else None
         clean, reference = self._clean(model), Reference(model, self.reference)
 
         partition, audit = self._partition(model, texts, groups or range(len(rows)), splits)
