@@ -51,10 +51,8 @@ CANDIDATES: dict[str, dict[str, list[Any]]] = {
         "segment": [4096, 16384, 32768],
     },
     "training": {
-        "gradients": tiles([32, 64], 64, [4, 8], [2, 3], [255, 254])
-        + tiles([32, 64, 128], 64, 8, 3, [255, 254], True)
-        + tiles(128, 64, 8, [2, 3], 254)
-        + tiles(64, 32, 4, 3, 254, [False, True]),
+        "key_gradients": tiles([16, 32, 64], 64, [4, 8], 3, 255, [False, True]),
+        "partial_gradients": tiles(64, 64, 4, [1, 3], 255, [False, True]) + tiles(128, 64, 8, 3, 255, [False, True]),
     },
     "decode": {
         "step_route": tiles([8192, 32768], [64, 128, 256], [8, 16], 1, None) + tiles(8192, [64, 128], 4, 1, None),

@@ -90,7 +90,7 @@ class RepeatedLaunch:
 
 @functools.cache
 def with_best_stages(kernel: Any, tile: Tile) -> Any:
-    """The kernel, timed on first use at each depth of pipelining that fits. The depth changes no bit of the result."""
+    """The kernel, timed on first use at each depth of pipelining that fits. The order of its sums stays the same."""
     configs = [triton.Config({}, **tile._replace(stages=stages).options) for stages in (2, 3, 4, 5)]
     return triton.autotune(configs, [one.name for one in kernel.params if one.is_constexpr])(kernel)
 

@@ -35,7 +35,7 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills():
     builds = [*map(json.loads, python("tests.kernels.compile_triton", interpret=False).splitlines())]
     sources = "".join(path.read_text() for path in Path(interp_kernels.__file__).parent.glob("*/triton_*.py"))
     launched = set(re.findall(r"@triton.jit\([^@]*?def (\w+)", sources))  # the helpers' decorators take no arguments
-    assert len(launched) == 15
+    assert len(launched) == 16
     for target in (80, 90):
         assert {build["kernel"].rpartition(".")[2] for build in builds if build["target"] == target} == launched
     assert [build for build in builds if build["spilled"] or build["shared"] > SHARED_MEMORY[build["target"]]] == []

@@ -115,25 +115,33 @@ def attend_shared(
 
 
 @triton.jit
-def listed_rows(
-    tokens: tl.tensor, row: tl.tensor, rows: int, chunk: int, part: int,
+def list_and_block(first_segment: int, blocks: int, PARTS: tl.constexpr) -> tl.tuple:
+    """This program's segment, counted across the pairs, its chunk, and its block of that chunk."""
+    segment, index = divided(tl.program_id(0), blocks)
+    return segment + first_segment, index.to(tl.int32) // PARTS, index.to(tl.int32) % PARTS
+
+
+@triton.jit
+def listed_rows(tokens: tl.tensor, row: tl.tensor, rows: int, GROUP: tl.constexpr) -> tl.tuple:
+    """The token and head of each of these rows of a chunk's list."""
+    return tl.load(tokens + row // GROUP, row < rows, other=0), row % GROUP
+
+
+@triton.jit
+def partial_rows(
+    token: tl.tensor, head: tl.tensor, live: tl.tensor, chunk: int, part: int,
     ranks: tl.tensor, ends: tl.tensor, pitch: int, first_slot: int, GROUP: tl.constexpr, PARTS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """For rows of a chunk's list: the token, the head, and the row of the partial results. Tables are one pair's."""
-    token, head = tl.load(tokens + row // GROUP, row < rows, other=0), row % GROUP
-    slot = (
-        tl.load(ends + token)
-        - first_slot
-        - 1
-        - tl.load(ranks + token.to(tl.int64) * pitch + chunk, row < rows, other=0)
-    )
-    return token, head, (slot * PARTS + part) * GROUP + head
+) -> tl.tensor:  # fmt: skip
+    """Where these rows' partial results for a block of keys go. The tables are one pair's."""
+    rank = tl.load(ranks + token.to(tl.int64) * pitch + chunk, live, other=0)
+    slot = (tl.load(ends + token) - first_slot).to(tl.int32) - 1 - rank
+    return ((slot * PARTS + part) * GROUP + head).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=RUN)
 def attend_gathered(
     partials: tl.tensor, partial_lses: tl.tensor, first_segment: int, first_slot: tl.int64, blocks: int,
-    lists: tl.tensor, list_lengths: tl.tensor, ranks: tl.tensor, ends: tl.tensor, segments: int, length: int,
+    lists: tl.tensor, list_lengths: tl.tensor, segments: int, length: int, ranks: tl.tensor, ends: tl.tensor,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int,
@@ -141,9 +149,7 @@ def attend_gathered(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The rows in one list attend to one block of its chunk, which lies before them all."""
-    segment, index = divided(tl.program_id(0), blocks)
-    segment += first_segment
-    chunk, part = index.to(tl.int32) // PARTS, index.to(tl.int32) % PARTS
+    segment, chunk, part = list_and_block(first_segment, blocks, PARTS)
     rows = tl.load(list_lengths + segment * pitch + chunk) * GROUP
     if rows > 0:
         pair, _ = divided(segment, segments)
@@ -154,9 +160,8 @@ def attend_gathered(
         ranks, ends = ranks + line * pitch, ends + pair * segments * length
         for first in steps(0, rows, ROWS, num_stages=STAGES):
             row = first + tl.arange(0, ROWS)
-            token, head, place = listed_rows(
-                tokens, row, rows, chunk, part, ranks, ends, pitch, first_slot, GROUP, PARTS
-            )
+            token, head = listed_rows(tokens, row, rows, GROUP)
+            place = partial_rows(token, head, row < rows, chunk, part, ranks, ends, pitch, first_slot, GROUP, PARTS)
             asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), row < rows, DIM, WIDTH)
             weight = tl.load(weights + (line + token) * pitch + chunk, row < rows, other=0.0)
             bias = prior(weight, tl.load(centres + line + token, row < rows, other=0.0), strength)

@@ -1,12 +1,20 @@
-"""Triton kernels for attention's backward pass, in which every choice is gathered. No atomics, so it is repeatable."""
+"""Triton kernels for attention's backward pass, in which every choice is gathered."""
 
 import triton
 import triton.language as tl
 
-from interp_kernels._dash_attention.triton_attention import RUN, listed_rows, prior, slots_of
+from interp_kernels._dash_attention.triton_attention import (
+    RUN,
+    list_and_block,
+    listed_rows,
+    partial_rows,
+    prior,
+    slots_of,
+)
 from interp_kernels._dash_attention.triton_layout import (
     INF,
     LOG2_E,
+    SIZES,
     divided,
     key_offsets,
     keys_of,
@@ -19,87 +27,108 @@ from interp_kernels._dash_attention.triton_layout import (
 from interp_kernels._triton import dot, rounded, steps
 
 
-@triton.jit(do_not_specialize=(*RUN, "last_segment"))
-def key_gradients(
-    dk: tl.tensor, dv: tl.tensor, dk_strides: tl.tuple,
+@triton.jit
+def _listed_inputs(
+    token: tl.tensor, head: tl.tensor, live: tl.tensor, pair: tl.tensor, chunk: int, span: tl.tuple,
     gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
-    last_segment: int, partials: tl.tensor, partial_biases: tl.tensor,
-    first_segment: int, first_slot: tl.int64, blocks: int,
-    lists: tl.tensor, list_lengths: tl.tensor, ranks: tl.tensor, ends: tl.tensor, segments: int, length: int,
+    q: tl.tensor, q_strides: tl.tuple, weights: tl.tensor, centres: tl.tensor, pitch: int, strength: float,
+    kv_heads: int, queries: int, keys: int,
+    GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For rows of a chunk's list: queries, their outputs' gradients, what turns a score into a log-weight, and
+    `expected`, which is out . gradient."""
+    asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), live, DIM, WIDTH)
+    above = load_rows(gradient + query_offsets(gradient_strides, pair, token, head, kv_heads, GROUP), live, DIM, WIDTH)
+    places, line = query_offsets(lse_strides, pair, token, head, kv_heads, GROUP), pair * queries + token
+    routed = live & (own_chunks(token, span, queries, keys, CHUNK) != chunk)
+    weight = tl.load(weights + line * pitch + chunk, routed, other=0.0)
+    bias = tl.where(routed, prior(weight, tl.load(centres + line, routed, other=0.0), strength), 0.0)
+    shift = tl.where(live, bias - tl.load(lse + places, live, other=0.0) * LOG2_E, -INF)
+    return asking, above, shift, tl.load(expected + places, live, other=0.0)
+
+
+@triton.jit
+def _add_rows(starts: tl.tensor, sums: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """No other program adds to them. An atomic only spares the registers that reading them would take."""
+    column = tl.arange(0, WIDTH)[None, :]
+    tl.atomic_add(starts[:, None] + column, sums, wanted[:, None] & (column < DIM), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=(*SIZES[:3], "segments", "length", "blocks"))
+def key_gradients(
+    dk: tl.tensor, dv: tl.tensor, dk_strides: tl.tuple, blocks: int,
+    lists: tl.tensor, list_lengths: tl.tensor, segments: int, length: int,
+    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
     kv_heads: int, queries: int, keys: int,
     GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr, BY_QUERY: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds to the gradients of one block of keys and values, from the rows that chose it.
-
-    Each row's gradients of its query and of the chunk's bias go to its slot. `expected` is out . gradient.
-    """
+    """Adds the slab's part to the gradients of one block of keys and values, from the rows that chose it."""
     pair, index = divided(tl.program_id(0), blocks)
-    pair += first_segment // segments
-    chunk, part, span = index.to(tl.int32) // PARTS, index.to(tl.int32) % PARTS, span_of(spans, pair, kv_heads, keys)
-    key, real = keys_of(chunk, part, span, CHUNK, BLOCK)
+    chunk, span = index.to(tl.int32) // PARTS, span_of(spans, pair, kv_heads, keys)
+    key, real = keys_of(chunk, index.to(tl.int32) % PARTS, span, CHUNK, BLOCK)
     block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
     values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
-    line = pair * queries
-    ranks, ends = ranks + line * pitch, ends + pair * segments * length
 
     key_sums, value_sums = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
-    if BY_QUERY:
-        key_sums, value_sums = tl.trans(key_sums), tl.trans(value_sums)
-    for segment in steps(tl.maximum(pair * segments, first_segment), tl.minimum((pair + 1) * segments, last_segment)):
-        tokens, rows = (
-            lists + (segment * pitch + chunk) * length,
-            tl.load(list_lengths + segment * pitch + chunk) * GROUP,
-        )
+    for segment in steps(pair * segments, (pair + 1) * segments):
+        tokens = lists + (segment * pitch + chunk) * length
+        rows = tl.load(list_lengths + segment * pitch + chunk) * GROUP
         for first in steps(0, rows, ROWS, num_stages=STAGES):
             row = first + tl.arange(0, ROWS)
-            live = row < rows
-            token, head, place = listed_rows(
-                tokens, row, rows, chunk, part, ranks, ends, pitch, first_slot, GROUP, PARTS
-            )
-            asking = load_rows(q + query_offsets(q_strides, pair, token, head, kv_heads, GROUP), live, DIM, WIDTH)
-            above = gradient + query_offsets(gradient_strides, pair, token, head, kv_heads, GROUP)
-            above, places = (
-                load_rows(above, live, DIM, WIDTH),
-                query_offsets(lse_strides, pair, token, head, kv_heads, GROUP),
-            )
-            log_mass, mean = tl.load(lse + places, live, other=0.0), tl.load(expected + places, live, other=0.0)
-            routed = live & (own_chunks(token, span, queries, keys, CHUNK) != chunk)
-            weight = tl.load(weights + (line + token) * pitch + chunk, routed, other=0.0)
-            bias = tl.where(routed, prior(weight, tl.load(centres + line + token, routed, other=0.0), strength), 0.0)
+            token, head = listed_rows(tokens, row, rows, GROUP)
+            asking, above, shift, mean = _listed_inputs(
+                token, head, row < rows, pair, chunk, span, gradient, gradient_strides, lse, expected, lse_strides,
+                q, q_strides, weights, centres, pitch, strength, kv_heads, queries, keys, GROUP, CHUNK, DIM, WIDTH,
+            )  # fmt: skip
+            # Keys are the rows of these products, so that the sums over queries need no transposition.
+            visible = real[:, None] & (key[:, None] <= keys - queries + token[None, :])
+            pattern = tl.exp2(tl.where(visible, dot(block, tl.trans(asking)) * scale + shift[None, :], -INF))
+            value_sums = dot(rounded(pattern, above.dtype), above, value_sums)
+            errors = pattern * (dot(values, tl.trans(above)) - mean[None, :])
+            key_sums = dot(rounded(errors, asking.dtype), asking, key_sums)
+    _add_rows(dk + key_offsets(dk_strides, pair, key, kv_heads), key_sums * (scale / LOG2_E), real, DIM, WIDTH)
+    _add_rows(dv + key_offsets(dk_strides, pair, key, kv_heads), value_sums, real, DIM, WIDTH)
 
-            if BY_QUERY:
-                visible = real[None, :] & live[:, None] & (key[None, :] <= keys - queries + token[:, None])
-                scores = dot(asking, tl.trans(block)) * scale + (bias - log_mass * LOG2_E)[:, None]
-                pattern = tl.exp2(tl.where(visible, scores, -INF))
-                value_sums = dot(tl.trans(above), rounded(pattern, above.dtype), value_sums)
-                errors = pattern * (dot(above, tl.trans(values)) - mean[:, None])
-                tl.store(partial_biases + place, tl.sum(errors, 1), live)
-                errors = rounded(errors * (scale / LOG2_E), asking.dtype)
-                key_sums = dot(tl.trans(asking), errors, key_sums)
-                store_rows(partials + place * DIM, dot(errors, block), live, DIM, WIDTH)
-            else:
-                # Keys are the rows of these products, so that the sums over queries need no transposition.
-                visible = real[:, None] & live[None, :] & (key[:, None] <= keys - queries + token[None, :])
-                scores = dot(block, tl.trans(asking)) * scale + (bias - log_mass * LOG2_E)[None, :]
-                pattern = tl.exp2(tl.where(visible, scores, -INF))
-                errors = pattern * (dot(values, tl.trans(above)) - mean[None, :])
-                value_sums = dot(rounded(pattern, above.dtype), above, value_sums)
-                tl.store(partial_biases + place, tl.sum(errors, 0), live)
-                errors = rounded(errors * (scale / LOG2_E), asking.dtype)
-                key_sums = dot(errors, asking, key_sums)
-                store_rows(partials + place * DIM, tl.trans(dot(tl.trans(block), errors)), live, DIM, WIDTH)
 
-    if BY_QUERY:
-        key_sums, value_sums = tl.trans(key_sums), tl.trans(value_sums)
-    offsets = key_offsets(dk_strides, pair, key, kv_heads)
-    key_sums += load_rows(dk + offsets, real, DIM, WIDTH)
-    value_sums += load_rows(dv + offsets, real, DIM, WIDTH)
-    tl.debug_barrier()  # every thread has read what is overwritten
-    store_rows(dk + offsets, key_sums, real, DIM, WIDTH)
-    store_rows(dv + offsets, value_sums, real, DIM, WIDTH)
+@triton.jit(do_not_specialize=RUN)
+def partial_gradients(
+    partials: tl.tensor, partial_biases: tl.tensor, first_segment: int, first_slot: tl.int64, blocks: int,
+    lists: tl.tensor, list_lengths: tl.tensor, segments: int, length: int, ranks: tl.tensor, ends: tl.tensor,
+    gradient: tl.tensor, gradient_strides: tl.tuple, lse: tl.tensor, expected: tl.tensor, lse_strides: tl.tuple,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    weights: tl.tensor, centres: tl.tensor, pitch: int, spans: tl.tensor, scale: float, strength: float,
+    kv_heads: int, queries: int, keys: int,
+    GROUP: tl.constexpr, CHUNK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row of one list gets, in its slot, one block's part of the gradients of its query and of the bias."""
+    segment, chunk, part = list_and_block(first_segment, blocks, PARTS)
+    rows = tl.load(list_lengths + segment * pitch + chunk) * GROUP
+    if rows > 0:
+        pair, _ = divided(segment, segments)
+        span = span_of(spans, pair, kv_heads, keys)
+        key, real = keys_of(chunk, part, span, CHUNK, BLOCK)
+        block = load_rows(k + key_offsets(k_strides, pair, key, kv_heads), real, DIM, WIDTH)
+        values = load_rows(v + key_offsets(v_strides, pair, key, kv_heads), real, DIM, WIDTH)
+        tokens = lists + (segment * pitch + chunk) * length
+        ranks, ends = ranks + pair * queries * pitch, ends + pair * segments * length
+        for first in steps(0, rows, ROWS, num_stages=STAGES):
+            row = first + tl.arange(0, ROWS)
+            token, head = listed_rows(tokens, row, rows, GROUP)
+            asking, above, shift, mean = _listed_inputs(
+                token, head, row < rows, pair, chunk, span, gradient, gradient_strides, lse, expected, lse_strides,
+                q, q_strides, weights, centres, pitch, strength, kv_heads, queries, keys, GROUP, CHUNK, DIM, WIDTH,
+            )  # fmt: skip
+            visible = real[None, :] & (key[None, :] <= keys - queries + token[:, None])
+            pattern = tl.exp2(tl.where(visible, dot(asking, tl.trans(block)) * scale + shift[:, None], -INF))
+            errors = pattern * (dot(above, tl.trans(values)) - mean[:, None])
+            place = partial_rows(token, head, row < rows, chunk, part, ranks, ends, pitch, first_slot, GROUP, PARTS)
+            tl.store(partial_biases + place, tl.sum(errors, 1), row < rows)
+            errors = rounded(errors * (scale / LOG2_E), block.dtype)
+            store_rows(partials + place * DIM, dot(errors, block), row < rows, DIM, WIDTH)
 
 
 @triton.jit(do_not_specialize=("first_token", "first_slot", "padded", "kv_heads", "queries", "keys"))

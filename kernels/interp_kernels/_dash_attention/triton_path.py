@@ -39,10 +39,8 @@ def forward(
         grid = (slab.pairs * slab.tiles, cdiv(slab.tokens * slab.group, tile.rows))
         kernel, options = slab.built(triton_attention.attend_shared, tile)
         _triton.launch(kernel, grid, *results, *slab.shared, slab.tiles, *slab.inputs, **options, TOKENS=slab.tokens)
-        kernel, options = slab.built(triton_attention.attend_gathered, slab.gathered_tile)
         for run in slab.runs():
-            lists = (*run.partials, run.first, run.first_slot, slab.blocks, *slab.lists, *slab.inputs)
-            _triton.launch(kernel, ((run.last - run.first) * slab.blocks,), *lists, **options)
+            slab.for_each_list(triton_attention.attend_gathered, run)
             slab.for_each_token(triton_attention.merge, run, tiles.merge, *results)
     return out, lse
 
@@ -59,26 +57,23 @@ def backward(
     settings: Settings,
 ) -> tuple[Tensor, ...]:
     dq, dk, dv, ds = (lse.new_zeros(tensor.shape) for tensor in (q, k, v, summaries))
-    expected = (gradient.float() * out).sum(-1).contiguous()
+    expected, tiles = (gradient.float() * out).sum(-1).contiguous(), tiles_for(q)
     for rows, keys in _slabs(q, k, settings, q.shape[1] // k.shape[1]):
         asking = q[:, :, rows]
         slab = Slab(asking, k[:, :, :keys], v, summaries, spans, settings, backward=True)
         upstream = (*_strided(gradient[:, :, rows]), lse[:, :, rows], *_strided(expected[:, :, rows]))
         dbias = torch.zeros_like(slab.weights)
         by_token = (*_strided(dq[:, :, rows]), dbias, slab.ranks, slab.pitch, spans, asking.shape[2], keys)
-        options = (
-            slab.constants(slab.gathered_tile)
-            | slab.gathered_tile.options
-            | {"BY_QUERY": slab.gathered_tile.registers == 254}
+        tile = slab.fitted(tiles.key_gradients)
+        blocks = slab.chunks * cdiv(settings.chunk_size, tile.block)
+        inputs, options = (*slab.lists, *upstream, *slab.inputs), slab.constants(tile) | tile.options
+        _triton.launch(
+            triton_gradients.key_gradients, (slab.pairs * blocks,), dk, *_strided(dv), blocks, *inputs, **options
         )
         for run in slab.runs():
-            pairs = (run.last - 1) // slab.segments - run.first // slab.segments + 1
-            lists = (run.last, *run.partials, run.first, run.first_slot, slab.blocks, *slab.lists, *slab.inputs)
-            _triton.launch(
-                triton_gradients.key_gradients, (pairs * slab.blocks,), dk, *_strided(dv), *upstream, *lists, **options
-            )
+            slab.for_each_list(triton_gradients.partial_gradients, run, *upstream)
             slab.for_each_token(
-                triton_gradients.query_gradients, run, tiles_for(q).merge, *by_token, CHUNK=settings.chunk_size
+                triton_gradients.query_gradients, run, tiles.merge, *by_token, CHUNK=settings.chunk_size
             )
         if spans is not None:  # padding may hold NaN
             asking = asking.masked_fill(reach(spans, asking.shape[2], keys, settings.chunk_size, q.device).own < 0, 0)
@@ -111,12 +106,12 @@ class Slab:
         self._q, self._kv_heads, self._chunk_size, self._autotuned = q, kv_heads, s.chunk_size, tiles.autotuned
         self.pairs, self.group, self.chunks = batch * kv_heads, heads // kv_heads, cdiv(keys, s.chunk_size)
         self.pitch = pitch = cdiv(self.chunks, 16) * 16
-        self.tile = self._fitted(tiles.shared)
-        self.gathered_tile = self._fitted(tiles.gradients if backward else tiles.gathered)
+        self.tile = self.fitted(tiles.shared)
+        self._list_tile = self.fitted(tiles.partial_gradients if backward else tiles.gathered)
         self.tokens = max(self.tile.rows // self.group, 1)
         self.tiles = cdiv(queries, self.tokens)
-        self._parts = cdiv(s.chunk_size, self.gathered_tile.block)
-        self.blocks = self.chunks * self._parts
+        self._parts = cdiv(s.chunk_size, self._list_tile.block)
+        self._blocks = self.chunks * self._parts
         self.segments = cdiv(queries * self.group, max(tiles.segment, self.group))
         self.length = cdiv(queries, self.segments)
 
@@ -150,6 +145,7 @@ class Slab:
             TOKENS=self.tokens,
             LANES=lanes,
             BLOCK=min(_DIVIDED // lanes, 256),
+            maxnreg=168,
         )
 
         self.ends = self.counts.cumsum(0)
@@ -162,8 +158,9 @@ class Slab:
             CHUNK=s.chunk_size,
             LANES=_DIVIDED // 16,
             BLOCK=16,
+            maxnreg=168,
         )
-        self.lists = (lists, self.list_lengths, self.ranks, self.ends, self.segments, self.length)
+        self.lists = (lists, self.list_lengths, self.segments, self.length)
         scale, strength = s.scale * math.log2(math.e), 1 / s.sigma if s.centered else 1.0
         self.inputs = (*_strided(q, k, v), self.weights, centres, pitch, spans, scale, strength, *sizes)
         """What every attention kernel takes last."""
@@ -201,6 +198,12 @@ class Slab:
             return _triton.with_best_stages(kernel, tile), self.constants(tile)
         return kernel, self.constants(tile) | tile.options
 
+    def for_each_list(self, kernel: Any, run: _Run, *arguments: Any) -> None:
+        """Launches a kernel that fills the run's slots."""
+        kernel, options = self.built(kernel, self._list_tile)
+        lists = (*run.partials, run.first, run.first_slot, self._blocks, *self.lists, self.ranks, self.ends)
+        _triton.launch(kernel, ((run.last - run.first) * self._blocks,), *lists, *arguments, *self.inputs, **options)
+
     def for_each_token(self, kernel: Any, run: _Run, tile: Tile, *arguments: Any, **constants: Any) -> None:
         """Launches a kernel that joins each token's slots."""
         heads, dim = min(tile.rows, power_of_two(self.group)), self._q.shape[3]
@@ -219,7 +222,7 @@ class Slab:
             **tile.options,
         )
 
-    def _fitted(self, tile: Tile) -> Tile:
+    def fitted(self, tile: Tile) -> Tile:
         return tile._replace(block=min(tile.block, block_for(self._chunk_size)))
 
 

@@ -15,7 +15,8 @@ class Tiles(NamedTuple):
     """A block is of chunks."""
     shared: Tile
     gathered: Tile
-    gradients: Tile
+    key_gradients: Tile
+    partial_gradients: Tile
     merge: Tile
     """Rows are heads, and a block is of slots."""
     step_route: Tile
@@ -34,7 +35,8 @@ HOPPER = Tiles(
     route=Tile(64, 32, 4, 2),
     shared=Tile(128, 64, 8, 3),
     gathered=Tile(64, 64, 4, 3),
-    gradients=Tile(32, 64, 8, 3),
+    key_gradients=Tile(32, 64, 8, 2),
+    partial_gradients=Tile(64, 64, 4, 2),
     merge=Tile(4, 8, 2),
     step_route=Tile(16384, 128, 8),
     step_attend=Tile(3, 64, 4, 3),
@@ -43,7 +45,7 @@ HOPPER = Tiles(
 OTHER = HOPPER._replace(
     shared=Tile(64, 32, 4, 2),
     gathered=Tile(64, 64, 4, 2),
-    gradients=Tile(16, 32, 4, 2, 254),
+    partial_gradients=Tile(64, 32, 4, 2),
     step_attend=Tile(3, 64, 4, 2),
     autotuned=True,
 )
@@ -52,7 +54,8 @@ WIDE = HOPPER._replace(
     route=Tile(32, 32, 8),
     shared=Tile(32, 32, 8, 2),
     gathered=Tile(32, 32, 8, 2),
-    gradients=Tile(16, 16, 8),
+    key_gradients=Tile(16, 16, 8),
+    partial_gradients=Tile(16, 16, 8),
     merge=Tile(4, 4, 4),
     step_route=Tile(8192, 32, 8),
     step_attend=Tile(3, 32, 4, 2),

@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
 
 NARROW = Tiles(project=Tile(64, 64, 4, 3), steer=Tile(64, 64, 4, 3), gradients=Tile(32, 32, 4, 2))
 """Timed on an H100, for ranks up to 16."""
-WIDE = Tiles(project=Tile(32, 32, 4, 2), steer=Tile(32, 32, 4, 2), gradients=Tile(16, 32, 8, 2))
+WIDE = Tiles(project=Tile(32, 32, 4, 2), steer=Tile(32, 32, 8, 2), gradients=Tile(16, 32, 8, 2))
 """From the compiler's reports."""
 _LEAST_SPAN = 256  # columns; each program adds up every share of its rows' projection
 _MOST_SHARES = 16
