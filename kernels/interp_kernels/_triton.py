@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     registers: int | None = 255
     """The most for each thread. Left to itself, ptxas spills a little to get under 128 or 168."""
     all_loads: bool = False
+    """Whether to pipeline the loads that feed no product too, in the attention kernels' main loops."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -75,17 +76,17 @@ class RepeatedLaunch:
 
     def __init__(self, kernel: Any, programs: int, *fixed: Any, **constants: Any) -> None:
         self._kernel, self._grid, self._fixed, self._constants = kernel, (programs, 1, 1), fixed, constants
-        self._run: Any = None
+        self._built: Any = None
 
     def __call__(self, *changing: Any) -> None:
-        if self._run is not None:
+        if self._built is not None:
             with _device_of(changing[0]):
-                self._run(*changing, *self._fixed)
+                self._built[self._grid](*changing, *self._fixed)
             return
         built = launch(self._kernel, self._grid, *changing, *self._fixed, **self._constants)
-        if changing[0].is_cuda and not INTERPRETED:
+        if not INTERPRETED:  # a build takes every argument by position, constants included
             named = self._kernel.arg_names[len(changing) + len(self._fixed) :]
-            self._run, self._fixed = built[self._grid], (*self._fixed, *(self._constants[name] for name in named))
+            self._built, self._fixed = built, (*self._fixed, *(self._constants[name] for name in named))
 
 
 @functools.cache

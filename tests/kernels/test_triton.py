@@ -39,3 +39,7 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills():
     for target in (80, 90):
         assert {build["kernel"].rpartition(".")[2] for build in builds if build["target"] == target} == launched
     assert [build for build in builds if build["spilled"] or build["shared"] > SHARED_MEMORY[build["target"]]] == []
+
+
+def test_the_launches_that_only_a_gpu_gets_are_well_formed():
+    assert python("tests.kernels.absent_gpu_launches", interpret=False).strip() == "passed"

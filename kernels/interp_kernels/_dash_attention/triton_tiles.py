@@ -23,11 +23,11 @@ class Tiles(NamedTuple):
     """Rows are the scores that the solver holds at once, and a block is of chunks."""
     step_attend: Tile
     """Rows are the programs for each of the GPU's processors."""
-    popular: float = 0.6
+    popular: float = 0.75
     """The share of a tile's tokens that must choose a chunk for the whole tile to read it."""
     segment: int = 8192
     """The rows from which one list is gathered."""
-    autotuned: bool = False
+    autotuned: bool = True
     """Whether the depth of pipelining is found by timing, on first use."""
 
 
@@ -41,15 +41,15 @@ HOPPER = Tiles(
     step_route=Tile(16384, 128, 8),
     step_attend=Tile(3, 64, 4, 3),
 )
-"""Timed on an H100, for half-precision heads up to 128 wide."""
+"""For half-precision heads up to 128 wide. All of these are from the compiler's reports, and none spills."""
 OTHER = HOPPER._replace(
     shared=Tile(64, 32, 4, 2),
     gathered=Tile(64, 64, 4, 2),
+    key_gradients=Tile(32, 32, 8, 2),
     partial_gradients=Tile(64, 32, 4, 2),
     step_attend=Tile(3, 64, 4, 2),
-    autotuned=True,
 )
-"""From the compiler's reports: no spills, and within 99 KiB of shared memory, the least of any sm_8x."""
+"""Within 99 KiB of shared memory, the least of any sm_8x."""
 WIDE = HOPPER._replace(
     route=Tile(32, 32, 8),
     shared=Tile(32, 32, 8, 2),
@@ -59,6 +59,7 @@ WIDE = HOPPER._replace(
     merge=Tile(4, 4, 4),
     step_route=Tile(8192, 32, 8),
     step_attend=Tile(3, 32, 4, 2),
+    autotuned=False,
 )
 """As `OTHER`, for half-precision heads up to 256 wide."""
 FLOAT32 = WIDE._replace(

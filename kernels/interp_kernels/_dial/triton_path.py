@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from interp_kernels import _triton
@@ -20,9 +21,9 @@ class Tiles(NamedTuple):
 
 
 NARROW = Tiles(project=Tile(64, 64, 4, 3), steer=Tile(64, 64, 4, 3), gradients=Tile(32, 32, 4, 2))
-"""Timed on an H100, for ranks up to 16."""
+"""For ranks up to 16."""
 WIDE = Tiles(project=Tile(32, 32, 4, 2), steer=Tile(32, 32, 8, 2), gradients=Tile(16, 32, 8, 2))
-"""From the compiler's reports."""
+"""Both are from the compiler's reports."""
 _LEAST_SPAN = 256  # columns; each program adds up every share of its rows' projection
 _MOST_SHARES = 16
 
@@ -74,7 +75,10 @@ def backward(
 
 def _project(hidden: Tensor, directions: Tensor, tile: Tile | None = None) -> tuple[Tensor, Tensor]:
     """Each share's part of `[row, rank]` projections, and of each row's sum of squares."""
-    (rows, dim), (programs, constants) = hidden.shape, _split(hidden, directions, tile or _tiles(directions).project)
+    tile = (
+        tile or (_tiles(directions) if hidden.dtype == torch.bfloat16 else WIDE).project
+    )  # others take more registers
+    (rows, dim), (programs, constants) = hidden.shape, _split(hidden, directions, tile)
     shares = cdiv(dim, constants["SPAN"])
     projected = directions.new_empty(shares, rows, constants["NARROW"]), directions.new_empty(shares, rows)
     _triton.launch(
