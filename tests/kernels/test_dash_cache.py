@@ -4,8 +4,7 @@ from functools import partial
 import pytest
 import torch
 from interp_kernels import KernelError, SummaryCache, dash_attention, dash_routing
-from interp_kernels._dash_attention import cache as cache_module
-from interp_kernels._dash_attention import summaries
+from interp_kernels._dash_attention import api, summaries
 
 from tests.kernels.cases import assert_near, attention_inputs, spans_mask, with_gradients
 
@@ -29,7 +28,7 @@ def summarised(monkeypatch):
         return made
 
     monkeypatch.setattr(summaries, "summarise", counted)
-    monkeypatch.setattr(cache_module, "summarise", counted)
+    monkeypatch.setattr(api, "summarise", counted)
     return counts
 
 

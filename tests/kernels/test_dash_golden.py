@@ -59,5 +59,5 @@ def test_decoding_step_by_step_matches_the_authors(path, backend):
 def test_summaries_match_the_authors(path):
     case, settings = read(path)
     cache = SummaryCache()
-    dash_routing(case["q"], case["k"], case["summary_query"], **settings, cache=cache)
+    dash_attention(case["q"], case["k"], case["v"], case["summary_query"], **settings, cache=cache, append=True)
     torch.testing.assert_close(cache.summaries, case["summaries"].nan_to_num(0), atol=1e-6, rtol=0)

@@ -149,9 +149,8 @@ def _beside(spans: Tensor | None, q: Tensor) -> Tensor | None:
 def _summaries(
     k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings, cache: SummaryCache | None
 ) -> Tensor:
-    if cache is None:
-        return summarise(k, summary_query, _beside(spans, k), settings)
-    return _uncompiled(cache._summaries_of)(k, summary_query, spans, settings)
+    kept = None if cache is None else _uncompiled(cache._summaries_of)(k, summary_query, spans, settings)
+    return summarise(k, summary_query, _beside(spans, k), settings) if kept is None else kept
 
 
 def _check_cache(cache: SummaryCache | None, needed: bool = False) -> None:

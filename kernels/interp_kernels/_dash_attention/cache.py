@@ -9,7 +9,7 @@ from interp_kernels._backends import is_capturing, needs_operator, record, unit_
 from interp_kernels._dash_attention import cpp_path, operators, reference
 from interp_kernels._dash_attention.layout import OPEN, Padding, find_spans, padding_of
 from interp_kernels._dash_attention.settings import Settings
-from interp_kernels._dash_attention.summaries import GrowingSummaries, summarise
+from interp_kernels._dash_attention.summaries import GrowingSummaries
 from interp_kernels._errors import KernelError, check_floats
 
 _SPARE = 256  # tokens; a cache that outgrows its capacity leaves room for these and an eighth more
@@ -40,7 +40,6 @@ class SummaryCache:
         """Of the keys' memory, by which torch shows a write that was not the cache's own."""
         self._padding: Padding = ()
         self._kept: GrowingSummaries | None = None
-        self._of_other_keys: Tensor | None = None
         self._stepper: Any = None
         self._stepper_inputs: tuple = ()
         self._path = ""
@@ -67,10 +66,8 @@ class SummaryCache:
 
     @property
     def summaries(self) -> Tensor | None:
-        """`[batch, kv_head, chunk, d]`, as the latest call routed by them. Chunks without real tokens hold zeros."""
-        if self._of_other_keys is not None or self._kept is None:
-            return self._of_other_keys
-        return self._kept.of(min(self.length, self._kept.length + 1))
+        """`[batch, kv_head, chunk, d]`, of its own keys, once it has attended. Chunks of padding hold zeros."""
+        return None if self._kept is None else self._kept.of(min(self.length, self._kept.length + 1))
 
     @property
     def starts(self) -> list[int] | None:
@@ -140,7 +137,6 @@ class SummaryCache:
         elif self._padding and self.starts is None:
             raise KernelError("A sequence in this cache has ended in padding. Give `valid`, with more padding for it.")
         path = backend if backend == "reference" else operators.path_name(backend, q)
-        self._of_other_keys = None
 
         if path in ("cpp", "triton") and self._memory is not None and q.shape[2] == k.shape[2] == 1 and q.numel():
             token = q, k, v, summary_query
@@ -161,19 +157,18 @@ class SummaryCache:
         forward = operators.module_of(path).forward
         return forward(unit_stride(q), keys, values, kept.of(self._length), kept.spans, settings)[0]
 
-    def _summaries_of(self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings) -> Tensor:
-        """For a call that brings all its keys, and changes nothing here. `spans` may be on the CPU."""
+    def _summaries_of(
+        self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings
+    ) -> Tensor | None:
+        """For a call that brings all its keys: the kept summaries, if they are those keys'. `spans` may be on the CPU."""
         own, kept = self.keys, self._kept
         tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
         if own is not None and kept is not None and not tracked and own.device == k.device and own.is_set_to(k):
             rows = [] if spans is None else spans.tolist()
             recipe = summary_query, padding_of(rows, self._length), any(row[0] for row in rows), settings
             if own._version == self._version and kept.length >= self._length - 1 and kept.are_for(*recipe):
-                self._of_other_keys = None
                 return kept.of(self._length)
-        summaries = summarise(k, summary_query, None if spans is None else spans.to(k.device), settings)
-        self._of_other_keys = summaries.detach()
-        return summaries
+        return None
 
     def _append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         self._release_stepper()
@@ -214,9 +209,8 @@ class SummaryCache:
             return None
         if _signature((q, k, v, summary_query), options) != self._stepper_inputs or memory[0]._version != self._version:
             return None
-        if self._path == "cpp" and not torch.equal(
-            summary_query, kept.summary_query
-        ):  # the Triton kernels compare them
+        # The Triton kernels compare these themselves, without waiting for the device.
+        if self._path == "cpp" and not torch.equal(summary_query, kept.summary_query):
             return None
         if is_capturing(q):
             self._captured = True
@@ -225,7 +219,7 @@ class SummaryCache:
         out = self._stepper(q, k, v)
         record(self._path)
         if not self._captured:
-            self._length, self._of_other_keys = self._length + 1, None
+            self._length += 1
             kept.length += self._path == "triton"
         return out
 

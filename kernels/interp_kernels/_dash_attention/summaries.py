@@ -51,8 +51,8 @@ class GrowingSummaries:
         same = self._recipe == _recipe(padding, from_first_token, settings) and own.dtype == summary_query.dtype
         return same and torch.equal(own, summary_query)
 
-    def extend(self, keys: Tensor, length: int) -> Tensor:
-        """Summarises the chunks that have been completed within the first `length` of `keys`. Returns the memory."""
+    def extend(self, keys: Tensor, length: int) -> None:
+        """Summarises the chunks that have been completed within the first `length` of `keys`."""
         size, held = self._settings.chunk_size, self.memory
         if self.memory is None or self.memory.shape[2] <= keys.shape[2] // size:
             with torch.inference_mode(False):
@@ -61,17 +61,14 @@ class GrowingSummaries:
                 self.memory[:, :, : held.shape[2]] = held
         if self.length <= length < self._next:
             self.length = length
-            return self.memory
+            return
         counts = [(max(self.length - origin, 0) // size, max(length - origin, 0) // size) for origin in self._origins]
         if missing := [(done, due) for done, due in counts if done < due]:
             first, stop = min(done for done, _ in missing), max(due for _, due in missing)
             made = summarise(keys[:, :, :length], self.summary_query, self.spans, self._settings, first, stop)
             self.memory[:, :, first:stop] = made
-        self.length, self._next = (
-            length,
-            min(origin + (due + 1) * size for origin, (_, due) in zip(self._origins, counts, strict=True)),
-        )
-        return self.memory
+        self._next = min(origin + (due + 1) * size for origin, (_, due) in zip(self._origins, counts, strict=True))
+        self.length = length
 
     def crop(self, length: int) -> None:
         self.length, self._next = min(self.length, length), 0

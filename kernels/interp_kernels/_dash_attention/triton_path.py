@@ -161,8 +161,7 @@ class Slab:
             maxnreg=168,
         )
         self.lists = (lists, self.list_lengths, self.segments, self.length)
-        scale, strength = s.scale * math.log2(math.e), 1 / s.sigma if s.centered else 1.0
-        self.inputs = (*_strided(q, k, v), self.weights, centres, pitch, spans, scale, strength, *sizes)
+        self.inputs = (*_strided(q, k, v), self.weights, centres, pitch, spans, *score_factors(s), *sizes)
         """What every attention kernel takes last."""
 
     def runs(self) -> Iterator[_Run]:
@@ -224,6 +223,11 @@ class Slab:
 
     def fitted(self, tile: Tile) -> Tile:
         return tile._replace(block=min(tile.block, block_for(self._chunk_size)))
+
+
+def score_factors(settings: Settings) -> tuple[float, float]:
+    """What turns q . k into a score in base 2, and a chunk's log-weight into its bias."""
+    return settings.scale * math.log2(math.e), 1 / settings.sigma if settings.centered else 1.0
 
 
 def solver_constants(settings: Settings) -> dict[str, bool]:

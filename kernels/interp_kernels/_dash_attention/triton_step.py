@@ -1,6 +1,5 @@
 """Launches a decode step's two Triton kernels, and holds the memory that they share."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from interp_kernels import _triton
 from interp_kernels._dash_attention import triton_decode
 from interp_kernels._dash_attention.settings import Settings
 from interp_kernels._dash_attention.summaries import GrowingSummaries
-from interp_kernels._dash_attention.triton_path import solver_arguments, solver_constants
+from interp_kernels._dash_attention.triton_path import score_factors, solver_arguments, solver_constants
 from interp_kernels._dash_attention.triton_tiles import tiles_for
 from interp_kernels._errors import KernelError
 from interp_kernels._triton import block_for, cdiv, power_of_two
@@ -45,7 +44,7 @@ class Stepper:
             self.state = q.new_zeros((pairs, 4), dtype=torch.int32)
         chosen, biases = self.state.new_empty(pairs, pitch), q.new_empty((pairs, pitch), dtype=torch.float32)
         shared = (keys, values, self.state, chosen, biases, spans, kv_heads, self._capacity)
-        scale = s.scale * math.log2(math.e)
+        scale, strength = score_factors(s)
         layout: dict[str, Any] = {"GROUP": group, "CHUNK": s.chunk_size, "DIM": dim, "WIDTH": width}
         layout |= {"ROWS": block_for(group), "PITCH": pitch}
 
@@ -54,7 +53,7 @@ class Stepper:
             triton_decode.route_step,
             pairs * programs,
             *(*shared, programs, scale, summaries, summaries.shape[2], summary_query, kept.summary_query),
-            *(biases.new_zeros(pairs, group, pitch), *solver_arguments(s), 1 / s.sigma if s.centered else 1.0),
+            *(biases.new_zeros(pairs, group, pitch), *solver_arguments(s), strength),
             BLOCK=routing.block,
             CENTERED=s.centered,
             HEADS=min(heads, max(routing.rows // pitch, 1)),
