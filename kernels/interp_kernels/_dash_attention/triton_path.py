@@ -33,7 +33,9 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, summaries: Tensor, spans: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     out, lse, tiles = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32), tiles_for(q)
-    for rows, keys in _slabs(q, k, settings, 1):
+
+    def attend(rows: slice, keys: int) -> None:
+        """A function, so that one slab's tables and partial results are freed before the next one's are made."""
         slab = Slab(q[:, :, rows], k[:, :, :keys], v, summaries, spans, settings, backward=False)
         results, tile = _strided(out[:, :, rows], lse[:, :, rows]), slab.tile
         grid = (slab.pairs * slab.tiles, cdiv(slab.tokens * slab.group, tile.rows))
@@ -42,6 +44,9 @@ def forward(
         for run in slab.runs():
             slab.for_each_list(triton_attention.attend_gathered, run)
             slab.for_each_token(triton_attention.merge, run, tiles.merge, *results)
+
+    for rows, keys in _slabs(q, k, settings, 1):
+        attend(rows, keys)
     return out, lse
 
 
@@ -58,7 +63,8 @@ def backward(
 ) -> tuple[Tensor, ...]:
     dq, dk, dv, ds = (lse.new_zeros(tensor.shape) for tensor in (q, k, v, summaries))
     expected, tiles = (gradient.float() * out).sum(-1).contiguous(), tiles_for(q)
-    for rows, keys in _slabs(q, k, settings, q.shape[1] // k.shape[1]):
+
+    def add_gradients(rows: slice, keys: int) -> None:
         asking = q[:, :, rows]
         slab = Slab(asking, k[:, :, :keys], v, summaries, spans, settings, backward=True)
         upstream = (*_strided(gradient[:, :, rows]), lse[:, :, rows], *_strided(expected[:, :, rows]))
@@ -83,6 +89,9 @@ def backward(
         routed = router_backward(asking, summaries[:, :, scored], probabilities, dbias[..., scored], settings)
         dq[:, :, rows] += routed[0]
         ds[:, :, scored] += routed[1]
+
+    for rows, keys in _slabs(q, k, settings, q.shape[1] // k.shape[1]):
+        add_gradients(rows, keys)
     return dq, dk, dv, ds
 
 
