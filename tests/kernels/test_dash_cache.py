@@ -213,6 +213,17 @@ def test_gradients_reach_the_summary_query_through_a_caches_own_keys():
         assert_near(actual, wanted, 1e-4)
 
 
+def test_a_backward_pass_refuses_keys_that_were_cropped_and_written_over():
+    inputs, cache = attention_inputs(30), SummaryCache()
+    check_append(inputs, cache, 0, 30)
+    q = inputs[0][:, :, -1:].clone().requires_grad_()
+    out = dash_attention(q, cache.keys, cache.values, inputs[3], **SPARSE)
+    cache.crop(20)
+    appended(inputs, cache, 3, 4)
+    with pytest.raises(RuntimeError, match="modified"):
+        out.sum().backward()
+
+
 def captured(inputs, cache, position):
     """A graph of one step, and a function that replays it on the token at a position."""
     static = [tensor[:, :, position, None].clone() for tensor in inputs[:3]]

@@ -90,6 +90,9 @@ class SummaryCache:
             raise KernelError(f"This cache holds {self.length} tokens, and cannot be cropped to {length!r}.")
         self._set_padding(padding_of(self._padding, length))
         self._length = length
+        if self._memory is not None:  # native steps will overwrite these keys, which a backward pass may yet need
+            torch.autograd.graph.increment_version(self._memory)
+            self._version += 1
         if self._kept is not None:
             self._kept.crop(length)
         if self._stepper is not None:
@@ -160,7 +163,7 @@ class SummaryCache:
     def _summaries_of(
         self, k: Tensor, summary_query: Tensor, spans: Tensor | None, settings: Settings
     ) -> Tensor | None:
-        """For a call that brings all its keys: the kept summaries, if they are those keys'. `spans` may be on the CPU."""
+        """The kept summaries, if `k` is the cache's own keys and they suit this call. `spans` may be on the CPU."""
         own, kept = self.keys, self._kept
         tracked = torch.is_grad_enabled() and (k.requires_grad or summary_query.requires_grad)
         if own is not None and kept is not None and not tracked and own.device == k.device and own.is_set_to(k):

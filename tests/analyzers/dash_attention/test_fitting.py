@@ -1,6 +1,6 @@
 import pytest
 import torch
-from interp_kernels import SummaryCache, dash_routing
+from interp_kernels import SummaryCache, dash_attention
 
 import interp
 from interp.analyzers.dash_attention import DashAttention
@@ -24,7 +24,7 @@ def test_the_scores_that_are_fitted_are_those_that_the_kernel_routes_by():
         random_vector(2, 8, seed=2),
         SummaryCache(),
     )
-    dash_routing(q[None], k[None], u, 4, scale=0.3, cache=cache)
+    dash_attention(q[None], k[None], k[None], u, 4, scale=0.3, cache=cache, append=True)
     assert_near(chunk_scores(q, k, u, 0.3, 4), 0.3 * q.view(2, 3, 30, 8) @ cache.summaries[0, :, None].mT, 1e-5)
 
 
