@@ -26,11 +26,11 @@ def edits(model: interp.Model, count: int, ways: list[str], controls: int, out: 
     for way in ways:
         settings = {"unit": "firing", "top": None, "controls": controls, **WAYS[way]}
         result = interp.trace(model, prompts, "signal-edits", circuit=traced, **settings)
-        summary = result["summary"]
+        summary = result.found.summary
         print(f"{way}, {len(result['trials'])} firings")
-        print(*(f"  {key}: {with_interval(summary[key], '.1%')}" for key in ("beats_mean", "beats_all")), sep="\n")
+        print(*(f"  {key}: {with_interval(getattr(summary, key), '.1%')}" for key in ("beats_mean", "beats_all")), sep="\n")
         for name in ("attention", "answer"):
-            signal, random = (with_interval(summary[name][key], "+.3f") for key in ("signal", "control"))
+            signal, random = (with_interval(getattr(getattr(summary, name), key), "+.3f") for key in ("signal", "control"))
             print(f"  {name}: {signal}; random {random}", flush=True)
         if out:
             result.save(out / f"edits-{way}.json")

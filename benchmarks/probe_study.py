@@ -105,7 +105,7 @@ def outcomes(work: Path) -> None:
     ranking = Ranking(first["test.labels"], first["test.groups"].tolist())
     for pool in POOLS[1:]:
         gain = ranking.gain(studies[pool]["test.static"], first["test.static"])
-        print(f"The static probe with {pool} pooling, less that with max: {with_interval(vars(gain), '+.3f')}")
+        print(f"The static probe with {pool} pooling, less that with max: {with_interval(gain, '+.3f')}")
 
 
 def first_token(work: Path) -> None:

@@ -16,17 +16,19 @@ from interp.engine.loading.load import load
 from interp.engine.loading.random_models import tiny_module, untrained_copy
 from interp.engine.model import Model
 from interp.engine.positions import At, checked_at, locate
-from interp.engine.prediction import doubtful_answers, refuse_mistyped, score_sequences, summarise
+from interp.engine.prediction import Prediction, doubtful_answers, refuse_mistyped, score_sequences, summarise
 from interp.engine.prompts.answers import Answers
 from interp.engine.prompts.audio import Audio, read_audio
 from interp.engine.prompts.prompt import AssumedId, Prompt, Score, as_prompts
-from interp.engine.prompts.tokenization import Tokenized, Vocabulary
+from interp.engine.prompts.tokenization import Tokenized, Vocabulary, token_windows
 from interp.engine.replay.replay import Replay
 from interp.engine.replay.variants import Patch, Variant
 from interp.engine.residual import Component
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.matmul import OneDNNMatmul, product
+from interp.engine.runtime.memory import at_once, longest_first, slices
+from interp.engine.runtime.passes import token_budget
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.sites import Site
 from interp.engine.weights.norms import Norm

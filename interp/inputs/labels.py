@@ -1,8 +1,8 @@
-"""Reads the cells that hold a class label, a name, a group or a side of a split."""
+"""Reads labelled rows: the cells and columns that hold a class label, a name, a group or a side of a split."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -54,17 +54,30 @@ def read_split(value: Any, where: str) -> Part:
 
 def read_splits(rows: Sequence[Row]) -> list[Part] | None:
     """Each row's `split`, or None if no row has one."""
-    names = _names(rows, "split", "Fill it in, or drop the column.")
+    names = read_names(rows, "split")
     return None if names is None else [read_split(name, row.where) for name, row in zip(names, rows, strict=True)]
 
 
 def read_groups(rows: Sequence[Row]) -> list[str] | None:
     """Each row's `group`, or None if no row has one."""
-    return _names(rows, "group", "A row that is related to no other can have a group of its own.")
+    return read_names(rows, "group", "A row that is related to no other can have a group of its own.")
 
 
-def _names(rows: Sequence[Row], column: str, remedy: str) -> list[str] | None:
+def read_names(rows: Sequence[Row], column: str, remedy: str = "Fill it in, or drop the column.") -> list[str] | None:
+    """Each row's name in an optional column, which is filled in for all rows or for none."""
     names = [read_name(row.values.get(column)) for row in rows]
     if any(names) and None in names:
         raise InterpError(f"{rows[names.index(None)].where} has no {column!r}, though other rows do. {remedy}")
     return [name for name in names if name] or None
+
+
+def require_columns(rows: Sequence[Row], columns: Iterable[str], why: str = "which every row here needs.") -> None:
+    """Refuse the first row that leaves one of these columns empty."""
+    for column in columns:
+        if lacking := next((row for row in rows if column not in row.values), None):
+            raise InterpError(f"{lacking.where} has no {column!r}, {why}")
+
+
+def text_identity(text: str) -> str:
+    """Equal for texts that differ only in case and spacing, which a split counts as copies."""
+    return " ".join(text.casefold().split())

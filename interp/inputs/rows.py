@@ -52,6 +52,11 @@ class Row:
     keys: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """What the source calls each wanted column, in lower case and with underscores."""
 
+    @property
+    def cells(self) -> dict[str, Any]:
+        """All its filled columns, wanted or not."""
+        return {**self.others, **self.values}
+
 
 class NoColumnError(InterpError):
     """The source does not name a column that is needed."""
@@ -122,8 +127,8 @@ class ColumnMatcher:
     def check_header(self, header: Sequence[Any], where: str) -> None:
         """For a source whose rows all have the same columns."""
         _, found = self._match(tuple(header), where)
-        for name in (name for name in (self.required, *self.rename) if name not in found):
-            raise self.no_column(where, name, f"It has: {_listed(header)}.")
+        if missing := [name for name in (self.required, *self.rename) if name not in found]:
+            raise self.no_column(where, missing[0], f"It has: {_listed(header)}.")
 
     def from_record(self, record: Any, where: str) -> Row:
         """From a mapping of names to values, or from the required column's value alone."""
@@ -186,7 +191,7 @@ class ColumnMatcher:
         known = {key: name for name, (own, *more) in self._names.items() for key in ([own] if own in keys else more)}
         known = self._id_columns(keys, {known[key] for key in keys if key in known}) | known
         names = [known.get(key) for key in keys]
-        for name in (name for name in self.columns if names.count(name) > 1):
+        if name := next((name for name in self.columns if names.count(name) > 1), None):
             first, second, *_ = (cell for cell, found in zip(header, names, strict=True) if found == name)
             if column_key(first) == column_key(second):
                 raise InterpError(f"{where}: the column {name!r} appears twice.")

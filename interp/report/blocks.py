@@ -1,6 +1,6 @@
 """Headings, notes, tokens and tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -87,6 +87,16 @@ class Table:
     caption: str = ""
     template: ClassVar[str] = "table"
 
+    @classmethod
+    def of(cls, rows: Iterable[Mapping[str, object]], title: str = "", caption: str = "") -> "Table":
+        """`Table.of([{"layer": 0, "loss": "1.20"}])` names each cell's column beside it.
+
+        None is a dash, and a column that has nothing else is left out.
+        """
+        rows = list(rows)
+        columns = [name for name in (rows[0] if rows else ()) if any(row.get(name) is not None for row in rows)]
+        return cls(columns, [[_cell(row.get(name)) for name in columns] for row in rows], title, caption)
+
     @property
     def numeric(self) -> list[bool]:
         """Which columns hold only numbers, and are set flush right."""
@@ -106,6 +116,10 @@ class Table:
         for row in self.rows:
             table.add_row(*(Text("\n").join(map(literal, self.lines(cell))) for cell in row))
         return captioned(self.title, table, self.caption)
+
+
+def _cell(value: object) -> Cell:
+    return "-" if value is None else value if isinstance(value, Sequence) else str(value)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """Line plots, drawn by matplotlib."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from interp.report.figures import figure_url
 from interp.report.text import printable
+
+if TYPE_CHECKING:
+    from interp.stats import Estimate
 
 _LISTED_INSIDE = 4
 """Curves, above which a legend would cover some of them."""
@@ -25,6 +28,20 @@ class Curve:
     high: Sequence[float | None] | None = None
     control: bool = False
     """A null or a baseline, drawn in grey, each with dashes of its own."""
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        x: Sequence[float],
+        estimates: "Iterable[Estimate | None]",
+        control: bool = False,
+        scale: float = 1,
+    ) -> "Curve":
+        """A line through estimates, with their intervals as its band."""
+        points = [(one.value, one.low, one.high) if one else (None, None, None) for one in estimates]
+        y, low, high = ([None if p[part] is None else scale * (p[part] or 0.0) for p in points] for part in range(3))
+        return cls(name, x, y, low, high, control)
 
 
 @dataclass(frozen=True)

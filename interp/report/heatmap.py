@@ -1,5 +1,6 @@
 """A grid of numbers, shaded blue above zero and red below."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,9 +22,10 @@ _MOST_NAMED = 50
 class Heatmap:
     """A grid of numbers with labelled rows and columns."""
 
-    values: Sequence[Sequence[float | None]]
-    rows: Sequence[str]
-    columns: Sequence[str]
+    values: Any
+    """`[row][column]`, as lists or an array. None and NaN are empty cells."""
+    rows: Sequence[Any]
+    columns: Sequence[Any]
     corner: str = ""
     """Names the axes, such as `layer \\ head`."""
     title: str = ""
@@ -33,6 +35,10 @@ class Heatmap:
     limit: float | None = None
     """The size that gets the full colour; by default the largest."""
     template: ClassVar[str] = "heatmap"
+
+    def __post_init__(self) -> None:
+        cells = [[None if v is None or math.isnan(v) else float(v) for v in row] for row in self.values]
+        vars(self).update(values=cells, rows=[*map(str, self.rows)], columns=[*map(str, self.columns)])
 
     @cached_property
     def scale(self) -> float:

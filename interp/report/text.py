@@ -1,6 +1,11 @@
 """Tokens and numbers as short, safe strings."""
 
+import math
 import unicodedata
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from interp.stats import Estimate
 
 
 def printable(text: object) -> str:
@@ -20,8 +25,24 @@ def token_at(tokens: list[str], position: int) -> str:
 
 
 def number(value: float | None, spec: str = ".2f") -> str:
-    return "-" if value is None else format(value, f"{spec[:1]}z{spec[1:]}" if spec[0] == "+" else f"z{spec}")
+    """A dash for None and for NaN."""
+    if value is None or math.isnan(value):
+        return "-"
+    return format(value, f"{spec[:1]}z{spec[1:]}" if spec[0] == "+" else f"z{spec}")
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None else "<0.1%" if 0 < value < 0.001 else f"{value:z.1%}"
+    return "<0.1%" if 0 < (value or 0) < 0.001 else number(value, ".1%")
+
+
+def between(low: float | None, high: float | None, spec: str = ".2f") -> str:
+    """`0.81 to 0.92`."""
+    return f"{number(low, spec)} to {number(high, spec)}"
+
+
+def with_interval(estimate: "Estimate | None", spec: str = ".2f") -> str:
+    """`0.87 (0.81 to 0.92)`."""
+    if estimate is None:
+        return "-"
+    interval = "no interval" if estimate.low is None else between(estimate.low, estimate.high, spec)
+    return f"{number(estimate.value, spec)} ({interval})"

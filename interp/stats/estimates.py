@@ -1,8 +1,7 @@
 """One figure with its bootstrap interval: a mean, or any function of several means over the same examples."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +16,35 @@ class Estimate:
     value: float
     low: float | None
     high: float | None
+
+    @property
+    def at_least(self) -> float:
+        """The lower end of the interval, or the value where there is none."""
+        return self.value if self.low is None else self.low
+
+    @property
+    def at_most(self) -> float:
+        return self.value if self.high is None else self.high
+
+    def clears(self, other: "Estimate | None") -> bool:
+        """Whether it lies above another estimate, with all of both intervals. It does not clear a missing one."""
+        return other is not None and self.at_least > other.at_most
+
+    def is_under(self, other: "Estimate | None") -> bool:
+        return other is not None and other.clears(self)
+
+
+@dataclass(frozen=True)
+class Controlled(Estimate):
+    """An estimate with that of its control."""
+
+    control: Estimate | None
+
+
+def estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    """An estimate as the columns `name`, `name_low` and `name_high` of a table."""
+    value, low, high = (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
 def estimate_mean(samples: ArrayLike, weights: ArrayLike | None = None, seed: int = 0) -> Estimate:
@@ -44,16 +72,6 @@ def across_draws(estimate: Estimate, figures: ArrayLike, bounds: tuple[float, fl
     margin = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
     below, above = (float(np.hypot(end - estimate.value, margin)) for end in (estimate.low, estimate.high))
     return Estimate(estimate.value, max(estimate.value - below, bounds[0]), min(estimate.value + above, bounds[1]))
-
-
-def end_of(estimate: Mapping[str, Any], end: Literal["low", "high"]) -> float:
-    """One end of a saved estimate's interval, or its value where it has none."""
-    return estimate["value"] if estimate[end] is None else estimate[end]
-
-
-def clears(higher: Mapping[str, Any], lower: Mapping[str, Any]) -> bool:
-    """Whether one saved estimate lies above another, with all of both intervals."""
-    return end_of(higher, "low") > end_of(lower, "high")
 
 
 def estimate_from(value: Any, draws: ArrayLike | None) -> Estimate:

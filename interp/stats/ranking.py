@@ -3,14 +3,14 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from interp.errors import InterpError
+from interp.stats.bootstrap import Floats
 from interp.stats.donors import class_codes
 from interp.stats.estimates import Estimate, across_draws, estimate_from
 
 DRAWS = 1000
-Floats = NDArray[np.float64]
 
 
 class Ranking:

@@ -55,16 +55,37 @@ def stated_split(
     return parts
 
 
-def with_validation(
-    parts: Sequence[str], groups: Sequence[Hashable], shares: Sequence[float], seed: int, labels: Sequence[Hashable]
+def split_parts(
+    groups: Sequence[Hashable],
+    shares: Sequence[float],
+    seed: int,
+    labels: Sequence[Hashable] | None = None,
+    stated: Sequence[str] | None = None,
 ) -> list[str]:
-    """If a stated split has no validation rows, some training groups serve, in the ratio of the first two shares."""
-    parts, training = list(parts), [index for index, part in enumerate(parts) if part == "train"]
-    if training and "validation" not in parts:
-        dealt = split_groups([groups[i] for i in training], shares[:2], seed, np.array([labels[i] for i in training]))
-        for index, part in zip(training, dealt, strict=True):
+    """Each row's part: `train` and `test` for two shares, with `validation` between them for three.
+
+    Groups are dealt at random, unless the parts are `stated`. If those lack a validation part that is wanted, some
+    training groups serve, in the ratio of the first two shares.
+    """
+    names = PARTS if len(shares) == len(PARTS) else PARTS[::2]
+    if stated is None:
+        return [
+            names[part] for part in split_groups(groups, shares, seed, None if labels is None else np.array(labels))
+        ]
+    parts, training = list(stated), [index for index, part in enumerate(stated) if part == "train"]
+    if training and "validation" in names and "validation" not in parts:
+        own = None if labels is None else np.array([labels[index] for index in training])
+        for index, part in zip(
+            training, split_groups([groups[i] for i in training], shares[:2], seed, own), strict=True
+        ):
             parts[index] = PARTS[part]
     return parts
+
+
+def leaked(keys: Sequence[Hashable], parts: Sequence[str]) -> NDArray[np.bool_]:
+    """Which test rows have the key of a training row."""
+    trained = {key for key, part in zip(keys, parts, strict=True) if part == "train"}
+    return np.array([part == "test" and key in trained for key, part in zip(keys, parts, strict=True)], dtype=bool)
 
 
 def refuse_shared(keys: Sequence[Hashable], parts: Sequence[str], wheres: Sequence[str], what: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from interp.engine import Model, Prompt, Tokenized, locate
+from interp.engine import Model, Prompt, Tokenized, locate, token_windows
 from interp.engine.positions import is_single
 from interp.errors import InterpError, located
 from interp.inputs import Row
@@ -48,8 +48,7 @@ class TextEntries:
         room = self._limit - len(before) - len(after)
         if room < 1:
             raise InterpError(f"max_tokens={self._limit} leaves no room beside the tokenizer's special tokens.")
-        for start in range(0, len(body), room) if self._store_config.too_long == "windows" else [0]:
-            ids = body[start : start + room]
+        for start, ids in token_windows(body if self._store_config.too_long == "windows" else body[:room], room):
             spans = {
                 name: [position - start for position in span]
                 for name, span in whole.spans.items()

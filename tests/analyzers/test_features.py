@@ -62,7 +62,7 @@ def test_the_random_examples_are_uniform_over_active_tokens():
         gallery = Gallery([0], 1, seed)
         for row in range(2):
             gallery.add([windows.Window([1] * 5, row, 0)], values[row : row + 1])
-        drawn[gallery.summary(8, list)[0]["random"][0]["activation"]] += 1
+        drawn[gallery.summary(8, list)[0].random[0].activation] += 1
     assert set(drawn) == {9, 1, 2, 5}
     assert all(70 < count < 130 for count in drawn.values())
 

@@ -96,8 +96,8 @@ def test_ranks_go_by_size_then_by_tie_break_and_skip_zeros():
 
 def test_the_chance_of_an_overlap_is_that_of_all_possible_sets():
     shared = [len({*other} & {*"abc"}) for other in combinations("abcdefg", 4)]
-    expected = {"shared": 2, "chance": np.mean(shared), "p": np.mean(np.array(shared) >= 2)}
-    assert overlap("abc", "bcde", 7) == pytest.approx(expected)
+    found = overlap({"one": "abc", "other": "bcde"}, 7)
+    assert (found.shared, found.chance, found.p) == pytest.approx((2, np.mean(shared), np.mean(np.array(shared) >= 2)))
 
 
 def test_a_repeated_prompt_is_never_on_both_sides():

@@ -5,6 +5,7 @@ import torch
 
 import interp
 from interp import Prompt
+from interp.engine import token_windows
 from tests.models import IOI, ROWS, SHORT
 
 TURN = [{"role": "user", "content": "Name a fruit."}]
@@ -177,3 +178,8 @@ def test_an_edit_at_the_last_token_stays_there_when_a_sequence_is_scored(tiny):
     with tiny.edit(interp.Ablate("mlp_out.0", at=-1)):
         acts = tiny.capture(prompt.continued([8, 9]), "mlp_out.0")
     assert acts["mlp_out.0"][0].any(-1).tolist() == [True, True, False, True, True]
+
+
+def test_token_windows_cover_a_text_with_or_without_its_short_end():
+    assert list(token_windows(range(5), 2)) == [(0, [0, 1]), (2, [2, 3]), (4, [4])]
+    assert list(token_windows(range(5), 3, stride=2, whole=True)) == [(0, [0, 1, 2]), (2, [2, 3, 4])]

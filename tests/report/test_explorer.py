@@ -9,7 +9,9 @@ import networkx
 import pytest
 
 import interp
+from interp.analyzers.acc.circuit import AttentionRow, CircuitNode, PromptCircuit, SignalEdge
 from interp.analyzers.acc.traced import TracedCircuit, network
+from interp.store import from_plain
 from tests.models import IOI
 from tests.report.browser import chromium, opened
 
@@ -52,20 +54,19 @@ def made_up(edges=60, tokens=("The", " cat", " sat", " on", " the", " mat"), see
         source = (layer, kind, random.randrange(12), at, at // 2) if kind == "head" else (layer, kind, None, at, at)
         found[nodes.setdefault(source, len(nodes)), nodes[target], side] = random.random() ** 3
     found |= {(seed, None, "dest"): 1.0 + seed for seed in range(3)}
-    data = {
-        "nodes": [dict(zip(("layer", "kind", "head", "dest", "src"), node, strict=True)) for node in nodes],
-        "edges": [
-            {
-                "upstream": up,
-                "downstream": down,
-                "side": side,
-                "weight": weight,
-                "channels": [] if down is None else [7],
-            }
-            for (up, down, side), weight in found.items()
-        ],
-    }
-    return TracedCircuit(data, list(tokens), "".join(tokens), tokens[0])
+    graph = PromptCircuit(
+        nodes=[CircuitNode(*node, attention=None) for node in nodes],
+        edges=[SignalEdge(*ends, weight, [] if ends[1] is None else [7], None) for ends, weight in found.items()],
+        token_ids=[*range(len(tokens))],
+        prediction=None,
+        seeding="linear",
+        seed_total=6.0,
+        firings=[],
+        rows=[],
+        control=None,
+        notes=[],
+    )
+    return TracedCircuit(graph, list(tokens), "".join(tokens), tokens[0])
 
 
 def expected_edges(circuit, threshold, biases):
@@ -211,7 +212,7 @@ def test_hostile_tokens_stay_text_in_every_part_and_in_the_saved_picture(visit, 
     plain = made_up(tokens=HOSTILE)
     rows = [{"layer": 11, "head": 0, "dest": 6, "weights": [1 / 7] * 7}]
     details = {index: [(HOSTILE[0], HOSTILE[1])] for index in range(len(plain.edges))}
-    circuit = replace(plain, data={**plain.data, "rows": rows}, details=details)
+    circuit = replace(plain, graph=replace(plain.graph, rows=from_plain(list[AttentionRow], rows)), details=details)
     both = circuit.beside(circuit)
     page = visit(both.to_html() if where == "page" else "<!DOCTYPE html><body>")
     if where == "notebook":  # where no policy would stop a script

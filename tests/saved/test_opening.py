@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import interp
 from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
 from interp.analyzers.dc_sae.training import DictionaryTrainer
+from interp.store import to_plain
 from tests.models import assert_near
 from tests.saved.write import SITE, fit_dc_sae
 
@@ -26,6 +28,15 @@ def test_a_result_opens_as_its_class_and_draws_itself(path):
     assert [result.to_dict()] == json.loads(path.read_bytes())["results"]
     assert "Settings and provenance" in result.to_html()
     assert len(result.to_frame()) == len(result.records())
+    assert is_dataclass(result.found)
+    assert to_plain(result.found).items() >= result.data.items()
+
+
+def test_findings_that_lack_a_key_are_called_damaged():
+    saved = interp.open(SAVED / "lens.json").to_dict()
+    del saved["lenses"][0]["top_probs"]
+    with pytest.raises(interp.InterpError, match="findings of lens are damaged: they lack 'top_probs'"):
+        interp.Result.from_dict(saved).to_html()
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*/artifact.json")), ids=lambda path: path.parent.name)
@@ -36,6 +47,9 @@ def test_an_artifact_opens_as_its_class_and_still_works_on_its_model(path):
     expected = safetensors.torch.load_file(path.parent / manifest["tensors"]["file"])
     torch.testing.assert_close(artifact.tensors, expected, rtol=0, atol=0, equal_nan=True)
     assert "Settings and provenance" in artifact.to_html()
+    record = to_plain(artifact.found)
+    assert record.pop("metrics", {}).items() >= artifact.metrics.items()
+    assert record.keys() >= artifact.data.keys()
     artifact.check(model)
     if hasattr(artifact, "run"):
         assert len(interp.trace(model, sample_prompts(), artifact).prompts) == 4

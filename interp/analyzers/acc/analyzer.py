@@ -1,32 +1,35 @@
 """The settings of ACC++, and the steps from a prompt to its circuit."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from interp.analyzers.acc.batches import plan_batches
-from interp.analyzers.acc.circuit import Node, to_plain_graph
+from interp.analyzers.acc.circuit import Node, PromptCircuit, RemovalSummary
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
-from interp.analyzers.acc.signals import Frame
+from interp.analyzers.acc.sides import Frame
 from interp.analyzers.acc.stream import Stream, TracedBatch
 from interp.analyzers.acc.tracer import Tracer, grow
-from interp.analyzers.acc.view import ACCResult
+from interp.analyzers.acc.view import ACCResult, CircuitsFindings
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.parallel import ParallelMap, spread_width
-from interp.analyzers.base.predictions import record_prediction
+from interp.analyzers.base.predictions import ExplainedPrediction, record_prediction
 from interp.analyzers.base.settings import checked
-from interp.engine import Answers, Model, Prompt, Tokenized, capped
+from interp.engine import Answers, Model, Prompt, Tokenized, at_once, capped, longest_first
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import estimate_mean
 
 _CONTROL_DRAWS = 8
+_MOST_PROMPTS = 32
+_VECTORS, _PATTERNS = 9, 3
+"""What a stream keeps for each token and layer, in vectors of `d_model` and in copies of its attention rows."""
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -35,7 +38,7 @@ class _Start:
     """What a prompt's circuit explains, and where it begins."""
 
     answers: Answers
-    prediction: dict[str, Any]
+    prediction: ExplainedPrediction
     seeding: str
     seeds: Seeds
 
@@ -90,16 +93,23 @@ class ACC:
         answers = [model.answers(prompt) for prompt in tokenized]
         if (self.top_k or self.top_p) and any(given.answer for given in answers):
             raise InterpError("acc.top_k and acc.top_p choose the tokens to explain, so give no answer with them.")
-        batches = plan_batches(model, [len(prompt) for prompt in tokenized], self.batch_size, spread_width(spread))
+        batches = self._batches(model, [len(prompt) for prompt in tokenized], spread_width(spread))
         cases = ([(tokenized[row], answers[row]) for row in rows] for rows in batches)
-        circuits: dict[int, dict[str, Any]] = {}
+        circuits: dict[int, PromptCircuit] = {}
         with progress_bar(len(tokenized), "acc", "prompt") as bar, torch.no_grad():
             for rows, found in zip(batches, spread(lambda batch: self._circuits(model, batch), cases), strict=True):
                 circuits.update(zip(rows, found, strict=True))
                 bar.update(len(rows))
-        return ACCResult.of(self, model, tokenized, circuits=[circuits[row] for row in range(len(tokenized))])
+        return ACCResult.of(self, model, tokenized, CircuitsFindings([circuits[row] for row in sorted(circuits)]))
 
-    def _circuits(self, model: Model, cases: list[tuple[Tokenized, Answers]]) -> list[dict[str, Any]]:
+    def _batches(self, model: Model, lengths: list[int], workers: int) -> list[list[int]]:
+        def size_for(length: int) -> int:
+            needed = 4 * model.n_layers * length * (_VECTORS * model.d_model + _PATTERNS * model.n_heads * length)
+            return self.batch_size or at_once(needed, min(_MOST_PROMPTS, math.ceil(len(lengths) / workers)))
+
+        return longest_first(lengths, size_for)
+
+    def _circuits(self, model: Model, cases: list[tuple[Tokenized, Answers]]) -> list[PromptCircuit]:
         batch = TracedBatch(model, [prompt for prompt, _ in cases])
         rule = Quadrature.trapezoid(self.ig_steps, batch.device)
         random = np.random.default_rng(self.seed)
@@ -115,19 +125,24 @@ class ACC:
         ]
         grow(tracers)
         return [
-            {
-                "token_ids": prompt.ids,
-                "prediction": start.prediction,
-                "seeding": start.seeding,
-                "directed": self.vector is not None,
-                "seed_total": start.seeds.total,
-                **to_plain_graph(tracer.attention, tracer.edges, tracer.firings),
-                "rows": tracer.rows(),
-                "control": self._control(tracer),
-                "notes": self._notes(start.seeds, start.seeding, start.answers, tracer),
-            }
-            for (prompt, _), start, tracer in zip(cases, starts, tracers, strict=True)
+            self._circuit(case[0], start, tracer) for case, start, tracer in zip(cases, starts, tracers, strict=True)
         ]
+
+    def _circuit(self, prompt: Tokenized, start: _Start, tracer: Tracer) -> PromptCircuit:
+        nodes, edges, firings = tracer.numbered()
+        return PromptCircuit(
+            token_ids=prompt.ids,
+            prediction=start.prediction,
+            seeding=start.seeding,
+            directed=self.vector is not None,
+            seed_total=start.seeds.total,
+            nodes=nodes,
+            edges=edges,
+            firings=firings,
+            rows=tracer.rows(),
+            control=self._control(tracer),
+            notes=self._notes(start.seeds, start.seeding, start.answers, tracer),
+        )
 
     def _start(self, tracer: Tracer, prompt: Tokenized, answers: Answers, uncapped: Tensor) -> _Start:
         stream = tracer.stream
@@ -187,8 +202,7 @@ class ACC:
             return min(1.0, self.threshold_scale / visible)
         return self.threshold(dest) if callable(self.threshold) else self.threshold
 
-    def _control(self, tracer: Tracer) -> dict[str, Any] | None:
-        """Mean attention over the solved sides: as it is, without the signals, and without random channels."""
+    def _control(self, tracer: Tracer) -> RemovalSummary | None:
         rows = [
             (tracer.attention[firing.node], outcome.after, outcome.control)
             for firing in tracer.firings
@@ -198,8 +212,7 @@ class ACC:
         if not rows:
             return None
         attention, after, control = np.array(rows).T
-        means = {"attention": attention.mean(), "after": after.mean()}
-        return {**means, "control": estimate_mean(control, seed=self.seed), "sides": len(rows)}
+        return RemovalSummary(attention.mean(), after.mean(), estimate_mean(control, seed=self.seed), len(rows))
 
     def _nearest_miss(self, tracer: Tracer) -> str:
         heads = [node for node in tracer.attention if tracer.could_fire(node)]

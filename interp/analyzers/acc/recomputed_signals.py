@@ -1,15 +1,14 @@
 """Recomputes the signals of a saved circuit from the model, at every position where they were traced."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.acc.circuit import Node, Side, other_side
+from interp.analyzers.acc.circuit import CircuitEdge, Node, PromptCircuit, Side, other_side
 from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.analyzers.acc.stream import Stream, TracedBatch
 from interp.engine import Model, Rotary, tolerance
@@ -80,39 +79,43 @@ class Signal:
 
 
 @torch.no_grad()
-def signals_of(model: Model, circuit: Mapping[str, Any], edges: Iterable[int]) -> dict[int, Signal]:
+def signals_of(model: Model, circuit: PromptCircuit, edges: Iterable[int]) -> dict[int, Signal]:
     """By edge. It takes one pass of the bare model, and refuses a model that does not give the recorded signals."""
-    edges, nodes = list(edges), [Node(*(node[key] for key in Node._fields)) for node in circuit["nodes"]]
+    edges, nodes = list(edges), [saved.node for saved in circuit.nodes]
     for index in edges:
-        if not isinstance(index, int) or not 0 <= index < len(circuit["edges"]):
-            raise InterpError(f"This circuit has {len(circuit['edges'])} edges, counted from 0, and no edge {index!r}.")
-        if circuit["edges"][index]["downstream"] is None:
+        if not isinstance(index, int) or not 0 <= index < len(circuit.edges):
+            raise InterpError(f"This circuit has {len(circuit.edges)} edges, counted from 0, and no edge {index!r}.")
+        if circuit.edges[index].downstream is None:
             raise InterpError(f"Edge {index} is a seed: it leads to the output, not to a head, and has no signal.")
     if not edges:
         return {}
     if any(node.layer >= model.n_layers or (node.head or 0) >= model.n_heads for node in nodes):
         raise _another_model(model)
     with model.unedited():
-        (stream,) = TracedBatch(model, model.tokenize(circuit["token_ids"])).streams()
+        (stream,) = TracedBatch(model, model.tokenize(circuit.token_ids)).streams()
     qk_circuits: dict[tuple[int, int | None], QKCircuit] = {}
     signals = {}
     for index in edges:
-        edge = circuit["edges"][index]
-        firing = nodes[edge["downstream"]]
-        if max(edge["channels"]) >= model.d_head:
+        edge = circuit.edges[index]
+        assert edge.downstream is not None
+        firing = nodes[edge.downstream]
+        if max(edge.channels) >= model.d_head:
             raise _another_model(model)
         if (head := (firing.layer, firing.head)) not in qk_circuits:
             qk_circuits[head] = stream.batch.qk_circuit(firing.layer, firing.head or 0)
-        signal = signals[index] = _signal(stream, qk_circuits[head], edge, nodes[edge["upstream"]], firing)
+        signal = signals[index] = _signal(stream, qk_circuits[head], edge, nodes[edge.upstream], firing)
         norm, whole = (float(x[signal.position].norm()) for x in (signal.coordinates, signal.component))
         # Loose enough for Pythia, whose activations move by a percent with the shape of the batch.
-        if abs(norm - edge["signal_norm"]) > 0.05 * norm + max(0.01, 10 * tolerance(model.precision)) * whole + 1e-6:
+        if (
+            abs(norm - (edge.signal_norm or 0))
+            > 0.05 * norm + max(0.01, 10 * tolerance(model.precision)) * whole + 1e-6
+        ):
             raise _another_model(model)
     return signals
 
 
-def _signal(stream: Stream, qk_circuit: QKCircuit, edge: Mapping[str, Any], upstream: Node, firing: Node) -> Signal:
-    side, seen, rotary = edge["side"], firing.dest + 1, stream.rotary(qk_circuit.layer)
+def _signal(stream: Stream, qk_circuit: QKCircuit, edge: CircuitEdge, upstream: Node, firing: Node) -> Signal:
+    side, seen, rotary = edge.side, firing.dest + 1, stream.rotary(qk_circuit.layer)
     weight, bias = (qk_circuit.w_q, qk_circuit.b_q) if side == "dest" else (qk_circuit.w_k, qk_circuit.b_k)
     scales = stream.head_scales(qk_circuit)[int(side == "src")].double()
     if upstream.kind == "qk_offset":
@@ -121,8 +124,8 @@ def _signal(stream: Stream, qk_circuit: QKCircuit, edge: Mapping[str, Any], upst
         parts, scales = (stream.written(upstream) @ weight).double(), scales * stream.norm_scale(qk_circuit.layer)
     parts = parts / scales[:, None]
     component = ((parts if rotary is None else rotary.rotate(parts)) @ qk_circuit.coordinates(side))[:seen]
-    coordinates = component * _mask(edge["channels"], component)
-    signal = Signal(qk_circuit, side, upstream, firing, edge["channels"], component, coordinates, scales[:seen], rotary)
+    coordinates = component * _mask(edge.channels, component)
+    signal = Signal(qk_circuit, side, upstream, firing, edge.channels, component, coordinates, scales[:seen], rotary)
     return signal.alone() if side == "dest" else signal
 
 

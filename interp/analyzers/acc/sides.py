@@ -5,13 +5,14 @@ On either side, the candidates' effects add up to the row of scores.
 """
 
 from functools import cached_property
+from typing import Literal
 
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.acc.circuit import Side
+from interp.analyzers.acc.circuit import Node, Side, other_side
 from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.analyzers.acc.removal import Removal
 from interp.analyzers.acc.stream import Stream
@@ -135,3 +136,26 @@ class SourceSide:
         from_others = self._others[(component - self._head_components).clamp(min=0), :, channel]
         coordinates = torch.where((component < self._head_components)[:, None], from_heads, from_others)
         return self._query[channel, None] * coordinates
+
+
+Frame = Literal["rotated", "normalised", "raw"]
+
+
+def signal_vectors(
+    reader: Reader, side: DestSide | SourceSide, component: int, upstream: Node, channels: list[int], frame: Frame
+) -> dict[str, list[float]]:
+    """The upstream component projected onto the edge's singular vectors, and its image under `W_Q W_Kᵀ`.
+
+    `rotated` is what was traced. `normalised` leaves out the rotation, and `raw` the norm's scale as well;
+    neither applies to the head's own bias.
+    """
+    part = side.part(component).double()
+    if frame == "rotated" or upstream.kind == "qk_offset":
+        part = reader.rotate(part, side.position)
+    elif frame == "raw":
+        part = part * (reader.query_scale if side.name == "dest" else reader.key_scale)[side.position]
+    qk_circuit = reader.qk_circuit
+    own, other = (qk_circuit.basis(name)[:, channels] for name in (side.name, other_side(side.name)))
+    coordinates = part @ qk_circuit.coordinates(side.name)[:, channels]
+    singular = qk_circuit.channels.strengths[channels] / qk_circuit.scale
+    return {"signal": (own @ coordinates).tolist(), "partner": (other @ (coordinates * singular)).tolist()}

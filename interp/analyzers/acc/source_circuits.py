@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from interp.analyzers.acc.analyzer import ACC
-from interp.analyzers.acc.flows import main_edges
+from interp.analyzers.acc.circuit import MergedCircuit, PromptCircuit
 from interp.analyzers.acc.traced import TracedCircuit
 from interp.analyzers.acc.view import CircuitsResult
 from interp.analyzers.base.guards import refuse_other_model
@@ -16,13 +16,13 @@ from interp.errors import InterpError
 from interp.store import read_results
 
 
-def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list[dict[str, Any]]:
+def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list[PromptCircuit]:
     """One for each prompt. `given` is what `given_circuits` takes, an `ACC` to trace with, or None for the default."""
     if given is None or isinstance(given, ACC):
-        return (given or ACC()).run(model, [prompt.prompt for prompt in prompts], resumable)["circuits"]
-    by_tokens: dict[tuple[int, ...], list[dict[str, Any]]] = {}
+        return (given or ACC()).run(model, [prompt.prompt for prompt in prompts], resumable).found.circuits
+    by_tokens: dict[tuple[int, ...], list[PromptCircuit]] = {}
     for circuit in given_circuits(model, given):
-        by_tokens.setdefault(tuple(circuit["token_ids"]), []).append(circuit)
+        by_tokens.setdefault(tuple(circuit.token_ids), []).append(circuit)
     found = []
     for prompt in prompts:
         answers = model.answers(prompt)
@@ -30,8 +30,7 @@ def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list
             circuit
             for circuit in by_tokens.get(tuple(prompt.ids), [])
             if not answers.answer
-            or (circuit["prediction"]["answer_ids"], circuit["prediction"]["contrast_ids"])
-            == (answers.answer, answers.contrast)
+            or (circuit.prediction.answer_ids, circuit.prediction.contrast_ids) == (answers.answer, answers.contrast)
         ]
         if not fitting:
             raise InterpError(
@@ -42,16 +41,16 @@ def circuits_for(model: Model, prompts: Sequence[Tokenized], given: Any) -> list
     return found
 
 
-def given_circuits(model: Model, given: Any) -> list[Any]:
+def given_circuits(model: Model, given: Any) -> list[PromptCircuit]:
     """Those of a result or its file, or a single `TracedCircuit`."""
     if isinstance(given, TracedCircuit):
-        if "roles" in given.data:
+        if isinstance(given.graph, MergedCircuit):
             raise InterpError("A merged graph belongs to no prompt, so it has no signals. Use one prompt's circuit.")
-        return [given.data]
+        return [given.graph]
     result = _as_result(given)
     # `signals_of` also refuses a model whose numbers differ, but cannot tell a light fine-tune from rounding.
     refuse_other_model(result.model, model, "Load that one, or trace the prompts again.")
-    return result["circuits"]
+    return result.found.circuits
 
 
 def _as_result(given: Any) -> CircuitsResult:
@@ -67,10 +66,10 @@ def _as_result(given: Any) -> CircuitsResult:
     raise InterpError(f"Circuits come from a result of acc, its JSON file, or `result.circuit(i)`. This is {held}.")
 
 
-def chosen_edges(circuit: dict[str, Any], edges: int | list[int] | None, top: int | None, prompts: int) -> list[int]:
+def chosen_edges(circuit: PromptCircuit, edges: int | list[int] | None, top: int | None, prompts: int) -> list[int]:
     """Those that were named, or else the `top` that lead most strongly to the output."""
     if edges is None:
-        return main_edges(circuit)[:top]
+        return circuit.main_edges()[:top]
     if prompts > 1:
         raise InterpError(f"`edges` are indexes into one circuit, but there are {prompts} prompts. Use `top`.")
     return [edges] if isinstance(edges, int) else list(dict.fromkeys(edges))

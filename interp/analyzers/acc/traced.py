@@ -3,12 +3,20 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from interp.analyzers.acc import flows
-from interp.analyzers.acc.circuit import SIDE_NAMES, component_name
+from interp.analyzers.acc.circuit import (
+    SIDE_NAMES,
+    CircuitEdge,
+    CircuitFiring,
+    CircuitNode,
+    MergedCircuit,
+    PromptCircuit,
+    RemovalEffect,
+    SignalEdge,
+)
 from interp.errors import InterpError
 from interp.report import (
     Explorer,
@@ -23,7 +31,7 @@ from interp.report import (
     token_at,
 )
 from interp.report.figures import figure_file
-from interp.store import write_whole
+from interp.store import to_plain, write_whole
 from interp.store.plain import json_checksum
 
 if TYPE_CHECKING:
@@ -37,14 +45,18 @@ Details = Mapping[int, Sequence[tuple[str, str]]]
 class TracedCircuit:
     """`result.circuit(0)` draws itself in Jupyter; `.save("circuit.svg")`, `.to_networkx()`, `.beside(other)`."""
 
-    data: Mapping[str, Any]
-    """Its `nodes` and `edges`, as in the result."""
+    graph: PromptCircuit | MergedCircuit
     tokens: list[str]
     title: str
     output: str
     """What the seeds write."""
     details: Details = field(default_factory=dict)
     """What a study found of its edges, for the explorer to show."""
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """Its `nodes`, `edges` and the rest, as in the result."""
+        return to_plain(self.graph)
 
     @property
     def nodes(self) -> list[dict[str, Any]]:
@@ -56,28 +68,28 @@ class TracedCircuit:
 
     def main_edges(self) -> list[int]:
         """The indexes of the edges into heads, from those that lead most strongly to the output."""
-        return flows.main_edges(self.data)
+        return self.graph.main_edges()
 
     def main_firings(self) -> list[int]:
         """The indexes of the nodes that have edges into them, in the same order."""
-        return flows.main_firings(self.data)
+        return self.graph.main_firings()
 
     def node_name(self, index: int | None) -> str:
         """In words, with the prompt's tokens. None is the output."""
         if index is None:
             return self.output
-        node = self.nodes[index]
-        merged = "roles" in self.data  # its tokens are roles, which need no position beside them
-        dest, src = (self.tokens[node[end]] if merged else token_at(self.tokens, node[end]) for end in SIDE_NAMES)
-        if node["kind"] == "head":
-            return f"head {node['layer']}.{node['head']} {dest}→{src}"
-        return "the head's own bias" if node["kind"] == "qk_offset" else f"{component_name(node)} at {dest}"
+        node = self.graph.nodes[index]
+        merged = isinstance(self.graph, MergedCircuit)  # its tokens are roles, which need no position beside them
+        dest, src = (self.tokens[end] if merged else token_at(self.tokens, end) for end in (node.dest, node.src))
+        if node.kind == "head":
+            return f"head {node.layer}.{node.head} {dest}→{src}"
+        return "the head's own bias" if node.kind == "qk_offset" else f"{node.component} at {dest}"
 
     def edge_name(self, index: int) -> str:
         """Its two nodes and its side, in words."""
-        edge = self.edges[index]
-        into = "" if edge["downstream"] is None else f"the {SIDE_NAMES[edge['side']]} of "
-        return f"{self.node_name(edge['upstream'])} into {into}{self.node_name(edge['downstream'])}"
+        edge = self.graph.edges[index]
+        into = "" if edge.downstream is None else f"the {SIDE_NAMES[edge.side]} of "
+        return f"{self.node_name(edge.upstream)} into {into}{self.node_name(edge.downstream)}"
 
     def beside(self, other: "TracedCircuit") -> "SideBySide":
         """The two in one view, with the heads and MLPs that only one of them has marked."""
@@ -91,10 +103,10 @@ class TracedCircuit:
 
         graph = networkx.MultiDiGraph(name=self.title)
         graph.add_node("output", kind="output", label=self.output)
-        for index, node in enumerate(self.nodes):
-            ends = {f"{end}_token": self.tokens[node[end]] for end in SIDE_NAMES}
+        for index, node in enumerate(self.graph.nodes):
+            ends = {"dest_token": self.tokens[node.dest], "src_token": self.tokens[node.src]}
             graph.add_node(index, **_filled(node), **ends, label=self.node_name(index))
-        for index, edge in enumerate(self.edges):
+        for index, edge in enumerate(self.graph.edges):
             rest = _filled(edge)
             graph.add_edge(rest.pop("upstream"), rest.pop("downstream", "output"), index, **rest)
         return graph
@@ -131,7 +143,7 @@ class TracedCircuit:
         return {"type": "TracedCircuit", "title": self.title, "sha256": digest}
 
     def __repr__(self) -> str:
-        return f"TracedCircuit({printable(self.title)!r}, {len(self.nodes)} nodes, {len(self.edges)} edges)"
+        return f"TracedCircuit({printable(self.title)!r}, {len(self.graph.nodes)} nodes, {len(self.graph.edges)} edges)"
 
     def _repr_html_(self) -> str:
         return html_fragment([explorer([self])])
@@ -156,10 +168,8 @@ class SideBySide:
         return html_fragment([explorer([self.left, self.right], beside=1)])
 
 
-def _filled(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: list(value) if isinstance(value, list) else value for key, value in record.items() if value is not None
-    }
+def _filled(record: CircuitNode | CircuitEdge) -> dict[str, Any]:
+    return {key: value for key, value in to_plain(record).items() if value is not None}
 
 
 _LEGEND = ["into a query", "into a key", "into the output"]
@@ -176,70 +186,72 @@ def explorer(circuits: Sequence[TracedCircuit], beside: int | None = None, title
 
 def head_label(circuit: TracedCircuit, index: int) -> str:
     """`9.9→Mary`."""
-    node = circuit.nodes[index]
-    return f"{node['layer']}.{node['head']}→{circuit.tokens[node['src']].strip(' ')}"
+    node = circuit.graph.nodes[index]
+    return f"{node.layer}.{node.head}→{circuit.tokens[node.src].strip(' ')}"
 
 
 def network(circuit: TracedCircuit) -> Network:
-    top = max((node["layer"] for node in circuit.nodes), default=0) + 1
+    top = max((node.layer for node in circuit.graph.nodes), default=0) + 1
     levels = ["embed", *(name for layer in range(top) for name in (f"layer {layer}", "")), "output"]
     root = NetworkNode(
         circuit.output.partition(" over ")[0], len(circuit.tokens) - 1, len(levels) - 1, "root", circuit.output
     )
-    rows = {(row["layer"], row["head"], row["dest"]): row["weights"] for row in circuit.data.get("rows", ())}
-    firings = {firing["node"]: firing for firing in circuit.data.get("firings", ())}
-    nodes = [_drawn_node(circuit, index, rows, firings.get(index)) for index in range(len(circuit.nodes))]
-    seeds = sum(abs(circuit.edges[index]["weight"]) for index in flows.incoming(circuit.data)[None]) or 1.0
-    flow = flows.flows(circuit.data)
+    own = circuit.graph if isinstance(circuit.graph, PromptCircuit) else None
+    rows = {(row.layer, row.head, row.dest): row.weights for row in (own.rows if own else ())}
+    firings = {firing.node: firing for firing in (own.firings if own else ())}
+    nodes = [_drawn_node(circuit, index, rows, firings.get(index)) for index in range(len(circuit.graph.nodes))]
+    seeds = sum(abs(circuit.graph.edges[index].weight) for index in circuit.graph.incoming[None]) or 1.0
+    flow = circuit.graph.flows
     most = max(flow, default=0.0) or 1.0
     edges = [_drawn_edge(circuit, index, seeds, (own / most) ** 0.5) for index, own in enumerate(flow)]
     return Network(circuit.title, circuit.tokens, levels, [root, *nodes], edges, _LEGEND)
 
 
 def _drawn_node(
-    circuit: TracedCircuit, index: int, rows: Mapping[Any, list[float]], firing: dict[str, Any] | None
+    circuit: TracedCircuit, index: int, rows: Mapping[Any, list[float]], firing: CircuitFiring | None
 ) -> NetworkNode:
-    node, name = circuit.nodes[index], circuit.node_name(index)
-    layer, dest, kind, key = node["layer"], node["dest"], node["kind"], component_name(node)
+    node, name = circuit.graph.nodes[index], circuit.node_name(index)
+    layer, dest, kind, key = node.layer, node.dest, node.kind, node.component
     drawn = partial(NetworkNode, position=dest, tooltip=name, remark=_share(node).capitalize())
     if kind == "head":
-        notes = [_removal(node, firing, side) for side in SIDE_NAMES] if firing else []
-        row = rows.get((layer, node["head"], dest), ())
+        notes = [_removal(node, firing.removal(side)) for side in SIDE_NAMES] if firing else []
+        row = rows.get((layer, node.head, dest), ())
         label, level = head_label(circuit, index), 2 * layer + 1
-        return drawn(label, level=level, style="strong", key=key, row=row, mark=node["src"], notes=notes)
+        return drawn(label, level=level, style="strong", key=key, row=row, mark=node.src, notes=notes)
     if kind == "mlp":
         return drawn(key, level=2 * layer + 2, key=key)
-    minor = kind != "embed" and all(circuit.edges[studied]["upstream"] != index for studied in circuit.details)
+    minor = kind != "embed" and all(circuit.graph.edges[studied].upstream != index for studied in circuit.details)
     if kind == "attn_bias":
         return drawn(f"bias {layer}", level=2 * layer + 1, minor=minor)
     return drawn("embed" if kind == "embed" else "own bias", level=0, minor=minor)
 
 
 def _drawn_edge(circuit: TracedCircuit, index: int, seeds: float, strength: float) -> NetworkEdge:
-    edge = circuit.edges[index]
-    facts = [] if edge["downstream"] is None else [f"edge {index}"]
-    facts += [_share(edge)] if "share" in edge else []
-    if channels := edge["channels"]:
+    edge = circuit.graph.edges[index]
+    facts = [] if edge.downstream is None else [f"edge {index}"]
+    facts += [_share(edge)] if edge.share is not None else []
+    if channels := edge.channels:
         facts.append(f"channel{'s' * (len(channels) > 1)} {' '.join(map(str, channels))}")
-    facts += [f"norm {number(edge['signal_norm'])}"] if edge.get("signal_norm") is not None else []
-    source, weight, summary = edge["upstream"] + 1, edge["weight"], ", ".join(facts)
-    if edge["downstream"] is None:
+    facts += (
+        [f"norm {number(edge.signal_norm)}"] if isinstance(edge, SignalEdge) and edge.signal_norm is not None else []
+    )
+    source, weight, summary = edge.upstream + 1, edge.weight, ", ".join(facts)
+    if edge.downstream is None:
         return NetworkEdge(source, 0, abs(weight) / seeds, strength, 2, number(weight, "+.2f"), summary)
-    style, details = list(SIDE_NAMES).index(edge["side"]), circuit.details.get(index, ())
+    style, details = list(SIDE_NAMES).index(edge.side), circuit.details.get(index, ())
     return NetworkEdge(
-        source, edge["downstream"] + 1, abs(weight), strength, style, number(weight, ".3f"), summary, details
+        source, edge.downstream + 1, abs(weight), strength, style, number(weight, ".3f"), summary, details
     )
 
 
-def _removal(node: dict[str, Any], firing: dict[str, Any], side: str) -> str:
-    outcome = firing[side]
-    if outcome["after"] is None:
-        return f"Not resolved within {outcome['removals']} removals."
+def _removal(node: CircuitNode, outcome: RemovalEffect) -> str:
+    if outcome.after is None:
+        return f"Not resolved within {outcome.removals} removals."
     return (
-        f"Without these signals, attention falls from {number(node['attention'])} to {number(outcome['after'])}. "
-        f"Without random channels, it is {number(outcome['control'])}."
+        f"Without these signals, attention falls from {number(node.attention)} to {number(outcome.after)}. "
+        f"Without random channels, it is {number(outcome.control)}."
     )
 
 
-def _share(record: Mapping[str, Any]) -> str:
-    return f"in {record['share']:.0%} of the circuits" if "share" in record else ""
+def _share(record: CircuitNode | CircuitEdge) -> str:
+    return f"in {record.share:.0%} of the circuits" if record.share is not None else ""

@@ -10,11 +10,20 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.acc.circuit import Edge, Firing, Node, RemovalEffect
+from interp.analyzers.acc.circuit import (
+    AttentionRow,
+    CircuitFiring,
+    CircuitNode,
+    Edge,
+    Firing,
+    Node,
+    RemovalEffect,
+    SignalEdge,
+    node_order,
+)
 from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.analyzers.acc.removal import Quadrature, Removal, path_gradient, remove_until_below
-from interp.analyzers.acc.sides import DestSide, Reader, SourceSide
-from interp.analyzers.acc.signals import Frame, signal_vectors
+from interp.analyzers.acc.sides import DestSide, Frame, Reader, SourceSide, signal_vectors
 from interp.analyzers.acc.stream import Stream
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -54,13 +63,29 @@ class Tracer:
                 self._explain(reader, node)
         return len(nodes)
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[AttentionRow]:
         """The whole attention row of each head node."""
         places = sorted({(node.layer, node.head, node.dest) for node in self.attention if node.head is not None})
-        return [
-            {"layer": layer, "head": head, "dest": dest, "weights": self.stream.row(layer, head, dest)}
-            for layer, head, dest in places
+        return [AttentionRow(*place, self.stream.row(*place).tolist()) for place in places]
+
+    def numbered(self) -> tuple[list[CircuitNode], list[SignalEdge], list[CircuitFiring]]:
+        """Its nodes, edges and firings as they are saved."""
+        index = {node: place for place, node in enumerate(sorted(self.attention, key=node_order))}
+        edges = [
+            SignalEdge(
+                index[edge.upstream],
+                None if edge.downstream is None else index[edge.downstream],
+                edge.side,
+                edge.weight,
+                edge.channels,
+                edge.signal_norm,
+                edge.vectors.get("signal"),
+                edge.vectors.get("partner"),
+            )
+            for edge in self.edges
         ]
+        firings = [CircuitFiring(index[one.node], one.threshold, one.dest, one.src) for one in self.firings]
+        return [CircuitNode(*node, self.attention[node]) for node in index], edges, firings
 
     def _add(self, edge: Edge) -> None:
         self.edges.append(edge)

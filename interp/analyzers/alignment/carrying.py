@@ -10,7 +10,13 @@ from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from interp.analyzers.alignment.carrying_view import carry_report, carry_verdict
+from interp.analyzers.alignment.carrying_view import (
+    CarriedEffect,
+    CarryFindings,
+    CarryMetrics,
+    RandomEffects,
+    carry_report,
+)
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.reading.matrices import is_matrices, read_arrays
 from interp.analyzers.base.artifact import Artifact, known_by
@@ -23,11 +29,10 @@ from interp.inputs import PROMPT_COLUMNS
 from interp.progress import progress_bar
 from interp.report import Block
 from interp.stats import estimate_mean, p_value
-from interp.store import to_plain
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedCarry(Adjustable):
+class FittedCarry(Adjustable[CarryFindings]):
     """`with model.edit(carried):` adds it from the prompt's last token onward, as a `contrast` does."""
 
     strength: Levels | None = None
@@ -35,7 +40,7 @@ class FittedCarry(Adjustable):
 
     @property
     def site(self) -> str:
-        return self["site"]
+        return self.found.site
 
     @property
     def vector(self) -> Float[Tensor, "d"]:
@@ -73,11 +78,11 @@ class Carry:
     def fit(self, model: Model | None, data: Any) -> FittedCarry:
         model, (alignment, direction) = require_model(model, "to try a direction"), self._opened()
         alignment.check_target(model)
-        if alignment["target"]["fingerprint"] is None:
+        if alignment.found.target.fingerprint is None:
             raise InterpError(
                 "This alignment's target is a matrix, which has no site in the model. Use `alignment.carry(vector)`."
             )
-        site, prompts = alignment["target"]["site"], model.tokenize(_prompts(Data.of(data)))
+        site, prompts = alignment.found.target.site, model.tokenize(_prompts(Data.of(data)))
         vector = alignment.carry(direction).float()
         if direction.ndim != 1 or not vector.any():
             raise InterpError("`vector` is one vector [d], of which the map must keep something.")
@@ -89,25 +94,22 @@ class Carry:
         }
         controls = [one.float() * (vector.norm() / one.norm().float()) for one in torch.cat([*drawn.values()])]
         shifts, divergences = _effects(model, prompts, site, self.strength * torch.stack([vector, -vector, *controls]))
-        metrics: dict[str, Any] = {
-            key: {"shift": estimate_mean(shifts[row], seed=self.seed), "kl": divergences[row]}
-            for row, key in enumerate(("carried", "opposite"))
-        }
-        for key, own, moved in zip(drawn, shifts[2:].mean(1).chunk(2), divergences[2:].chunk(2), strict=True):
-            p = p_value(float(shifts[0].mean()), own.numpy())
-            metrics[key] = {"shifts": own, "kl": moved.mean(), "p": p}
-        kept = alignment.kept(direction)
+        carried, opposite = (
+            CarriedEffect(estimate_mean(shifts[row], seed=self.seed), float(divergences[row])) for row in (0, 1)
+        )
+        random, random_maps = (
+            RandomEffects(own.tolist(), float(moved.mean()), p_value(float(shifts[0].mean()), own.numpy()))
+            for own, moved in zip(shifts[2:].mean(1).chunk(2), divergences[2:].chunk(2), strict=True)
+        )
+        kept, sizes, aligned = float(alignment.kept(direction)), {"test": len(prompts)}, alignment.found.metrics
+        metrics = CarryMetrics(carried, opposite, random, random_maps, kept, sizes, aligned.displacement, aligned.rank)
         return FittedCarry.of(
             replace(self, alignment=alignment, vector=direction),
             model,
+            CarryFindings(metrics, site, alignment.found.source),
             sites=known_by(site, model),
-            metrics=metrics
-            | {"kept": kept, "sizes": {"test": len(prompts)}}
-            | {key: alignment[key] for key in ("displacement", "rank")},
             tensors={"vector": vector},
-            cautions=carry_verdict(to_plain(metrics), float(kept)).cautions,
-            site=site,
-            source=alignment["source"],
+            cautions=metrics.verdict.cautions,
         )
 
     def _opened(self) -> tuple[FittedAlignment, Tensor]:

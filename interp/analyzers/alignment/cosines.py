@@ -1,8 +1,8 @@
 """The three cosines between two aligned spaces, and intervals that resample items rather than pairs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import astuple, dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from interp.analyzers.alignment.reading.splitting import Indexes
 from interp.report import with_interval
-from interp.stats import Estimate, percentile_interval, resampled_means
+from interp.stats import Estimate, Ints, percentile_interval, resampled_means
 
 Key = TypeVar("Key")
 Vectors = Float[Tensor, "... item r"]
@@ -24,8 +23,10 @@ _ZERO = 1e-5
 
 @dataclass(frozen=True)
 class Samples:
+    """Scores of items or of pairs of items, with the groups that a bootstrap resamples."""
+
     values: Float[Tensor, "sample"]
-    units: Indexes
+    units: Ints
     """`[sample, 1 or 2]`: the groups whose items each value comes from."""
 
     @property
@@ -40,13 +41,13 @@ class Samples:
 class CosineScorer:
     """Scores alignments by three cosines, all on the same pairs of held-out items."""
 
-    groups: Indexes
+    groups: Ints
     """`[..., item]`; a leading axis counts folds."""
-    first: Indexes
-    second: Indexes
+    first: Ints
+    second: Ints
 
     @classmethod
-    def of(cls, groups: Indexes, seed: int) -> "CosineScorer":
+    def of(cls, groups: Ints, seed: int) -> "CosineScorer":
         """Up to 10,000 distinct unordered pairs, less those within one group, whose difference may be nothing."""
         count = groups.shape[-1]
         total = count * (count - 1) // 2
@@ -100,19 +101,27 @@ def estimates(samples: Mapping[Key, Samples], seed: int) -> dict[Key, Estimate]:
     }
 
 
-def centroids(x: Float[Tensor, "item d"], classes: Indexes) -> Float[Tensor, "class d"]:
+def centroids(x: Float[Tensor, "item d"], classes: Ints) -> Float[Tensor, "class d"]:
     """In the order of the classes' codes, of which only those that occur count."""
     _, codes, sizes = np.unique(classes, return_inverse=True, return_counts=True)
     sums = torch.zeros(len(sizes), x.shape[1], dtype=torch.float64).index_add_(0, torch.from_numpy(codes), x.double())
     return sums / torch.from_numpy(sizes)[:, None]
 
 
-def over_shuffles(scores: ArrayLike) -> dict[str, float]:
-    """Their mean and their range, which is wider than any one's interval over items."""
-    values = np.asarray(scores)
-    return {"value": values.mean(), "min": values.min(), "max": values.max()}
+@dataclass(frozen=True)
+class ShuffledRange:
+    """A score's mean and range over shuffles, which is wider than any one's interval over items."""
+
+    value: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, scores: ArrayLike) -> "ShuffledRange":
+        values = np.asarray(scores)
+        return cls(values.mean(), values.min(), values.max())
 
 
-def bracketed(figure: Mapping[str, Any]) -> str:
+def bracketed(figure: Estimate | ShuffledRange) -> str:
     """With its interval or its range."""
-    return with_interval({"low": figure.get("min"), "high": figure.get("max"), **figure}, ".3f")
+    return with_interval(figure if isinstance(figure, Estimate) else Estimate(*astuple(figure)), ".3f")

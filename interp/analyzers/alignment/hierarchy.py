@@ -10,7 +10,13 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.alignment.cosines import Samples, centroids, cosine, estimates
-from interp.analyzers.alignment.hierarchy_view import COSINES, hierarchy_report
+from interp.analyzers.alignment.hierarchy_view import (
+    COSINES,
+    HierarchyFindings,
+    HierarchyMetrics,
+    ParentCosines,
+    hierarchy_report,
+)
 from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.analyzers.alignment.reading.pairing import paired
 from interp.analyzers.alignment.reading.sources import open_features, requests_for
@@ -25,11 +31,11 @@ _FEWEST_PARENTS = 3
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedHierarchy(Artifact):
+class FittedHierarchy(Artifact[HierarchyFindings]):
     """`report["models"][0]["raw"]["own"]["variation_parent"]` is the first model's cos(c - p, p)."""
 
     def findings(self) -> list[Block]:
-        return hierarchy_report(self)
+        return hierarchy_report(self.found)
 
 
 @checked
@@ -56,16 +62,16 @@ class Hierarchy:
             vectors = centroids(side.at(), classes)
             spaces = {"raw": vectors, "centred": vectors - vectors.mean(0)}
             found.append({name: self._scores(space, parents) for name, space in spaces.items()})
+        metrics = HierarchyMetrics(len(parents), len(set(parents.values())), found)
         return FittedHierarchy.of(
             replace(self, targets=tuple(side.describe() for side in sides[1:])),
             sides[0].origin,
+            HierarchyFindings(metrics, [side.space for side in sides]),
             sites=sides[0].known_by,
-            metrics={"children": len(parents), "parents": len(set(parents.values())), "models": found},
             cautions=matched.cautions,
-            sides=[side.describe() for side in sides],
         )
 
-    def _scores(self, vectors: Float[Tensor, "concept d"], parents: Mapping[int, int]) -> dict[str, Any]:
+    def _scores(self, vectors: Float[Tensor, "concept d"], parents: Mapping[int, int]) -> ParentCosines:
         """Each child meets up to 20 unrelated parents, each time with a sibling and an unrelated child at random."""
         random, families = np.random.default_rng(self.seed), _families(parents)
         rows = []
@@ -83,7 +89,7 @@ class Hierarchy:
             values = (cosine(c, p), cosine(c, other), cosine(c - p, p), cosine(c - p, sibling - p))
             samples |= {(kind, key): Samples(value, units) for key, value in zip(COSINES, values, strict=True)}
         found = estimates(samples, self.seed)
-        return {kind: {key: found[kind, key] for key in COSINES} for kind in ("own", "unrelated")}
+        return ParentCosines(*({key: found[kind, key] for key in COSINES} for kind in ("own", "unrelated")))
 
 
 def _tree(sides: Sequence[ItemFeatures]) -> tuple[Any, dict[int, int]]:
@@ -104,8 +110,8 @@ def _tree(sides: Sequence[ItemFeatures]) -> tuple[Any, dict[int, int]]:
                 "the mean of its children would be orthogonal to their differences almost by construction."
             )
     parents = {codes[label]: codes[parent] for label, parent in given.items() if parent}
-    for child in (child for child, parent in parents.items() if child in _line(parent, parents)):
-        raise InterpError(f"{str(names[child])!r:.60} is its own ancestor. Leave 'parent' empty at the top.")
+    if circular := [child for child, parent in parents.items() if child in _line(parent, parents)]:
+        raise InterpError(f"{str(names[circular[0]])!r:.60} is its own ancestor. Leave 'parent' empty at the top.")
     return classes, parents
 
 

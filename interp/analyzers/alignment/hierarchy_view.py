@@ -1,11 +1,10 @@
-"""The report of a hierarchy."""
+"""The findings of a hierarchy, and their report."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
-from interp.analyzers.alignment.reading.features import titled
-from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.alignment.reading.features import FeatureSpace
 from interp.report import Block, Note, Table, Verdict, with_interval
+from interp.stats import Estimate
 
 COSINES = {
     "child_parent": "cos(c, p)",
@@ -16,39 +15,62 @@ COSINES = {
 _JUDGED = "centred"
 
 
-def hierarchy_report(fitted: Artifact) -> list[Block]:
+@dataclass(frozen=True)
+class ParentCosines:
+    """Each of `COSINES` with a child's own parent, and with unrelated ones."""
+
+    own: dict[str, Estimate]
+    unrelated: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class HierarchyMetrics:
+    children: int
+    parents: int
+    models: list[dict[str, ParentCosines]]
+    """For each model, of its `raw` and its `centred` features."""
+
+
+@dataclass(frozen=True)
+class HierarchyFindings:
+    metrics: HierarchyMetrics
+    sides: list[FeatureSpace]
+
+
+def hierarchy_report(fitted: HierarchyFindings) -> list[Block]:
+    metrics = fitted.metrics
     blocks: list[Block] = [
         Note(
-            f"{fitted['children']:,} children c of {fitted['parents']:,} parents p, with siblings c'. The claim is "
+            f"{metrics.children:,} children c of {metrics.parents:,} parents p, with siblings c'. The claim is "
             "that cos(c - p, p) is near zero. The control puts an unrelated parent in place of p, and an unrelated "
             "child in that of c' in cos(c, c'). Intervals are 95%, over parents."
         )
     ]
-    for side, found in zip(fitted["sides"], fitted["models"], strict=True):
+    for side, found in zip(fitted.sides, metrics.models, strict=True):
         rows = [
-            ["" if row else space, name, *(with_interval(own[kind][key]) for kind in ("own", "unrelated"))]
+            ["" if row else space, name, *(with_interval(one[key]) for one in (own.own, own.unrelated))]
             for space, own in found.items()
             for row, (key, name) in enumerate(COSINES.items())
         ]
-        own, unrelated = (with_interval(found[_JUDGED][kind]["variation_parent"]) for kind in ("own", "unrelated"))
+        own, unrelated = (
+            with_interval(one["variation_parent"]) for one in (found[_JUDGED].own, found[_JUDGED].unrelated)
+        )
         blocks += [
-            Note(
-                f"In {titled(side)}, cos(c - p, p) of {_JUDGED} features is {own}; with unrelated parents, {unrelated}."
-            ),
-            Table(["features", "cosine", "own parent", "unrelated"], rows, titled(side)),
+            Note(f"In {side}, cos(c - p, p) of {_JUDGED} features is {own}; with unrelated parents, {unrelated}."),
+            Table(["features", "cosine", "own parent", "unrelated"], rows, str(side)),
         ]
     note = (
         "Vectors of one length have cos(c - p, p) = -sqrt((1 - cos(c, p)) / 2), so for raw features that share a "
         "large mean it is near zero whatever p is. Centring takes away the mean of all the concepts."
     )
     beaten = {
-        f"unrelated parents in {titled(side)}": _nearer_zero(found[_JUDGED])
-        for side, found in zip(fitted["sides"], fitted["models"], strict=True)
+        f"unrelated parents in {side}": _nearer_zero(found[_JUDGED])
+        for side, found in zip(fitted.sides, metrics.models, strict=True)
     }
     return [Verdict.over("the orthogonality to a child's own parent", beaten), *blocks, Note(note)]
 
 
-def _nearer_zero(found: Mapping[str, Any]) -> bool:
-    own, unrelated = (found[kind]["variation_parent"] for kind in ("own", "unrelated"))
-    furthest = max(abs(own["low"]), abs(own["high"]))
-    return unrelated["low"] > furthest or unrelated["high"] < -furthest
+def _nearer_zero(found: ParentCosines) -> bool:
+    own, unrelated = found.own["variation_parent"], found.unrelated["variation_parent"]
+    furthest = max(abs(own.at_least), abs(own.at_most))
+    return unrelated.at_least > furthest or unrelated.at_most < -furthest

@@ -5,7 +5,6 @@ Permuting the items only reorders a Gram matrix and a neighbour list, so each la
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +12,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.progress import progress_bar
-from interp.stats import calibrate
+from interp.stats import Calibration, Floats, calibrate
 
 REFERENCE_ITEMS = 1024
 MEASURES = ("mutual_knn", "cka", "unbiased_cka")
 _CLIP, _JITTER = 0.95, 1e-13
-_ENTRIES_AT_ONCE = 8192
+_CACHED_ENTRIES = 8192
 """Of a permuted Gram matrix: so few stay in the cache between being gathered and being multiplied."""
 Grid = Float[Tensor, "layer other_layer"]
 
@@ -74,7 +73,7 @@ class Similarity:
         ours, theirs, count = self._ours, self._theirs, len(order)
         places = self._places.index_select(0, order).index_select(1, order).view(-1).index_select(0, self._upper)
         above = ours.above.new_zeros(ours.above.shape[1], theirs.above.shape[1])
-        for own, wanted in zip(ours.above.split(_ENTRIES_AT_ONCE), places.split(_ENTRIES_AT_ONCE), strict=True):
+        for own, wanted in zip(ours.above.split(_CACHED_ENTRIES), places.split(_CACHED_ENTRIES), strict=True):
             above.addmm_(own.T, theirs.above.index_select(0, wanted))
         ckas = _hsic(above, ours.diagonal, theirs.diagonal[order])
         plain, unbiased = ((value / norm).nan_to_num(0, 0, 0) for value, norm in zip(ckas, self._norms, strict=True))
@@ -84,10 +83,30 @@ class Similarity:
         return dict(zip(MEASURES, (shared.T.double() / links.shape[1], plain, unbiased), strict=True))
 
 
+@dataclass(frozen=True)
+class CalibratedGrid:
+    """One measure for every pair of layers. The `best` pair is set against the maxima of permuted grids."""
+
+    grid: Floats
+    site: Calibration
+    best: Calibration
+
+
+@dataclass(frozen=True)
+class Similarities:
+    """The measures of similarity without a map, on so many items."""
+
+    items: int
+    k: int
+    mutual_knn: CalibratedGrid
+    cka: CalibratedGrid
+    unbiased_cka: CalibratedGrid
+
+
 def calibrated(
     ours: Sequence[Tensor], theirs: Sequence[Tensor], main: tuple[int, int], permutations: int, seed: int
-) -> dict[str, Any]:
-    """Each measure's grid, its cell `main`, and its maximum, which is set against the maxima of permuted grids."""
+) -> Similarities:
+    """`main` is the pair of layers that the map joins."""
     count = len(ours[0])
     k = min(10, max(count // 4, 1))
     generator = torch.Generator().manual_seed(seed)
@@ -97,15 +116,13 @@ def calibrated(
         for _ in range(permutations):
             nulls.append(similarity(torch.randperm(count, generator=generator)))
             bar.update()
-    found: dict[str, Any] = {"items": count, "k": k}
-    for name, grid in observed.items():
-        null = torch.stack([one[name] for one in nulls])
-        found[name] = {
-            "grid": grid,
-            "site": calibrate(float(grid[main]), null[:, main[0], main[1]].numpy()),
-            "best": calibrate(float(grid.max()), null.amax((1, 2)).numpy()),
-        }
-    return found
+
+    def measure(name: str) -> CalibratedGrid:
+        grid, null = observed[name], torch.stack([one[name] for one in nulls])
+        site = calibrate(float(grid[main]), null[:, main[0], main[1]].numpy())
+        return CalibratedGrid(grid.numpy(), site, calibrate(float(grid.max()), null.amax((1, 2)).numpy()))
+
+    return Similarities(count, k, *map(measure, MEASURES))
 
 
 def _hsic(above: Grid, ours: Float[Tensor, "item layer"], theirs: Float[Tensor, "item layer"]) -> tuple[Grid, Grid]:

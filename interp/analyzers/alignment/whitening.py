@@ -9,7 +9,8 @@ from torch import Tensor
 
 from interp.errors import InterpError
 
-_ROWS_AT_ONCE = 4096
+_SUMMED_ROWS = 4096
+"""Rows are widened to float64 so many at a time. It is fixed, so that sums round alike on every machine."""
 _NOISE = (4 * torch.finfo(torch.float32).eps) ** 2
 """A variance below this share of a vector's squared length is float32 rounding, as along a LayerNorm's null axis."""
 
@@ -27,7 +28,7 @@ class Whitening:
     def of(cls, x: Float[Tensor, "item d"], rank: int) -> "Whitening":
         """It has fewer components than `rank` if the features do."""
         count, width = x.shape
-        chunks = x.split(_ROWS_AT_ONCE)
+        chunks = x.split(_SUMMED_ROWS)
         mean = torch.stack([chunk.sum(0, dtype=torch.float64) for chunk in chunks]).sum(0) / count
         if count < width:  # the smaller Gram matrix has the same spectrum
             centred = x.double() - mean
@@ -63,7 +64,7 @@ class Whitening:
         return Whitening(self.mean, self.basis[:, :rank], self.scale[:rank])
 
     def __call__(self, x: Float[Tensor, "item d"]) -> Float[Tensor, "item rank"]:
-        return torch.cat([self.into(chunk, point=True) for chunk in x.split(_ROWS_AT_ONCE)])
+        return torch.cat([self.into(chunk, point=True) for chunk in x.split(_SUMMED_ROWS)])
 
     def into(self, x: Float[Tensor, "... d"], point: bool) -> Float[Tensor, "... rank"]:
         """A direction is a difference of points, in which the mean cancels."""

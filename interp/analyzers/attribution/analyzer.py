@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,16 +11,28 @@ from jaxtyping import Float
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from interp.analyzers.attribution.view import AttributionResult
+from interp.analyzers.attribution.view import AttributionFindings, AttributionResult
 from interp.analyzers.base.parallel import ParallelMap
 from interp.analyzers.base.predictions import record_prediction
 from interp.analyzers.base.settings import checked
-from interp.engine import Answers, Component, Model, Projection, Prompt, Tokenized, Unembedding, capped, tolerance
+from interp.engine import (
+    Answers,
+    Component,
+    Model,
+    Projection,
+    Prompt,
+    Tokenized,
+    Unembedding,
+    at_once,
+    capped,
+    slices,
+    tolerance,
+)
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import mean_interval, p_of_largest, percentile_interval
 
-_PROMPTS_AT_ONCE = 64
+_MOST_PROMPTS = 64
 _CONTROL_DRAWS = 200
 
 
@@ -46,8 +57,11 @@ class Attribution:
                 f"{tokenized[bare[0]]}. Their logits could not be averaged with the others' logit differences. Fill "
                 "the contrasts in, or trace those prompts apart."
             )
-        unembedding, cases = model.weights.unembedding(), zip(tokenized, answers, strict=True)
-        chunks = iter(lambda: list(islice(cases, _PROMPTS_AT_ONCE)), [])
+        unembedding, cases = model.weights.unembedding(), list(zip(tokenized, answers, strict=True))
+        parts = 3 * 4 * model.n_layers * (model.n_heads + 2) * model.d_model  # three copies of each, in float32
+        chunks = [
+            cases[rows] for rows in slices(len(cases), at_once(parts + model.vocabulary.logit_bytes, _MOST_PROMPTS))
+        ]
         found = []
         with progress_bar(len(tokenized), "attribution", "prompt") as bar:
             for chunk in spread(lambda chunk: self._chunk(model, unembedding, chunk), chunks):
@@ -57,20 +71,21 @@ class Attribution:
 
         by_prompt = torch.stack(values).numpy()
         control = torch.stack(controls).mean(0).numpy()
-        findings: dict[str, Any] = {
-            "components": [
+        findings = AttributionFindings(
+            predictions=predictions,
+            components=[
                 *components[0],
                 *[Component("soft_cap")] * (unembedding.cap is not None),
                 Component("unembed_bias"),
             ],
-            "values": by_prompt,
-            "totals": totals,
-            "mean": by_prompt.mean(0),
-            "mean_interval": mean_interval(by_prompt, self.seed),
-            "control": percentile_interval(control),
-            "p": p_of_largest(by_prompt.mean(0), control),
-        }
-        return AttributionResult.of(self, model, tokenized, predictions=predictions, **findings)
+            values=by_prompt,
+            totals=totals,
+            mean=by_prompt.mean(0),
+            mean_interval=mean_interval(by_prompt, self.seed),
+            control=percentile_interval(control),
+            p=p_of_largest(by_prompt.mean(0), control),
+        )
+        return AttributionResult.of(self, model, tokenized, findings)
 
     def _chunk(
         self, model: Model, unembedding: Unembedding, cases: list[tuple[Tokenized, Answers]]

@@ -1,32 +1,48 @@
 """Attribution as a map of heads and MLPs, and the largest parts beside their control."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from interp.analyzers.base.predictions import list_predictions, show_prediction
+from interp.analyzers.base.predictions import ExplainedPrediction, list_predictions, show_prediction
 from interp.analyzers.base.result import Result
 from interp.engine import Component
-from interp.report import Block, Heatmap, Note, Table, Verdict, number
-from interp.stats import ALPHA
+from interp.report import Block, Heatmap, Note, Table, Verdict, between, number
+from interp.stats import ALPHA, Floats, Interval
 
 _LARGEST = 10
 
 
-class AttributionResult(Result):
+@dataclass(frozen=True, kw_only=True)
+class AttributionFindings:
+    predictions: list[ExplainedPrediction]
+    components: list[Component]
+    values: Floats
+    """`[prompt, component]`."""
+    totals: list[float]
+    mean: Floats
+    mean_interval: Interval | None
+    control: Interval
+    """Of the mean, with random tokens in place of the answers."""
+    p: float | None = None
+    """That any part stands out this far. None in a result that was saved with a control of another scale."""
+
+
+class AttributionResult(Result[AttributionFindings]):
     """`values[prompt][i]` is the part of `totals[prompt]` that `components[i]` wrote."""
 
     def records(self) -> list[dict[str, Any]]:
         return [
-            {"prompt": index, "component": str(Component(**component)), **component, "value": value}
-            for index, values in enumerate(self["values"])
-            for component, value in zip(self["components"], values, strict=True)
+            {"prompt": index, "component": str(component), **vars(component), "value": value}
+            for index, values in enumerate(self.found.values.tolist())
+            for component, value in zip(self.found.components, values, strict=True)
         ]
 
     def findings(self) -> list[Block]:
-        predictions, several = self["predictions"], len(self.prompts) > 1
-        against = "the contrast's" if predictions[0]["contrast"] else "the vocabulary's mean"
-        total = number(float(np.mean(self["totals"])), "+.2f") + (" on average" if several else "")
+        predictions, several = self.found.predictions, len(self.prompts) > 1
+        against = "the contrast's" if predictions[0].contrast else "the vocabulary's mean"
+        total = number(float(np.mean(self.found.totals)), "+.2f") + (" on average" if several else "")
         if several:
             intro: list[Block] = [list_predictions(self.prompts, predictions)]
         else:
@@ -40,11 +56,11 @@ class AttributionResult(Result):
         ]
 
     def _verdict(self) -> list[Block]:
-        if (p := self.data.get("p")) is None:  # saved with a control of another scale
+        if (p := self.found.p) is None:
             return []
-        mean, control = np.array(self["mean"]), self["control"]
+        mean, control = self.found.mean, self.found.control
         largest = np.argsort(-np.abs(mean))[:_LARGEST]
-        outside = ((mean < control["low"]) | (mean > control["high"]))[largest].sum()
+        outside = ((mean < control.low) | (mean > control.high))[largest].sum()
         reason = (
             f"{outside} of the {len(largest)} largest parts lie outside the range of random tokens, and p = {p:.3f} "
             "for any part standing out this far."
@@ -52,32 +68,30 @@ class AttributionResult(Result):
         return [Verdict(p <= ALPHA, reason)]
 
     def _map(self) -> Heatmap:
-        value = {Component(**component): mean for component, mean in zip(self["components"], self["mean"], strict=True)}
+        value = dict(zip(self.found.components, self.found.mean, strict=True))
         layers = [component.layer for component in value if component.kind == "mlp"]
         heads = [component.head for component in value if component.kind == "head" and component.layer == 0]
         grid = [
             [*(value[Component("head", layer, head)] for head in heads), value[Component("mlp", layer)]]
             for layer in layers
         ]
-        return Heatmap(
-            grid, list(map(str, layers)), [*map(str, heads), "MLP"], "layer", "Direct effect of each head, in logits"
-        )
+        return Heatmap(grid, layers, [*heads, "MLP"], "layer", "Direct effect of each head, in logits")
 
     def _largest(self) -> Table:
-        def between(interval: dict[str, list[float]], i: int) -> str:
-            return f"{number(interval['low'][i], '+.2f')} to {number(interval['high'][i], '+.2f')}"
-
-        intervals = {"95% interval": self["mean_interval"], "random tokens": self["control"]}
-        intervals = {name: interval for name, interval in intervals.items() if interval is not None}
+        found, interval = self.found, self.found.mean_interval
         rows = [
-            [str(Component(**self["components"][i])), number(self["mean"][i], "+.2f")]
-            + [between(interval, i) for interval in intervals.values()]
-            for i in np.argsort(-np.abs(self["mean"]))[:_LARGEST]
+            {
+                "component": str(found.components[i]),
+                "logits": number(found.mean[i], "+.2f"),
+                "95% interval": between(interval.low[i], interval.high[i], "+.2f") if interval else None,
+                "random tokens": between(found.control.low[i], found.control.high[i], "+.2f"),
+            }
+            for i in np.argsort(-np.abs(found.mean))[:_LARGEST]
         ]
-        scaled = ", scaled to the length of their direction" if "p" in self.data else ""
+        scaled = ", scaled to the length of their direction" if found.p is not None else ""
         caption = (
             "Direct effects only, with the final norm's scale frozen. Control: the middle 95% of the same figure "
             f"with random tokens in place of each answer and contrast{scaled}; a part inside that range is no more "
             "about this answer than about any other."
         )
-        return Table(["component", "logits", *intervals], rows, "Largest parts", caption)
+        return Table.of(rows, "Largest parts", caption)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from interp.analyzers.base.display import DRAWN_SUFFIXES, Displayable
+from interp.analyzers.base.display import DRAWN_SUFFIXES, Displayable, Findings
 from interp.analyzers.base.registry import find_analyzer, name_of
 from interp.analyzers.base.result import Result
 from interp.analyzers.base.settings import RECORDED, configure, defaults
@@ -28,7 +28,7 @@ WITHOUT_TEXTS = "Its examples quote the data, and are saved only with --keep-tex
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Artifact(Displayable):
+class Artifact(Displayable[Findings]):
     """`artifact.metrics` says how well it did; `artifact.save("probe/")` keeps it, and `interp.open` reads it back.
 
     A subclass overrides `findings` to draw itself. With `run(model, prompts)` it is an analyzer, and with
@@ -57,14 +57,21 @@ class Artifact(Displayable):
     """The keys of `exports`, so that `interp fit` can check its folder before the work."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if callable(edits := vars(cls).get("edits")):
             cls.edits = _recording_override(edits)  # type: ignore[attr-defined]
+
+    @cached_property
+    def found(self) -> Findings:
+        """Its `data` as the typed record that the class names, with the `metrics` as a field of that name."""
+        return self._read_findings({**self.data, "metrics": self.metrics})
 
     @classmethod
     def of(
         cls,
         analyzer: Any,
         source: "Model | Store | Artifact | None",
+        findings: Findings | None = None,
         /,
         *,
         sites: Sequence[str] | str | None = None,
@@ -75,8 +82,10 @@ class Artifact(Displayable):
     ) -> Self:
         """An artifact fitted on a model, on a store or an artifact that holds its activations, or on neither.
 
-        It knows the model by `sites`, by default the last residual. Further keywords are kept as JSON, in `data`.
+        It knows the model by `sites`, by default the last residual. The `findings`, a dataclass, and any further
+        keywords are kept as JSON in `data`, but for their `metrics`.
         """
+        data = {"metrics": to_plain(metrics or {}), **to_plain(findings or {}), **to_plain(data)}
         for caution in cautions:
             warn(caution)
         return cls(
@@ -85,8 +94,8 @@ class Artifact(Displayable):
             **origin_of(source, sites),
             cautions=list(cautions),
             versions=versions(),
-            metrics=to_plain(metrics or {}),
-            data=to_plain(data),
+            metrics=data.pop("metrics"),
+            data=data,
             tensors={name: _as_tensor(name, value) for name, value in (tensors or {}).items()},
         )
 

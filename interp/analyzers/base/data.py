@@ -58,7 +58,7 @@ class Data:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         columns = {self._input: USUAL_NAMES[self._input]} | {n: () for n in self._rename or () if n != self._input}
-        return ({**row.others, **row.values} for row in self.rows(columns))
+        return (row.cells for row in self.rows(columns))
 
     def __len__(self) -> int:
         return sum(1 for _ in self) if self.store is None else len(self.store)

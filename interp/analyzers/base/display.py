@@ -1,25 +1,39 @@
-"""Displays results and artifacts as text, as a page and as figures."""
+"""What results and artifacts share: their typed findings, and showing them as text, a page or figures."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
+from interp.errors import InterpError, first_line
 from interp.report import Block, html_fragment, html_page, plain_text
 from interp.report.figures import FIGURE_SUFFIXES, Inches, figure_file, figure_of
 from interp.report.page import PAGE_SUFFIXES
+from interp.store import from_plain
 from interp.store.outputs import write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DRAWN_SUFFIXES = (*PAGE_SUFFIXES, *FIGURE_SUFFIXES)
+Findings = TypeVar("Findings", covariant=True)
 
 
-class Displayable:
+class Displayable(Generic[Findings]):
     """The base of `Result` and `Artifact`. A subclass gives its blocks in `findings` and `view`."""
 
     analyzer: str
     model: dict[str, Any]
+
+    def _read_findings(self, saved: dict[str, Any]) -> Findings:
+        """The saved findings as the record that the class names, as in `class LensResult(Result[LensFindings])`."""
+        bases = (base for kind in type(self).__mro__ for base in vars(kind).get("__orig_bases__", ()))
+        kinds = (kind.__bound__ if isinstance(kind, TypeVar) else kind for base in bases for kind in get_args(base))
+        named: Any = next(filter(None, kinds), dict)
+        try:
+            return from_plain(named, saved)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            cause = f"they lack {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InterpError(f"These findings of {self.analyzer} are damaged: {cause}.") from error
 
     def findings(self) -> list[Block]:
         raise NotImplementedError

@@ -1,27 +1,43 @@
 """A prompt's prediction as analyzers record and show it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from interp.engine import Answers, Model, Tokenized
+from interp.engine import Answers, Model, Prediction, Tokenized
 from interp.report import Block, Fold, Note, Table, Tokens, join_tokens, number, percent, quoted
 
 _LISTED_PROMPTS = 24
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ExplainedPrediction(Prediction):
+    """A prediction with the answer and contrast that an analyzer explains, as tokens and as text."""
+
+    answer_given: bool
+    """If not, the answer is the top prediction."""
+    answer_ids: list[list[int]]
+    answer: list[str]
+    contrast_ids: list[list[int]]
+    contrast: list[str]
+
+
 def record_prediction(
     model: Model, prompt: Tokenized, answers: Answers, logits: Tensor
-) -> tuple[Answers, dict[str, Any]]:
-    """What to explain, which without an answer is the top prediction, and the record of how it scores."""
+) -> tuple[Answers, ExplainedPrediction]:
+    """The answers to explain, which by default are the top prediction, and the record of how they score."""
     given = bool(answers.answer)
     answers = answers if given else Answers([[int(logits.argmax())]], [])
-    record = vars(model.prediction(prompt, answers, logits)) | {"answer_given": given}
-    for role, options in (("answer", answers.answer), ("contrast", answers.contrast)):
-        record[f"{role}_ids"] = options
-        record[role] = [model.vocabulary.decode(option, after=prompt.ids) for option in options]
-    return answers, record
+    return answers, ExplainedPrediction(
+        **vars(model.prediction(prompt, answers, logits)),
+        answer_given=given,
+        answer_ids=answers.answer,
+        answer=[model.vocabulary.decode(option, after=prompt.ids) for option in answers.answer],
+        contrast_ids=answers.contrast,
+        contrast=[model.vocabulary.decode(option, after=prompt.ids) for option in answers.contrast],
+    )
 
 
 def name_options(options: Sequence[str]) -> str:
@@ -31,22 +47,22 @@ def name_options(options: Sequence[str]) -> str:
     return " or ".join(map(quoted, options))
 
 
-def show_prediction(tokens: Sequence[str], prediction: Mapping[str, Any]) -> list[Block]:
-    top = zip(prediction["top_tokens"][:3], prediction["top_probs"], strict=False)
+def show_prediction(tokens: Sequence[str], prediction: ExplainedPrediction) -> list[Block]:
+    top = zip(prediction.top_tokens[:3], prediction.top_probs, strict=False)
     text = "Predicts " + ", ".join(f"{quoted(token)} {percent(prob)}" for token, prob in top) + "."
-    if prediction["answer_given"]:
-        text += f" Answer {name_options(prediction['answer'])}: {percent(prediction['answer_prob'])}"
-        text += f", rank {prediction['answer_rank']}."
+    if prediction.answer_given:
+        text += f" Answer {name_options(prediction.answer)}: {percent(prediction.answer_prob)}"
+        text += f", rank {prediction.answer_rank}."
     else:
         text += " No answer was given, so the top prediction is explained."
-    if prediction["contrast"]:
-        text += f" Contrast {name_options(prediction['contrast'])}: {percent(prediction['contrast_prob'])}."
-        text += f" Logit difference {number(prediction['logit_diff'], '+.2f')}."
-    return [Tokens(tokens), Note(text), *(Note(caution, caution=True) for caution in prediction["cautions"])]
+    if prediction.contrast:
+        text += f" Contrast {name_options(prediction.contrast)}: {percent(prediction.contrast_prob)}."
+        text += f" Logit difference {number(prediction.logit_diff, '+.2f')}."
+    return [Tokens(tokens), Note(text), *(Note(caution, caution=True) for caution in prediction.cautions)]
 
 
 def show_each(
-    prompts: Sequence[Mapping[str, Any]], predictions: Sequence[Mapping[str, Any]], show: Callable[[int], list[Block]]
+    prompts: Sequence[Mapping[str, Any]], predictions: Sequence[ExplainedPrediction], show: Callable[[int], list[Block]]
 ) -> list[Block]:
     """One prompt in full. Of several: a list, the first in full, and more of them folded away in the page."""
     if len(prompts) == 1:
@@ -55,25 +71,24 @@ def show_each(
     return [list_predictions(prompts, predictions), Note("Prompt 0:"), *show(0), *folded]
 
 
-def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence[Mapping[str, Any]]) -> Table:
-    titles = [_ending(prompt) for prompt in prompts]
+def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence[ExplainedPrediction]) -> Table:
     rows = [
-        [
-            str(i),
-            title,
-            name_options(p["answer"]),
-            percent(p["answer_prob"]),
-            str(p["answer_rank"]),
-            number(p["logit_diff"], "+.2f"),
-        ]
-        for i, (title, p) in enumerate(zip(titles[:_LISTED_PROMPTS], predictions, strict=False))
+        {
+            "": index,
+            "prompt": _ending(prompt),
+            "answer": name_options(p.answer),
+            "probability": percent(p.answer_prob),
+            "rank": p.answer_rank,
+            "logit diff": number(p.logit_diff, "+.2f"),
+        }
+        for index, (prompt, p) in enumerate(zip(prompts[:_LISTED_PROMPTS], predictions, strict=False))
     ]
-    ranks = [p["answer_rank"] for p in predictions if p["answer_given"]]
+    ranks = [p.answer_rank for p in predictions if p.answer_given]
     caption = f"The answer is the top prediction for {ranks.count(1)} of {len(ranks)} prompts. " if ranks else ""
     if len(ranks) < len(prompts):
         caption += f"For the {len(prompts) - len(ranks)} with no answer, the top prediction is explained. "
     caption += "The JSON holds them all."
-    return Table(["", "prompt", "answer", "probability", "rank", "logit diff"], rows, caption=caption)
+    return Table.of(rows, caption=caption)
 
 
 def _ending(prompt: Mapping[str, Any]) -> str:

@@ -4,12 +4,13 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from interp.analyzers.base.display import DRAWN_SUFFIXES, Displayable
+from interp.analyzers.base.display import DRAWN_SUFFIXES, Displayable, Findings
 from interp.analyzers.base.registry import find_result_type, name_of
 from interp.analyzers.base.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
@@ -25,10 +26,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Result(Displayable):
+class Result(Displayable[Findings]):
     """`result` draws itself in Jupyter; `result["circuits"]` reads a finding; `result.save("out.json")` keeps it.
 
-    A subclass adds no fields. It overrides `findings` to draw its data, and `records` to tabulate them.
+    A subclass adds no fields. It names the dataclass of its findings, as in `class LensResult(Result[LensFindings])`,
+    and reads them from `found`. It overrides `findings` to draw them, and `records` to tabulate them.
     """
 
     analyzer: str
@@ -41,7 +43,12 @@ class Result(Displayable):
     cautions: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
-    """The findings."""
+    """The findings, as they are saved."""
+
+    @cached_property
+    def found(self) -> Findings:
+        """The findings as a typed record, with arrays and estimates in place of lists and dicts."""
+        return self._read_findings(self.data)
 
     @classmethod
     def of(
@@ -49,12 +56,14 @@ class Result(Displayable):
         analyzer: Any,
         model: Model,
         prompts: Sequence[Prompt] | Sequence[Tokenized],
+        findings: Findings | None = None,
         /,
         *,
         cautions: Sequence[str] = (),
         **data: Any,
     ) -> Self:
-        """A result with these findings (tensors and dataclasses become lists and dicts) and their provenance."""
+        """A result with its provenance. The findings are a dataclass, or keywords; they become lists and dicts."""
+        data = {**to_plain(findings or {}), **to_plain(data)}
         if taken := data.keys() & {*_provenance(), "data"}:
             raise InterpError(f"A finding cannot be called {min(taken)!r}: every result has a field of that name.")
         cautions = [*filter(None, [model.precision_caution]), *cautions]
@@ -68,12 +77,14 @@ class Result(Displayable):
             edits=to_plain(model.edits, brief=True),
             cautions=cautions,
             versions=versions(),
-            data=to_plain(data),
+            data=data,
         )
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "Result":
         """The inverse of `to_dict`. Where the analyzer is not installed, a plain `Result` holds the data."""
+        if missing := [key for key in ("analyzer", "settings", "model") if key not in saved]:
+            raise InterpError(f"This is not a whole result: it has no {missing[0]!r}.")
         kind = find_result_type(saved["analyzer"]) or Result
         provenance = {key: saved[key] for key in _provenance() if key in saved}
         return kind(**provenance, data={key: value for key, value in saved.items() if key not in provenance})
@@ -132,6 +143,10 @@ class Result(Displayable):
             Fold("Settings and provenance", [Table(["name", "value"], provenance)]),
         ]
         return verdict_first(blocks)
+
+    def tokens(self, prompt: int) -> list[str]:
+        """The tokens of one of its prompts."""
+        return self.prompts[prompt]["tokens"]
 
     def keys(self) -> list[str]:
         """What `result[...]` takes."""

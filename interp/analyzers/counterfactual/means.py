@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from interp.analyzers.counterfactual.pairs import Pair, Pairs
+from interp.analyzers.counterfactual.pairs import Dropped, Pair, Pairs
 from interp.analyzers.counterfactual.templates import Template, lone_prompts, template
 from interp.engine import Model, Site, Tokenized, upcast
 from interp.errors import InterpError
@@ -76,8 +75,8 @@ def without_lone(pairs: Pairs, drop_bad: bool) -> Pairs:
     if lone and not (drop_bad and kept):
         others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=True to leave them out." if kept else ""
         raise InterpError(f"Prompt {min(lone)}: {_ALONE}{others}")
-    dropped = [*pairs.dropped, *({"index": index, "reason": _ALONE} for index in lone)]
-    return replace(pairs, kept=kept, dropped=sorted(dropped, key=itemgetter("index")))
+    dropped = [*pairs.dropped, *(Dropped(index, _ALONE) for index in lone)]
+    return replace(pairs, kept=kept, dropped=sorted(dropped))
 
 
 def mean_label(sides: Sequence[str], sizes: Sequence[int] | None) -> str:

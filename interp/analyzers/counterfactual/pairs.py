@@ -1,10 +1,9 @@
 """Clean and corrupt prompts, checked to line up wherever they will be patched."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from typing import Any
 
 from interp.engine import Answers, At, Model, Prompt, Tokenized, doubtful_answers, locate, refuse_mistyped
 from interp.errors import InterpError
@@ -33,17 +32,24 @@ class Pair:
         return same.index(False) if False in same else len(same)
 
 
+@dataclass(frozen=True, order=True)
+class Dropped:
+    """A prompt that was left out, by its place among those given."""
+
+    index: int
+    reason: str
+
+
 @dataclass(frozen=True)
 class Pairs:
     """The pairs that line up, and the reasons why any others were dropped."""
 
     kept: list[Pair]
-    dropped: list[dict[str, Any]]
-    """Each row that was left out, with its `index` and the `reason`."""
+    dropped: list[Dropped]
 
     @property
     def cautions(self) -> list[str]:
-        rows = ", ".join(str(row["index"]) for row in self.dropped[:20]) + (", ..." if len(self.dropped) > 20 else "")
+        rows = ", ".join(str(row.index) for row in self.dropped[:20]) + (", ..." if len(self.dropped) > 20 else "")
         total = len(self.kept) + len(self.dropped)
         dropped = f"Dropped {len(self.dropped)} of {total} prompts ({rows}); `dropped` gives the reasons."
         return [dropped] if rows else []
@@ -73,9 +79,9 @@ def make_pairs(
                 _check_alignment(model, pair.clean, pair.corrupt, None, remedy="")
             kept.append(pair)
         except InterpError as error:
-            dropped.append({"index": index, "reason": str(error)})
+            dropped.append(Dropped(index, str(error)))
     if dropped and not (drop_bad and kept):
-        message = f"Prompt {dropped[0]['index']}: {dropped[0]['reason']}"
+        message = f"Prompt {dropped[0].index}: {dropped[0].reason}"
         if kept:
             message += (
                 f"\n{len(dropped)} of {len(prompts)} prompts cannot be used; set drop_bad=True to leave them out."
@@ -87,9 +93,9 @@ def make_pairs(
     return Pairs(kept, dropped)
 
 
-def show_dropped(dropped: Sequence[Mapping[str, Any]]) -> list[Block]:
+def show_dropped(dropped: Sequence[Dropped]) -> list[Block]:
     """A result's `dropped` as a table, if there are any."""
-    rows = [[str(row["index"]), row["reason"].splitlines()] for row in dropped[:_SHOWN_DROPPED]]
+    rows = [[str(row.index), row.reason.splitlines()] for row in dropped[:_SHOWN_DROPPED]]
     caption = f"The first {len(rows)} of {len(dropped)}." if len(dropped) > len(rows) else ""
     return [Table(["prompt", "why it was dropped"], rows, caption=caption)] if rows else []
 
@@ -135,7 +141,9 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
             f"the clean prompt has {len(clean)} tokens and the corrupt one {len(corrupt)}, so their positions do not "
             f"line up. Choose words of equal length in tokens{remedy}."
         )
-    for name in (name for name, span in clean.spans.items() if by_position and corrupt.spans[name] != span):
+    if by_position and (
+        name := next((name for name, span in clean.spans.items() if corrupt.spans[name] != span), None)
+    ):
         raise refuse(
             f"the span {name!r} is at {clean.spans[name]} in the clean prompt and {corrupt.spans[name]} in the corrupt "
             f"one, so their positions do not line up. Choose words of equal length in tokens{remedy}."

@@ -15,7 +15,7 @@ from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
 from interp.analyzers.dash_attention.fitting import fit_summary_queries
 from interp.analyzers.dash_attention.measuring import measure, token_losses
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
-from interp.analyzers.dash_attention.view import DashRoutingResult
+from interp.analyzers.dash_attention.view import DashRoutingResult, RoutingFindings
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -68,16 +68,16 @@ class DashRouting:
             dense = resumable_call(token_losses, model, tokenized, bar.update)
             for target in targets:
                 calibrated, reached = resumable_call(calibrate_nearest, model, tokenized, target, dash)
-                point = resumable_call(measure, model, tokenized, calibrated, dense, self.seed, bar.update)
-                gammas = [layer.gamma for layer in calibrated.edits(model)]
-                points.append({"target": target, "gammas": gammas, **point})
+                points.append(
+                    resumable_call(measure, model, tokenized, target, calibrated, dense, self.seed, bar.update)
+                )
                 if (least := min(reached.values())) < target - 0.01:
                     cautions.append(
                         f"The prompts are too short for every layer to skip {target:.0%} of its chunks; one "
                         f"reaches only {least:.0%}. The sparsities shown are the measured ones."
                     )
-        findings = {"chunk_size": dash.chunk_size, "layers": layers, "tokens": len(dense), "dense_loss": dense.mean()}
-        return DashRoutingResult.of(self, model, tokenized, cautions=cautions, **findings, points=points)
+        findings = RoutingFindings(dash.chunk_size, layers, len(dense), float(dense.mean()), points)
+        return DashRoutingResult.of(self, model, tokenized, findings, cautions=cautions)
 
     def _targets(self) -> Sequence[float]:
         return self.sparsities if isinstance(self.sparsities, Sequence) else [self.sparsities]

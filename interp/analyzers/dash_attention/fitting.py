@@ -15,7 +15,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
 from interp.analyzers.dash_attention.edit import DashAttention, layer_numbers
-from interp.analyzers.dash_attention.summary_queries import SummaryQueries
+from interp.analyzers.dash_attention.summary_queries import (
+    LayerLosses,
+    RoutingLosses,
+    SummaryQueries,
+    SummaryQueryFindings,
+)
 from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -86,27 +91,17 @@ def fit_summary_queries(
             losses.append(pair)
             bar.update()
     fitted, mean_keys = torch.tensor(losses).T
-    metrics = {
-        "held_out_loss": float(fitted.mean()),
-        "held_out_loss_of_mean_keys": float(mean_keys.mean()),
-        "by_layer": {
-            "layer": chosen,
-            "held_out_loss": fitted.tolist(),
-            "held_out_loss_of_mean_keys": mean_keys.tolist(),
-        },
-    }
-    return SummaryQueries.of(
-        _Settings(layers, chunk_size, steps, seed),
-        model,
-        sites=[f"k.{layer}" for layer in chosen],
-        metrics=metrics,
-        tensors={"vectors": torch.stack(list(vectors.values()))},
+    by_layer = LayerLosses(chosen, fitted.tolist(), mean_keys.tolist())
+    findings = SummaryQueryFindings(
+        metrics=RoutingLosses(float(fitted.mean()), float(mean_keys.mean()), by_layer),
         layers=chosen,
         chunk_size=chunk_size,
         prompts=len(usable),
         held_out=len(usable) - training,
         tokens=sum(map(len, usable)),
     )
+    sites, tensors = [f"k.{layer}" for layer in chosen], {"vectors": torch.stack(list(vectors.values()))}
+    return SummaryQueries.of(_Settings(layers, chunk_size, steps, seed), model, findings, sites=sites, tensors=tensors)
 
 
 def routing_loss(

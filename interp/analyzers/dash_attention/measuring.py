@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,11 @@ from torch import Tensor
 from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.dash_attention.chunks import attend_to, chunk_scores, top_k_selection
 from interp.analyzers.dash_attention.edit import DashAttention, DashLayer
-from interp.engine import Attend, Feed, Model, Site, Tokenized
-from interp.stats import Estimate, estimate_ratio
+from interp.engine import Attend, Feed, Model, Site, Tokenized, at_once
+from interp.stats import Estimate, Floats, estimate_ratio
 
 _MAP_SIZE = 64
 _RUNS = 32  # of consecutive tokens, which the bootstrap resamples
-_UNEMBEDDED_TOGETHER = 512
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,14 +69,37 @@ def routing_map(selected: Bool[Tensor, "kv_head query chunk"], chunk_size: int) 
     return [[round(share, 3) for share in row[: index + 1]] for index, row in enumerate(shares.tolist())]
 
 
+@dataclass(frozen=True)
+class SparseLoss:
+    """The loss under one kind of sparse attention, at the sparsity that it had."""
+
+    sparsity: float
+    sparsity_by_layer: Floats
+    loss: float
+    over_dense: Estimate
+
+
+@dataclass(frozen=True)
+class SparsityPoint:
+    """DashAttention and top-k blocks at one target sparsity. `gammas` and `maps` are by sparse layer."""
+
+    target: float
+    gammas: list[float]
+    dash: SparseLoss
+    top_k: SparseLoss
+    dash_over_top_k: Estimate
+    maps: list[list[list[float]]]
+
+
 def measure(
     model: Model,
     prompts: Sequence[Tokenized],
+    target: float,
     dash: DashAttention,
     dense: Tensor,
     seed: int,
     done: Callable[[], object],
-) -> dict[str, Any]:
+) -> SparsityPoint:
     routed = [_Routed(layer.site, layer) for layer in dash.edits(model)]
     with model.edit(routed):
         losses = token_losses(model, prompts, done)
@@ -86,22 +107,20 @@ def measure(
     with model.edit(top_k):
         top_k_losses = token_losses(model, prompts, done)
 
-    def scored(tallies: Sequence[_Tally], own: Tensor) -> dict[str, Any]:
+    def scored(tallies: Sequence[_Tally], own: Tensor) -> SparseLoss:
         counts = np.array([tally.counts for tally in tallies]).sum(1)
-        return {
-            "sparsity": 1 - counts[:, 0].sum() / counts[:, 1].sum(),
-            "sparsity_by_layer": 1 - counts[:, 0] / counts[:, 1],
-            "loss": own.mean(),
-            "over_dense": _difference(own - dense, seed),
-        }
+        sparsity, by_layer = 1 - counts[:, 0].sum() / counts[:, 1].sum(), 1 - counts[:, 0] / counts[:, 1]
+        return SparseLoss(sparsity, by_layer, float(own.mean()), _difference(own - dense, seed))
 
     longest = max(range(len(prompts)), key=lambda index: len(prompts[index]))
-    return {
-        "dash": scored(routed, losses),
-        "top_k": scored(top_k, top_k_losses),
-        "dash_over_top_k": _difference(losses - top_k_losses, seed),
-        "maps": [tally.maps[longest] for tally in routed],
-    }
+    return SparsityPoint(
+        target=target,
+        gammas=[tally.layer.gamma for tally in routed],
+        dash=scored(routed, losses),
+        top_k=scored(top_k, top_k_losses),
+        dash_over_top_k=_difference(losses - top_k_losses, seed),
+        maps=[tally.maps[longest] for tally in routed],
+    )
 
 
 def token_losses(model: Model, prompts: Sequence[Tokenized], done: Callable[[], object]) -> Float[Tensor, "token"]:
@@ -109,10 +128,10 @@ def token_losses(model: Model, prompts: Sequence[Tokenized], done: Callable[[], 
     edited_late = any(site.layer is None for edit in model.edits for site in model.resolve(edit.site))
     site = "logits" if edited_late else "resid_post.-1"
     read = (lambda logits: logits) if edited_late else model.weights.unembedding().logits
-    losses = []
+    losses, size = [], at_once(model.vocabulary.logit_bytes)
     for prompt in prompts:
         rows, following = model.capture(prompt, site)[site][0, :-1], torch.tensor(prompt.ids[1:], dtype=torch.long)
-        for part, ids in zip(rows.split(_UNEMBEDDED_TOGETHER), following.split(_UNEMBEDDED_TOGETHER), strict=True):
+        for part, ids in zip(rows.split(size), following.split(size), strict=True):
             logprobs = log_probabilities(read(part))
             losses.append(-logprobs.gather(1, ids.to(logprobs.device)[:, None])[:, 0].cpu())
         done()

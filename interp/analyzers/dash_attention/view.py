@@ -1,49 +1,54 @@
 """Loss against sparsity as a table and a plot, and a routing map for each layer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from interp.analyzers.base.result import Result
+from interp.analyzers.dash_attention.measuring import SparseLoss, SparsityPoint
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, figure_url, number, with_interval
-from interp.stats import end_of
-
-_METHODS = {"dash": "DashAttention", "top_k": "top-k blocks"}
+from interp.stats import Estimate
 
 
-class DashRoutingResult(Result):
+@dataclass(frozen=True)
+class RoutingFindings:
+    chunk_size: int
+    layers: list[int]
+    tokens: int
+    dense_loss: float
+    points: list[SparsityPoint]
+
+
+class DashRoutingResult(Result[RoutingFindings]):
     """Each of `points` scores `dash` and `top_k` at one target sparsity. Its `gammas` and `maps` go with `layers`."""
 
     def records(self) -> list[dict[str, Any]]:
-        dense = {"method": "dense", "target": 0.0, "sparsity": 0.0, "loss": self["dense_loss"]}
-        sparse = [
-            {
-                "method": method,
-                "target": point["target"],
-                "sparsity": point[method]["sparsity"],
-                "loss": point[method]["loss"],
-            }
-            | {f"over_dense_{end}": point[method]["over_dense"][end] for end in ("low", "high")}
-            for point in self["points"]
-            for method in _METHODS
+        rows: list[dict[str, Any]] = [
+            {"method": "dense", "target": 0.0, "sparsity": 0.0, "loss": self.found.dense_loss}
         ]
-        return [row | {"perplexity": _perplexity(row["loss"])} for row in (dense, *sparse)]
+        rows += [
+            {"method": method, "target": point.target, "sparsity": own.sparsity, "loss": own.loss}
+            | {"over_dense_low": own.over_dense.low, "over_dense_high": own.over_dense.high}
+            for point in self.found.points
+            for method, own in (("dash", point.dash), ("top_k", point.top_k))
+        ]
+        return [row | {"perplexity": _perplexity(row["loss"])} for row in rows]
 
     def findings(self) -> list[Block]:
         summaries = "mean keys" if self.settings["summary_queries"] is None else "fitted summary queries"
         note = (
-            f"{len(self['layers'])} sparse layers, chunks of {self['chunk_size']}, {summaries}, "
-            f"{self['tokens']:,} tokens scored. The model was not adapted to sparse attention, whereas the method's "
+            f"{len(self.found.layers)} sparse layers, chunks of {self.found.chunk_size}, {summaries}, "
+            f"{self.found.tokens:,} tokens scored. The model was not adapted to sparse attention, whereas the method's "
             "authors train theirs further."
         )
-        *others, sparsest = self["points"]
-        folded = [Fold(f"Routing at {point['dash']['sparsity']:.1%} sparsity", [self._maps(point)]) for point in others]
+        *others, sparsest = self.found.points
+        folded = [Fold(f"Routing at {point.dash.sparsity:.1%} sparsity", [self._maps(point)]) for point in others]
         beaten = {
-            f"top-k blocks at {point['dash']['sparsity']:.0%} sparsity": end_of(point["dash_over_top_k"], "high") < 0
-            for point in self["points"]
+            f"top-k blocks at {point.dash.sparsity:.0%} sparsity": point.dash_over_top_k.at_most < 0
+            for point in self.found.points
         }
         return [
             Verdict.over("DashAttention", beaten),
@@ -56,24 +61,15 @@ class DashRoutingResult(Result):
         ]
 
     def _table(self) -> Table:
-        def scores(loss: float | None) -> list[str]:
+        def scores(loss: float) -> list[str]:
             return [number(loss, ".4f"), number(_perplexity(loss), ".2f")]
 
-        rows = [["dense", "0.0%", *scores(self["dense_loss"]), "", ""]]
-        for point in self["points"]:
-            for method, name in _METHODS.items():
-                found, versus = (
-                    point[method],
-                    with_interval(point["dash_over_top_k"], "+.3f") if method == "dash" else "",
-                )
+        rows = [["dense", "0.0%", *scores(self.found.dense_loss), "", ""]]
+        for point in self.found.points:
+            versus = with_interval(point.dash_over_top_k, "+.3f")
+            for name, own, last in (("DashAttention", point.dash, versus), ("top-k blocks", point.top_k, "")):
                 rows.append(
-                    [
-                        name,
-                        f"{found['sparsity']:.1%}",
-                        *scores(found["loss"]),
-                        with_interval(found["over_dense"], "+.3f"),
-                        versus,
-                    ]
+                    [name, f"{own.sparsity:.1%}", *scores(own.loss), with_interval(own.over_dense, "+.3f"), last]
                 )
         caption = (
             "Sparsity is the measured share of visible chunks skipped in the sparse layers. Top-k reads as many chunks "
@@ -85,32 +81,33 @@ class DashRoutingResult(Result):
         )
 
     def _curves(self) -> Curves:
-        curves = []
-        for method, name in _METHODS.items():
-            found = [point[method] for point in self["points"]]
-            mean, low, high = ([0.0, *(one["over_dense"][part] for one in found)] for part in ("value", "low", "high"))
-            curves.append(
-                Curve(name, [0.0, *(100 * one["sparsity"] for one in found)], mean, low, high, method == "top_k")
-            )
+        def curve(name: str, found: list[SparseLoss], control: bool) -> Curve:
+            x = [0.0, *(100 * one.sparsity for one in found)]
+            return Curve.of(name, x, [Estimate(0.0, 0.0, 0.0), *(one.over_dense for one in found)], control)
+
+        curves = [
+            curve("DashAttention", [point.dash for point in self.found.points], control=False),
+            curve("top-k blocks", [point.top_k for point in self.found.points], control=True),
+        ]
         return Curves(curves, "chunks skipped (%)", "loss above dense (nats per token)", "Loss against sparsity")
 
-    def _maps(self, point: Mapping[str, Any]) -> "RoutingMaps":
+    def _maps(self, point: SparsityPoint) -> "RoutingMaps":
         return RoutingMaps(
-            point["maps"],
-            self["layers"],
+            point.maps,
+            self.found.layers,
             max(len(prompt["token_ids"]) for prompt in self.prompts),
-            f"Routing by layer at {point['dash']['sparsity']:.1%} sparsity",
+            f"Routing by layer at {point.dash.sparsity:.1%} sparsity",
             "The longest prompt, averaged over KV heads. A token's own chunk, on the diagonal, is always read.",
         )
 
     def _gammas(self) -> Fold:
-        columns = ["layer", *(f"gamma, sparsity for {point['target']:.0%}" for point in self["points"])]
+        columns = ["layer", *(f"gamma, sparsity for {point.target:.0%}" for point in self.found.points)]
         rows = [
             [
                 str(layer),
-                *(f"{p['gammas'][i]:.3g}, {p['dash']['sparsity_by_layer'][i]:.1%}" for p in self["points"]),
+                *(f"{p.gammas[i]:.3g}, {p.dash.sparsity_by_layer[i]:.1%}" for p in self.found.points),
             ]
-            for i, layer in enumerate(self["layers"])
+            for i, layer in enumerate(self.found.layers)
         ]
         return Fold("Calibration by layer", [Table(columns, rows)])
 
@@ -164,5 +161,5 @@ class RoutingMaps:
         figure.colorbar(picture, ax=grid, label="share of tokens that read the chunk", shrink=min(2 / rows, 1))
 
 
-def _perplexity(loss: float | None) -> float | None:
-    return None if loss is None or loss > 700 else math.exp(loss)
+def _perplexity(loss: float) -> float | None:
+    return math.exp(loss) if loss <= 700 else None

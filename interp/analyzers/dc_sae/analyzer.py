@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -18,7 +18,7 @@ from interp.analyzers.dc_sae.catalogue import Catalogue, is_perturbed
 from interp.analyzers.dc_sae.contents import Contents
 from interp.analyzers.dc_sae.corpus import StoredWindows
 from interp.analyzers.dc_sae.encodings import read_renditions
-from interp.analyzers.dc_sae.evaluation import DictionaryEvaluation
+from interp.analyzers.dc_sae.evaluation import DCSAEMetrics, DictionaryEvaluation
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
 from interp.analyzers.dc_sae.runs import CONTROLS, MAIN, Control, Runs
 from interp.analyzers.dc_sae.sampling import checked_sampler
@@ -28,8 +28,7 @@ from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.dc_sae.view import verdict
 from interp.engine import Model
 from interp.errors import InterpError, first_line
-from interp.stats import end_of
-from interp.store import Store, to_plain
+from interp.store import Store
 
 _MOSTLY_DEAD = 0.5
 
@@ -116,18 +115,10 @@ class DCSAE(DictionarySettings):
 
         counts = {"works": len({one.work for one in training}), "performers": len(names_of(sample.performers))}
         sizes = {"train": len(training), "test": sum(sample.held_out)}
-        metrics = to_plain(evaluation.metrics() | {"counts": counts, "sizes": sizes})
+        metrics = evaluation.metrics(counts, sizes)
         cautions = [*_doubts(metrics, names, len(too_short), corpus.skip), *contents.cautions]
-        return FittedDCSAE.of(
-            self,
-            corpus.store,
-            metrics=metrics,
-            tensors=contents.tensors,
-            cautions=cautions,
-            view=view,
-            scale=scale,
-            **contents.data,
-        )
+        findings = contents.findings(metrics, view, scale)
+        return FittedDCSAE.of(self, corpus.store, findings, tensors=contents.tensors, cautions=cautions)
 
     @property
     def _checkpoints(self) -> Path | None:
@@ -155,18 +146,21 @@ class DCSAE(DictionarySettings):
             )
 
     def _check_store(self, model: Model | None, store: Store) -> None:
-        for key in (key for key in ("max_tokens", "seconds", "store") if getattr(self, key) != getattr(DCSAE, key)):
-            raise InterpError(f"`{key}` is for capturing from a file, and these activations are in a store already.")
+        if given := [key for key in ("max_tokens", "seconds", "store") if getattr(self, key) != getattr(DCSAE, key)]:
+            raise InterpError(
+                f"`{given[0]}` is for capturing from a file, and these activations are in a store already."
+            )
         if model is not None:
             store.check(model)
 
 
-def _doubts(metrics: dict[str, Any], trained: list[str], too_short: int, skip: int) -> Iterator[str]:
+def _doubts(metrics: DCSAEMetrics, trained: list[str], too_short: int, skip: int) -> Iterator[str]:
     if missing := [name for name in CONTROLS if name not in trained]:
         yield f"Not trained, as `baselines` asks: {', '.join(missing)}. Train them before you report these figures."
     if too_short:
         yield f"{too_short:,} window(s) have no position after the first {skip}, and are left out."
-    for branch in (branch for branch in BRANCHES if metrics[branch]["dead"] > _MOSTLY_DEAD):
-        yield f"{metrics[branch]['dead']:.0%} of the {branch} features are dead. Lower `latents`, or train longer."
-    if (gap := metrics["work_gap"]) and end_of(gap, "low") <= 0:
+    for branch, scores in zip(BRANCHES, (metrics.identity, metrics.variation), strict=True):
+        if (scores.dead or 0) > _MOSTLY_DEAD:
+            yield f"{scores.dead:.0%} of the {branch} features are dead. Lower `latents`, or train longer."
+    if metrics.work_gap and metrics.work_gap.at_least <= 0:
         yield verdict(metrics).reason

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.dc_sae.findings import DCSAEFindings
 from interp.analyzers.dc_sae.spread import names_of
 from interp.errors import InterpError, suggest
 from interp.inputs import read_name
@@ -20,9 +21,9 @@ Vector = Float[Tensor, "d"]
 class Directions:
     """Steering vectors toward a performer, all as long as the activations' mean distance from their mean."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], data: Mapping[str, Any], toward: Any, away_from: Any, count: int):
-        self._tensors, self._scale, self._first = tensors, data["scale"], data["latents"]
-        names = names_of([one["performer"] for one in data["renditions"]])
+    def __init__(self, tensors: Mapping[str, Tensor], found: DCSAEFindings, toward: Any, away_from: Any, count: int):
+        self._tensors, self._scale, self._first = tensors, found.scale, found.latents
+        names = names_of([one.performer for one in found.renditions])
         known = [name for index, name in enumerate(names) if not tensors["performer_codes"][index].isnan().any()]
         if len(known) < 2:
             raise InterpError("Steering needs a DC-SAE whose training renditions have two performers or more.")

@@ -8,12 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.dc_sae.catalogue import Rendition
-from interp.analyzers.dc_sae.dictionary import Dictionary
+from interp.analyzers.dc_sae.dictionary import Code, Dictionary
 from interp.analyzers.dc_sae.sampling import Read
-from interp.analyzers.dc_sae.sparse import Code
 from interp.progress import progress_bar
 
-_TOKENS_AT_ONCE = 1024
+_SUMMED_TOKENS = 1024
+"""It is fixed, so that sums round alike on every machine."""
 Visit = Callable[[int, int, Code], None]
 """Is shown each window's rendition, row and code."""
 
@@ -75,7 +75,7 @@ def _batches(renditions: Sequence[Rendition], read: Read) -> Iterator[list[tuple
     for index, rendition in enumerate(renditions):
         for window in rendition.windows:
             batch.append((index, window.row, x := read(window.row)))
-            if (tokens := tokens + len(x)) >= _TOKENS_AT_ONCE:
+            if (tokens := tokens + len(x)) >= _SUMMED_TOKENS:
                 yield batch
                 batch, tokens = [], 0
     if batch:

@@ -1,6 +1,6 @@
 """The DC-SAE's figures beside its controls'."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -9,6 +9,56 @@ from interp.analyzers.dc_sae.encodings import RenditionCodes
 from interp.analyzers.dc_sae.runs import MAIN
 from interp.analyzers.dc_sae.scores import FIGURES, CodeScorer, Figure, estimate
 from interp.analyzers.dc_sae.settings import BRANCHES
+from interp.stats import Estimate
+from interp.store import Omittable
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeScores:
+    """What some mean codes reveal. A figure that the labels do not allow is None."""
+
+    dead: Omittable[float] = None
+    work_probe: Estimate | None
+    performer_probe: Estimate | None
+    work_auc: Estimate | None
+    performer_auc: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainScores:
+    """The scores of a dictionary with one branch."""
+
+    fvu: Estimate | None
+    all: CodeScores
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchScores:
+    """The scores of a dictionary with two branches, and how far each leads the other at its own task."""
+
+    fvu: Estimate | None
+    identity: CodeScores
+    variation: CodeScores
+    performer_gap: Estimate | None
+    work_gap: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DCSAEMetrics(BranchScores):
+    controls: dict[str, BranchScores | PlainScores]
+    raw: CodeScores
+    """Of the activations themselves."""
+    chance: dict[str, float | None]
+    counts: dict[str, int]
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsBesidePlain(DCSAEMetrics):
+    """The same with paired comparisons, where the plain control was trained."""
+
+    fvu_ratio: Estimate | None
+    performer_auc_gain: Estimate | None
 
 
 class DictionaryEvaluation:
@@ -31,30 +81,32 @@ class DictionaryEvaluation:
         }
         self._raw = self._raw or self._scorer.of_means(reading.activations - reading.activations.mean(0))
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self, counts: dict[str, int], sizes: dict[str, int]) -> DCSAEMetrics:
         models = {name: self._of_model(name) for name in self._figures}
-        metrics = {
-            **models.pop(MAIN),
-            "controls": models,
-            "raw": _estimates(self._raw),
-            "chance": self._scorer.chance(),
-        }
-        if "plain" in models:
-            ours, plain = self._figures[MAIN]["variation"], self._figures["plain"]["all"]
-            metrics["fvu_ratio"] = estimate(self._fvu[MAIN] / self._fvu["plain"])
-            metrics["performer_auc_gain"] = estimate(ours["performer_auc"] - plain["performer_auc"])
-        return metrics
+        main, raw, chance = models.pop(MAIN), _estimates(self._raw), self._scorer.chance()
+        metrics = DCSAEMetrics(**vars(main), controls=models, raw=raw, chance=chance, counts=counts, sizes=sizes)
+        if "plain" not in models:
+            return metrics
+        ours, plain = self._figures[MAIN]["variation"], self._figures["plain"]["all"]
+        return MetricsBesidePlain(
+            **vars(metrics),
+            fvu_ratio=estimate(self._fvu[MAIN] / self._fvu["plain"]),
+            performer_auc_gain=estimate(ours["performer_auc"] - plain["performer_auc"]),
+        )
 
-    def _of_model(self, name: str) -> dict[str, Any]:
-        figures = self._figures[name]
-        found: dict[str, Any] = {"fvu": estimate(self._fvu[name], (0, torch.inf))}
-        found |= {branch: {"dead": self._dead[name][branch], **_estimates(own)} for branch, own in figures.items()}
-        if name != "plain":
-            identity, variation = figures.values()
-            found["performer_gap"] = estimate(variation["performer_probe"] - identity["performer_probe"], (-1, 1))
-            found["work_gap"] = estimate(identity["work_auc"] - variation["work_auc"], (-1, 1))
-        return found
+    def _of_model(self, name: str) -> BranchScores | PlainScores:
+        figures, fvu = self._figures[name], estimate(self._fvu[name], (0, torch.inf))
+        branches = {branch: _estimates(own, self._dead[name][branch]) for branch, own in figures.items()}
+        if name == "plain":
+            return PlainScores(fvu=fvu, **branches)
+        identity, variation = figures.values()
+        return BranchScores(
+            fvu=fvu,
+            **branches,
+            performer_gap=estimate(variation["performer_probe"] - identity["performer_probe"], (-1, 1)),
+            work_gap=estimate(identity["work_auc"] - variation["work_auc"], (-1, 1)),
+        )
 
 
-def _estimates(figures: dict[str, Figure]) -> dict[str, Any]:
-    return {name: estimate(figures[name], (0, 1)) for name in FIGURES}
+def _estimates(figures: dict[str, Figure], dead: float | None = None) -> CodeScores:
+    return CodeScores(dead=dead, **{name: estimate(figures[name], (0, 1)) for name in FIGURES})

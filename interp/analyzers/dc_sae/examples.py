@@ -1,4 +1,4 @@
-"""Every feature's strongest windows and a random few of its others, kept in constant memory."""
+"""The example windows that an artifact keeps for every feature."""
 
 import math
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from interp.analyzers.dc_sae.sparse import Code
+from interp.analyzers.dc_sae.dictionary import Code
+from interp.analyzers.fitting.examples import TopExamples
 
 CONTEXT, _BEFORE = 16, 10
 """An example is this many steps, of which up to so many come before its peak."""
@@ -21,11 +22,8 @@ class FeatureExamples:
     """Example windows for every feature: its `top` strongest, and then `RANDOM` others."""
 
     def __init__(self, width: int, top: int, text: bool, seed: int) -> None:
-        self._slots, self._text = (slice(0, top), slice(top, None)), text
-        self._generator = torch.Generator().manual_seed(seed % 2**63)
-        self._keys = torch.zeros(width, top + RANDOM)
-        self._places = torch.full((width, top + RANDOM, len(PLACE)), -1, dtype=torch.int32)
-        self._values = torch.zeros(width, top + RANDOM, CONTEXT, dtype=torch.float16)
+        self._text = text
+        self._kept = TopExamples(width, top, RANDOM, place=len(PLACE), context=CONTEXT, dtype=torch.float16, seed=seed)
 
     def add(self, rendition: int, row: int, code: Code) -> None:
         features, own = code.latents.unique(return_inverse=True)
@@ -35,16 +33,18 @@ class FeatureExamples:
         peaks, at = steps.max(1)
         starts = (at - _BEFORE).clamp(0, max(steps.shape[1] - CONTEXT, 0))
         steps = torch.nn.functional.pad(steps, (0, CONTEXT))
-        # The windows with the largest random keys are a uniform sample of those where a feature is active.
-        drawn = (1 + torch.rand(len(peaks), generator=self._generator)) * (peaks > 0)
-        for slots, keys in zip(self._slots, (peaks, drawn), strict=True):
-            weakest, slot = self._keys[features, slots].min(1)
-            if len(better := (keys > weakest).nonzero()[:, 0]):
-                into = features[better], slot[better] + slots.start
-                places = torch.tensor([rendition, row, 0, stride, length]).repeat(len(better), 1)
-                places[:, PLACE.index("start")] = starts[better] * stride
-                self._keys[into], self._places[into] = keys[better], places.int()
-                self._values[into] = steps[better[:, None], starts[better, None] + torch.arange(CONTEXT)].half()
+
+        def windows(kept: Tensor) -> tuple[Tensor, Tensor]:
+            places = torch.tensor([rendition, row, 0, stride, length]).repeat(len(kept), 1)
+            places[:, PLACE.index("start")] = starts[kept] * stride
+            return places, steps[kept[:, None], starts[kept, None] + torch.arange(CONTEXT)]
+
+        self._kept.top.offer(features, peaks, windows)
+        self._kept.random.offer(features, self._kept.random_keys(len(peaks), torch.float32) * (peaks > 0), windows)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"example_places": self._places, "example_values": self._values}
+        top, random = self._kept.top, self._kept.random
+        return {
+            "example_places": torch.cat([top.places, random.places], 1),
+            "example_values": torch.cat([top.values, random.values], 1),
+        }

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from interp.analyzers.dc_sae.catalogue import Catalogue
-from interp.stats import Estimate, class_codes, split_groups
+from interp.stats import Estimate, Ints, class_codes, split_groups
 
 Figure = NDArray[np.float64]
-Ints = NDArray[np.int64]
 FIGURES = ("work_probe", "performer_probe", "work_auc", "performer_auc")
 _GROUPS, _FOLDS, _INVERSE_PENALTY = 10, 5, 10.0
 _MISSING = -1

@@ -1,25 +1,50 @@
 """The features that a prompt activates in each branch."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from interp.analyzers.base.result import Result
 from interp.analyzers.dc_sae.dictionary import Dictionary
+from interp.analyzers.dc_sae.findings import BranchGallery, TextExample
 from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.errors import InterpError
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, join_tokens, number
+from interp.store import Omittable
 
 _SHOWN = 8
 _STEPS = 64
 """A sound's frames are drawn as at most so many steps."""
 
 
+@dataclass(frozen=True)
+class ActiveFeature:
+    """A feature's peak in a prompt, and its value at every position but those that are skipped."""
+
+    feature: int
+    branch: str
+    activation: float
+    position: int
+    values: list[float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActiveFeatureFindings:
+    features: list[list[ActiveFeature]]
+    error: list[float]
+    held_out_fvu: Omittable[float] = None
+    chosen: Literal["strongest", "given"]
+    galleries: list[BranchGallery]
+
+
 @torch.no_grad()
-def active_features(dictionary: Dictionary, x: Tensor, skip: int, top: int, given: list[int] | None) -> dict[str, Any]:
+def active_features(
+    dictionary: Dictionary, x: Tensor, skip: int, top: int, given: list[int] | None
+) -> tuple[list[ActiveFeature], float]:
     """Of one prompt's `[position, d]`: each branch's strongest features, or those `given`, and the error."""
     if x.shape[1] != (d := len(dictionary.bias)):
         raise InterpError(f"This DC-SAE reads vectors of width {d}, but its site has width {x.shape[1]} in this model.")
@@ -31,62 +56,64 @@ def active_features(dictionary: Dictionary, x: Tensor, skip: int, top: int, give
     features = []
     for feature in given or [feature for feature in torch.cat(ranked).tolist() if peaks[feature] > 0]:
         values = (code.values * (code.latents == feature)).sum(1)
-        found = {"feature": feature, "branch": BRANCHES[2 * feature // len(peaks)], "activation": values.max()}
-        features.append(found | {"position": skip + values.argmax(), "values": [*[None] * skip, *values.tolist()]})
+        branch, position = BRANCHES[2 * feature // len(peaks)], skip + int(values.argmax())
+        features.append(
+            ActiveFeature(feature, branch, float(values.max()), position, [*[None] * skip, *values.tolist()])
+        )
     error = (x - dictionary.decode(code)).square().sum() / (x - dictionary.bias).square().sum()
-    return {"features": features, "error": error}
+    return features, float(error)
 
 
-class DCSAEResult(Result):
+class DCSAEResult(Result[ActiveFeatureFindings]):
     """`features[prompt]` lists that prompt's features, and `galleries` holds their examples."""
 
     def records(self) -> list[dict[str, Any]]:
         """A row for each feature of each prompt, and for each example."""
         rows = [
-            {"prompt": index} | {key: one[key] for key in ("feature", "branch", "activation", "position")}
-            for index, features in enumerate(self["features"])
+            {"prompt": index} | {key: getattr(one, key) for key in ("feature", "branch", "activation", "position")}
+            for index, features in enumerate(self.found.features)
             for one in features
         ]
         return rows + [
-            {"feature": gallery["feature"], "branch": gallery["branch"], "activation": one["peak"], "example": kind}
-            | {key: one[key] for key in ("work", "rendition", "performer", "clip") if key in one}
-            | ({"text": join_tokens(one["tokens"])} if "tokens" in one else {})
-            for gallery in self["galleries"]
-            for kind in ("top", "random")
-            for one in gallery[kind]
+            {"feature": gallery.feature, "branch": gallery.branch, "activation": one.peak, "example": kind}
+            | {key: getattr(one, key) for key in ("work", "rendition", "performer", "clip") if hasattr(one, key)}
+            | ({"text": join_tokens(one.tokens)} if isinstance(one, TextExample) else {})
+            for gallery in self.found.galleries
+            for kind, examples in (("top", gallery.top), ("random", gallery.random))
+            for one in examples
         ]
 
     def findings(self) -> list[Block]:
-        prompts = [list(self._prompt(index)) for index in range(len(self["features"]))]
+        prompts = [list(self._prompt(index)) for index in range(len(self.found.features))]
         first, rest = ([block for one in part for block in one] for part in (prompts[:_SHOWN], prompts[_SHOWN:]))
         more: list[Block] = [Note(f"The page and the JSON have all {len(prompts)} prompts."), Fold("More", rest)]
-        galleries = [block for gallery in self["galleries"] for block in gallery_blocks(gallery)]
-        if self["chosen"] == "strongest":
+        galleries = [block for gallery in self.found.galleries for block in gallery_blocks(gallery)]
+        if self.found.chosen == "strongest":
             galleries = [Fold("Where these features are active in the corpus", galleries)]
         return [*first, *(more if rest else []), *galleries]
 
     def _prompt(self, index: int) -> Iterator[Block]:
-        tokens, features = self.prompts[index].get("tokens"), self["features"][index]
-        limit = max((one["activation"] for one in features), default=None)
+        tokens, features = self.prompts[index].get("tokens"), self.found.features[index]
+        limit = max((one.activation for one in features), default=None)
         for branch in BRANCHES:
-            own, title = [one for one in features if one["branch"] == branch], f"Prompt {index}: {branch}"
+            own, title = [one for one in features if one.branch == branch], f"Prompt {index}: {branch}"
             if own and tokens:
-                rows = [ShadedRow(tokens, one["values"], _label(one), _mark(one)) for one in own]
+                rows = [ShadedRow(tokens, one.values, _label(one), _mark(one)) for one in own]
                 yield ShadedTokens(rows, title, limit=limit)
             elif own:
-                yield Sounds([Sound(_label(one), _steps(one["values"])) for one in own], title, limit=limit)
+                yield Sounds([Sound(_label(one), _steps(one.values)) for one in own], title, limit=limit)
         yield Note(
-            f"The reconstruction's squared error is {number(self['error'][index])} of what the bias alone leaves. "
-            f"On held-out renditions the FVU was {number(self['held_out_fvu'])}."
+            f"The reconstruction's squared error is {number(self.found.error[index])} of what the bias alone leaves. "
+            f"On held-out renditions the FVU was {number(self.found.held_out_fvu)}."
         )
 
 
-def _label(feature: Mapping[str, Any]) -> str:
-    return f"feature {feature['feature']:<6} {feature['activation']:.3f}"
+def _label(feature: ActiveFeature) -> str:
+    return f"feature {feature.feature:<6} {feature.activation:.3f}"
 
 
-def _mark(feature: Mapping[str, Any]) -> int | None:
-    return feature["position"] if feature["activation"] else None
+def _mark(feature: ActiveFeature) -> int | None:
+    return feature.position if feature.activation else None
 
 
 def _steps(values: list[float | None]) -> list[float]:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from interp.analyzers.dc_sae.dictionary import Dictionary
+from interp.analyzers.dc_sae.dictionary import Code, Dictionary, decode
 from interp.analyzers.dc_sae.losses import contrast_weight, identity_loss, variation_loss
 from interp.analyzers.dc_sae.sampling import ContrastiveBatch
 from interp.analyzers.dc_sae.settings import DictionarySettings
-from interp.analyzers.dc_sae.sparse import Code, decode
 from interp.analyzers.fitting.training import GradientDescent
 
 HISTORY = ("reconstruction", "identity", "variation", "dead")
@@ -46,9 +45,8 @@ class DictionaryTrainer:
             error = x - dictionary.decode(code)
             loss = reconstruction = _mean_square(error)
             identity = variation = torch.full_like(loss, torch.nan)
-            if (
-                of_dead.latents.numel()
-            ):  # the auxiliary loss of Gao et al., "Scaling and evaluating sparse autoencoders"
+            if of_dead.latents.numel():
+                # The auxiliary loss of Gao et al., "Scaling and evaluating sparse autoencoders".
                 loss = loss + settings.revival * _mean_square(error.detach() - decode(of_dead, dictionary.decoder))
             if self.contrast:
                 identity, variation = self._contrasts(batch, code)

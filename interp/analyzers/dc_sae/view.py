@@ -1,94 +1,100 @@
 """A fit's report."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor
 
+from interp.analyzers.dc_sae.evaluation import BranchScores, CodeScores, DCSAEMetrics, MetricsBesidePlain, PlainScores
+from interp.analyzers.dc_sae.findings import BranchGallery, DCSAEFindings, FeatureSpread
 from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.scores import FIGURES
 from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.training import HISTORY
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
-from interp.stats import end_of
 
 _NAMES = {"plain": "plain TopK", "alpha-0": "alpha = 0", "shuffled": "shuffled works"}
 _POINTS = 60
 
 
-def report(metrics: Mapping[str, Any], data: Mapping[str, Any], history: Tensor) -> list[Block]:
-    models = {"DC-SAE": metrics, **{_NAMES[name]: one for name, one in metrics["controls"].items()}}
+def report(found: DCSAEFindings, history: Tensor) -> list[Block]:
+    metrics = found.metrics
+    models = {"DC-SAE": metrics, **{_NAMES[name]: one for name, one in metrics.controls.items()}}
     galleries = [
         Fold(
             f"{branch.capitalize()} features",
-            [block for one in data["galleries"] if one["branch"] == branch for block in gallery_blocks(one)],
+            [block for one in found.galleries if one.branch == branch for block in gallery_blocks(one)],
         )
         for branch in BRANCHES
     ]
     return [
         verdict(metrics),
-        _introduction(metrics, data),
+        _introduction(found),
         _separation(models, metrics),
         _codes(models, metrics),
         _curves(history),
-        _showcase(data["galleries"]),
+        _showcase(found.galleries),
         *galleries,
     ]
 
 
-def verdict(metrics: Mapping[str, Any]) -> Verdict:
+def verdict(metrics: DCSAEMetrics) -> Verdict:
     """By how much better the identity branch tells works apart than the variation branch does."""
-    gap = metrics["work_gap"]
-    if gap and end_of(gap, "low") <= 0:
+    gap = metrics.work_gap
+    if gap and gap.at_least <= 0:
         return Verdict(
             False, "The identity branch does not tell works apart clearly better than the variation branch does."
         )
-    controls = {_NAMES[name]: one["work_gap"] for name, one in metrics["controls"].items() if one.get("work_gap")}
+    controls = {
+        _NAMES[name]: one.work_gap
+        for name, one in metrics.controls.items()
+        if isinstance(one, BranchScores) and one.work_gap
+    }
     if not gap or not controls:
         return Verdict(None, "The branches' gap in telling works apart has no control with two branches beside it.")
-    beaten = {name: end_of(gap, "low") > control["value"] for name, control in controls.items()}
+    beaten = {name: gap.at_least > control.value for name, control in controls.items()}
     return Verdict.over("the branches' gap in telling works apart", beaten)
 
 
-def _introduction(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> Note:
-    counts, latents = metrics["counts"], data["latents"]
+def _introduction(found: DCSAEFindings) -> Note:
+    metrics, counts, latents = found.metrics, found.metrics.counts, found.latents
     return Note(
         f"Identity features 0 to {latents - 1} and variation features {latents} to {2 * latents - 1} on "
-        f"{data['site']}, with {data['k']} of each active. Trained on {metrics['sizes']['train']:,} renditions of "
-        f"{counts['works']:,} works, with view={data['view']}. "
-        f"Scored on {metrics['sizes']['test']:,} held-out renditions."
+        f"{found.site}, with {found.k} of each active. Trained on {metrics.sizes['train']:,} renditions of "
+        f"{counts['works']:,} works, with view={found.view}. "
+        f"Scored on {metrics.sizes['test']:,} held-out renditions."
         + ("" if counts["performers"] else " Without a column 'performer', nothing shows what the variation is of.")
     )
 
 
-def _separation(models: Mapping[str, Any], metrics: Mapping[str, Any]) -> Table:
+def _separation(models: Mapping[str, BranchScores | PlainScores], metrics: DCSAEMetrics) -> Table:
     rows = [
-        [
-            name,
-            with_interval(one["fvu"], ".3f"),
-            *(with_interval(one.get(key)) for key in ("performer_gap", "work_gap")),
-        ]
+        {
+            "": name,
+            "FVU": with_interval(one.fvu, ".3f"),
+            "performer probe: variation - identity": with_interval(getattr(one, "performer_gap", None)),
+            "work AUC: identity - variation": with_interval(getattr(one, "work_gap", None)),
+        }
         for name, one in models.items()
     ]
     caption = (
         "FVU is the share of variance that is not reconstructed. Intervals are 95%, over works, for this one seed."
     )
-    if metrics.get("fvu_ratio"):
-        caption += f" The FVU is {with_interval(metrics['fvu_ratio'])} times the plain SAE's."
-    if metrics.get("performer_auc_gain"):
-        gain = with_interval(metrics["performer_auc_gain"], "+.2f")
+    if isinstance(metrics, MetricsBesidePlain) and metrics.fvu_ratio:
+        caption += f" The FVU is {with_interval(metrics.fvu_ratio)} times the plain SAE's."
+    if isinstance(metrics, MetricsBesidePlain) and metrics.performer_auc_gain:
+        gain = with_interval(metrics.performer_auc_gain, "+.2f")
         caption += f" The variation branch's performer AUC differs from the plain SAE's by {gain}."
-    columns = ["", "FVU", "performer probe: variation - identity", "work AUC: identity - variation"]
-    return Table(columns, rows, "Do the branches differ?", caption)
+    return Table.of(rows, "Do the branches differ?", caption)
 
 
-def _codes(models: Mapping[str, Any], metrics: Mapping[str, Any]) -> Table:
+def _codes(models: Mapping[str, BranchScores | PlainScores], metrics: DCSAEMetrics) -> Table:
     def rows() -> Iterator[list[str]]:
         for name, one in models.items():
-            for place, branch in enumerate(key for key in (*BRANCHES, "all") if key in one):
-                yield [name * (not place), branch, f"{one[branch]['dead']:.1%}", *_values(one[branch])]
-        yield ["activations", "", "", *_values(metrics["raw"])]
-        yield ["chance", "", "", *(number(metrics["chance"][key]) for key in FIGURES)]
+            branches = [(key, own) for key, own in vars(one).items() if key in (*BRANCHES, "all")]
+            for place, (branch, scores) in enumerate(branches):
+                yield [name * (not place), branch, f"{scores.dead:.1%}", *_values(scores)]
+        yield ["activations", "", "", *_values(metrics.raw)]
+        yield ["chance", "", "", *(number(metrics.chance[key]) for key in FIGURES)]
 
     caption = (
         "From each rendition's mean code. The probes give balanced accuracy: of the work on unseen renditions, and of "
@@ -99,8 +105,8 @@ def _codes(models: Mapping[str, Any], metrics: Mapping[str, Any]) -> Table:
     return Table(columns, list(rows()), "What each code reveals", caption)
 
 
-def _values(figures: Mapping[str, Any]) -> list[str]:
-    return [number(figures[key] and figures[key]["value"]) for key in FIGURES]
+def _values(scores: CodeScores) -> list[str]:
+    return [number((figure := getattr(scores, key)) and figure.value) for key in FIGURES]
 
 
 def _curves(history: Tensor) -> Fold:
@@ -117,21 +123,19 @@ def _curves(history: Tensor) -> Fold:
     )
 
 
-def _showcase(galleries: list[Mapping[str, Any]]) -> Table:
-    def cells(spread: Mapping[str, Any] | None) -> list[str]:
+def _showcase(galleries: list[BranchGallery]) -> Table:
+    def cells(spread: FeatureSpread | None) -> list[str]:
         if not spread:
             return ["-", "-"]
-        return [
-            number(spread["explained"]),
-            spread["strongest"][0][0] if spread["explained"] > spread["chance"] else "",
-        ]
+        return [number(spread.explained), spread.strongest[0][0] if spread.explained > spread.chance else ""]
 
     rows = [
         [
-            str(one["feature"]),
-            one["branch"],
-            f"{one['density']:.1%}",
-            *(c for s in one["spread"].values() for c in cells(s)),
+            str(one.feature),
+            one.branch,
+            f"{one.density:.1%}",
+            *cells(one.spread["work"]),
+            *cells(one.spread["performer"]),
         ]
         for one in galleries
     ]

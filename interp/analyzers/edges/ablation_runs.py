@@ -1,6 +1,6 @@
 """Checked prompts in chunks that fit in memory, and their scores under any number of ablations."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import median
@@ -14,23 +14,53 @@ from torch import Tensor
 
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.resuming import resumable, resumable_call
-from interp.analyzers.counterfactual.means import donor_of, without_lone
+from interp.analyzers.counterfactual.means import donor_of, mean_label, without_lone
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
-from interp.analyzers.counterfactual.pairs import Pairs, make_pairs
+from interp.analyzers.counterfactual.pairs import Dropped, Pairs, make_pairs
 from interp.analyzers.counterfactual.templates import template_sizes
 from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
 from interp.analyzers.edges.heads import Head, KeepHeads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
 from interp.analyzers.edges.routing import EdgeRouter, layers_of
-from interp.engine import Activations, At, Edit, Model, OneDNNMatmul, Prompt, Site, Tokenized, upcast
+from interp.engine import (
+    Activations,
+    At,
+    Edit,
+    Model,
+    OneDNNMatmul,
+    Prompt,
+    Site,
+    Tokenized,
+    at_once,
+    longest_first,
+    upcast,
+)
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 
 Ablation = Callable[[ReplacementValues], list[Edit]]
 LAST = "resid_post.-1"
-_BYTES_OF_DIFFERENCES = 250_000_000
-"""What a pass may hold for its senders: 520 tokens of GPT-2."""
 _FEW_DONORS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class AblationFindings:
+    """What EAP and faithfulness both record of their runs."""
+
+    full: float
+    """The mean metric with nothing ablated."""
+    empty: float
+    """The same with everything ablated."""
+    dropped: list[Dropped]
+    mean_over: list[str]
+    templates: list[int] | None
+    """How many prompts each mean is over."""
+
+    def replaced_by(self, replacement: Replacement) -> str:
+        """Completes "every edge ..."."""
+        if self.mean_over:
+            return f"set to {mean_label(self.mean_over, self.templates)}"
+        return "set to zero" if replacement == "zero" else "taken from the corrupt prompt"
 
 
 @dataclass(frozen=True)
@@ -91,15 +121,15 @@ class AblationRuns:
             self.pairs = without_lone(self.pairs, drop_bad)
         self.prompts = [pair.clean for pair in self.pairs.kept]
 
-    @property
-    def record(self) -> dict[str, Any]:
-        """The findings that say what was run."""
+    def record(self, full: float, empty: float) -> AblationFindings:
         averaged = self._replacement == "mean"
-        return {
-            "dropped": self.pairs.dropped,
-            "mean_over": [self._side] if averaged else [],
-            "templates": template_sizes(self.prompts) if averaged else None,
-        }
+        return AblationFindings(
+            full=full,
+            empty=empty,
+            dropped=self.pairs.dropped,
+            mean_over=[self._side] if averaged else [],
+            templates=template_sizes(self.prompts) if averaged else None,
+        )
 
     @property
     def cautions(self) -> list[str]:
@@ -144,15 +174,11 @@ class AblationRuns:
             last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
             return finite(chunk.scorer.of_residual(last), "The metric")
 
-    def batches(self, weight: float = 1.0) -> Iterator[list[int]]:
+    def batches(self, weight: float = 1.0) -> list[list[int]]:
         """Rows of similar length that fit in memory together. `weight` is the memory that a token will need, relative
-        to an ablated pass."""
-        per_token = len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
-        waiting = sorted(range(len(self.prompts)), key=lambda row: -len(self.prompts[row]))
-        while waiting:
-            count = max(1, int(_BYTES_OF_DIFFERENCES / per_token / len(self.prompts[waiting[0]])))
-            rows, waiting = waiting[:count], waiting[count:]
-            yield rows
+        to an ablated pass, which holds each sender's difference and as much again."""
+        per_token = 2 * len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
+        return longest_first([len(prompt) for prompt in self.prompts], lambda length: at_once(per_token * length))
 
     def chunk(self, rows: list[int], sites: Sequence[str | Site] = ()) -> Chunk:
         """These prompts, with these sites of their clean run."""
@@ -179,9 +205,9 @@ class AblationRuns:
 
     def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
         placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)
-        dropped = {row["index"]: row for row in (*placed.dropped, *self.pairs.dropped)}
+        dropped = {row.index: row for row in (*placed.dropped, *self.pairs.dropped)}
         if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
-            raise InterpError(f"No prompt can be used. The first: {dropped[0]['reason']}")
+            raise InterpError(f"No prompt can be used. The first: {dropped[0].reason}")
         return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
 
 

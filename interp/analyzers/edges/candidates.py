@@ -1,8 +1,8 @@
-"""Reads the setting `circuit`: a list of heads or edges, or another analyzer's result as plain data."""
+"""Reads the setting `circuit`: a list of heads or edges, or the result of another analyzer."""
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,13 +10,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from interp.analyzers.base.head_counts import head_counts
+from interp.analyzers.acc import CircuitGraph, CircuitsResult, TracedCircuit, head_counts
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import gap_is_negligible
+from interp.analyzers.edges.eap_view import EAPResult
 from interp.analyzers.edges.graph import ARROW
 from interp.analyzers.edges.heads import Head, parse_heads
+from interp.analyzers.patching import PatchingResult
 from interp.errors import InterpError
-from interp.store import read_results
+from interp.store import from_plain, read_results
 
 _FORMS = (
     "Give heads (9.9,9.6,10.0), edges (z.9.9->logits), or a result of eap, acc or a patching sweep over heads, "
@@ -33,7 +35,7 @@ class CandidateCircuit:
     edges: list[str] = field(default_factory=list)
     importance: NDArray[np.float64] | None = None
     """`[layer, head]` or `[sender, receiver]`, positive where ablation harms the behaviour, NaN where unscored."""
-    source: Mapping[str, Any] | None = None
+    source: Result[Any] | None = None
     """The result that it was read from."""
     oriented: bool = True
     """False where nothing says which way the metric is better, and `importance` takes higher to be."""
@@ -45,12 +47,14 @@ class CandidateCircuit:
 
 
 def read_candidate(circuit: Any) -> CandidateCircuit:
-    if isinstance(circuit, Result):
-        return _from_result({**vars(circuit), **circuit.data})
     if isinstance(circuit, Mapping) and "analyzer" in circuit:
+        circuit = Result.from_dict(circuit)
+    if isinstance(circuit, Result):
         return _from_result(circuit)
-    if "nodes" in (one := circuit if isinstance(circuit, Mapping) else _data_of(circuit)):  # one circuit of acc
-        return _from_result({"analyzer": "acc", "circuits": [one], "prompts": [one] if "token_ids" in one else []})
+    if isinstance(circuit, TracedCircuit) or (isinstance(circuit, Mapping) and "nodes" in circuit):
+        saved = circuit.data if isinstance(circuit, TracedCircuit) else dict(circuit)
+        source: Result[Any] = Result("acc", {}, {}, prompts=[saved] if "token_ids" in saved else [])
+        return replace(_from_graphs([from_plain(CircuitGraph, saved)], "acc"), source=source)
     if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and _is_path(circuit)):
         return _from_file(circuit)
     if isinstance(circuit, str):
@@ -81,11 +85,6 @@ def _are_edges(items: Collection[Any]) -> bool:
     return False not in arrows
 
 
-def _data_of(circuit: Any) -> Mapping[str, Any]:
-    """What a `TracedCircuit` holds."""
-    return data if isinstance(data := getattr(circuit, "data", None), Mapping) else {}
-
-
 def _is_path(text: str) -> bool:
     return text.lower().endswith(".json") or "/" in text or os.sep in text or os.path.isfile(text)
 
@@ -95,58 +94,48 @@ def _unbracketed(text: str) -> str:
 
 
 def _from_file(path: str | os.PathLike[str]) -> CandidateCircuit:
-    results = read_results(path)
-    usable = [result for result in results if _reader(result)] or results[:1]
+    results = [Result.from_dict(saved) for saved in read_results(path)]
+    usable = [result for result in results if _holds_circuit(result)] or results[:1]
     if len(usable) > 1:
         raise InterpError(
-            f"{Path(path)} holds several circuits ({', '.join(result['analyzer'] for result in usable)}). "
+            f"{Path(path)} holds several circuits ({', '.join(result.analyzer for result in usable)}). "
             "Save one alone, or pass one of `interp.open(path)`."
         )
     return _from_result(usable[0])
 
 
-def _from_result(result: Mapping[str, Any]) -> CandidateCircuit:
-    if (reader := _reader(result)) is None:
-        over = f" over {', '.join(map(str, result['axes']))}" if result.get("axes") else ""
-        raise InterpError(f"This result of {result['analyzer']}{over} holds no circuit. {_FORMS}")
-    try:
-        return replace(reader(result), source=result)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InterpError(f"This result of {result['analyzer']} is damaged: {error!r}.") from error
+def _holds_circuit(result: Result[Any]) -> bool:
+    if isinstance(result, PatchingResult):
+        return result.found.axes == ["layer", "head"]
+    return isinstance(result, EAPResult | CircuitsResult)
 
 
-def _reader(result: Mapping[str, Any]) -> Any:
-    if result.get("axes") == ["sender", "receiver"]:
-        return _from_scores
-    if result.get("axes") == ["layer", "head"]:
-        return _from_sweep
-    return _from_firings if "circuits" in result else None
+def _from_result(result: Result[Any]) -> CandidateCircuit:
+    if not _holds_circuit(result):
+        over = f" over {', '.join(result.found.axes)}" if isinstance(result, PatchingResult) else ""
+        raise InterpError(f"This result of {result.analyzer}{over} holds no circuit. {_FORMS}")
+    if isinstance(result, EAPResult):
+        sign, oriented = _better(result, result.found.full, result.found.empty)
+        return CandidateCircuit("edge", importance=-sign * result.found.scores, source=result, oriented=oriented)
+    if isinstance(result, PatchingResult):
+        # A head matters if patching it moves the metric away from the run that is patched, towards the other.
+        found, denoising = result.found, result.settings["direction"] == "denoising"
+        moved = found.values - (found.corrupt or 0.0) if denoising else found.clean - found.values
+        sign, oriented = _better(result, found.clean, found.corrupt)
+        return CandidateCircuit("head", importance=sign * moved, source=result, oriented=oriented)
+    return replace(_from_graphs(result.found.circuits, result.analyzer), source=result)
 
 
-def _from_scores(result: Mapping[str, Any]) -> CandidateCircuit:
-    sign, oriented = _better(result, result["full"], result["empty"])
-    return CandidateCircuit("edge", importance=-sign * np.array(result["scores"], dtype=float), oriented=oriented)
-
-
-def _from_sweep(result: Mapping[str, Any]) -> CandidateCircuit:
-    """A head matters if patching it moves the metric away from the run that is patched, towards the other."""
-    direction = result["settings"].get("direction", "noising")
-    values = np.array(result["values"], dtype=float)
-    moved = values - result["corrupt"] if direction == "denoising" else result["clean"] - values
-    sign, oriented = _better(result, result["clean"], result["corrupt"])
-    return CandidateCircuit("head", importance=sign * moved, oriented=oriented)
-
-
-def _from_firings(result: Mapping[str, Any]) -> CandidateCircuit:
+def _from_graphs(graphs: Sequence[CircuitGraph], analyzer: str) -> CandidateCircuit:
     """The heads of ACC++ circuits, those found for the most prompts first. Positions are each prompt's own."""
-    if not (counts := head_counts(result["circuits"])):
-        raise InterpError(f"This result of {result['analyzer']} has no head in any circuit.")
+    if not (counts := head_counts(graphs)):
+        raise InterpError(f"This result of {analyzer} has no head in any circuit.")
     return CandidateCircuit("head", [Head(*head) for head, _ in counts.most_common()])
 
 
-def _better(result: Mapping[str, Any], intact: float, broken: float | None) -> tuple[int, bool]:
+def _better(result: Result[Any], intact: float, broken: float | None) -> tuple[int, bool]:
     """1 if the behaviour raises the metric and -1 if it lowers it, by the result's own gap; and if that is known."""
-    metric = result["settings"].get("metric", "logit_diff")
+    metric = result.settings["metric"]
     if broken is not None and not gap_is_negligible(intact, broken, metric):
         return (1 if intact > broken else -1), True
     return (-1 if metric == "kl" else 1), metric in ("logit_diff", "prob", "kl")

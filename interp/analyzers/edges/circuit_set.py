@@ -21,9 +21,9 @@ class CircuitSet:
 
     FULL, EMPTY = 0, 1
 
-    def __init__(self, ablation_runs: AblationRuns, candidate: CandidateCircuit, knockout: bool) -> None:
+    def __init__(self, runs: AblationRuns, candidate: CandidateCircuit, knockout: bool) -> None:
         self._knockout = knockout
-        self._ablation_runs, self._graph, self._candidate = ablation_runs, ablation_runs.graph, candidate
+        self._runs, self._graph, self._candidate = runs, runs.graph, candidate
         self._edges = candidate.unit == "edge"
         shape = self._graph.exists.shape if self._edges else (self._graph.n_layers, self._graph.n_heads)
         self.total = len(self._graph) if self._edges else shape[0] * shape[1]
@@ -32,10 +32,10 @@ class CircuitSet:
             if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
                 raise InterpError(
                     f"This result ranks the {candidate.unit}s of a model of another shape than "
-                    f"{ablation_runs.model.name}: {list(scored.shape)} with {scored.sum()} scored, not {list(shape)} "
+                    f"{runs.model.name}: {list(scored.shape)} with {scored.sum()} scored, not {list(shape)} "
                     f"with {self.total}. A sweep must cover every layer and head."
                 )
-        check_heads(ablation_runs.model, candidate.heads)
+        check_heads(runs.model, candidate.heads)
         self._entries: dict[Hashable, int] = {}
         self._ablations: list[Ablation] = []
         self._kept: list[int] = []
@@ -76,7 +76,7 @@ class CircuitSet:
         return self._enter(parts, self._candidate.heads, self._knockout)
 
     def run(self, label: str) -> None:
-        self._values = np.vstack(self._ablation_runs.measure(self._ablations[self.EMPTY :], label))
+        self._values = np.vstack(self._runs.measure(self._ablations[self.EMPTY :], label))
 
     def values(self, entries: Any) -> NDArray[np.float64]:
         """`[..., prompt]` for one entry or an array of them."""
@@ -94,11 +94,11 @@ class CircuitSet:
                 edges = self._graph.exists & ~edges
             elif self._candidate.importance is not None:
                 edges = self._graph.pruned(edges)
-            key, kept, ablation = edges.numpy().tobytes(), int(edges.sum()), self._ablation_runs.keeping_edges(edges)
+            key, kept, ablation = edges.numpy().tobytes(), int(edges.sum()), self._runs.keeping_edges(edges)
         else:
             heads = self._heads(parts, placed)
             key, kept = (knockout, frozenset(heads)), self.total - len(heads) if knockout else len(heads)
-            ablation = self._ablation_runs.keeping_heads(heads, inverted=knockout)
+            ablation = self._runs.keeping_heads(heads, inverted=knockout)
         if key not in self._entries:
             self._entries[key] = len(self._ablations)
             self._ablations.append(ablation)

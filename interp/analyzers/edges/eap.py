@@ -13,7 +13,7 @@ from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric, gap_is_negligible
 from interp.analyzers.edges.ablation_runs import AblationRuns, finite
-from interp.analyzers.edges.eap_view import EAPResult
+from interp.analyzers.edges.eap_view import EAPFindings, EAPResult, ScoredEdge
 from interp.analyzers.edges.gradients import edge_scores
 from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
 from interp.analyzers.edges.single_edges import exact_changes
@@ -55,68 +55,62 @@ class EAP:
             )
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
-        ablation_runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
-        graph, (estimates, full, empty) = ablation_runs.graph, self._estimates(ablation_runs)
+        runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
+        graph, (estimates, full, empty) = runs.graph, self._estimates(runs)
         mean = estimates.mean(0, dtype=np.float64)
         order = np.argsort(-np.abs(mean), kind="stable")
         checked, rest = order[: self.verify], order[self.verify :]
         random = np.random.default_rng(self.seed).permutation(rest)[: self.verify]
 
         names, verified = graph.names(graph.exists), [*checked, *random]
-        exact = dict(zip(verified, exact_changes(ablation_runs, [names[edge] for edge in verified]), strict=True))
+        exact = dict(zip(verified, exact_changes(runs, [names[edge] for edge in verified]), strict=True))
 
-        def listed(edge: int) -> dict[str, Any]:
-            return {
-                "edge": names[edge],
-                "score": estimate_mean(estimates[:, edge], seed=self.seed),
-                "exact": estimate_mean(exact[edge], seed=self.seed) if edge in exact else None,
-            }
+        def listed(edge: int) -> ScoredEdge:
+            checked = estimate_mean(exact[edge], seed=self.seed) if edge in exact else None
+            return ScoredEdge(names[edge], estimate_mean(estimates[:, edge], seed=self.seed), checked)
 
         def matrix(values: NDArray[Any]) -> NDArray[np.float64]:
             laid = np.full(graph.exists.shape, np.nan)
             laid[graph.exists.numpy()] = values
             return laid
 
-        cautions = ablation_runs.cautions
+        cautions = runs.cautions
         if gap_is_negligible(full, empty, self.metric):
             flat = (
                 f"Ablating every edge moves the metric by only {abs(full - empty):.2g}, so there is little to explain."
             )
             cautions = [*cautions, flat]
         spread = estimates.std(0, ddof=1) / len(estimates) ** 0.5 if len(estimates) > 1 else None
-        findings = {
-            "full": full,
-            "empty": empty,
-            "axes": ["sender", "receiver"],
-            "senders": graph.senders,
-            "receivers": graph.receivers,
-            "scores": matrix(mean),
-            "standard_errors": None if spread is None else matrix(spread),
-            "largest": [listed(edge) for edge in order[: max(self.verify, _LISTED)]],
-            "control": [listed(edge) for edge in random],
-        }
-        return EAPResult.of(self, model, ablation_runs.prompts, cautions=cautions, **findings, **ablation_runs.record)
+        findings = EAPFindings(
+            **vars(runs.record(full, empty)),
+            axes=["sender", "receiver"],
+            senders=graph.senders,
+            receivers=graph.receivers,
+            scores=matrix(mean),
+            standard_errors=None if spread is None else matrix(spread),
+            largest=[listed(edge) for edge in order[: max(self.verify, _LISTED)]],
+            control=[listed(edge) for edge in random],
+        )
+        return EAPResult.of(self, model, runs.prompts, findings, cautions=cautions)
 
-    def _estimates(self, ablation_runs: AblationRuns) -> tuple[NDArray[Any], float, float]:
+    def _estimates(self, runs: AblationRuns) -> tuple[NDArray[Any], float, float]:
         """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
-        count, exists = len(ablation_runs.prompts), ablation_runs.graph.exists
-        dtype = np.float64 if ablation_runs.model.dtype == torch.float64 else np.float32
-        estimates, full, empty = np.empty((count, len(ablation_runs.graph)), dtype), 0.0, 0.0
+        count, exists = len(runs.prompts), runs.graph.exists
+        dtype = np.float64 if runs.model.dtype == torch.float64 else np.float32
+        estimates, full, empty = np.empty((count, len(runs.graph)), dtype), 0.0, 0.0
 
         def estimated(rows: list[int]) -> tuple[NDArray[Any], float, float]:
-            chunk = ablation_runs.chunk(rows, SENDER_SITES)
-            scores = finite(
-                edge_scores(ablation_runs, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient"
-            )
+            chunk = runs.chunk(rows, SENDER_SITES)
+            scores = finite(edge_scores(runs, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient")
             return (
                 scores,
                 chunk.full.sum(),
-                ablation_runs.score(chunk, ablation_runs.keeping_edges(torch.zeros_like(exists))).sum(),
+                runs.score(chunk, runs.keeping_edges(torch.zeros_like(exists))).sum(),
             )
 
         with progress_bar(count * self.steps, "eap", "run") as bar:
             # The graph of a backward pass outweighs an ablated pass, and each step keeps its gradients.
-            for rows in ablation_runs.batches(weight=1.5 + self.steps / 10):
+            for rows in runs.batches(weight=1.5 + self.steps / 10):
                 with advancing(bar, len(rows) * self.steps):
                     estimates[rows], with_all, with_none = resumable_call(estimated, rows)
                 full, empty = full + with_all / count, empty + with_none / count

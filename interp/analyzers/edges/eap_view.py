@@ -1,45 +1,66 @@
 """Edge scores as a table beside exact ablations, a graph of the largest, and a map of their senders."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
+from interp.analyzers.edges.ablation_runs import AblationFindings
 from interp.analyzers.edges.graph import ARROW
-from interp.analyzers.edges.replacements import replacement_label
 from interp.errors import InterpError
 from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, Verdict, number, with_interval
+from interp.stats import Estimate, Floats
 
 _DRAWN = 40
 _LINE_STYLES = {"q": 0, "k": 1}
 
 
-class EAPResult(Result):
+@dataclass(frozen=True)
+class ScoredEdge:
+    """An edge's estimated change in the metric, and the exact one if it was ablated alone."""
+
+    edge: str
+    score: Estimate
+    exact: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EAPFindings(AblationFindings):
+    axes: list[str]
+    senders: list[str]
+    receivers: list[str]
+    scores: Floats
+    """`[sender, receiver]`, and NaN where there is no edge."""
+    standard_errors: Floats | None
+    largest: list[ScoredEdge]
+    control: list[ScoredEdge]
+    """Random edges."""
+
+
+class EAPResult(Result[EAPFindings]):
     """`scores[u][v]` estimates the change in the metric on ablating the edge `senders[u]` to `receivers[v]`."""
 
     def top(self, count: int) -> list[str]:
         """The names of the edges with the largest scores of either sign, for `Circuit` or `AblateEdges`."""
         if count < 0:
             raise InterpError(f"`top` takes a number of edges, not {count}.")
-        return [f"{self['senders'][u]}{ARROW}{self['receivers'][v]}" for u, v in self._ranked()[:count]]
+        return [f"{self.found.senders[u]}{ARROW}{self.found.receivers[v]}" for u, v in self._ranked()[:count]]
 
     def records(self) -> list[dict[str, Any]]:
         """One row for each edge, the largest first."""
-        exact = {row["edge"]: row["exact"]["value"] for row in (*self["largest"], *self["control"]) if row["exact"]}
-        senders, receivers, scores, errors = (
-            self[key] for key in ("senders", "receivers", "scores", "standard_errors")
-        )
+        exact = {row.edge: row.exact.value for row in (*self.found.largest, *self.found.control) if row.exact}
+        senders, receivers = self.found.senders, self.found.receivers
+        scores, errors = self.found.scores, self.found.standard_errors
         return [
             {
                 "edge": (edge := f"{senders[u]}{ARROW}{receivers[v]}"),
                 "sender": senders[u],
                 "receiver": receivers[v],
-                "score": scores[u][v],
-                "standard_error": errors and errors[u][v],
+                "score": float(scores[u, v]),
+                "standard_error": None if errors is None else float(errors[u, v]),
                 "exact": exact.get(edge),
             }
             for u, v in self._ranked()
@@ -50,8 +71,8 @@ class EAPResult(Result):
         method = "EAP" if steps == 1 else f"EAP-IG ({steps} steps)"
         summary = (
             f"{method} scored {len(self._ranked()):,} edges on {len(self.prompts)} prompt(s). The mean {metric} is "
-            f"{number(self['full'], '+.3g')}, and {number(self['empty'], '+.3g')} with every edge "
-            f"{replacement_label(self)}."
+            f"{number(self.found.full, '+.3g')}, and {number(self.found.empty, '+.3g')} with every edge "
+            f"{self.found.replaced_by(self.settings['replacement'])}."
         )
         return [
             Note(summary),
@@ -59,58 +80,62 @@ class EAPResult(Result):
             *self._check(),
             self._graph(),
             self._map(),
-            *show_dropped(self["dropped"]),
+            *show_dropped(self.found.dropped),
         ]
 
-    def _scores(self) -> NDArray[np.float64]:
-        return np.array(self["scores"], dtype=float)
-
     def _ranked(self) -> list[list[int]]:
-        scores = self._scores()
+        scores = self.found.scores
         exists = ~np.isnan(scores)
         return np.argwhere(exists)[np.argsort(-np.abs(scores[exists]), kind="stable")].tolist()
 
     def _largest(self, metric: str) -> Table:
-        spec = "+.3f" if abs(self["largest"][0]["score"]["value"]) >= 0.05 else "+.1e"
-        columns = {"estimate": "score"} | ({"exact": "exact"} if self.settings["verify"] else {})
+        spec = "+.3f" if abs(self.found.largest[0].score.value) >= 0.05 else "+.1e"
+
         several = len(self.prompts) > 1
 
-        def cell(estimate: Mapping[str, Any] | None) -> str:
-            return with_interval(estimate, spec) if several or estimate is None else number(estimate["value"], spec)
+        def cell(estimate: Estimate) -> str:
+            return with_interval(estimate, spec) if several else number(estimate.value, spec)
 
         caption = f"The change in the {metric} when one edge is ablated{', with 95% intervals' * several}."
         if self.settings["steps"] > 1:
             caption += " EAP-IG averages the gradient between the two inputs, so it need not match one edge alone."
-        rows = [[row["edge"], *(cell(row[key]) for key in columns.values())] for row in self["largest"]]
-        return Table(["edge", *columns], rows, "Largest edges", caption)
+        rows = [
+            {"edge": row.edge, "estimate": cell(row.score), "exact": cell(row.exact) if row.exact else None}
+            for row in self.found.largest
+        ]
+        return Table.of(rows, "Largest edges", caption)
 
     def _check(self) -> list[Block]:
-        checked = [row for row in self["largest"] if row["exact"] is not None]
-        if not checked:
-            return [Verdict(None, "No estimate was checked against an exact ablation (verify=0).")]
-        rows = []
-        for name, group in (("largest", checked), ("random", self["control"])):
-            if group:
-                estimates, exact = np.array([[row["score"]["value"], row["exact"]["value"]] for row in group]).T
-                sizes = (np.abs(estimates).mean(), np.abs(exact).mean(), np.abs(exact).max())
-                agreed = int((np.sign(estimates) == np.sign(exact)).sum())
-                rows.append([f"{len(group)} {name}", *(f"{size:.2g}" for size in sizes), f"{agreed} of {len(group)}"])
-        columns = ["edges", "mean |estimate|", "mean |exact|", "largest |exact|", "same sign"]
-        caption = "Each was ablated alone, on the same prompts. `faithfulness` scores the ranking as a whole."
-        return [*self._verdict(checked), Table(columns, rows, "Exact ablations, beside random edges", caption)]
-
-    def _verdict(self, checked: list[dict[str, Any]]) -> list[Block]:
-        ours, random = ([abs(row["exact"]["value"]) for row in group] for group in (checked, self["control"]))
-        if not random:
-            return []
-        reason = (
-            f"Ablated exactly, the {len(ours)} largest edges move the metric by a median of {np.median(ours):.2g}, and "
-            f"{len(random)} random ones by at most {max(random):.2g}."
+        largest, random = (
+            np.array([[row.score.value, row.exact.value] for row in group if row.exact])
+            for group in (self.found.largest, self.found.control)
         )
-        return [Verdict(bool(np.median(ours) > max(random)), reason)]
+        if not len(largest):
+            return [Verdict(None, "No estimate was checked against an exact ablation (verify=0).")]
+        rows = [
+            {
+                "edges": f"{len(group)} {name}",
+                "mean |estimate|": f"{np.abs(group[:, 0]).mean():.2g}",
+                "mean |exact|": f"{np.abs(group[:, 1]).mean():.2g}",
+                "largest |exact|": f"{np.abs(group[:, 1]).max():.2g}",
+                "same sign": f"{(np.sign(group[:, 0]) == np.sign(group[:, 1])).sum()} of {len(group)}",
+            }
+            for name, group in (("largest", largest), ("random", random))
+            if len(group)
+        ]
+        caption = "Each was ablated alone, on the same prompts. `faithfulness` scores the ranking as a whole."
+        table = Table.of(rows, "Exact ablations, beside random edges", caption)
+        if not len(random):
+            return [table]
+        ours, theirs = np.median(np.abs(largest[:, 1])), np.abs(random[:, 1]).max()
+        reason = (
+            f"Ablated exactly, the {len(largest)} largest edges move the metric by a median of {ours:.2g}, and "
+            f"{len(random)} random ones by at most {theirs:.2g}."
+        )
+        return [Verdict(bool(ours > theirs), reason), table]
 
     def _graph(self) -> Graph:
-        scores, drawn = self._scores(), self._ranked()[:_DRAWN]
+        scores, drawn = self.found.scores, self._ranked()[:_DRAWN]
         layers, heads = self._shape()
         nodes: dict[GraphNode, int] = {}
 
@@ -121,7 +146,7 @@ class EAPResult(Result):
             elif kind.startswith("mlp"):
                 found = GraphNode(f"MLP {numbers[0]}", heads, 2 * int(numbers[0]) + 2)
             else:
-                group = heads // sum(receiver.startswith("k.0.") for receiver in self["receivers"])
+                group = heads // sum(receiver.startswith("k.0.") for receiver in self.found.receivers)
                 layer, head = map(int, numbers)
                 label = f"{layer}.{head}"
                 if kind in "kv" and group > 1:  # read by several heads, so it is a node of its own
@@ -131,7 +156,7 @@ class EAPResult(Result):
 
         largest, edges = float(np.nanmax(np.abs(scores))) or 1.0, []
         for u, v in drawn:
-            sender, receiver, score = self["senders"][u], self["receivers"][v], scores[u, v]
+            sender, receiver, score = self.found.senders[u], self.found.receivers[v], scores[u, v]
             style, tooltip = _LINE_STYLES.get(receiver.partition(".")[0], 2), f"{sender}{ARROW}{receiver}: {score:+.3g}"
             edges.append(GraphEdge(node(sender), node(receiver), abs(score) / largest, style, tooltip))
         levels = ["", *(name for layer in range(layers) for name in (f"layer {layer}", "")), ""]
@@ -142,11 +167,11 @@ class EAPResult(Result):
 
     def _map(self) -> Heatmap:
         layers, heads = self._shape()
-        grid = np.nansum(self._scores()[1:], axis=1).reshape(layers, heads + 1)
+        grid = np.nansum(self.found.scores[1:], axis=1).reshape(layers, heads + 1)
         return Heatmap(
-            grid.tolist(),
-            [*map(str, range(layers))],
-            [*map(str, range(heads)), "MLP"],
+            grid,
+            range(layers),
+            [*range(heads), "MLP"],
             "layer",
             "Estimated effect of ablating each head and MLP",
             "The sum of the scores of its outgoing edges. Colours are scaled to the heads.",
@@ -154,5 +179,5 @@ class EAPResult(Result):
         )
 
     def _shape(self) -> tuple[int, int]:
-        layers = sum(name.startswith("mlp_out") for name in self["senders"])
-        return layers, (len(self["senders"]) - 1) // layers - 1
+        layers = sum(name.startswith("mlp_out") for name in self.found.senders)
+        return layers, (len(self.found.senders) - 1) // layers - 1

@@ -5,24 +5,31 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.base.guards import refuse_other_model
 from interp.analyzers.base.result import Result
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric
-from interp.analyzers.edges import scores
 from interp.analyzers.edges.ablation_runs import AblationRuns
 from interp.analyzers.edges.candidates import CandidateCircuit, read_candidate, refuse_numbers
 from interp.analyzers.edges.circuit_set import CircuitSet
-from interp.analyzers.edges.faithfulness_view import FaithfulnessResult
+from interp.analyzers.edges.faithfulness_view import (
+    CircuitFindings,
+    FaithfulnessResult,
+    FaithfulnessRun,
+    RankingFindings,
+)
 from interp.analyzers.edges.replacements import Replacement
-from interp.analyzers.edges.scores import Array, Scale
+from interp.analyzers.edges.scores import SHARES, CircuitScore, Scale, cmd, cpr, score_circuits, sizes
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
+from interp.stats import Controlled, Floats, Ints
 
 _DRAWS_FOR_A_CIRCUIT, _DRAWS_FOR_A_RANKING = 20, 5
+
+_Measure = Callable[[], tuple[Scale, FaithfulnessRun]]
+"""Runs the circuits that have been entered."""
 
 
 @checked
@@ -63,23 +70,34 @@ class Faithfulness:
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FaithfulnessResult:
         candidate = self._oriented(read_candidate(self.circuit))
-        ablation_runs = AblationRuns(
-            self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places
-        )
-        circuit_set, random = CircuitSet(ablation_runs, candidate, self.knockout), np.random.default_rng(self.seed)
-        if self.check_model:
-            remedy = "To see whether it carries over, set check_model=False."
-            refuse_other_model((candidate.source or {}).get("model"), model, remedy)
+        runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places)
+        circuits, source = CircuitSet(runs, candidate, self.knockout), candidate.source
+        if self.check_model and source:
+            refuse_other_model(source.model, model, "To see whether it carries over, set check_model=False.")
         whole_ranking = candidate.importance is not None and self.size is None
-        findings = self._curves(circuit_set, random) if whole_ranking else self._single(circuit_set, random)
+        random, draws = (
+            np.random.default_rng(self.seed),
+            _DRAWS_FOR_A_RANKING if whole_ranking else _DRAWS_FOR_A_CIRCUIT,
+        )
+        orders = [random.permutation(circuits.total) for _ in range(self.controls or draws)]
+        found_on = {tuple(prompt.get("token_ids", ())) for prompt in (source.prompts if source else ())}
 
-        scale = self._scales(circuit_set)["faithfulness"]
-        overlap = _overlap(candidate, ablation_runs)
-        cautions = [*ablation_runs.cautions, *_cautions(candidate, ablation_runs, scale, overlap)]
-        source = candidate.source and {key: candidate.source.get(key) for key in ("analyzer", "settings", "model")}
-        findings |= {"unit": candidate.unit, "total": circuit_set.total, "source": source, "overlap": overlap}
-        findings |= {"full": scale.full.mean(), "empty": scale.floor.mean(), **ablation_runs.record}
-        return FaithfulnessResult.of(self, model, ablation_runs.prompts, cautions=cautions, **findings)
+        def measured() -> tuple[Scale, FaithfulnessRun]:
+            circuits.run(self.name)
+            scale = Scale(circuits.values(circuits.FULL), circuits.values(circuits.EMPTY), self.metric, self.seed)
+            return scale, FaithfulnessRun(
+                **vars(runs.record(scale.full.mean(), scale.floor.mean())),
+                unit=candidate.unit,
+                total=circuits.total,
+                source={key: getattr(source, key) or None for key in ("analyzer", "settings", "model")}
+                if source
+                else None,
+                overlap=sum(tuple(prompt.ids) in found_on for prompt in runs.prompts) if found_on else None,
+            )
+
+        scale, findings = (self._curves if whole_ranking else self._single)(circuits, orders, measured)
+        cautions = [*runs.cautions, *_cautions(scale, len(runs.prompts), findings.overlap)]
+        return FaithfulnessResult.of(self, model, runs.prompts, findings, cautions=cautions)
 
     def _oriented(self, candidate: CandidateCircuit) -> CandidateCircuit:
         if candidate.oriented or candidate.importance is None or not (self.size is None or self.knockout):
@@ -91,84 +109,47 @@ class Faithfulness:
             )
         return candidate if self.higher_is_better else replace(candidate, importance=-candidate.importance)
 
-    def _single(self, circuit_set: CircuitSet, random: np.random.Generator) -> dict[str, Any]:
-        parts = circuit_set.chosen(self.size)
-        given = circuit_set.enter(parts)
-        draws = [
-            circuit_set.enter(order[: len(parts)]) for order in self._orders(circuit_set, random, _DRAWS_FOR_A_CIRCUIT)
-        ]
-        circuit_set.run(self.name)
-        scales = self._scales(circuit_set)
-        return {
-            "members": circuit_set.names(parts),
-            "size": len(parts),
-            "kept": circuit_set.kept(given),
-            **scores.scored(circuit_set.values(given), scales),
-            "control": {"kept": circuit_set.kept(draws), **scores.scored_draws(circuit_set.values(draws), scales)},
-        }
+    def _single(self, circuits: CircuitSet, orders: list[Ints], measured: _Measure) -> tuple[Scale, CircuitFindings]:
+        parts = circuits.chosen(self.size)
+        given, draws = circuits.enter(parts), [circuits.enter(order[: len(parts)]) for order in orders]
+        scale, run = measured()
+        ours, control = (score_circuits(circuits.values(one), circuits.kept(one), scale) for one in (given, draws))
+        ours = replace(ours, size=len(parts))
+        return scale, CircuitFindings(**vars(run), **vars(ours), members=circuits.names(parts), control=control)
 
-    def _curves(self, circuit_set: CircuitSet, random: np.random.Generator) -> dict[str, Any]:
-        sizes = scores.sizes(circuit_set.total)
+    def _curves(self, circuits: CircuitSet, orders: list[Ints], measured: _Measure) -> tuple[Scale, RankingFindings]:
+        counts = sizes(circuits.total)
+        importance, magnitude, *random = (
+            [circuits.enter(order[:size]) for size in counts]
+            for order in (circuits.ranking(signed=True), circuits.ranking(signed=False), *orders)
+        )
+        draws = np.array(random)
+        scale, run = measured()
 
-        def enter(order: NDArray[np.int64]) -> list[int]:
-            return [circuit_set.enter(order[:size]) for size in sizes]
-
-        ranked = {
-            "importance": enter(circuit_set.ranking(signed=True)),
-            "magnitude": enter(circuit_set.ranking(signed=False)),
-        }
-        draws = np.array([enter(order) for order in self._orders(circuit_set, random, _DRAWS_FOR_A_RANKING)])
-        circuit_set.run(self.name)
-        scales = self._scales(circuit_set)
-
-        def curve(entries: Any, score: Callable[[Array, dict[str, Scale]], dict[str, Any]]) -> list[dict[str, Any]]:
+        def curve(entries: Any) -> list[CircuitScore]:
             return [
-                {
-                    "share": share,
-                    "size": size,
-                    "kept": circuit_set.kept(entry),
-                    **score(circuit_set.values(entry), scales),
-                }
-                for share, size, entry in zip(scores.SHARES, sizes, entries, strict=True)
+                replace(score_circuits(circuits.values(entry), circuits.kept(entry), scale), share=share, size=size)
+                for share, size, entry in zip(SHARES, counts, entries, strict=True)
             ]
 
-        def area(of: Callable[[Array], Array], order: str) -> dict[str, Any] | None:
-            scale = scales["faithfulness"]
-            ours = scale.over_prompts(circuit_set.values(ranked[order]), of)
-            return None if ours is None else {**vars(ours), "control": scale.over_draws(circuit_set.values(draws), of)}
+        def area(of: Callable[[Floats], Floats], entries: list[int]) -> Controlled | None:
+            ours = scale.over_prompts(circuits.values(entries), of)
+            return Controlled(**vars(ours), control=scale.over_draws(circuits.values(draws), of)) if ours else None
 
-        curves = {order: curve(entries, scores.scored) for order, entries in ranked.items()}
-        return {
-            "curves": {**curves, "control": curve(draws.T, scores.scored_draws)},
-            "cpr": area(scores.cpr, "importance"),
-            "cmd": area(scores.cmd, "magnitude"),
-        }
-
-    def _orders(self, circuit_set: CircuitSet, random: np.random.Generator, default: int) -> list[NDArray[np.int64]]:
-        return [random.permutation(circuit_set.total) for _ in range(self.controls or default)]
-
-    def _scales(self, circuit_set: CircuitSet) -> dict[str, Scale]:
-        full, empty = circuit_set.values(circuit_set.FULL), circuit_set.values(circuit_set.EMPTY)
-        floors = {"faithfulness": empty, "ratio": np.zeros_like(full)}
-        return {name: Scale(full, floor, self.metric, self.seed) for name, floor in floors.items()}
+        curves = {"importance": curve(importance), "magnitude": curve(magnitude), "control": curve(draws.T)}
+        return scale, RankingFindings(**vars(run), curves=curves, cpr=area(cpr, importance), cmd=area(cmd, magnitude))
 
 
-def _overlap(candidate: CandidateCircuit, ablation_runs: AblationRuns) -> int | None:
-    """How many of the prompts the circuit was found on; None if it does not say."""
-    found_on = {tuple(prompt.get("token_ids", ())) for prompt in (candidate.source or {}).get("prompts", ())}
-    return sum(tuple(prompt.ids) in found_on for prompt in ablation_runs.prompts) if found_on else None
-
-
-def _cautions(candidate: CandidateCircuit, ablation_runs: AblationRuns, scale: Scale, overlap: int | None) -> list[str]:
+def _cautions(scale: Scale, prompts: int, overlap: int | None) -> list[str]:
     cautions = []
     if overlap:
         cautions.append(
-            f"The circuit was found on {overlap} of these {len(ablation_runs.prompts)} prompts, which flatters it. "
+            f"The circuit was found on {overlap} of these {prompts} prompts, which flatters it. "
             "Score it on held-out prompts."
         )
     gap = f"The whole model scores {scale.full.mean():.4g} and the empty circuit {scale.floor.mean():.4g}"
     if not scale.defined:
         cautions.append(f"{gap}. That gap is too near zero to divide by, so there is no normalised faithfulness.")
-    elif len(ablation_runs.prompts) > 1 and not scale.steady:
+    elif prompts > 1 and not scale.steady:
         cautions.append(f"{gap}, a gap within the noise of these prompts, so faithfulness has no interval.")
     return cautions

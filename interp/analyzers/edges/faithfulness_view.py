@@ -1,128 +1,162 @@
-"""A circuit's faithfulness beside random circuits; for a ranking, its curves with CPR and CMD."""
+"""The findings of faithfulness: one circuit beside random ones, or a ranking's curves with CPR and CMD."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
-from interp.analyzers.edges.replacements import replacement_label
+from interp.analyzers.edges.ablation_runs import AblationFindings
+from interp.analyzers.edges.scores import CircuitScore
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
-from interp.stats import clears
+from interp.stats import Controlled, Estimate, estimate_columns
 
 _ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "control": "random"}
 _INTERVALS = "Intervals are 95%: over prompts for the circuit, and over the draws for random ones."
 _LISTED_MEMBERS = 500
 
 
-class FaithfulnessResult(Result):
+@dataclass(frozen=True, kw_only=True)
+class FaithfulnessRun(AblationFindings):
+    """What was scored, whether one circuit or a ranking."""
+
+    unit: Literal["head", "edge"]
+    total: int
+    """How many such parts the model has."""
+    source: dict[str, Any] | None
+    """The analyzer, settings and model of the result that the circuit came from."""
+    overlap: int | None
+    """How many of the prompts the circuit was found on; None if it does not say."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CircuitFindings(FaithfulnessRun, CircuitScore):
+    members: list[str]
+    control: CircuitScore
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingFindings(FaithfulnessRun):
+    curves: dict[str, list[CircuitScore]]
+    """By `importance`, by `magnitude`, and the random `control`."""
+    cpr: Controlled | None
+    cmd: Controlled | None
+
+
+class FaithfulnessResult(Result[RankingFindings | CircuitFindings]):
     """One circuit has `faithfulness`, `ratio` and `control`. A ranking has `curves`, `cpr` and `cmd`."""
 
     def records(self) -> list[dict[str, Any]]:
         """One row for each circuit, with the random ones of a size as one."""
-        if "curves" in self.data:
-            return [_record(order, point) for order, curve in self["curves"].items() for point in curve]
-        rows = [_record("given", self.data), _record("control", {"size": self["size"], **self["control"]})]
-        return [{"circuit": row["circuit"], "knockout": self.settings["knockout"], **row} for row in rows]
+        if isinstance(found := self.found, RankingFindings):
+            return [
+                {"circuit": order, "share": point.share, "size": point.size, **_columns(point)}
+                for order, curve in found.curves.items()
+                for point in curve
+            ]
+        return [
+            {"circuit": name, "knockout": self.settings["knockout"], "size": found.size, **_columns(score)}
+            for name, score in (("given", found), ("control", found.control))
+        ]
 
     def findings(self) -> list[Block]:
-        unit, metric = self["unit"], metric_label(self.settings["metric"])
+        found, unit = self.found, self.found.unit
         summary = (
-            f"Every {unit} {'in' if self.settings['knockout'] else 'outside'} the circuit is {replacement_label(self)}"
-            f"{'; MLPs are left alone' if unit == 'head' else ''}. On {len(self.prompts)} prompt(s) the mean {metric} "
-            f"is {number(self['full'], '+.3g')} for the whole model and {number(self['empty'], '+.3g')} with no {unit}."
+            f"Every {unit} {'in' if self.settings['knockout'] else 'outside'} the circuit is "
+            f"{found.replaced_by(self.settings['replacement'])}{'; MLPs are left alone' if unit == 'head' else ''}. "
+            f"On {len(self.prompts)} prompt(s) the mean {self._metric} is {number(found.full, '+.3g')} for the whole "
+            f"model and {number(found.empty, '+.3g')} with no {unit}."
         )
-        if self["overlap"] == 0:
+        if found.overlap == 0:
             summary += " The prompts are held out: the circuit was found on none of them."
-        elif self["overlap"] is None:
+        elif found.overlap is None:
             summary += " The circuit does not say which prompts it was found on; these should be others."
-        shown = self._ranking() if "curves" in self.data else self._single(metric)
-        return [self._verdict(), Note(summary), *shown, *show_dropped(self["dropped"])]
+        shown = self._ranking(found) if isinstance(found, RankingFindings) else self._single(found)
+        return [self._verdict(), Note(summary), *shown, *show_dropped(found.dropped)]
+
+    @property
+    def _metric(self) -> str:
+        return metric_label(self.settings["metric"])
 
     def _verdict(self) -> Verdict:
-        if self["overlap"]:
+        if (found := self.found).overlap:
             return Verdict(None, "The circuit was found on some of these prompts, and random ones were not.")
-        figure = self["cpr"] if "curves" in self.data else self["faithfulness"]
-        if figure is None or (figure["low"] is None and len(self.prompts) > 1):
+        ours = found.cpr if isinstance(found, RankingFindings) else found.faithfulness
+        if ours is None or (ours.low is None and len(self.prompts) > 1):
             return Verdict(None, "The whole model is not shown to score differently from the empty circuit.")
-        if "curves" in self.data:
-            cpr, cmd = self["cpr"], self["cmd"]
+        if isinstance(found, RankingFindings):
             beaten = {
-                "random rankings, by CPR": clears(cpr, cpr["control"]),
-                "random rankings, by CMD": clears(cmd["control"], cmd),
+                "random rankings, by CPR": ours.clears(found.cpr and found.cpr.control),
+                "random rankings, by CMD": found.cmd is not None and found.cmd.is_under(found.cmd.control),
             }
             return Verdict.over("the ranking", beaten)
-        ours, random = self["faithfulness"], self["control"]["faithfulness"]
+        random = found.control.faithfulness
         if self.settings["knockout"]:
-            return Verdict.over("ablating the circuit", {"ablating random ones of its size": clears(random, ours)})
-        return Verdict.over("the circuit", {"random circuits of its size": clears(ours, random)})
+            return Verdict.over("ablating the circuit", {"ablating random ones of its size": ours.is_under(random)})
+        return Verdict.over("the circuit", {"random circuits of its size": ours.clears(random)})
 
-    def _single(self, metric: str) -> list[Block]:
-        control, members, knockout = self["control"], self["members"], self.settings["knockout"]
-        names = [
-            f"{'without ' * knockout}{name}" for name in ("the circuit", f"{len(control['values'])} random circuits")
-        ]
+    def _single(self, found: CircuitFindings) -> list[Block]:
+        members, knockout = found.members, self.settings["knockout"]
         rows = [
-            [name, number(row["value"], "+.3g"), with_interval(row["faithfulness"]), with_interval(row["ratio"])]
-            for name, row in zip(names, (self.data, control), strict=True)
+            {
+                "": f"{'without ' * knockout}{name}",
+                self._metric: number(score.value, "+.3g"),
+                "faithfulness": with_interval(score.faithfulness),
+                "ratio": with_interval(score.ratio),
+            }
+            for name, score in (("the circuit", found), (f"{_draws(found.control)} random circuits", found.control))
         ]
-        title = f"{self['size']:,} of {self['total']:,} {self['unit']}s"
-        title += (
-            f" ({self['kept']:,} on a route to the logits)" if self["kept"] != self["size"] and not knockout else ""
-        )
+        title = f"{found.size:,} of {found.total:,} {found.unit}s"
+        title += f" ({found.kept:,} on a route to the logits)" if found.kept != found.size and not knockout else ""
         run = "rest" if knockout else "circuit"
         caption = f"Faithfulness is ({run} - empty) / (model - empty); the ratio is {run} / model. {_INTERVALS}"
         if knockout:
             caption = f"What the rest keeps of the behaviour: the less, the more it needs the circuit. {caption}"
         listed = ", ".join(members[:_LISTED_MEMBERS]) + (", ..." if len(members) > _LISTED_MEMBERS else "")
-        return [Table(["", metric, "faithfulness", "ratio"], rows, title, caption), Fold("The circuit", [Note(listed)])]
+        return [Table.of(rows, title, caption), Fold("The circuit", [Note(listed)])]
 
-    def _ranking(self) -> list[Block]:
-        curves, units, defined = self["curves"], f"{self['unit']}s", self["cpr"] is not None
-        key = "faithfulness" if defined else "value"
-        label = "faithfulness" if defined else metric_label(self.settings["metric"])
+    def _ranking(self, found: RankingFindings) -> list[Block]:
+        units, normalised = f"{found.unit}s", found.cpr is not None
+        label, points = "faithfulness" if normalised else self._metric, found.curves["importance"]
+        shares = [100 * (point.share or 0) for point in points]
+        figures = {
+            name: [p.faithfulness if normalised else Estimate(p.value, None, None) for p in found.curves[order]]
+            for order, name in _ORDERS.items()
+        }
         rows = [
-            [f"{points[0]['share'] * 100:g}%", f"{points[0]['size']:,}", *(_cell(point, key) for point in points)]
-            for points in zip(*(curves[order] for order in _ORDERS), strict=True)
+            {"share": f"{shares[i]:g}%", units: f"{point.size:,}"}
+            | {
+                name: with_interval(figures[name][i]) if normalised else number(found.curves[order][i].value)
+                for order, name in _ORDERS.items()
+            }
+            for i, point in enumerate(points)
         ]
         caption = f"By importance, {units} that oppose the behaviour come last, so a circuit can beat the model."
-        if self["unit"] == "edge":
+        if found.unit == "edge":
             caption += " Edges on no route from the input to the logits are dropped after counting."
-        title = f"{label[0].upper()}{label[1:]} at each size"
-        table = Table(["share", units, *_ORDERS.values()], rows, title, f"{caption} {_INTERVALS}")
-        plot = Curves([self._curve(order, key) for order in _ORDERS], f"{units} kept (%)", label, log_x=True)
-        return [*([self._areas()] if defined else []), plot, table]
-
-    def _areas(self) -> Table:
-        rows = [
-            [
-                name,
-                with_interval(self[key], ".3f"),
-                with_interval(self[key]["control"], ".3f"),
-            ]
-            for key, name in (("cpr", "CPR (higher is better)"), ("cmd", "CMD (lower is better)"))
-        ]
-        draws = len(self["curves"]["control"][0]["values"])
-        caption = (
-            "CPR is the area under the curve by importance, and CMD the area between 1 and the curve by magnitude. "
-            "Their axis is linear, so shares of 10% and more carry 90% of the area: read the curves too."
-        )
-        return Table(["", "this ranking", f"{draws} random rankings"], rows, caption=caption)
-
-    def _curve(self, order: str, key: str) -> Curve:
-        points = self["curves"][order]
-        figures = [{"value": point[key]} if key == "value" else point[key] for point in points]
-        y, low, high = ([figure.get(part) for figure in figures] for part in ("value", "low", "high"))
-        return Curve(_ORDERS[order], [point["share"] * 100 for point in points], y, low, high, order == "control")
+        table = Table.of(rows, f"{label[0].upper()}{label[1:]} at each size", f"{caption} {_INTERVALS}")
+        curves = [Curve.of(name, shares, own, control=name == "random") for name, own in figures.items()]
+        return [*([_areas(found)] if normalised else []), Curves(curves, f"{units} kept (%)", label, log_x=True), table]
 
 
-def _cell(point: Mapping[str, Any], key: str) -> str:
-    return number(point[key]) if key == "value" else with_interval(point[key])
+def _areas(found: RankingFindings) -> Table:
+    random = f"{_draws(found.curves['control'][0])} random rankings"
+    rows = [
+        {"": name, "this ranking": with_interval(area, ".3f"), random: with_interval(area.control, ".3f")}
+        for name, area in (("CPR (higher is better)", found.cpr), ("CMD (lower is better)", found.cmd))
+        if area
+    ]
+    caption = (
+        "CPR is the area under the curve by importance, and CMD the area between 1 and the curve by magnitude. "
+        "Their axis is linear, so shares of 10% and more carry 90% of the area: read the curves too."
+    )
+    return Table.of(rows, caption=caption)
 
 
-def _record(circuit: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    record = {"circuit": circuit, **{key: row[key] for key in ("share", "size", "kept", "value") if key in row}}
-    for key in ("faithfulness", "ratio"):
-        figure = row[key] or {}
-        record |= {key: figure.get("value"), f"{key}_low": figure.get("low"), f"{key}_high": figure.get("high")}
-    return record
+def _draws(control: CircuitScore) -> int:
+    return 0 if control.values is None else len(control.values)
+
+
+def _columns(score: CircuitScore) -> dict[str, Any]:
+    estimates = estimate_columns("faithfulness", score.faithfulness) | estimate_columns("ratio", score.ratio)
+    return {"kept": score.kept, "value": score.value, **estimates}

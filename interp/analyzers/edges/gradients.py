@@ -41,30 +41,30 @@ def input_gradients(
 
 
 def edge_scores(
-    ablation_runs: AblationRuns, chunk: Chunk, steps: int, on_step: Callable[[int], object]
+    runs: AblationRuns, chunk: Chunk, steps: int, on_step: Callable[[int], object]
 ) -> Float[Tensor, "prompt sender receiver"]:
     """The estimated change in each prompt's metric when each edge is ablated. `chunk.clean` holds the senders."""
-    graph, last = ablation_runs.graph, len(ablation_runs.graph.receivers) - 1
+    graph, last = runs.graph, len(runs.graph.receivers) - 1
     embedding, moved = chunk.clean["resid_pre.0"], chunk.difference("resid_pre.0")
     # Positions before the first that differs in any prompt add nothing to a score.
     tail = slice(int(chunk.live.any(0).int().argmax()), None)
-    runs = []
+    passes = []
     for point in path_points(steps):
-        run = _gradients(ablation_runs, chunk, None if point == 1 else embedding + (1 - point) * moved)
-        runs.append({site: value[:, tail].to(moved, copy=True) for site, value in run.items()})
+        run = _gradients(runs, chunk, None if point == 1 else embedding + (1 - point) * moved)
+        passes.append({site: value[:, tail].to(moved, copy=True) for site, value in run.items()})
         on_step(len(chunk.rows))
 
-    differences = _differences(ablation_runs, chunk, tail).flatten(2)
+    differences = _differences(runs, chunk, tail).flatten(2)
     scores = differences.new_zeros(len(chunk.rows), *graph.exists.shape)
 
     def stacked(site: str) -> Tensor:
-        return torch.stack([run[site] for run in runs])
+        return torch.stack([run[site] for run in passes])
 
     def score(receivers: slice, inputs: Float[Tensor, "receiver prompt position d_model"]) -> None:
         count = int(graph.exists[:, receivers.start].sum())
         scores[:, :count, receivers] = differences[:, :count] @ inputs.flatten(2).permute(1, 2, 0)
 
-    for index, layer in enumerate(ablation_runs.layers):
+    for index, layer in enumerate(runs.layers):
         gradients = torch.cat([stacked(f"{kind}.{index}") for kind in "qkv"], dim=-2)
         inputs = input_gradients(stacked(f"resid_pre.{index}"), gradients, layer.readers, layer.attention.norm)
         score(graph.attending(index), inputs)
@@ -73,25 +73,23 @@ def edge_scores(
     return scores
 
 
-def _differences(
-    ablation_runs: AblationRuns, chunk: Chunk, positions: slice
-) -> Float[Tensor, "prompt sender position d_model"]:
+def _differences(runs: AblationRuns, chunk: Chunk, positions: slice) -> Float[Tensor, "prompt sender position d_model"]:
     def moved(site: str) -> Tensor:
         return chunk.difference(site)[:, positions]
 
     embedding = moved("resid_pre.0")
-    differences = embedding.new_empty(len(embedding), len(ablation_runs.graph.senders), *embedding.shape[1:])
+    differences = embedding.new_empty(len(embedding), len(runs.graph.senders), *embedding.shape[1:])
     differences[:, 0] = embedding
-    for index, layer in enumerate(ablation_runs.layers):
+    for index, layer in enumerate(runs.layers):
         z = chunk.clean[f"z.{index}"][:, positions]
-        differences[:, ablation_runs.graph.sent("z", index)] = layer.moved(z, moved(f"z.{index}")).transpose(0, 1)
-        differences[:, ablation_runs.graph.sent("mlp_out", index)] = moved(f"mlp_out.{index}")[:, None]
+        differences[:, runs.graph.sent("z", index)] = layer.moved(z, moved(f"z.{index}")).transpose(0, 1)
+        differences[:, runs.graph.sent("mlp_out", index)] = moved(f"mlp_out.{index}")[:, None]
     return differences
 
 
-def _gradients(ablation_runs: AblationRuns, chunk: Chunk, embedding: Tensor | None) -> dict[str, Tensor]:
+def _gradients(runs: AblationRuns, chunk: Chunk, embedding: Tensor | None) -> dict[str, Tensor]:
     """From one run: the metric's gradient at each receiving site, and the value of each `resid_pre`."""
-    model = ablation_runs.model
+    model = runs.model
     edits = [] if embedding is None else [Replace("resid_pre.0", embedding)]
     with torch.enable_grad(), model.edit(edits):
         acts = model.capture(chunk.prompts, ["resid_pre.*", *_RECEIVER_SITES], grad=True)

@@ -1,7 +1,5 @@
 """The values that replace an ablated sender's output: from the corrupt prompt, the template's mean, or zero."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,12 +8,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyzers.base.result import Result
-from interp.analyzers.counterfactual.means import Means, mean_label
+from interp.analyzers.counterfactual.means import Means
 from interp.analyzers.counterfactual.templates import template
 from interp.engine import Feed, Model, Tokenized
 from interp.errors import InterpError
 from interp.stats import class_codes
+from interp.store.plain import json_checksum
 
 Replacement = Literal["corrupt", "mean", "zero"]
 SENDER_SITES = ("resid_pre.0", "z.*", "mlp_out.*")
@@ -39,7 +37,7 @@ class ReplacementValues:
         """One donor for each prompt."""
         acts = model.capture(list(donors), SENDER_SITES)
         lengths = torch.tensor([len(donor) for donor in donors])
-        return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_digest(donors))
+        return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_checksum(donors))
 
     @classmethod
     def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "ReplacementValues":
@@ -49,7 +47,7 @@ class ReplacementValues:
         values = {site: means.laid_out(site, examples) for site in means.by_template[template(donors[0])]}
         of_prompt = torch.from_numpy(class_codes([template(donor) for donor in donors]))
         lengths = torch.tensor([len(example) for example in examples])
-        return cls(values, lengths, of_prompt, replacement="mean", sha256=_digest(donors))
+        return cls(values, lengths, of_prompt, replacement="mean", sha256=_checksum(donors))
 
     def describe(self) -> dict[str, Any]:
         return {"replacement": self.replacement, "donors_sha256": self.sha256}
@@ -85,12 +83,5 @@ class ReplacementValues:
             )
 
 
-def _digest(donors: Sequence[Tokenized]) -> str:
-    return hashlib.sha256(json.dumps([[list(donor.ids), template(donor)] for donor in donors]).encode()).hexdigest()
-
-
-def replacement_label(result: Result) -> str:
-    """Completes "every edge ..."."""
-    if sides := result["mean_over"]:
-        return f"set to {mean_label(sides, result['templates'])}"
-    return "set to zero" if result.settings["replacement"] == "zero" else "taken from the corrupt prompt"
+def _checksum(donors: Sequence[Tokenized]) -> str:
+    return json_checksum([[list(donor.ids), template(donor)] for donor in donors])

@@ -10,8 +10,8 @@ from torch import Tensor
 from interp.analyzers.base.resuming import depends_on, resumable_call
 from interp.analyzers.base.settings import checked
 from interp.analyzers.features.gallery import Gallery
-from interp.analyzers.features.quality import Quality
-from interp.analyzers.features.view import FeaturesResult
+from interp.analyzers.features.quality import Quality, Reconstruction
+from interp.analyzers.features.view import CorpusFeatures, FeaturesFindings, FeaturesResult, PromptFeature
 from interp.analyzers.fitting.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError
@@ -67,9 +67,9 @@ class SAEFeatures:
                 bar.update()
         fit = quality.summary()
         corpus = None if self.corpus is None else self._search(model, sae, given or _followed(shown))
-        cautions = [f"{override}." for override in sae.overrides] + _doubts(fit if corpus is None else corpus["fit"])
+        cautions = [f"{override}." for override in sae.overrides] + _doubts(fit if corpus is None else corpus.fit)
         result = FeaturesResult.of(
-            self, model, tokenized, cautions=cautions, sae=sae.describe(), fit=fit, features=shown, corpus=corpus
+            self, model, tokenized, FeaturesFindings(sae.describe(), fit, shown, corpus), cautions=cautions
         )
         result.cautions.extend(sae.cautions)  # they were given as warnings when it was attached
         return result
@@ -86,24 +86,17 @@ class SAEFeatures:
 
     def _strongest(
         self, sae: AttachedSAE, prompt: Tokenized, values: Tensor, given: list[int] | None
-    ) -> list[dict[str, Any]]:
+    ) -> list[PromptFeature]:
         if (at := checked_at(self.at)) is not None:
             positions = locate(at, len(prompt), prompt.spans, f"the prompt {prompt}")
         else:
             positions = list(range(min(_first_counted(sae), len(prompt) - 1), len(prompt)))
         peaks, where = values[positions].abs().max(0)
         ranked = peaks.argsort(descending=True, stable=True)[: min(self.top, int(peaks.count_nonzero()))]
-        return [
-            {
-                "feature": feature,
-                "position": (position := positions[where[feature]]),
-                "activation": float(values[position, feature]),
-                "values": values[:, feature].tolist(),
-            }
-            for feature in given or ranked.tolist()
-        ]
+        strongest = [(feature, positions[where[feature]]) for feature in given or ranked.tolist()]
+        return [PromptFeature(one, at, float(values[at, one]), values[:, one].tolist()) for one, at in strongest]
 
-    def _search(self, model: Model, sae: AttachedSAE, features: list[int]) -> dict[str, Any]:
+    def _search(self, model: Model, sae: AttachedSAE, features: list[int]) -> CorpusFeatures:
         if not features:
             raise InterpError("No feature is active in these prompts, so name the `features` to find in the corpus.")
         width = sae.sae.cfg.metadata.context_size or _USUAL_CONTEXT
@@ -119,13 +112,8 @@ class SAEFeatures:
                 bar.update(corpus.tokens - bar.n)
         if not quality.tokens:
             raise InterpError("The corpus has no text beyond each row's first token.")
-        return {
-            "rows": corpus.rows,
-            "complete": corpus.complete,
-            "window": width,
-            "fit": quality.summary(),
-            "features": gallery.summary(quality.tokens, model.vocabulary.tokens),
-        }
+        galleries = gallery.summary(quality.tokens, model.vocabulary.tokens)
+        return CorpusFeatures(corpus.rows, corpus.complete, width, quality.summary(), galleries)
 
 
 def _captured(sae: AttachedSAE, prompts: Any, features: list[int] | None) -> FeatureActivations:
@@ -144,14 +132,14 @@ def _counted(sae: AttachedSAE, found: FeatureActivations) -> Tensor:
     return counted
 
 
-def _followed(shown: list[list[dict[str, Any]]]) -> list[int]:
+def _followed(shown: list[list[PromptFeature]]) -> list[int]:
     """Every prompt's strongest feature, then every prompt's second, and so on."""
-    ranked = sorted((rank, index, one["feature"]) for index, row in enumerate(shown) for rank, one in enumerate(row))
+    ranked = sorted((rank, index, one.feature) for index, row in enumerate(shown) for rank, one in enumerate(row))
     return list(dict.fromkeys(feature for *_, feature in ranked))[: max(_MOST_FOLLOWED, *map(len, shown))]
 
 
-def _doubts(fit: dict[str, Any]) -> list[str]:
-    explained = fit["explained_variance"]
+def _doubts(fit: Reconstruction) -> list[str]:
+    explained = fit.explained_variance
     if explained is None or explained.value >= _POOR_FIT:
         return []
     return [

@@ -1,6 +1,6 @@
 """How well an SAE reconstructs, beside a control, summed over any number of batches."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,8 +15,20 @@ _FEWEST_GROUPS = 10
 """With fewer, a bootstrap interval is far too narrow."""
 
 
+@dataclass(frozen=True)
+class Reconstruction:
+    """How well an SAE reconstructs some tokens."""
+
+    tokens: int
+    active_per_token: float | None
+    explained_variance: Estimate | None
+    control: Estimate | None
+
+
 class Quality:
-    """The control is the same SAE on activations whose coordinates are shuffled about their mean. That keeps
+    """Sums an SAE's reconstruction errors, and those of its control.
+
+    The control is the same SAE on activations whose coordinates are shuffled about their mean. That keeps
     their lengths and the SAE's size and sparsity, and removes whatever it learned about directions. Each group of
     texts has a shuffle of its own, so that resampling them also resamples the shuffles."""
 
@@ -49,7 +61,7 @@ class Quality:
         self._totals.index_add_(0, groups, torch.stack([part[counted].cpu().double() for part in parts], 1))
         self._sums.index_add_(0, groups, offsets[counted].cpu().double())
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Reconstruction:
         used = self._totals[:, 0] > 0
         count, active, error, control, squares = self._totals[used].T
         mean = self._sums.sum(0) / max(self.tokens, 1)
@@ -63,12 +75,8 @@ class Quality:
                 return Estimate(1 - share.value, None, None)
             return Estimate(1 - share.value, 1 - share.high, 1 - share.low)
 
-        return {
-            "tokens": self.tokens,
-            "active_per_token": float(active.sum()) / self.tokens if self.tokens else None,
-            "explained_variance": explained(error),
-            "control": explained(control),
-        }
+        per_token = float(active.sum()) / self.tokens if self.tokens else None
+        return Reconstruction(self.tokens, per_token, explained(error), explained(control))
 
     def _shuffled(self, vectors: Tensor, mean: Tensor, texts: list[int]) -> Tensor:
         orders = np.stack(

@@ -1,33 +1,65 @@
 """Features as shaded text."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
+from interp.analyzers.features.gallery import FeatureGallery
+from interp.analyzers.features.quality import Reconstruction
 from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
-from interp.stats import clears, end_of
 
 _SHOWN = 8
 """Prompts and galleries beyond these are folded away."""
 
 
-class FeaturesResult(Result):
+@dataclass(frozen=True)
+class PromptFeature:
+    """A feature's strongest position in a prompt, and its value at every token."""
+
+    feature: int
+    position: int
+    activation: float
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class CorpusFeatures:
+    """The features' examples in as much of a corpus as was read."""
+
+    rows: int
+    complete: bool
+    window: int
+    fit: Reconstruction
+    features: list[FeatureGallery]
+
+
+@dataclass(frozen=True)
+class FeaturesFindings:
+    sae: dict[str, Any]
+    """What the attached SAE records of itself."""
+    fit: Reconstruction
+    features: list[list[PromptFeature]]
+    corpus: CorpusFeatures | None
+
+
+class FeaturesResult(Result[FeaturesFindings]):
     """`features[prompt]` lists that prompt's features; `corpus["features"]` holds each one's examples."""
 
     def records(self) -> list[dict[str, Any]]:
         """A row for each feature of each prompt, and for each example."""
         rows = [
-            {"source": "prompt", "row": index, "feature": one["feature"], "position": one["position"]}
-            | {"token": prompt["tokens"][one["position"]], "activation": one["activation"]}
-            for index, (prompt, features) in enumerate(zip(self.prompts, self["features"], strict=True))
+            {"source": "prompt", "row": index, "feature": one.feature, "position": one.position}
+            | {"token": prompt["tokens"][one.position], "activation": one.activation}
+            for index, (prompt, features) in enumerate(zip(self.prompts, self.found.features, strict=True))
             for one in features
         ]
         return rows + [
-            {"source": kind, "row": one["row"], "feature": gallery["feature"], "position": one["position"]}
-            | {"token": one["tokens"][one["index"]], "activation": one["activation"]}
+            {"source": kind, "row": one.row, "feature": gallery.feature, "position": one.position}
+            | {"token": one.tokens[one.index], "activation": one.activation}
             for gallery in self._galleries
-            for kind in ("top", "random")
-            for one in gallery[kind]
+            for kind, examples in (("top", gallery.top), ("random", gallery.random))
+            for one in examples
         ]
 
     def findings(self) -> list[Block]:
@@ -42,39 +74,40 @@ class FeaturesResult(Result):
         ]
 
     @property
-    def _galleries(self) -> list[dict[str, Any]]:
-        return self["corpus"]["features"] if self["corpus"] else []
+    def _galleries(self) -> list[FeatureGallery]:
+        return self.found.corpus.features if self.found.corpus else []
 
     def _verdict(self) -> list[Block]:
-        fit = (self["corpus"] or self.data)["fit"]
-        if fit["explained_variance"] is None:
+        fit = (self.found.corpus or self.found).fit
+        if fit.explained_variance is None:
             return []
-        beaten = {"that of shuffled coordinates": clears(fit["explained_variance"], fit["control"])}
-        beaten["that of the mean alone"] = end_of(fit["explained_variance"], "low") > 0
+        beaten = {"that of shuffled coordinates": fit.explained_variance.clears(fit.control)}
+        beaten["that of the mean alone"] = fit.explained_variance.at_least > 0
         return [Verdict.over("the SAE's explained variance", beaten)]
 
     def _introduction(self) -> Note:
-        sae, corpus = self["sae"], self["corpus"]
+        sae, corpus = self.found.sae, self.found.corpus
         text = f"A {sae['architecture']} SAE of {sae['d_sae']:,} features on {sae['site']}"
         text += f", {sae['conversion']}" if sae["conversion"] else ""
         text += "." if sae["output_site"] == sae["site"] else f", predicting {sae['output_site']}."
         if corpus:
-            part = "all" if corpus["complete"] else "the first"
-            text += (
-                f" Examples are from {part} {corpus['rows']:,} rows of the corpus, in windows of {corpus['window']}."
-            )
+            part = "all" if corpus.complete else "the first"
+            text += f" Examples are from {part} {corpus.rows:,} rows of the corpus, in windows of {corpus.window}."
         return Note(text)
 
     def _fit(self) -> Table:
-        fits = {"prompts": self["fit"] if self.prompts else None, "corpus": self["corpus"] and self["corpus"]["fit"]}
+        fits = {
+            "prompts": self.found.fit if self.prompts else None,
+            "corpus": self.found.corpus.fit if self.found.corpus else None,
+        }
         rows = [
-            [
-                name,
-                f"{fit['tokens']:,}",
-                number(fit["active_per_token"], ".1f"),
-                with_interval(fit["explained_variance"]),
-                with_interval(fit["control"]),
-            ]
+            {
+                "on": name,
+                "tokens": f"{fit.tokens:,}",
+                "active per token": number(fit.active_per_token, ".1f"),
+                "explained variance": with_interval(fit.explained_variance),
+                "control": with_interval(fit.control),
+            }
             for name, fit in fits.items()
             if fit
         ]
@@ -82,36 +115,36 @@ class FeaturesResult(Result):
             "The control is the same SAE on activations whose coordinates are shuffled about their mean. Intervals "
             "are 95%, over texts. First tokens are left out."
         )
-        return Table(["on", "tokens", "active per token", "explained variance", "control"], rows, caption=caption)
+        return Table.of(rows, caption=caption)
 
     def _prompt(self, index: int) -> Block:
-        tokens, features = self.prompts[index]["tokens"], self["features"][index]
+        tokens, features = self.prompts[index]["tokens"], self.found.features[index]
         if not features:
             return Note(f"No feature is active in prompt {index}: {quoted(join_tokens(tokens))}.")
         rows = [
             ShadedRow(
                 tokens,
-                one["values"],
-                f"feature {one['feature']:<6} {number(one['activation']):>6}",
-                one["position"] if one["activation"] else None,
+                one.values,
+                f"feature {one.feature:<6} {number(one.activation):>6}",
+                one.position if one.activation else None,
             )
             for one in features
         ]
-        return ShadedTokens(rows, f"Prompt {index}", limit=max(abs(one["activation"]) for one in features))
+        return ShadedTokens(rows, f"Prompt {index}", limit=max(abs(one.activation) for one in features))
 
 
-def _gallery(gallery: dict[str, Any]) -> list[Block]:
-    share = f"active on {gallery['active']:,} tokens ({100 * gallery['density']:.2g}%)"
-    blocks: list[Block] = [Heading(f"Feature {gallery['feature']}", share)]
-    if not gallery["top"]:
+def _gallery(gallery: FeatureGallery) -> list[Block]:
+    share = f"active on {gallery.active:,} tokens ({100 * gallery.density:.2g}%)"
+    blocks: list[Block] = [Heading(f"Feature {gallery.feature}", share)]
+    if not gallery.top:
         return [*blocks, Note("It is never active in this corpus.")]
-    titles = {"top": "Strongest", "random": "Control: a random sample of the tokens where it is active"}
-    for kind, title in titles.items():
+    control = "Control: a random sample of the tokens where it is active"
+    for title, examples in (("Strongest", gallery.top), (control, gallery.random)):
         rows = [
-            ShadedRow(one["tokens"], one["values"], f"row {one['row']:<6} {number(one['activation']):>6}", one["index"])
-            for one in gallery[kind]
+            ShadedRow(one.tokens, one.values, f"row {one.row:<6} {number(one.activation):>6}", one.index)
+            for one in examples
         ]
-        blocks.append(ShadedTokens(rows, title, limit=abs(gallery["top"][0]["activation"])))
+        blocks.append(ShadedTokens(rows, title, limit=abs(gallery.top[0].activation)))
     return blocks
 
 

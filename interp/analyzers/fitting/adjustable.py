@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.display import Findings
 from interp.engine import Add
 from interp.errors import InterpError
 
@@ -15,7 +16,7 @@ Levels = float | tuple[float, ...]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Adjustable(Artifact):
+class Adjustable(Artifact[Findings]):
     """`with model.edit(artifact.with_strength(2)):` steers harder."""
 
     knob: ClassVar[str] = "strength"

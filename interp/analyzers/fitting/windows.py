@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from interp.engine import Model, Prompt
+from interp.engine import Model, Prompt, token_windows
 from interp.errors import located
 from interp.inputs import USUAL_NAMES, read_records
 
 _BATCH_TOKENS = 4096
+"""It is fixed, since random examples are drawn batch by batch."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,11 @@ class Corpus:
         step = max(self._width - len(before) - len(after), 1)
         for index, row in enumerate(read_records(self._source, {"text": USUAL_NAMES["text"]})):
             _, ids, _ = self._model.vocabulary.unframed(self._ids(row.values.get("text"), row.where))
-            for start in range(0, len(ids), step):
-                room = step if self._limit is None else min(step, self._limit - self.tokens)
-                piece = ids[start : start + room]
-                if piece:
+            for start, whole in token_windows(ids, step):
+                if piece := whole[: None if self._limit is None else self._limit - self.tokens]:
                     self.rows, self.tokens = index + 1, self.tokens + len(piece)
                     yield Window([*before, *piece, *after], index, start - len(before))
-                if len(piece) < min(step, len(ids) - start):
+                if len(piece) < len(whole):
                     self.complete = False
                     return
 

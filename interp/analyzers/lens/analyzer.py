@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from jaxtyping import Float
@@ -13,7 +13,7 @@ from interp.analyzers.base.parallel import ParallelMap
 from interp.analyzers.base.predictions import record_prediction
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import log_probabilities
-from interp.analyzers.lens.view import LensResult
+from interp.analyzers.lens.view import LensFindings, LensResult, PromptLens
 from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
 from interp.progress import progress_bar
 
@@ -41,11 +41,11 @@ class Lens:
             for lens in spread(lambda case: self._lens(model, unembedding, sites, *case), cases):
                 lenses.append(lens)
                 bar.update()
-        return LensResult.of(self, model, tokenized, layers=["embed", *map(str, range(model.n_layers))], lenses=lenses)
+        return LensResult.of(self, model, tokenized, LensFindings(["embed", *map(str, range(model.n_layers))], lenses))
 
     def _lens(
         self, model: Model, unembedding: Unembedding, sites: list[str], prompt: Tokenized, answers: Answers
-    ) -> dict[str, Any]:
+    ) -> PromptLens:
         def read(acts: Activations) -> Float[Tensor, "layer prompt position vocab"]:
             early = unembedding.logits(torch.stack([acts[site].to(model.device) for site in sites[:-1]]))
             return torch.cat([early, acts["logits"][None].to(early)])
@@ -55,10 +55,10 @@ class Lens:
         answers, prediction = record_prediction(model, prompt, answers, logits[-1, -1])
         whole = score_sequences(model, prompt, answers, sites, read) if answers.are_sequences else [None] * len(sites)
         top = log_probabilities(logits).max(-1)
-        return {
-            "prediction": prediction,
-            "layers": [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
-            "positions": positions,
-            "top_tokens": [model.vocabulary.tokens(row, alone=True) for row in top.indices.tolist()],
-            "top_probs": top.values.exp(),
-        }
+        return PromptLens(
+            prediction,
+            [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
+            positions,
+            [model.vocabulary.tokens(row, alone=True) for row in top.indices.tolist()],
+            top.values.exp().cpu().double().numpy(),
+        )

@@ -75,8 +75,8 @@ class PathPatching(SweepSettings):
         sites = model.resolve(self.receivers)
         if sites == [Site("logits")]:
             return []
-        for site in (site for site in sites if site.kind not in ("q", "k", "v", "mlp_in")):
+        if wrong := [site for site in sites if site.kind not in ("q", "k", "v", "mlp_in")]:
             raise InterpError(
-                f"'{site}' cannot be a receiver. Give 'logits' alone, or any of q.L.H, k.L.H, v.L.H and mlp_in.L."
+                f"'{wrong[0]}' cannot be a receiver. Give 'logits' alone, or any of q.L.H, k.L.H, v.L.H and mlp_in.L."
             )
         return sites

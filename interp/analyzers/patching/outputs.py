@@ -12,15 +12,15 @@ from interp.analyzers.base.resuming import resumable, resumable_loop
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
 from interp.analyzers.counterfactual.pairs import Pair
 from interp.analyzers.counterfactual.templates import template_sizes
-from interp.analyzers.patching.effects import summarise_effects
+from interp.analyzers.patching.effects import PatchingFindings, PromptScores, summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, check_roles, find_senders
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
-from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site
+from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site, slices
 from interp.errors import InterpError, suggest
 from interp.progress import progress_bar
 
-_AT_ONCE = 16
+_MOST_INPUTS = 16
 
 
 def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> PatchingResult:
@@ -53,15 +53,11 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
         resumable_loop(patch_batch, list(_batches(model, grid, sides["clean"])), [scores, patched])
 
     by_axis = patched.reshape(len(prompts), *map(len, grid.labels.values()))
-    findings, cautions = summarise_effects(settings, scores["clean"], scores.get("corrupt"), by_axis)
-    return PatchingResult.of(
-        settings,
-        model,
-        prompts,
-        cautions=cautions,
+    effects, cautions = summarise_effects(settings, PromptScores(scores["clean"], scores.get("corrupt"), by_axis))
+    findings = PatchingFindings(
+        **vars(effects),
         axes=list(grid.labels),
         labels=grid.labels,
-        **findings,
         kind=grid.sites[0].kind,
         frozen=[],
         mean_over=mean_over,
@@ -69,12 +65,12 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
         dropped=[],
         why_plain="only causal language models can share work between patches",
     )
+    return PatchingResult.of(settings, model, prompts, findings, cautions=cautions)
 
 
 def _batches(model: Model, grid: Grid, inputs: list[Prompt]) -> Iterator[slice]:
     """A module of one's own is never padded, so inputs of several lengths are patched one at a time."""
-    for start in range(0, len(inputs), _AT_ONCE):
-        rows = slice(start, min(start + _AT_ONCE, len(inputs)))
+    for rows in slices(len(inputs), _MOST_INPUTS):
         mask = model.capture(inputs[rows], grid.sites[0]).mask if model.modality == "tensor" else None
         yield from [rows] if mask is None or mask.all() else (slice(i, i + 1) for i in range(rows.start, rows.stop))
 
@@ -84,9 +80,9 @@ def _sides(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> 
         if getattr(settings, name):
             raise InterpError(f"`{name}` works only with causal language models, and {model.name} is not one.")
     for field in (*fields_needed(settings.metric), *["corrupt"] * needs_corrupt(settings, prompts)):
-        for index in (i for i, prompt in enumerate(prompts) if getattr(prompt, field) is None):
+        if lacking := [index for index, prompt in enumerate(prompts) if getattr(prompt, field) is None]:
             raise InterpError(
-                f"Input {index} has no {field}. Give each as interp.Prompt(clean, answer, contrast, corrupt), "
+                f"Input {lacking[0]} has no {field}. Give each as interp.Prompt(clean, answer, contrast, corrupt), "
                 "where the answer and the contrast are classes."
             )
     sides = {"clean": list(prompts)}
@@ -139,8 +135,8 @@ def _means(model: Model, grid: Grid, inputs: list[Prompt]) -> dict[Site, Tensor]
     if len(inputs) == 1:
         raise InterpError("The mean over one input is that input, so nothing would be ablated. Give several.")
     sums: dict[Site, Tensor] = {}
-    for start in range(0, len(inputs), _AT_ONCE):
-        acts = _donor(model, grid, inputs[start : start + _AT_ONCE])
+    for rows in slices(len(inputs), _MOST_INPUTS):
+        acts = _donor(model, grid, inputs[rows])
         ragged = isinstance(acts, Activations) and acts.mask is not None and not acts.mask.all()
         for site in grid.sites:
             total = acts[site].cpu().double().sum(0, keepdim=True)
@@ -189,8 +185,8 @@ class _Score:
     def _classes(self, given: Any, logits: Tensor) -> list[list[int]]:
         options = [] if given is None else given if isinstance(given, list) else [given]
         classes = [option if isinstance(option, int) else self._named(option) for option in options]
-        for wrong in (index for index in classes if not self._whole and not 0 <= index < logits.shape[-1]):
-            raise InterpError(f"There is no class {wrong}: the model has {logits.shape[-1]}, counted from 0.")
+        if not self._whole and (wrong := [index for index in classes if not 0 <= index < logits.shape[-1]]):
+            raise InterpError(f"There is no class {wrong[0]}: the model has {logits.shape[-1]}, counted from 0.")
         return [[index] for index in classes]
 
     def _named(self, name: str) -> int:

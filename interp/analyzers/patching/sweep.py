@@ -18,13 +18,24 @@ from interp.analyzers.counterfactual.means import Means, without_lone
 from interp.analyzers.counterfactual.metrics import fields_needed
 from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.counterfactual.templates import lone_prompts, template_sizes
-from interp.analyzers.patching.donors import locate_place
-from interp.analyzers.patching.effects import summarise_effects
-from interp.analyzers.patching.grid import Cell, find_senders, make_grid, span_names
+from interp.analyzers.patching.effects import PromptPatchingFindings, PromptScores, summarise_effects
+from interp.analyzers.patching.grid import Cell, find_senders, locate_place, make_grid, span_names
 from interp.analyzers.patching.rows import Rows
 from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
-from interp.engine import Activations, Model, OneDNNMatmul, Patch, Prompt, Replay, Site, Tokenized, Variant
+from interp.engine import (
+    Activations,
+    Model,
+    OneDNNMatmul,
+    Patch,
+    Prompt,
+    Replay,
+    Site,
+    Tokenized,
+    Variant,
+    at_once,
+    slices,
+)
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.store import Checkpoint, to_plain
@@ -94,23 +105,22 @@ class Sweep:
         clean, corrupt, patched = saved.table[0], saved.table[1], saved.table[len(_BASELINES) :]
         labels = self.grid.labels
         patched = patched.T.reshape(len(kept), *map(len, labels.values()))
-        findings, cautions = summarise_effects(settings, clean, corrupt if "corrupt" in self._sides else None, patched)
-        return PatchingResult.of(
-            settings,
-            self._model,
-            [pair.clean for pair in kept],
-            cautions=[*self._pairs.cautions, *cautions],
+        scores = PromptScores(clean, corrupt if "corrupt" in self._sides else None, patched)
+        effects, cautions = summarise_effects(settings, scores)
+        prompts = [pair.clean for pair in kept]
+        findings = PromptPatchingFindings(
+            **vars(effects),
             axes=list(labels),
             labels=labels,
-            **findings,
             kind=self.grid.sites[0].kind,
             frozen=list(frozen),
             mean_over=self._mean_over,
-            templates=template_sizes([pair.clean for pair in kept]) if self._mean_over else None,
+            templates=template_sizes(prompts) if self._mean_over else None,
             corrupt_token_ids=[None if pair.corrupt is None else pair.corrupt.ids for pair in kept],
             dropped=self._pairs.dropped,
             why_plain=why_plain,
         )
+        return PatchingResult.of(settings, self._model, prompts, findings, cautions=[*self._pairs.cautions, *cautions])
 
     def _run_chunk(
         self,
@@ -200,9 +210,8 @@ class Sweep:
         kept, settings = self._pairs.kept, self._settings
         rows_per_pair = max(len(p.answers.answer) + len(p.answers.contrast) for p in kept) if self._sequences else 1
         longest = max(max(len(pair.clean), len(pair.corrupt or ())) for pair in kept)
-        size = max(1, int(settings.memory_gb * 1e9 / (Replay.bytes_per_token(self._model) * longest * rows_per_pair)))
-        size = min(size, most or size)
-        return [slice(start, start + size) for start in range(0, len(kept), size)]
+        each = Replay.bytes_per_token(self._model) * longest * rows_per_pair
+        return slices(len(kept), at_once(each, most, budget=settings.memory_gb * 1e9))
 
     def _rows(self, columns: slice) -> Rows:
         return Rows(self._model, self._pairs.kept[columns], self._settings.metric, self._sequences)
@@ -210,12 +219,12 @@ class Sweep:
     def _means(self) -> Means:
         rows = self._rows(slice(None))
         donors = [donor for side in self._mean_over for donor in rows.prompts(side, in_template=True)]
-        if self._sequences and self.grid.places == [None] and self._mean_over == ["clean"]:
-            for row in lone_prompts(donors):
-                raise InterpError(
-                    f"Prompt {rows.owners[row].index} has the longest answer of its template, whose last tokens would "
-                    "be their own mean. Name the prompt's positions or spans with `at`."
-                )
+        every_position = self._sequences and self.grid.places == [None] and self._mean_over == ["clean"]
+        if every_position and (lone := lone_prompts(donors)):
+            raise InterpError(
+                f"Prompt {rows.owners[lone[0]].index} has the longest answer of its template, whose last tokens would "
+                "be their own mean. Name the prompt's positions or spans with `at`."
+            )
         times_fed = Counter(pair.index for pair in rows.owners)
         weights = [1 / times_fed[pair.index] for _ in self._mean_over for pair in rows.owners]
         return Means.of(self._model, donors, self.grid.sites, weights, at_once=self._chunks()[0].stop)

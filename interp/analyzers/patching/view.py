@@ -1,5 +1,6 @@
 """A sweep as what was done, a heat map, and the largest effects with their intervals."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -11,65 +12,68 @@ from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.means import mean_label
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
-from interp.report import Block, Fold, Heatmap, Note, Table, number
+from interp.analyzers.patching.effects import PatchingFindings, PromptPatchingFindings
+from interp.report import Block, Fold, Heatmap, Note, Table, between, number
+from interp.stats import Floats, Interval
 
 _LARGEST = 10
 _SITE_AXES = ("layer", "site", "head")
 
 
-class PatchingResult(Result):
+class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
     """`values`, `changes` and `effects` are nested lists whose dimensions `axes` names and `labels` spells out."""
 
     def records(self) -> list[dict[str, Any]]:
-        columns = {"value": self["values"], "change": self["changes"], "effect": self["effects"]}
-        for name in ("change", "effect"):
-            columns |= {f"{name}_{end}": (self[f"{name}s_interval"] or {}).get(end) for end in ("low", "high")}
-        cells = list(product(*(self["labels"][axis] for axis in self["axes"])))
-        flat = {
-            name: np.broadcast_to(np.array(values, dtype=float).ravel(), len(cells)) for name, values in columns.items()
-        }
+        found = self.found
+        columns = {"value": found.values, "change": found.changes, "effect": found.effects}
+        for name, interval in (("change", found.changes_interval), ("effect", found.effects_interval)):
+            columns[f"{name}_low"], columns[f"{name}_high"] = (
+                (interval.low, interval.high) if interval else (None, None)
+            )
         return [
-            {"site": self._site(cell), **dict(zip(self["axes"], cell, strict=True))}
-            | {name: float(values[i]) for name, values in flat.items()}
-            for i, cell in enumerate(cells)
+            {"site": self._site(cell), **dict(zip(found.axes, cell, strict=True))}
+            | {name: math.nan if values is None else float(values.flat[i]) for name, values in columns.items()}
+            for i, cell in enumerate(product(*(found.labels[axis] for axis in found.axes)))
         ]
 
     def findings(self) -> list[Block]:
-        shown = "changes" if self["effects"] is None else "effects"
-        values = np.array(self[shown], dtype=float)
-        blocks: list[Block] = [
-            Note(self._method()),
-            Note(self._baselines()),
-            *self._maps(shown, values),
-            self._largest(shown, values),
-        ]
-        if self["why_plain"]:
-            blocks.append(Note(f"Each patch took a whole pass, because {self['why_plain']}."))
-        return [*blocks, *show_dropped(self["dropped"])]
+        found, metric = self.found, metric_label(self.settings["metric"])
+        if found.effects is None:
+            maps = self._maps(f"Change in {metric}", found.changes)
+            largest = self._largest("change", found.changes, found.changes_interval)
+        else:
+            maps = self._maps("Effect: the change as a share of clean minus corrupt", found.effects)
+            largest = self._largest("effect", found.effects, found.effects_interval)
+        blocks: list[Block] = [Note(self._method()), Note(self._baselines()), *maps, largest]
+        if self.found.why_plain:
+            blocks.append(Note(f"Each patch took a whole pass, because {self.found.why_plain}."))
+        return [*blocks, *show_dropped(self.found.dropped)]
 
     def _site(self, cell: Sequence[Any]) -> str:
         """The sender of a cell, as an edit would name it."""
-        entries = [str(entry) for axis, entry in zip(self["axes"], cell, strict=True) if axis in _SITE_AXES]
-        return ".".join([self["kind"], *entries] if self["axes"][0] == "layer" else entries)
+        entries = [str(entry) for axis, entry in zip(self.found.axes, cell, strict=True) if axis in _SITE_AXES]
+        return ".".join([self.found.kind, *entries] if self.found.axes[0] == "layer" else entries)
 
     def _method(self) -> str:
         settings = self.settings
         sender = {"z": "each head's output", "mlp_out": "each MLP's output"}.get(
-            self["kind"], f"each {settings['site']}"
+            self.found.kind, f"each {settings['site']}"
         )
         run, other = ("corrupt", "clean") if settings["direction"] == "denoising" else ("clean", "corrupt")
         value = {
             "corrupt": f"its value in the {other} run",
-            "mean": mean_label(self["mean_over"], self.data.get("templates")),
+            "mean": mean_label(self.found.mean_over, getattr(self.found, "templates", None)),
             "zero": "zero",
         }[settings["replacement"]]
         place = f"one {settings['by']} at a time" if settings["by"] else "at all positions"
         place = place if settings["by"] or settings["at"] is None else f"at {settings['at']!r}"
         text = f"{settings['direction'].capitalize()}: in the {run} run, {sender} is set to {value}, {place}."
-        if not self["frozen"]:
+        if not self.found.frozen:
             return f"{text} Nothing is frozen."
         held = (
-            "Other heads and MLPs are frozen" if "mlp" in self["frozen"] else "Other heads are frozen and MLPs respond"
+            "Other heads and MLPs are frozen"
+            if "mlp" in self.found.frozen
+            else "Other heads are frozen and MLPs respond"
         )
         receivers = (
             settings["receivers"] if isinstance(settings["receivers"], str) else ", ".join(settings["receivers"])
@@ -79,20 +83,17 @@ class PatchingResult(Result):
     def _baselines(self) -> str:
         count = len(self.prompts)
         text = f"{metric_label(self.settings['metric']).capitalize()}, {count} prompt{'s' * (count != 1)}: "
-        text = text.replace("Kl", "KL") + f"clean {number(self['clean'], '.3f')}"
-        return text + ("." if self["corrupt"] is None else f", corrupt {number(self['corrupt'], '.3f')}.")
+        text = text.replace("Kl", "KL") + f"clean {number(self.found.clean, '.3f')}"
+        return text + ("." if self.found.corrupt is None else f", corrupt {number(self.found.corrupt, '.3f')}.")
 
-    def _maps(self, shown: str, values: NDArray[np.float64]) -> list[Block]:
-        axes, labels = self["axes"], {axis: list(map(str, entries)) for axis, entries in self["labels"].items()}
-        title = "Effect: the change as a share of clean minus corrupt"
-        title = title if shown == "effects" else f"Change in {metric_label(self.settings['metric'])}"
+    def _maps(self, title: str, values: Floats) -> list[Block]:
+        axes, labels = self.found.axes, self.found.labels
         limit = float(np.nanmax(np.abs(values), initial=0.0)) or None
 
         def heatmap(grid: NDArray[np.float64], name: str) -> Heatmap:
-            cells = [[None if np.isnan(value) else float(value) for value in row] for row in grid]
             if len(axes) == 1:
-                return Heatmap(cells, [self["kind"]], labels[axes[0]], axes[0], name, limit=limit)
-            return Heatmap(cells, labels[axes[0]], labels[axes[1]], f"{axes[0]}\\{axes[1]}", name, limit=limit)
+                return Heatmap(grid, [self.found.kind], labels[axes[0]], axes[0], name, limit=limit)
+            return Heatmap(grid, labels[axes[0]], labels[axes[1]], f"{axes[0]}\\{axes[1]}", name, limit=limit)
 
         if len(axes) < 3:
             return [heatmap(np.atleast_2d(values), title)]
@@ -100,26 +101,20 @@ class PatchingResult(Result):
         maps = [heatmap(values[..., i], f"{title}, at {place}") for i, place in enumerate(labels[axes[2]])]
         return [maps[strongest], Fold(f"Every {axes[2]}", maps)]
 
-    def _largest(self, shown: str, values: NDArray[np.float64]) -> Table:
-        axes, interval = self["axes"], self[f"{shown}_interval"]
+    def _largest(self, name: str, values: Floats, interval: Interval | None) -> Table:
+        axes = self.found.axes
         spec = "+.3f" if np.nanmax(np.abs(values), initial=1.0 if np.isnan(values).all() else 0.0) >= 0.02 else "+.2e"
         rows = []
         for flat in np.argsort(-np.abs(values), axis=None, kind="stable")[:_LARGEST]:
-            index = np.unravel_index(flat, values.shape)
-            cell = [self["labels"][axis][i] for axis, i in zip(axes, index, strict=True)]
+            index: Any = np.unravel_index(flat, values.shape)
+            cell = [self.found.labels[axis][i] for axis, i in zip(axes, index, strict=True)]
             place = "" if axes[-1] in _SITE_AXES else f" at {cell[-1]}"
-            row = [self._site(cell) + place, number(float(values[index]), spec)]
-            if interval:
-                row.append(
-                    " to ".join(
-                        number(float(np.array(interval[end], dtype=float)[index]), spec) for end in ("low", "high")
-                    )
-                )
-            rows.append(row)
+            ends = between(interval.low[index], interval.high[index], spec) if interval else None
+            rows.append({"patched": self._site(cell) + place, name: number(values[index], spec), "95% interval": ends})
         median = number(float(np.ma.median(np.ma.masked_invalid(np.abs(values)))), spec[1:])
         caption = f"For comparison, the median size over all {values.size} patches is {median}. " * (
             values.size > _LARGEST
         )
         if interval:
             caption += "Intervals come from resampling the prompts, and are not corrected for picking the largest."
-        return Table(["patched", shown[:-1], *(["95% interval"] if interval else [])], rows, "Largest", caption.strip())
+        return Table.of(rows, "Largest", caption.strip())

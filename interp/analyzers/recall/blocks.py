@@ -12,10 +12,9 @@ from torch import Tensor
 from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.recall.strata import Case
-from interp.engine import Model, Patch, Replay, Site, Tokenized, Variant
+from interp.engine import Model, Patch, Replay, Site, Tokenized, Variant, at_once
 
-_PAIRS_AT_ONCE = 128
-_MEMORY = 5e8
+_MOST_PAIRS = 128
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def route_effects(
     owners = torch.tensor([row for row, case in enumerate(cases) for _ in donors[case]])
     corrupt = model.tokenize([case.about(donor.subject) for case in cases for donor in donors[case]])
     answers = torch.tensor([case.answer[0] for case in cases])
-    size = int(np.clip(_MEMORY // (Replay.bytes_per_token(model) * max(map(len, corrupt))), 1, _PAIRS_AT_ONCE))
+    size = at_once(Replay.bytes_per_token(model) * max(map(len, corrupt)), _MOST_PAIRS)
     totals = torch.zeros(len(cases), len(routes), dtype=torch.float64)
 
     def add(pairs: Tensor) -> None:

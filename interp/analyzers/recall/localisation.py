@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any, ClassVar, Literal
 
@@ -13,8 +13,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.settings import checked
 from interp.analyzers.recall.blocks import Route, route_effects
-from interp.analyzers.recall.effects import LEAST_POINTS
-from interp.analyzers.recall.localisation_view import LocalisationResult
+from interp.analyzers.recall.localisation_view import (
+    BlockEdge,
+    KnownFacts,
+    LocalisationFindings,
+    LocalisationResult,
+    Stratum,
+)
+from interp.analyzers.recall.measurements import LEAST_POINTS
 from interp.analyzers.recall.strata import (
     Case,
     answer_weights,
@@ -75,19 +81,13 @@ class Localisation:
             cautions.append(f"Left out {repeats} repeated prompt(s).")
         with OneDNNMatmul():
             found = [self._stratum(model, name, members) for name, members in strata.items()]
-        cautions += [f"{stratum['name']}: {stratum['caution']}" for stratum in found if stratum["caution"]]
-        used = {index: row for row, index in enumerate(sorted(i for stratum in found for i in stratum["used"]))}
-        for stratum in found:  # from places among the prompts that were given, to places among the result's
-            stratum |= {key: [used[index] for index in stratum[key]] for key in ("used", "held_out")}
-        return LocalisationResult.of(
-            self,
-            model,
-            [case.prompt for case in cases if case.index in used],
-            cautions=cautions,
-            strata=found,
-            left_out=len(cases) - sum(map(len, strata.values())),
-            dropped=valid.dropped,
-        )
+        cautions += [f"{stratum.name}: {stratum.caution}" for stratum in found if stratum.caution]
+        used = {index: row for row, index in enumerate(sorted(i for stratum in found for i in stratum.used))}
+        # From places among the prompts that were given, to places among the result's.
+        found = [replace(s, used=[used[i] for i in s.used], held_out=[used[i] for i in s.held_out]) for s in found]
+        findings = LocalisationFindings(found, len(cases) - sum(map(len, strata.values())), valid.dropped)
+        kept = [case.prompt for case in cases if case.index in used]
+        return LocalisationResult.of(self, model, kept, findings, cautions=cautions)
 
     def _strata(self, cases: list[Case]) -> dict[str, list[Case]]:
         present = sorted({case.relation for case in cases})
@@ -100,87 +100,85 @@ class Localisation:
         groups = grouped(cases, lambda case: getattr(case, self.by))
         return {str(name): groups[name] for name in sorted(groups, key=str) if name is not None}
 
-    def _stratum(self, model: Model, name: str, cases: list[Case]) -> dict[str, Any]:
+    def _stratum(self, model: Model, name: str, cases: list[Case]) -> Stratum:
         random, recalled = Random(f"{name} {self.seed}"), known(model, cases)
         unprompted, guessed = without_subject(model, cases)
         kept = [case for case in cases if case in recalled]
         donors = choose_donors(kept, self.facts, self.donors, random)
         split = halves(list(donors), random)
-        found: dict[str, Any] = {
-            "name": name,
-            "facts": len(cases),
-            "known": len(kept),
-            "relations": {
-                relation: {"facts": len(members), "known": len(recalled.intersection(members))}
+        found = Stratum(
+            name=name,
+            facts=len(cases),
+            known=len(kept),
+            relations={
+                str(relation): KnownFacts(len(members), len(recalled.intersection(members)))
                 for relation, members in grouped(cases, lambda case: case.relation).items()
             },
-            "known_answers": dict(Counter(str(case.prompt.prompt.answer) for case in kept).most_common()),
-            "known_without_subject": len(recalled & unprompted),
-            "guessed_without_subject": len(guessed),
-            **dict.fromkeys(("localisation", "control", "in_sample", "sender", "receiver", "modules", "edges")),
-            "used": [],
-            "held_out": [],
-            "effective_facts": 0,
-            "pairs": 0,
-        }
+            known_answers=dict(Counter(str(case.prompt.prompt.answer) for case in kept).most_common()),
+            known_without_subject=len(recalled & unprompted),
+            guessed_without_subject=len(guessed),
+        )
         if len(donors) < self.min_facts or not all(split):
             thin = (
                 f"too thin to measure. The model knows {len(kept)} of {len(cases)} facts, of which {len(donors)} have "
                 f"a known donor with another answer, and min_facts is {self.min_facts}."
             )
-            return found | {"caution": thin}
+            return replace(found, caution=thin)
         with progress_bar(None, f"localisation, {name}", "pair") as bar:
-            return found | self._measure(model, donors, split, bar)
+            return self._measure(model, found, donors, split, bar)
 
     def _measure(
-        self, model: Model, donors: dict[Case, list[Case]], split: tuple[list[int], list[int]], bar: Any
-    ) -> dict[str, Any]:
+        self, model: Model, found: Stratum, donors: dict[Case, list[Case]], split: tuple[list[int], list[int]], bar: Any
+    ) -> Stratum:
         cases, layers, seed = list(donors), model.n_layers, self.seed
         choosing, held = split
         receivers = range(max(layers - _RECEIVERS, 1), layers)
-        edges = [Route(sender, receiver) for receiver in receivers for sender in range(receiver)]
+        ends = [(sender, receiver) for receiver in receivers for sender in range(receiver)]
+        edges = [Route(*pair) for pair in ends]
         pairs = sum(map(len, donors.values()))
         bar.total = pairs + sum(len(donors[cases[row]]) for row in held)
         effects = route_effects(model, donors, [*map(Route, range(layers)), *edges], seed, bar.update)
         by_module, by_edge = effects[:, :layers], effects[:, layers:]
 
         every, weights = self._weights(cases), self._weights([cases[row] for row in held])
-        found = {
-            "used": [case.index for case in cases],
-            "held_out": [cases[row].index for row in held],
-            "pairs": pairs,
-            "modules": [estimate_mean(column, every, seed) for column in by_module.T],
-            "edges": [
-                {"sender": edge.sender, "receiver": edge.receiver, "effect": estimate_mean(column, every, seed)}
-                for edge, column in zip(edges, by_edge.T, strict=True)
+        everywhere = largest_ratio(by_module, by_edge, edges, every)
+        found = replace(
+            found,
+            used=[case.index for case in cases],
+            held_out=[cases[row].index for row in held],
+            pairs=pairs,
+            modules=[estimate_mean(column, every, seed) for column in by_module.T],
+            edges=[
+                BlockEdge(sender, receiver, estimate_mean(column, every, seed))
+                for (sender, receiver), column in zip(ends, by_edge.T, strict=True)
             ],
-            "effective_facts": weights.sum() ** 2 / (weights**2).sum(),
-        }
-        if everywhere := largest_ratio(by_module, by_edge, edges, every):
-            found["in_sample"] = everywhere[1]
+            effective_facts=weights.sum() ** 2 / (weights**2).sum(),
+            in_sample=everywhere[1] if everywhere else None,
+        )
         chosen = largest_ratio(
             by_module[choosing], by_edge[choosing], edges, self._weights([cases[row] for row in choosing])
         )
         if chosen is None:
-            return found | {"caution": "no block's module effect reaches 1 point, so there is no ratio."}
+            return replace(found, caution="no block's module effect reaches 1 point, so there is no ratio.")
         route = edges[chosen[0]]
-        found |= {"sender": route.sender, "receiver": route.receiver}
+        found = replace(found, sender=route.sender, receiver=route.receiver)
         module = weights * by_module[held, route.sender]
         if (points := module.sum() / weights.sum()) < LEAST_POINTS:
             weak = f"block {route.sender} was chosen, but its held-out module effect is {points:.2f} points, below 1."
-            return found | {"caution": weak}
+            return replace(found, caution=weak)
 
         aimless = Route(route.sender, route.receiver, random=True)
         control = route_effects(model, {cases[row]: donors[cases[row]] for row in held}, [aimless], seed, bar.update)
         few = (
-            f"thin. Balanced by answer, the {len(held)} held-out facts count as {found['effective_facts']:.1f}, so "
+            f"thin. Balanced by answer, the {len(held)} held-out facts count as {found.effective_facts:.1f}, so "
             "the interval is itself uncertain."
         )
-        return found | {
-            "localisation": estimate_ratio([weights * by_edge[held, chosen[0]]], [module], seed),
-            "control": estimate_ratio([weights * control[:, 0]], [module], seed),
-            "caution": few if found["effective_facts"] < self.min_facts // 2 else None,
-        }
+        return replace(
+            found,
+            localisation=estimate_ratio([weights * by_edge[held, chosen[0]]], [module], seed),
+            control=estimate_ratio([weights * control[:, 0]], [module], seed),
+            caution=few if found.effective_facts < self.min_facts // 2 else None,
+        )
 
     def _weights(self, cases: list[Case]) -> NDArray[np.float64]:
         return np.array(answer_weights(cases)) if self.balance else np.ones(len(cases))

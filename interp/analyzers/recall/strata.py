@@ -8,13 +8,13 @@ from random import Random
 from typing import TypeVar
 
 from interp.analyzers.counterfactual.pairs import Pair, Pairs, make_pairs
-from interp.engine import Model, Prompt, Tokenized
+from interp.engine import Model, Prompt, Tokenized, at_once, slices
 from interp.errors import InterpError
 from interp.inputs.fact_files import Fact
 from interp.progress import progress_bar
 
 Item = TypeVar("Item")
-_FACTS_AT_ONCE = 128
+
 _NO_SUBJECT = "X"
 
 
@@ -64,8 +64,9 @@ def known(model: Model, cases: Sequence[Case]) -> set[Case]:
     """Those whose whole answer greedy decoding gives."""
     found, ordered = set(), sorted(cases, key=lambda case: len(case.prompt) + len(case.answer))
     with progress_bar(len(cases), "known facts", "fact") as bar:
-        for start in range(0, len(cases), _FACTS_AT_ONCE):
-            chunk = ordered[start : start + _FACTS_AT_ONCE]
+        longest = max((len(case.answer) for case in cases), default=1)
+        for rows in slices(len(cases), at_once(model.vocabulary.logit_bytes * longest)):
+            chunk = ordered[rows]
             forced = [case.prompt.continued(case.answer[:-1]) for case in chunk]
             top = model.capture(forced, "logits", at=["predicting"])["logits"].argmax(-1).tolist()
             found |= {case for case, ids in zip(chunk, top, strict=True) if ids[: len(case.answer)] == case.answer}

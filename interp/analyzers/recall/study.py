@@ -2,25 +2,29 @@
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeInt
 
 from interp.analyzers.base.settings import checked
 from interp.analyzers.recall.collisions import FactTable
-from interp.analyzers.recall.effects import LEAST_POINTS, Effects, Points
-from interp.analyzers.recall.probes import probe
-from interp.analyzers.recall.resampling import scrubbing_test
-from interp.analyzers.recall.study_view import CollisionResult
+from interp.analyzers.recall.measurements import LEAST_POINTS, Effects, Points, Probed, probe, scrubbing_test
+from interp.analyzers.recall.study_view import (
+    CollisionFindings,
+    CollisionResult,
+    ModuleEdge,
+    ModuleEffect,
+    PatchEffects,
+    ProbeAccuracy,
+)
 from interp.analyzers.recall.two_blocks import MODULES, TwoBlocks
-from interp.engine import Model, OneDNNMatmul, load
+from interp.engine import Model, OneDNNMatmul, load, token_budget
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import Estimate, estimate_mean, estimate_ratio
 
 _READINGS = {"strict": True, "recomputed": False}
-_INPUTS_AT_ONCE = 512
 
 
 @checked
@@ -42,18 +46,35 @@ class CollisionStudy:
             )
         model = load(network)
         with OneDNNMatmul():
-            findings = self._patches(model, table) | self._probes(model, table)
-            findings["scrubbing"] = scrubbing_test(model, table, self.scrubbed, self.seed)
-        cautions = []
-        if (accuracy := findings["accuracy"]) < 0.5:
-            cautions.append(f"The model knows only {accuracy:.0%} of this table. Was it trained, and on this one?")
-        return CollisionResult.of(self, model, [], cautions=cautions, table=table, **findings)
+            patches, (accuracy, probed) = self._patches(model, table), self._probes(model, table)
+            scrubbing = scrubbing_test(model, table, self.scrubbed, self.seed)
+        findings = CollisionFindings(
+            **vars(patches),
+            table=table,
+            accuracy=accuracy,
+            probes={
+                name: ProbeAccuracy(
+                    found.balanced(found.correct, self.seed),
+                    found.balanced(found.shuffled, self.seed),
+                    estimate_mean(found.correct, seed=self.seed),
+                )
+                for name, found in probed.items()
+            },
+            probe_gaps=[
+                probed[mlp].balanced(probed[mlp].correct - probed[attention].correct, self.seed)
+                for attention, mlp in zip(MODULES[::2], MODULES[1::2], strict=True)
+            ],
+            scrubbing=scrubbing,
+        )
+        untrained = f"The model knows only {accuracy:.0%} of this table. Was it trained, and on this one?"
+        return CollisionResult.of(self, model, [], findings, cautions=[untrained] if accuracy < 0.5 else [])
 
-    def _probes(self, model: Model, table: FactTable) -> dict[str, Any]:
+    def _probes(self, model: Model, table: FactTable) -> tuple[float, dict[str, Probed]]:
+        """The model's own accuracy, and a probe after each module."""
         facts, sites = torch.arange(len(table)), [f"after.{name}" for name in MODULES]
         inputs = table.inputs(facts, torch.Generator().manual_seed(self.seed)).to(model.device)
         chunks = []
-        for chunk in inputs.split(_INPUTS_AT_ONCE):
+        for chunk in inputs.split(max(4 * token_budget(model.device) // table.length, 1)):
             acts = model.capture(chunk, [*sites, "readout"])
             chunks.append([*(acts[site][:, -1].clone() for site in sites), acts["readout"]])
         *residuals, logits = map(torch.cat, zip(*chunks, strict=True))
@@ -62,23 +83,9 @@ class CollisionStudy:
             for name, residual in zip(MODULES, residuals, strict=True):
                 probed[name] = probe(residual.float().cpu().numpy(), table.answer(facts).numpy(), self.seed)
                 bar.update()
-        return {
-            "accuracy": float((logits.argmax(-1).cpu() == table.answer(facts)).double().mean()),
-            "probes": {
-                name: {
-                    "balanced": found.balanced(found.correct, self.seed),
-                    "shuffled": found.balanced(found.shuffled, self.seed),
-                    "plain": estimate_mean(found.correct, seed=self.seed),
-                }
-                for name, found in probed.items()
-            },
-            "probe_gaps": [
-                probed[mlp].balanced(probed[mlp].correct - probed[attention].correct, self.seed)
-                for attention, mlp in zip(MODULES[::2], MODULES[1::2], strict=True)
-            ],
-        }
+        return float((logits.argmax(-1).cpu() == table.answer(facts)).double().mean()), probed
 
-    def _patches(self, model: Model, table: FactTable) -> dict[str, Any]:
+    def _patches(self, model: Model, table: FactTable) -> PatchEffects:
         def mean(points: Points) -> Estimate:
             return estimate_mean(points, seed=self.seed)
 
@@ -100,15 +107,12 @@ class CollisionStudy:
         }
         chain["joint"] = share([effects.chain()], [modules["A1"]])
         chain["joint_control"] = share([control.chain()], [modules["A1"]])
-        return {
-            "total_effect": mean(effects.total()),
-            "modules": {
-                name: {"effect": mean(modules[name]), "control": mean(control.module(name))} for name in MODULES
-            },
-            "edges": [
-                {"sender": sender, "receiver": receiver}
-                | {reading: mean(edges[sender, receiver, reading]) for reading in _READINGS}
+        return PatchEffects(
+            total_effect=mean(effects.total()),
+            modules={name: ModuleEffect(mean(modules[name]), mean(control.module(name))) for name in MODULES},
+            edges=[
+                ModuleEdge(sender, receiver, *(mean(edges[sender, receiver, reading]) for reading in _READINGS))
                 for sender, receiver in combinations(MODULES, 2)
             ],
-            "chain_share": chain,
-        }
+            chain_share=chain,
+        )

@@ -18,15 +18,15 @@ from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed, gap_is_negligible, metric_label
 from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.scrubbing.classes import AlignedPrompts, describe, layouts
-from interp.analyzers.scrubbing.hypothesis import read_hypothesis
+from interp.analyzers.scrubbing.hypothesis import BoundClaim, bind, read_hypothesis
 from interp.analyzers.scrubbing.scrubber import Scrubber
-from interp.analyzers.scrubbing.tree import BoundClaim, bind
-from interp.analyzers.scrubbing.view import ScrubbingResult
-from interp.engine import Model, OneDNNMatmul, Prompt
+from interp.analyzers.scrubbing.view import ClaimSummary, ScrubbingFindings, ScrubbingResult
+from interp.engine import Model, OneDNNMatmul, Prompt, slices
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
 
-_TOKENS_AT_ONCE = 2048
+_TOKENS_PER_DRAW = 2048
+"""Donors are drawn for this many tokens at a time. It is fixed, so that a seed gives the same donors anywhere."""
 _RUNS = ("scrubbed", "control", "random")
 Scores = dict[str, NDArray[np.float64]]
 """For `clean` and each of the runs, the metric `[draw, prompt]`."""
@@ -71,15 +71,14 @@ class Scrubbing:
         with OneDNNMatmul(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
             resumable_loop(scrub, range(len(groups)), [scores, random])
 
-        findings = self._summary(scores)
-        findings.update(claims=_claims(roots, groups), layouts=len(groups))
-        return ScrubbingResult.of(self, model, [example.clean for example in examples], **findings)
+        findings, cautions = self._summary(scores, _claims(roots, groups), len(groups))
+        return ScrubbingResult.of(self, model, [example.clean for example in examples], findings, cautions=cautions)
 
     def _residuals(
         self, scrubber: Scrubber, layout: AlignedPrompts, random: np.random.Generator, advance: Callable[[int], object]
     ) -> dict[str, Float[Tensor, "draw prompt d_model"]]:
         own = np.arange(len(layout.examples))
-        rows, size = np.tile(own, self.draws), max(_TOKENS_AT_ONCE // len(layout.examples[0].clean), 1)
+        rows, size = np.tile(own, self.draws), max(_TOKENS_PER_DRAW // len(layout.examples[0].clean), 1)
         # All three runs share these donors, so a hypothesis about parts that do nothing recovers exactly zero.
         rest = layout.anyone.draw(rows, random)
         found = {"clean": [scrubber.unscrubbed(own)], "random": [scrubber.unscrubbed(rest)]}
@@ -89,11 +88,11 @@ class Scrubbing:
             found.setdefault(run, []).append(scrubber.scrubbed(rows[chunk], rest[chunk], control=run == "control"))
             advance(len(found[run][-1]))
 
-        chunks = [slice(start, start + size) for start in range(0, len(rows), size)]
+        chunks = slices(len(rows), size)
         resumable_loop(scrub, list(product(("scrubbed", "control"), chunks)), [found, random])
         return {run: torch.cat(chunks).unflatten(0, (-1, len(own))) for run, chunks in found.items()}
 
-    def _summary(self, scores: Scores) -> dict[str, Any]:
+    def _summary(self, scores: Scores, claims: list[ClaimSummary], layouts: int) -> tuple[ScrubbingFindings, list[str]]:
         values = {run: draws.mean(0) for run, draws in scores.items()}
         changes = {run: np.abs(scores[run] - scores["clean"]).mean(0) for run in _RUNS}
         clean, random = float(values["clean"].mean()), float(values["random"].mean())
@@ -111,30 +110,25 @@ class Scrubbing:
             }
             if recovered["scrubbed"].low is None:
                 cautions.append("The prompts do not score reliably above random donors, so the share has no interval.")
-        return {
-            "cautions": cautions,
-            "recovered": recovered,
-            "means": {run: estimate_mean(samples, seed=self.seed) for run, samples in values.items()},
-            "mean_absolute_changes": {run: estimate_mean(samples, seed=self.seed) for run, samples in changes.items()},
-            "values": values,
-            "absolute_changes": changes,
-        }
+        findings = ScrubbingFindings(
+            recovered=recovered,
+            means={run: estimate_mean(samples, seed=self.seed) for run, samples in values.items()},
+            mean_absolute_changes={run: estimate_mean(samples, seed=self.seed) for run, samples in changes.items()},
+            values={run: samples.tolist() for run, samples in values.items()},
+            absolute_changes={run: samples.tolist() for run, samples in changes.items()},
+            claims=claims,
+            layouts=layouts,
+        )
+        return findings, cautions
 
 
-def _claims(roots: Sequence[BoundClaim], groups: Sequence[AlignedPrompts]) -> list[dict[str, Any]]:
+def _claims(roots: Sequence[BoundClaim], groups: Sequence[AlignedPrompts]) -> list[ClaimSummary]:
     """The tree, flattened depth first, with how freely each claim's donors were drawn."""
     claims = []
     for node in (node for root in roots for node in root.walk()):
         counts = np.concatenate([layout.donors[node].counts for layout in groups])
+        claim, agree = node.claim, describe(node.claim.features)
         claims.append(
-            {
-                "depth": node.depth,
-                "site": str(node.claim),
-                "at": node.claim.at,
-                "into": node.claim.into,
-                "agree": describe(node.claim.features),
-                "fewest_donors": counts.min(),
-                "median_donors": np.median(counts),
-            }
+            ClaimSummary(node.depth, str(claim), claim.at, claim.into, agree, counts.min(), np.median(counts))
         )
     return claims

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
-from interp.analyzers.scrubbing.hypothesis import Feature
-from interp.analyzers.scrubbing.tree import BoundClaim
+from interp.analyzers.scrubbing.hypothesis import BoundClaim, Feature
 from interp.engine import Tokenized
 from interp.errors import InterpError, first_line
 from interp.stats import DonorSampler

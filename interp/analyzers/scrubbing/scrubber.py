@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from interp.analyzers.scrubbing.classes import AlignedPrompts
-from interp.analyzers.scrubbing.tree import BoundClaim, feeds
+from interp.analyzers.scrubbing.hypothesis import BoundClaim, feeds
 from interp.engine import Model, Replace, Site
 
 Rows = NDArray[np.int64]

@@ -1,7 +1,8 @@
 """Runs the four methods on the same prompts, and tests each one's heads on others."""
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Annotated, Any, ClassVar
@@ -15,14 +16,15 @@ from interp.analyzers.base.result import Result
 from interp.analyzers.base.resuming import resumable, resumable_call
 from interp.analyzers.base.settings import checked, configure
 from interp.analyzers.counterfactual.pairs import Pair, make_pairs
+from interp.analyzers.edges import CircuitFindings
 from interp.analyzers.second_opinion import opinions
-from interp.analyzers.second_opinion.view import POOLED, SecondOpinionResult
+from interp.analyzers.second_opinion.view import POOLED, SecondOpinionFindings, SecondOpinionResult
 from interp.engine import Model, Prompt
 from interp.errors import InterpError, InterpWarning
 from interp.progress import progress_bar
-from interp.stats import split_groups
+from interp.stats import Controlled, Estimate, split_groups
 
-_READERS = {
+_READERS: dict[str, Callable[[Any, tuple[int, int]], opinions.Opinion]] = {
     "acc": opinions.of_circuits,
     "attribution": opinions.of_attribution,
     "path-patching": opinions.of_sweep,
@@ -71,31 +73,29 @@ class SecondOpinion:
             sets = {**heads, POOLED: opinions.pooled(list(found.values())).heads(size)}
             tests = self._tests(model, tested_on, sets, bar)
 
-        cautions = [*pairs.cautions, *_passed_on([*results.values(), *tests.values()])]
+        cautions = [
+            *pairs.cautions,
+            *(caution for one in (*results.values(), *tests.values()) for caution in one.cautions),
+        ]
         if ranking == testing:
             cautions.append(
                 "The heads are tested on the prompts that they were found on, which flatters them. Give "
                 f"{_LEAST_TO_SPLIT} different prompts or more, and a `held_out` above 0."
             )
-        return SecondOpinionResult.of(
-            self,
-            model,
-            [pair.clean for pair in pairs.kept],
-            cautions=[caution for caution in dict.fromkeys(cautions) if caution != model.precision_caution],
+        findings = SecondOpinionFindings(
             ranked_on=ranking,
             tested_on=testing,
             dropped=pairs.dropped,
             size=size,
-            scores={method: opinion.scores for method, opinion in found.items()},
-            ranks={method: opinion.ranks for method, opinion in found.items()},
+            scores={method: opinion.scores.tolist() for method, opinion in found.items()},
+            ranks={method: opinion.ranks.tolist() for method, opinion in found.items()},
             heads=sets,
-            agreement=[
-                {"methods": pair, **opinions.overlap(heads[pair[0]], heads[pair[1]], total)}
-                for pair in combinations(heads, 2)
-            ],
-            faithfulness=_faithfulness(tests),
+            agreement=[opinions.overlap(dict(pair), total) for pair in combinations(heads.items(), 2)],
+            faithfulness=_faithfulness({method: test.found for method, test in tests.items()}),
             results={method: result.to_dict() for method, result in results.items()},
         )
+        cautions = [caution for caution in dict.fromkeys(cautions) if caution != model.precision_caution]
+        return SecondOpinionResult.of(self, model, [pair.clean for pair in pairs.kept], findings, cautions=cautions)
 
     def _split(self, pairs: Sequence[Pair]) -> tuple[list[int], list[int]]:
         """The pairs to rank on, and those to test on. No text is in both, unless all are."""
@@ -113,7 +113,7 @@ class SecondOpinion:
         tests: dict[str, Result] = {}
         for method, heads in sets.items():
             if heads:
-                first = all(test["size"] != len(heads) for test in tests.values())
+                first = all(test.found.size != len(heads) for test in tests.values())
                 controls = self.controls if first else _FEWEST_CONTROLS
                 tests[method] = self._traced("faithfulness", model, prompts, circuit=heads, controls=controls)
             bar.update()
@@ -125,14 +125,10 @@ class SecondOpinion:
             return resumable_call(analyzer.run, model, prompts, *[resumable] * can_spread(analyzer))
 
 
-def _faithfulness(tests: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
-    unknown = dict.fromkeys(("value", "low", "high"))
-    controls = {test["size"]: test["control"] for test in reversed(list(tests.values()))}
+def _faithfulness(tests: Mapping[str, CircuitFindings]) -> dict[str, Controlled]:
+    unknown = Estimate(math.nan, None, None)
+    controls = {test.size: test.control.faithfulness for test in reversed(list(tests.values()))}
     return {
-        method: {**(test["faithfulness"] or unknown), "control": controls[test["size"]]["faithfulness"]}
+        method: Controlled(**vars(test.faithfulness or unknown), control=controls[test.size])
         for method, test in tests.items()
     }
-
-
-def _passed_on(results: Sequence[Result]) -> list[str]:
-    return [caution for result in results for caution in result.cautions]

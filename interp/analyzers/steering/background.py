@@ -1,7 +1,5 @@
 """Clean text, cut into windows and divided so that no two uses share one."""
 
-import hashlib
-import json
 import math
 import os
 from collections.abc import Mapping
@@ -14,6 +12,7 @@ from interp.analyzers.steering.passages import Passage, text_ids, windows
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES, Part, Row, read_name, read_splits
+from interp.store.plain import json_checksum
 
 _BUILT_IN = Path(__file__).with_name("neutral.txt")
 _COLUMNS = {"text": USUAL_NAMES["text"], "genre": (), "split": ()}
@@ -60,7 +59,7 @@ def described(source: Any, parts: Mapping[str, Genres]) -> Any:
     if source is None or isinstance(source, str | os.PathLike):
         return source
     ids = [window.ids for genres in parts.values() for window in joined(genres)]
-    return {"windows": len(ids), "sha256": hashlib.sha256(json.dumps(ids).encode()).hexdigest()}
+    return {"windows": len(ids), "sha256": json_checksum(ids)}
 
 
 def _streams(model: Model, source: Any, enough: int, validates: bool) -> dict[tuple[str, str | None], list[int]]:

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 from interp.analyzers.steering.background import Genres
 from interp.analyzers.steering.scoring import PassageScorer, Scores
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
+from interp.report import Table, number, with_interval
 from interp.stats import Estimate, estimate_mean
 
-Effects = Callable[[Sequence[Steer | None]], Sequence[Mapping[str, Any]]]
-"""A method's own figures for each of some steers."""
+Effect = TypeVar("Effect")
+"""A method's own figures for one steer."""
 _OVERFLOW = 700.0
 
 
@@ -30,10 +31,10 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class SteerScores:
+class SteerScores(Generic[Effect]):
     """One steer's effect, and its cost on neutral text."""
 
-    effect: Mapping[str, Any]
+    effect: Effect
     cost: dict[str, Cost]
 
     @property
@@ -42,14 +43,20 @@ class SteerScores:
         return max(cost.rise.value for cost in self.cost.values())
 
 
-class SteerEvaluation:
+class SteerEvaluation(Generic[Effect]):
     """Held-out examples of an effect, and held-out neutral text, on which any number of steers can be tried."""
 
-    def __init__(self, model: Model, effects: Effects, neutral: Genres, sites: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        effects: Callable[[Sequence[Steer | None]], Sequence[Effect]],
+        neutral: Genres,
+        sites: Sequence[str],
+    ) -> None:
         self._effects = effects
         self._neutral = {genre: PassageScorer(model, windows, sites, kl=True) for genre, windows in neutral.items()}
 
-    def outcomes(self, steers: Sequence[Steer | None]) -> list[SteerScores]:
+    def outcomes(self, steers: Sequence[Steer | None]) -> list[SteerScores[Effect]]:
         costs: list[dict[str, Cost]] = [{} for _ in steers]
         for genre, scorer in self._neutral.items():
             unsteered, *steered = scorer.score([None, *steers])
@@ -59,14 +66,14 @@ class SteerEvaluation:
 
     def beside_controls(
         self, steer: Steer, random: int, seed: int, controls: Mapping[str, Steer] | None = None
-    ) -> dict[str, SteerScores]:
+    ) -> dict[str, SteerScores[Effect]]:
         """By name: `unsteered`, `fitted`, `random_1` and so on, and the method's own controls."""
         scrambled = {f"random_{index}": one for index, one in enumerate(random_steers(steer, random, seed), 1)}
         steers = {"unsteered": None, "fitted": steer, **scrambled, **(controls or {})}
         return dict(zip(steers, self.outcomes(list(steers.values())), strict=True))
 
 
-def random_outcomes(outcomes: Mapping[str, Any]) -> list[Any]:
+def random_outcomes(outcomes: Mapping[str, Effect]) -> list[Effect]:
     return [outcome for name, outcome in outcomes.items() if name.removeprefix("random_").isdecimal()]
 
 
@@ -95,3 +102,36 @@ def _cost(scores: Scores, unsteered: Scores) -> Cost:
         estimate_mean(scores.mean(scores.kl)),
         float(scores.mean(scores.moved).mean()),
     )
+
+
+_CAPTIONS = {"opposite": "opposite sign"}
+
+
+def steer_name(key: str) -> str:
+    return _CAPTIONS.get(key, key.replace("_", " "))
+
+
+def cost_table(costs: Mapping[str, Mapping[str, Cost]], title: str = "Cost on held-out neutral text") -> Table:
+    """From each steer's cost in each genre."""
+    rows = [
+        {
+            "text": "" if index else genre,
+            "steer": steer_name(name),
+            "perplexity": number(own[genre].perplexity, ".2f" if own[genre].perplexity < 1e5 else ".2g"),
+            "rise (95% interval)": "" if name == "unsteered" else _rise(own[genre].rise),
+            "KL": number(own[genre].kl.value, ".3f"),
+            "tokens moved": f"{own[genre].moved:.1%}",
+        }
+        for genre in next(iter(costs.values()))
+        for index, (name, own) in enumerate(costs.items())
+    ]
+    return Table.of(
+        rows,
+        title,
+        "KL is from the unsteered model, in nats per token. A random steer moves the same tokens as the fitted one, "
+        "by the same lengths.",
+    )
+
+
+def _rise(rise: Estimate) -> str:
+    return with_interval(rise, "+.1%") if rise.value < 100 else "over 100 times"

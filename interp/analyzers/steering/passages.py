@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from interp.engine import Model, Prompt, Tokenized
+from interp.engine import Model, Prompt, Tokenized, token_windows
 from interp.errors import InterpError, located
 
 
@@ -53,10 +53,18 @@ def text_ids(model: Model, text: Any, where: str) -> list[int]:
 def windows(
     ids: Sequence[int], prefix: int, continuation: int, stride: int, lead: Sequence[int]
 ) -> Iterator[tuple[int, Passage]]:
-    """Each whole window of a text, with the index of its first token."""
-    for first in range(0, len(ids) - prefix - continuation + 1, stride):
-        middle = first + prefix
-        yield first, Passage.of([*lead, *ids[first:middle]], ids[middle : middle + continuation])
+    """Each whole window of a text as a passage, with the index of its first token."""
+    for first, window in token_windows(ids, prefix + continuation, stride, whole=True):
+        yield first, Passage((*lead, *window), len(lead) + prefix)
+
+
+def refuse_joined_words(text: str, continuation: str, name: str) -> None:
+    """A continuation follows its text as it is written, so two words with no space between them are a mistake."""
+    if text and (seam := text[-1] + continuation[0]).isalnum() and seam.isascii():
+        raise InterpError(
+            f"{name} follows the text as it is written, which would give {text[-12:] + continuation[:12]!r}. "
+            "Start it with a space."
+        )
 
 
 def evenly(items: Sequence[Any], most: int) -> list[Any]:

@@ -14,11 +14,12 @@ from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Feed, Model, Patch, Replay, Variant, upcast
+from interp.engine import Feed, Model, Patch, Replay, Variant, at_once, upcast
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 
-_CHUNK_BYTES, _KEPT_BYTES = 6e8, 2.5e9
+_KEPT_CHUNKS = 5
+"""A search scores the same passages again and again, so their unsteered passes are kept, up to so many budgets."""
 _UNEMBEDDED = 128
 """Tokens at a time: their logits then stay near the cache."""
 
@@ -57,7 +58,7 @@ class PassageScorer:
         width = 0
         for passage in passages:
             width = max(width, len(passage.ids))
-            if self._groups[-1] and (len(self._groups[-1]) + 1) * width * token_bytes > _CHUNK_BYTES:
+            if self._groups[-1] and len(self._groups[-1]) >= at_once(width * token_bytes):
                 self._groups.append([])
                 width = len(passage.ids)
             self._groups[-1].append(passage)
@@ -91,7 +92,7 @@ class PassageScorer:
 
     def _chunk(self, number: int) -> "_Chunk":
         chunk = self._kept.get(number) or _Chunk(self._model, self._groups[number], self._sites, self._kl)
-        if self._sites and (number + 1) * _CHUNK_BYTES <= _KEPT_BYTES:
+        if self._sites and number < _KEPT_CHUNKS:
             self._kept[number] = chunk
         return chunk
 

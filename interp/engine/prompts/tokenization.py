@@ -1,6 +1,6 @@
 """Tokenises prompts: BOS, chat templates, spans, continuations and the context limit."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
@@ -61,6 +61,11 @@ class Vocabulary:
         """The token that people pad with: EOS where the tokenizer has none of its own."""
         own = getattr(self.tokenizer, "pad_token_id", None)
         return getattr(self.tokenizer, "eos_token_id", None) if own is None else own
+
+    @property
+    def logit_bytes(self) -> int:
+        """The memory that one position's logits take while they are scored: four copies in float32."""
+        return 16 * (self.size or 1)
 
     @property
     def chat_template(self) -> ChatTemplate:
@@ -252,6 +257,14 @@ class Vocabulary:
         except UnicodeEncodeError:
             raise InterpError(f"{text!r:.80} is not valid Unicode; was it read in the wrong encoding?") from None
         return self.tokenizer(text, verbose=False, **options)
+
+
+def token_windows(
+    ids: Sequence[int], size: int, stride: int | None = None, whole: bool = False
+) -> Iterator[tuple[int, list[int]]]:
+    """Each window of `size` tokens, with the index of its first. With `whole`, a shorter last one is left out."""
+    for start in range(0, len(ids) - (size - 1) * whole, stride or size):
+        yield start, list(ids[start : start + size])
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -233,7 +233,7 @@ class SummaryCache:
         self._release_stepper()
         q, k, _, summary_query = token
         memory = self._with_room(k, self._length + 1)
-        stepper: Any = cpp_path.Stepper
+        stepper: Any = cpp_path.CppStepper
         if any(tensor.stride(3) != 1 for tensor in token[:3]):
             return
         if path == "triton":
@@ -241,7 +241,7 @@ class SummaryCache:
 
             if not triton_step.can_step(q, memory[0], summary_query, settings):
                 return
-            stepper = triton_step.Stepper
+            stepper = triton_step.TritonStepper
         self._stepper = stepper(token, memory, self._summarised(summary_query, from_first_token, settings), settings)
         self._stepper.seek(self._length)
         self._stepper_inputs, self._path = _signature(token, options), path

@@ -40,7 +40,7 @@ def forward(
     return out if exact == q.dtype else out.to(q.dtype), lse
 
 
-class Stepper:
+class CppStepper:
     """Decode steps on a cache's memory, for tokens that are laid out as these are."""
 
     def __init__(self, token: Sequence[Tensor], memory: Sequence[Tensor], kept: GrowingSummaries, s: Settings) -> None:

@@ -95,7 +95,7 @@ def backward(
     return dq, dk, dv, ds
 
 
-class _Run(NamedTuple):
+class _ChunkRun(NamedTuple):
     """Consecutive segments, counted across the pairs, whose partial results are held together."""
 
     first: int
@@ -173,7 +173,7 @@ class Slab:
         self.inputs = (*_strided(q, k, v), self.weights, centres, pitch, spans, *score_factors(s), *sizes)
         """What every attention kernel takes last."""
 
-    def runs(self) -> Iterator[_Run]:
+    def runs(self) -> Iterator[_ChunkRun]:
         """A small slab has room for every choice that it could make. A large one waits for the device to count."""
         if not self._gathers:
             return
@@ -192,7 +192,7 @@ class Slab:
         partials = self._q.new_empty(rows, self._q.shape[3]), self.weights.new_empty(rows)
         for first, last, first_slot, size in zip(firsts, firsts[1:], slots, sizes, strict=False):
             if size:
-                yield _Run(first, last, first_slot, partials)
+                yield _ChunkRun(first, last, first_slot, partials)
 
     def constants(self, tile: Tile) -> dict[str, Any]:
         dim, parts = self._q.shape[3], cdiv(self._chunk_size, tile.block)
@@ -206,13 +206,13 @@ class Slab:
             return _triton.with_best_stages(kernel, tile), self.constants(tile)
         return kernel, self.constants(tile) | tile.options
 
-    def for_each_list(self, kernel: Any, run: _Run, *arguments: Any) -> None:
+    def for_each_list(self, kernel: Any, run: _ChunkRun, *arguments: Any) -> None:
         """Launches a kernel that fills the run's slots."""
         kernel, options = self.built(kernel, self._list_tile)
         lists = (*run.partials, run.first, run.first_slot, self._blocks, *self.lists, self.ranks, self.ends)
         _triton.launch(kernel, ((run.last - run.first) * self._blocks,), *lists, *arguments, *self.inputs, **options)
 
-    def for_each_token(self, kernel: Any, run: _Run, tile: Tile, *arguments: Any, **constants: Any) -> None:
+    def for_each_token(self, kernel: Any, run: _ChunkRun, tile: Tile, *arguments: Any, **constants: Any) -> None:
         """Launches a kernel that joins each token's slots."""
         heads, dim = min(tile.rows, power_of_two(self.group)), self._q.shape[3]
         _triton.launch(

@@ -26,7 +26,7 @@ def can_step(q: Tensor, keys: Tensor, summary_query: Tensor, settings: Settings)
     return chunks <= _MOST_CHUNKS and group <= _WIDEST_GROUP and summary_query.is_contiguous()
 
 
-class Stepper:
+class TritonStepper:
     """Decode steps on a cache's memory, with one set of settings. The length is on the device, and each step adds 1."""
 
     def __init__(self, token: Sequence[Tensor], memory: Sequence[Tensor], kept: GrowingSummaries, s: Settings) -> None:

@@ -10,7 +10,7 @@ from interp_kernels._dial import triton_kernels
 from interp_kernels._triton import Tile, block_for, cdiv, power_of_two
 
 
-class Tiles(NamedTuple):
+class DialTiles(NamedTuple):
     """Rows are tokens, and a block is of columns."""
 
     project: Tile
@@ -20,9 +20,9 @@ class Tiles(NamedTuple):
     """For each of the GPU's processors. Columns are shared out until there are as many."""
 
 
-NARROW = Tiles(project=Tile(64, 64, 4, 3), steer=Tile(64, 64, 4, 3), gradients=Tile(32, 32, 4, 2))
+NARROW = DialTiles(project=Tile(64, 64, 4, 3), steer=Tile(64, 64, 4, 3), gradients=Tile(32, 32, 4, 2))
 """For ranks up to 16."""
-WIDE = Tiles(project=Tile(32, 32, 4, 2), steer=Tile(32, 32, 8, 2), gradients=Tile(16, 32, 8, 2))
+WIDE = DialTiles(project=Tile(32, 32, 4, 2), steer=Tile(32, 32, 8, 2), gradients=Tile(16, 32, 8, 2))
 """Both are from the compiler's reports."""
 _LEAST_SPAN = 256  # columns; each program adds up every share of its rows' projection
 _MOST_SHARES = 16
@@ -100,5 +100,5 @@ def _programs(hidden: Tensor, directions: Tensor) -> int:
     return _tiles(directions).programs * _triton.card_of(hidden.device).processors
 
 
-def _tiles(directions: Tensor) -> Tiles:
+def _tiles(directions: Tensor) -> DialTiles:
     return NARROW if directions.shape[1] <= 16 else WIDE

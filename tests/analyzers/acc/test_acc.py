@@ -3,7 +3,7 @@ import torch
 
 import interp
 from interp.analyzers.acc import ACC
-from interp.analyzers.acc.channels import decompose
+from interp.analyzers.acc.qk_circuit import decompose
 from interp.analyzers.acc.seeds import linear_seeds
 from tests.analyzers.acc.dense import DenseACC
 from tests.models import (

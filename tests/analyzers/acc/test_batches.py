@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.acc.batches import plan_batches
+from interp.analyzers.acc import ACC
 from tests.analyzers.acc.cases import WIDE, random_rows, selective
 from tests.findings import numbers
 from tests.plain_hooks import plain_sites
@@ -48,6 +48,6 @@ def test_every_head_node_has_the_models_own_attention_row():
 
 
 def test_batches_are_bounded_in_memory_and_shared_among_workers(gpt2):
-    assert [len(batch) for batch in plan_batches(gpt2, [1000] * 3, None)] == [1, 1, 1]
-    assert plan_batches(gpt2, [5, 9, 7, 8], None, workers=2) == [[1, 3], [2, 0]]
-    assert plan_batches(gpt2, [5, 9, 7], 2) == [[1, 2], [0]]
+    assert [len(batch) for batch in ACC()._batches(gpt2, [1000] * 3, workers=1)] == [1, 1, 1]
+    assert ACC()._batches(gpt2, [5, 9, 7, 8], workers=2) == [[1, 3], [2, 0]]
+    assert ACC(batch_size=2)._batches(gpt2, [5, 9, 7], workers=1) == [[1, 2], [0]]

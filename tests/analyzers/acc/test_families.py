@@ -9,21 +9,20 @@ from sklearn.metrics import adjusted_rand_score
 
 import interp
 from interp.analyzers.acc import ACC
+from interp.analyzers.acc.circuit import CircuitEdge, CircuitGraph, CircuitNode
 from interp.analyzers.acc.families.clusters import adjusted_rand, grow_tree, separation
 from interp.analyzers.acc.families.grains import GRAINS, as_set
 from interp.analyzers.acc.families.labels import labels_of
 from interp.analyzers.acc.families.merging import merge, roles_of
 from interp.stats import against_shuffles, with_shuffles
+from interp.store import to_plain
 from tests.analyzers.acc.cases import WIDE, random_rows, selective
 
 LABELS = ["a", "b"] * 4
 
 
 def circuit(nodes, edges):
-    return {
-        "nodes": [dict(zip(("layer", "kind", "head", "dest", "src", "attention"), n, strict=True)) for n in nodes],
-        "edges": [dict(zip(("upstream", "downstream", "side", "weight", "channels"), e, strict=True)) for e in edges],
-    }
+    return CircuitGraph(nodes=[CircuitNode(*node) for node in nodes], edges=[CircuitEdge(*edge) for edge in edges])
 
 
 FIRST = circuit(
@@ -40,7 +39,7 @@ def studied():
     model, rows = selective("gpt2")[0], random_rows(8, 10)
     traced = interp.trace(model, rows, signals=True, **WIDE)
     settings = {"circuit": traced, "labels": LABELS, "clusters": 2, "members": 1, "permutations": 20}
-    return traced["circuits"], interp.trace(model, rows, "circuit-families", **settings)
+    return traced.found.circuits, interp.trace(model, rows, "circuit-families", **settings)
 
 
 def test_the_three_grains_of_a_circuit_worked_by_hand():
@@ -53,7 +52,7 @@ def test_the_three_grains_of_a_circuit_worked_by_hand():
 
 def test_merging_goes_by_role_and_drops_what_is_rare():
     roles = [["first", "IO", "END"], ["IO", "other", "other", "END"]]
-    merged = merge([FIRST, SECOND], roles, 0.6)
+    merged = to_plain(merge([FIRST, SECOND], roles, 0.6))
     io, end = (merged["roles"].index(role) for role in ("IO", "END"))
     assert [tuple(node.values()) for node in merged["nodes"]] == [
         (0, "mlp", None, io, io, None, 1.0),
@@ -63,7 +62,7 @@ def test_merging_goes_by_role_and_drops_what_is_rare():
         (1, None, "dest", 1.5, [], 1.0),
         (0, 1, "src", pytest.approx(0.3), [5, 7], 1.0),
     ]
-    assert [(e["weight"], e["share"]) for e in merge([FIRST, SECOND], roles, 0.5)["edges"]][-1] == (0.05, 0.5)
+    assert [(e.weight, e.share) for e in merge([FIRST, SECOND], roles, 0.5).edges][-1] == (0.05, 0.5)
 
 
 @pytest.mark.parametrize("grain", GRAINS)
@@ -92,7 +91,7 @@ def test_clusters_medoids_and_the_index_agree_with_scikit_learn():
     for index, cluster in enumerate(result["clusters"]):
         totals = distances[:, frame["cluster"] == index].sum(1)
         assert totals[cluster["medoid"]] == pytest.approx(totals[frame["cluster"] == index].min())
-        assert result.medoid(index).edges == circuits[cluster["medoid"]]["edges"]
+        assert result.medoid(index).edges == to_plain(circuits[cluster["medoid"]].edges)
 
 
 def test_cosines_are_those_of_the_signals_that_the_trace_recorded():
@@ -103,7 +102,7 @@ def test_cosines_are_those_of_the_signals_that_the_trace_recorded():
         kept = [e["signal"] for e in edges if one["nodes"][e["upstream"]]["kind"] in ("head", "mlp")]
         return torch.tensor(kept).sum(0)
 
-    ours, theirs = (circuits[cluster["medoid"]] for cluster in result["clusters"][:2])
+    ours, theirs = (to_plain(circuits[cluster["medoid"]]) for cluster in result["clusters"][:2])
     compared = 0
     for side, table in result["similarity"]["medoids"].items():
         for row, values in zip(table["rows"], table["cosines"], strict=True):

@@ -120,8 +120,8 @@ def test_a_boost_undoes_an_ablation_also_from_inside_its_block():
 
 @pytest.mark.parametrize("in_stream", [False, True])
 def test_a_random_signal_has_other_channels_and_the_same_length_everywhere(in_stream):
-    model, _, _, circuit = traced("llama")
-    (signal,) = signals_of(model, circuit, [first_edge(circuit, "src")[0]]).values()
+    model, _, result, circuit = traced("llama")
+    (signal,) = signals_of(model, result.found.circuits[0], [first_edge(circuit, "src")[0]]).values()
     drawn = signal.at_random(np.random.default_rng(0), in_stream)
     assert not (drawn.coordinates * signal.coordinates).any()
     inverse = torch.linalg.pinv(signal.qk_circuit.w_k)

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from math import comb
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import interp
 from interp.analyzers.acc.autointerp.explainers import as_writer, marked
 from interp.analyzers.acc.autointerp.pairs import Sample, TokenPair
-from interp.analyzers.acc.autointerp.rules import learn_rule, score_calls, significant
+from interp.analyzers.acc.autointerp.rules import DescriptionScore, learn_rule, score_calls, significant
 from tests.analyzers.acc.cases import WIDE, random_rows, selective
 from tests.analyzers.acc.dense import DenseACC
 from tests.models import IOI
@@ -122,9 +123,10 @@ def test_a_rule_finds_a_planted_pattern_and_abstains_from_none():
 
 def test_scores_and_the_false_discovery_rate_on_cases_worked_by_hand():
     score = score_calls([True, True, True, False], [True, False, False, False])
-    assert score == pytest.approx({"accuracy": 0.75, "precision": 0.75, "recall": 0.75, "p": 17 / 70, "unread": 0})
-    assert significant([{"p": 0.01}, {"p": 0.03}, {"p": 0.04}]) == [True] * 3
-    assert significant([{"p": 0.01}, {"p": 0.03}, {"p": 0.04}, None]) == [True, False, False, False]
+    assert score == DescriptionScore(accuracy=0.75, precision=0.75, recall=0.75, p=pytest.approx(17 / 70), unread=0)
+    three = [replace(score, p=p) for p in (0.01, 0.03, 0.04)]
+    assert significant(three) == [True] * 3
+    assert significant([*three, None]) == [True, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -164,5 +166,5 @@ def test_a_local_chat_model_describes_and_judges(smollm2, gpt2):
 
 def test_unreadable_replies_are_left_out_and_not_counted_as_no():
     score = score_calls([True, True, None, False], [None, None, True, False])
-    assert (score["accuracy"], score["recall"], score["unread"]) == pytest.approx(((2 / 3 + 1 / 2) / 2, 2 / 3, 3))
+    assert (score.accuracy, score.recall, score.unread) == pytest.approx(((2 / 3 + 1 / 2) / 2, 2 / 3, 3))
     assert score_calls([True] * 4, [None] * 4) is None

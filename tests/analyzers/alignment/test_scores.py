@@ -7,7 +7,7 @@ from scipy.linalg import orthogonal_procrustes
 from scipy.stats import ortho_group
 
 import interp
-from interp.analyzers.alignment.cosines import CosineScorer, estimates, over_shuffles
+from interp.analyzers.alignment.cosines import CosineScorer, ShuffledRange, estimates
 from interp.analyzers.alignment.whitening import Whitening
 from tests.analyzers.alignment.cases import align, cosines, halves, views, whitened
 
@@ -130,7 +130,7 @@ def test_no_tensor_grows_with_the_square_of_the_items():
 
 
 def test_shuffled_pairs_have_a_range_that_cannot_be_taken_for_an_interval():
-    assert over_shuffles([0.1, -0.3, 0.5]) == pytest.approx({"value": 0.1, "min": -0.3, "max": 0.5})
+    assert vars(ShuffledRange.of([0.1, -0.3, 0.5])) == pytest.approx({"value": 0.1, "min": -0.3, "max": 0.5})
     fitted = align(*views(90)[:2])
     found = fitted["scores"]["shuffled"]["displacement"]
     assert list(found) == ["value", "min", "max"]

@@ -46,15 +46,15 @@ def test_calibration_removes_what_width_and_a_search_over_layers_add():
     generator = torch.Generator().manual_seed(0)
     ours, theirs = ([torch.randn(40, 400, generator=generator) for _ in range(5)] for _ in range(2))
     found = calibrated(ours, theirs, (0, 0), 99, 0)
-    assert found["cka"]["best"].score > 0.8
+    assert found.cka.best.score > 0.8
     for name in MEASURES:
-        assert found[name]["best"].calibrated == 0
-        assert found[name]["best"].threshold > found[name]["site"].threshold
-    related = calibrated(ours, [*theirs, ours[3]], (0, 0), 99, 0)["mutual_knn"]
-    assert (related["best"].calibrated, related["best"].p) == (1, 0.01)
+        assert getattr(found, name).best.calibrated == 0
+        assert getattr(found, name).best.threshold > getattr(found, name).site.threshold
+    related = calibrated(ours, [*theirs, ours[3]], (0, 0), 99, 0).mutual_knn
+    assert (related.best.calibrated, related.best.p) == (1, 0.01)
 
 
 def test_ties_between_neighbours_do_not_make_unrelated_models_agree():
     generator = torch.Generator().manual_seed(0)
     ours, theirs = ([torch.eye(2)[torch.randint(2, (200,), generator=generator)]] for _ in range(2))
-    assert calibrated(ours, theirs, (0, 0), 19, 0)["mutual_knn"]["site"].score == pytest.approx(10 / 199, abs=0.02)
+    assert calibrated(ours, theirs, (0, 0), 19, 0).mutual_knn.site.score == pytest.approx(10 / 199, abs=0.02)

@@ -55,7 +55,7 @@ def test_the_planted_directions_are_rows_of_their_own_branch(planted):
 def test_steering_vectors_point_at_the_planted_performer(planted):
     fitted, performers = planted, planted_model()[2]
     truth = performers[2] - performers[[0, 1, 3, 4, 5]].mean(0)
-    directions, random = Directions(fitted.tensors, fitted.data, "p2", None, 2), np.random.default_rng(0)
+    directions, random = Directions(fitted.tensors, fitted.found, "p2", None, 2), np.random.default_rng(0)
     controls = [directions.of_random_features(random) for _ in range(20)]
     vectors = torch.stack([directions.of_features(), directions.of_means(), *controls])
     cosines = torch.cosine_similarity(vectors, truth[None])

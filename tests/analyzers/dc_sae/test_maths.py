@@ -7,7 +7,6 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from interp.analyzers.dc_sae import dictionary as dictionaries
 from interp.analyzers.dc_sae.catalogue import Catalogue, Rendition, RenditionWindow
 from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.losses import contrast_weight, identity_loss, variation_loss
@@ -15,6 +14,7 @@ from interp.analyzers.dc_sae.sampling import BatchSampler, ContrastiveBatch
 from interp.analyzers.dc_sae.scores import CodeScorer, estimate
 from interp.analyzers.dc_sae.settings import DictionarySettings
 from interp.analyzers.dc_sae.training import DictionaryTrainer
+from interp.engine.runtime import memory
 from tests.models import assert_near, random_vector
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def test_the_contrast_waits_and_then_rises():
 
 @pytest.mark.parametrize("view", ["augment", "sibling"])
 def test_the_sparse_step_has_the_gradients_of_a_dense_one(view, monkeypatch):
-    monkeypatch.setattr(dictionaries, "_ENTRIES_AT_ONCE", 100)
+    monkeypatch.setattr(memory, "BUDGET_BYTES", 3200)
     settings = DictionarySettings(latents=10, k=3, warm_up=0, ramp=0, temperature=0.2, alpha_variation=0.3, view=view)
     trainer, (x, views) = DictionaryTrainer(settings, 6, CPU), random_vector(2, 7, 4, 6)
     state = trainer.state()

@@ -6,10 +6,12 @@ import torch
 
 import interp
 from interp import InterpError, InterpWarning
+from interp.analyzers.acc.circuit import CircuitNode
 from interp.analyzers.base.settings import configure
 from interp.analyzers.edges import Circuit, EdgeGraph, Faithfulness, scores
 from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.heads import Head
+from interp.store import to_plain
 from tests.analyzers.edges import reference
 from tests.analyzers.edges.cases import logit_diffs, random_pairs
 from tests.models import tiny_model
@@ -23,6 +25,11 @@ def model():
 @pytest.fixture(scope="module")
 def found(model):
     return interp.trace(model, random_pairs(model, 8, seed=1), "eap", steps=2, verify=0)
+
+
+@pytest.fixture(scope="module")
+def sweep(model):
+    return interp.trace(model, random_pairs(model, 2, seed=1), "path-patching").to_dict()
 
 
 def score(model, prompts, circuit, **settings):
@@ -74,11 +81,10 @@ def test_a_knockout_ablates_just_those_heads_at_their_places_and_keeps_the_same_
     assert result.to_frame()["knockout"].all()
 
 
-def test_a_knockout_of_a_ranking_leaves_the_heads_that_oppose_the_behaviour(model):
+def test_a_knockout_of_a_ranking_leaves_the_heads_that_oppose_the_behaviour(model, sweep):
     values = np.full((3, 4), 2.0)
     values[0, 1], values[2, 3] = 1.5, 3.0  # noising the first harms the metric, and the second helps it more
-    sweep = {"analyzer": "path-patching", "settings": {}, "model": {}, "axes": ["layer", "head"]}
-    sweep |= {"clean": 2.0, "corrupt": 0.0, "values": values.tolist()}
+    sweep = sweep | {"clean": 2.0, "corrupt": 0.0, "values": values.tolist()}
     chosen = [
         score(model, random_pairs(model, 4, seed=0), sweep, size=1, knockout=one)["members"] for one in (True, False)
     ]
@@ -159,16 +165,19 @@ def test_a_saved_result_is_read_and_overlap_is_noticed(model, found, tmp_path):
         ({"direction": "noising", "metric": "logit_diff"}, -3, -1, [[-2.5, -4.0]]),
     ],
 )
-def test_a_sweep_ranks_heads_that_help_above_heads_that_oppose(settings, clean, corrupt, values):
-    sweep = {"analyzer": "sweep", "settings": settings, "axes": ["layer", "head"], "clean": clean, "corrupt": corrupt}
-    assert read_candidate(sweep | {"values": values}).importance.tolist() == [[0.5, -1.0]]
+def test_a_sweep_ranks_heads_that_help_above_heads_that_oppose(sweep, settings, clean, corrupt, values):
+    changed = {"settings": sweep["settings"] | settings, "clean": clean, "corrupt": corrupt, "values": values}
+    assert read_candidate(sweep | changed).importance.tolist() == [[0.5, -1.0]]
 
 
-def test_the_heads_of_acc_circuits_are_ordered_by_how_often_they_appear():
+def test_the_heads_of_acc_circuits_are_ordered_by_how_often_they_appear(model):
+    traced = interp.trace(model, random_pairs(model, 1, seed=0), "acc").to_dict()
+
     def circuit(*heads):
-        return {"nodes": [{"kind": "head" if head else "mlp", "layer": 1, "head": head} for head in heads]}
+        nodes = [CircuitNode(1, "head" if head else "mlp", head, 0, 0, None) for head in heads]
+        return traced["circuits"][0] | {"nodes": to_plain(nodes), "edges": []}
 
-    result = {"analyzer": "acc", "circuits": [circuit(2, 2, 2, 3, None), circuit(3)]}
+    result = traced | {"circuits": [circuit(2, 2, 2, 3, None), circuit(3)]}
     assert read_candidate(result).heads == [Head(1, 3), Head(1, 2)]
 
 
@@ -220,12 +229,17 @@ def test_prompts_without_a_heads_span_are_refused_or_dropped(model):
         (["0.1"], {"size": 1}, "size picks from a result"),
         ("missing.json", {}, "Cannot open missing.json"),
         (torch.ones(3, 4), {}, "Tensor is not a circuit"),
-        ({"analyzer": "sweep", "axes": ["layer", "position"]}, {}, "over layer, position holds no circuit"),
+        ({"analyzer": "path-patching"}, {}, "not a whole result: it has no 'settings'"),
     ],
 )
 def test_what_is_not_a_circuit_is_refused(model, circuit, settings, message):
     with pytest.raises(InterpError, match=message):
         score(model, random_pairs(model, 2, seed=0), circuit, **settings)
+
+
+def test_a_sweep_over_positions_is_not_a_circuit(sweep):
+    with pytest.raises(InterpError, match="over layer, position holds no circuit"):
+        read_candidate(sweep | {"axes": ["layer", "position"]})
 
 
 def test_a_ranking_from_a_model_of_another_shape_is_refused(found):

@@ -215,7 +215,7 @@ def changed(index, **columns):
         (list, {"until_answer": True}, "would cut nothing"),
         (list, {"degree": 2}, "does nothing for a linear probe"),
         (list, {"kind": "stable", "pool": "max"}, "depends on the coordinates"),
-        (list, {"layers": None, "sites": "pattern.0"}, "A probe reads a vector"),
+        (list, {"layers": None, "sites": "pattern.0"}, "has a key axis"),
     ],
 )
 def test_what_cannot_be_fitted_is_refused_with_its_cause(change, settings, message):

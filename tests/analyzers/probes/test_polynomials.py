@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import interp
-from interp.analyzers.probes.probe.search import ProbeSearch
+from interp.analyzers.probes.probe.polynomials import ProbeSearch
 from tests.analyzers.probes.cases import chat_model, planted
 
 TRAINING, VALIDATION, TEST = np.arange(300), np.arange(300, 400), np.arange(400, 600)

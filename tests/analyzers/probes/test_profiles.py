@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.probes.attention_profile.profiles import cluster_layers
-from interp.analyzers.probes.attention_profile.roles import role_masks
+from interp.analyzers.probes.attention_profile.profiles import cluster_layers, role_masks
 from tests.analyzers.probes.cases import chat, chat_model, planted
 
 PROMPTS = [

@@ -7,9 +7,7 @@ import torch
 import interp
 from interp.analyzers.recall import CollisionResult, CollisionStudy, FactTable, TwoBlocks, train
 from interp.analyzers.recall.collisions import PATTERNS
-from interp.analyzers.recall.effects import Effects
-from interp.analyzers.recall.probes import probe
-from interp.analyzers.recall.resampling import donor_facts
+from interp.analyzers.recall.measurements import Effects, donor_facts, probe
 from tests.models import assert_near, footprint
 
 SMALL = FactTable("subject", strength=1.0, subjects=24, relations=8, answers=12, fillers=4, length=4)

@@ -10,8 +10,8 @@ import interp
 from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.scrubbing import Claim
 from interp.analyzers.scrubbing.classes import layouts
+from interp.analyzers.scrubbing.hypothesis import bind
 from interp.analyzers.scrubbing.scrubber import Scrubber
-from interp.analyzers.scrubbing.tree import bind
 from interp.analyzers.scrubbing.view import ScrubbingResult
 from interp.cli import main
 from tests.analyzers.scrubbing.xor import parity, xor_model, xor_prompts

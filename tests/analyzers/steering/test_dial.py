@@ -8,7 +8,7 @@ import interp
 from interp.analyzers.base.data import Data
 from interp.analyzers.conformance import sample_model
 from interp.analyzers.steering.dial import compose
-from interp.analyzers.steering.dial.edits import DialSteer
+from interp.analyzers.steering.dial.fitted import DialSteer
 from interp.analyzers.steering.dial.pairs import PreferencePair, read_pairs
 from interp.analyzers.steering.dial.training import TrainingBatch, objective
 from interp.analyzers.steering.passages import Passage
@@ -25,7 +25,8 @@ def with_random_weights(seed):
         "directions": random_vector(32, 4, seed=seed) * 10 ** (seed % 3 - 1),
         "gate": 2 * random_vector(32, seed=seed + 99),
     }
-    return replace(dial(), tensors=tensors, metrics={"site": "resid_post.0", "scale": (0.1, 1.0, 32.0)[seed // 3 % 3]})
+    metrics = {**dial().metrics, "site": "resid_post.0", "scale": (0.1, 1.0, 32.0)[seed // 3 % 3]}
+    return replace(dial(), tensors=tensors, metrics=metrics)
 
 
 def change(edit, hidden):

@@ -5,13 +5,12 @@ import scipy.linalg
 import torch
 
 import interp
-from interp.analyzers.steering.export import export_files
+from interp.analyzers.steering.fitted import export_files
 from interp.analyzers.steering.gss import closed_form, statistics
 from interp.analyzers.steering.gss.edit import gated_steer
-from interp.analyzers.steering.gss.partition import WindowSplit
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.suppression import times_scored
-from interp.analyzers.steering.gss.windowing import TextWindow
+from interp.analyzers.steering.gss.windows import TextWindow, WindowSplit
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.plain_torch import attached
 from tests.analyzers.steering.cases import CLEAN, SECRETS, WINDOWS, gss, memoriser, quietly, random_ids
@@ -41,7 +40,7 @@ def test_a_planted_rank_one_signal_is_recovered():
 
 @pytest.mark.parametrize("tokens", [10, 1000])
 def test_the_streamed_signal_is_that_of_plain_autograd_whatever_the_batch(tokens, monkeypatch):
-    monkeypatch.setattr(statistics, "_TOKENS_WITH_GRADIENTS", tokens)
+    monkeypatch.setattr(statistics, "token_budget", lambda device: tokens * statistics._GRADIENT_COST)
     model, other, ids = tiny_model("gpt2"), tiny_model("gpt2", seed=1), torch.tensor(random_ids(5, 8))
     passages = [Passage(tuple(row), 4) for row in ids.tolist()]
     found, share = statistics.memorised_moments(model, passages, ["resid_post.1"], Reference(model, other), 0.5)

@@ -1,7 +1,7 @@
 """The settings of a study of signals, and the steps from edges to scored descriptions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -10,8 +10,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from interp.analyzers.acc.autointerp.explainers import Explainer, as_writer
 from interp.analyzers.acc.autointerp.pairs import PairSamples, Sample, find_examples
 from interp.analyzers.acc.autointerp.projection import project
-from interp.analyzers.acc.autointerp.rules import Rule, learn_rule, score_calls, significant
-from interp.analyzers.acc.autointerp.view import SignalsResult
+from interp.analyzers.acc.autointerp.rules import DescriptionScore, Rule, learn_rule, score_calls, significant
+from interp.analyzers.acc.autointerp.view import (
+    DescribedSignal,
+    ProjectedSignal,
+    SearchedCorpus,
+    SignalsFindings,
+    SignalsResult,
+)
 from interp.analyzers.acc.recomputed_signals import Signal, signals_of
 from interp.analyzers.acc.source_circuits import chosen_edges, circuits_for
 from interp.analyzers.base.guards import refuse_edits
@@ -65,54 +71,63 @@ class Signals:
         windows = [] if corpus is None else [window for batch in corpus.batches() for window in batch]
 
         circuits, random = circuits_for(model, tokenized, self.circuit), np.random.default_rng(self.seed)
-        signals, records = [], []
+        signals, projected = [], []
         for index, circuit in enumerate(circuits):
             edges = chosen_edges(circuit, self.edges, self.top, len(circuits))
             for edge, signal in signals_of(model, circuit, edges).items():
                 signals.append(signal)
-                records.append({"prompt": index, "edge": edge, "vocabulary": project(model, signal, random)})
-        read, cautions = None, []
-        if corpus is not None and signals:
-            examples = find_examples(model, signals, windows, self.examples, self.sink, self.seed)
-            for record, found in zip(records, examples, strict=True):
-                record |= {**vars(found), "description": None, "score": None, "control": None}
-            cautions = self._describe(records, signals, examples, explainer, judge)
-            read = {key: getattr(corpus, key) for key in ("rows", "tokens", "complete")} | {"window": width}
+                projected.append(ProjectedSignal(index, edge, project(model, signal, random)))
+        if corpus is None or not signals:
+            return SignalsResult.of(self, model, tokenized, SignalsFindings(circuits, projected, None))
+        examples = find_examples(model, signals, windows, self.examples, self.sink, self.seed)
+        described, cautions = self._describe(projected, signals, examples, explainer, judge)
+        searched = SearchedCorpus(corpus.rows, corpus.tokens, corpus.complete, width)
         return SignalsResult.of(
-            self, model, tokenized, cautions=cautions, signals=records, corpus=read, circuits=circuits
+            self, model, tokenized, SignalsFindings(circuits, described, searched), cautions=cautions
         )
 
     def _describe(
         self,
-        records: list[dict[str, Any]],
+        projected: list[ProjectedSignal],
         signals: list[Signal],
         examples: list[PairSamples],
         explainer: Explainer | None,
         judge: Explainer | None,
-    ) -> list[str]:
-        """Fills in the records, and returns cautions."""
-        cautions, descriptions, unread = [], [], 0
+    ) -> tuple[list[DescribedSignal], list[str]]:
+        """Each signal with its scored description, and any cautions."""
+        count, cautions, unread = len(signals), [], 0
+        descriptions: list[Rule | str | None] = [None] * count
+        scores: list[DescriptionScore | None] = [None] * count
+        controls = scores.copy()
         try:
-            with progress_bar(2 * len(records), "describe", "step") as bar:
-                for record, found in zip(records, examples, strict=True):
-                    description = learn_rule(found.shown) if explainer is None else explainer.describe(found.shown.top)
-                    descriptions.append(description)
-                    record["description"] = description and str(description)
+            with progress_bar(2 * count, "describe", "step") as bar:
+                for index, found in enumerate(examples):
+                    descriptions[index] = explainer.describe(found.shown.top) if explainer else learn_rule(found.shown)
                     bar.update()
-                for index, (record, found) in enumerate(zip(records, examples, strict=True)):
+                for index, found in enumerate(examples):
                     other = _other(index, signals, descriptions)
-                    for key, description in (("score", descriptions[index]), ("control", other)):
+                    for table, description in ((scores, descriptions[index]), (controls, other)):
                         if description:
                             top, random = self._calls(description, found.held_out, judge)
-                            record[key], unread = score_calls(top, random), unread + [*top, *random].count(None)
+                            table[index], unread = score_calls(top, random), unread + [*top, *random].count(None)
                     bar.update()
         except Exception as error:  # the user's function may call a service, and the search of the corpus was long
             if explainer is judge is None:
                 raise
             cautions.append(f"Describing stopped early, and the examples are kept: {first_line(error)}")
-        for key in ("score", "control"):
-            for record, passed in zip(records, significant([record[key] for record in records]), strict=True):
-                record[key] = record[key] and record[key] | {"significant": passed}
+        scores, controls = (
+            [
+                replace(one, significant=passed) if one else None
+                for one, passed in zip(own, significant(own), strict=True)
+            ]
+            for own in (scores, controls)
+        )
+        described = [
+            DescribedSignal(
+                **vars(one), **vars(found), description=str(text) if text else None, score=own, control=other
+            )
+            for one, found, text, own, other in zip(projected, examples, descriptions, scores, controls, strict=True)
+        ]
         if unread:
             cautions.append(
                 f"{unread} of the judge's replies began with neither yes nor no, and were left out. A description for "
@@ -120,7 +135,7 @@ class Signals:
             )
         if (count := len(examples[0].shown.top)) < self.examples:
             cautions.append(f"The corpus is short: each sample has {count} examples, not {self.examples}.")
-        return cautions
+        return described, cautions
 
     def _calls(self, description: Rule | str, sample: Sample, judge: Explainer | None) -> list[list[bool | None]]:
         """Whether each top pair fits, and each random one."""

@@ -12,12 +12,11 @@ from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.recomputed_signals import Signal
 from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.fitting.windows import Window
-from interp.engine import Model, OneDNNMatmul, Prompt
+from interp.engine import Model, OneDNNMatmul, Prompt, token_budget
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import split_groups
 
-_BATCH_TOKENS = 2048
 _ROWS_TO_SPLIT = 10
 """With fewer rows than this, such as one book, the windows are split instead."""
 
@@ -102,7 +101,7 @@ def _search(
         (f"rot_q.{s.qk_circuit.layer}.{s.qk_circuit.head}", f"rot_k.{s.qk_circuit.layer}.{s.qk_circuit.kv_head}")
         for s in signals
     ]
-    step = max(_BATCH_TOKENS // max(len(window.ids) for window in windows), 1)
+    step = max(token_budget(model.device) // max(len(window.ids) for window in windows), 1)
     found = np.zeros((len(signals), len(windows), 2, 3))
 
     def search(start: int) -> None:

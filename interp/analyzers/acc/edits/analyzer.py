@@ -1,26 +1,33 @@
 """Runs the model with a signal changed, and with random signals of its size changed instead."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from interp.analyzers.acc.circuit import SIDE_NAMES
+from interp.analyzers.acc.circuit import SIDE_NAMES, PromptCircuit
 from interp.analyzers.acc.edits.edit import Keys, at_keys
 from interp.analyzers.acc.edits.shifts import Scope, is_global, shifts
-from interp.analyzers.acc.edits.view import SignalEditsResult
-from interp.analyzers.acc.flows import incoming, main_firings
+from interp.analyzers.acc.edits.view import (
+    MeanChange,
+    Readings,
+    SignalEditsFindings,
+    SignalEditsResult,
+    SignalTrial,
+    TrialSummary,
+)
 from interp.analyzers.acc.recomputed_signals import Signal, signals_of
 from interp.analyzers.acc.source_circuits import chosen_edges, circuits_for
 from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.predictions import ExplainedPrediction
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import checked
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
-from interp.stats import Estimate, class_codes, estimate_mean, estimate_ratio
+from interp.stats import Estimate, Floats, class_codes, estimate_mean, estimate_ratio
 
 
 @checked
@@ -59,15 +66,14 @@ class SignalEdits:
         circuits = circuits_for(model, tokenized, self.circuit)
         planned = [self._groups(circuit, len(circuits)) for circuit in circuits]
 
-        def tried(index: int) -> list[dict[str, Any]]:
+        def tried(index: int) -> list[SignalTrial]:
             prompt, circuit, groups, own = tokenized[index], circuits[index], planned[index], []
             signals = signals_of(model, circuit, [edge for group in groups for edge in group])
             for group in groups:
                 random = np.random.default_rng([self.seed, *group, *prompt.ids])
                 changed = [at_keys(signals[edge], self.keys) for edge in group]
-                found = resumable_call(self._measure, model, prompt, circuit["prediction"], changed, random)
-                node = circuit["edges"][group[0]]["downstream"]
-                own.append({"prompt": index, "node": node, "edges": group, **found})
+                found = resumable_call(self._measure, model, prompt, circuit.prediction, changed, random)
+                own.append(SignalTrial(index, circuit.edges[group[0]].downstream, group, *found))
                 bar.update()
             return own
 
@@ -77,26 +83,26 @@ class SignalEdits:
                 with advancing(bar, len(groups)):
                     trials += resumable_call(tried, index)
         return SignalEditsResult.of(
-            self, model, tokenized, trials=trials, summary=self._summary(trials), circuits=circuits
+            self, model, tokenized, SignalEditsFindings(circuits, trials, self._summary(trials) if trials else None)
         )
 
-    def _groups(self, circuit: dict[str, Any], prompts: int) -> list[list[int]]:
+    def _groups(self, circuit: PromptCircuit, prompts: int) -> list[list[int]]:
         if self.unit == "edge":
             return [[edge] for edge in chosen_edges(circuit, self.edges, self.top, prompts)]
-        into, edges = incoming(circuit), circuit["edges"]
-        groups = [into[node] for node in main_firings(circuit)[: self.top]]
+        into, edges = circuit.incoming, circuit.edges
+        groups = [into[node] for node in circuit.main_firings()[: self.top]]
         if self.unit == "side":
-            groups = [[i for i in group if edges[i]["side"] == side] for group in groups for side in SIDE_NAMES]
+            groups = [[i for i in group if edges[i].side == side] for group in groups for side in SIDE_NAMES]
         return [group for group in groups if group]
 
     def _measure(
         self,
         model: Model,
         prompt: Tokenized,
-        prediction: dict[str, Any],
+        prediction: ExplainedPrediction,
         signals: list[Signal],
         random: np.random.Generator,
-    ) -> dict[str, Any]:
+    ) -> tuple[Readings, Readings, str]:
         """One batch: the prompt as it is, with the signals changed, and with each draw of random ones changed."""
         draws = [[one.at_random(random, is_global(one, self.scope)) for one in signals] for _ in range(self.controls)]
         variants = [[(signal, self.scale) for signal in variant] for variant in ([], signals, *draws)]
@@ -107,33 +113,27 @@ class SignalEdits:
             acts = model.capture([prompt] * len(variants), [pattern, "logits"], at=at)
         log_probs = acts["logits"][:, -1].cpu().double().log_softmax(-1)
         answer, contrast = (
-            log_probs[:, [ids[0] for ids in prediction[f"{role}_ids"]]] for role in ("answer", "contrast")
+            log_probs[:, [ids[0] for ids in options]] for options in (prediction.answer_ids, prediction.contrast_ids)
         )
-        readings = {
-            "attention": acts[pattern][:, 0, firing.src].tolist(),
-            "answer": (answer.mean(1) - contrast.mean(1) if contrast.numel() else answer.logsumexp(1)).tolist(),
-        }
-        found = {name: {"before": row[0], "after": row[1], "control": row[2:]} for name, row in readings.items()}
-        return {**found, "metric": "logit_diff" if contrast.numel() else "log_prob"}
+        score = answer.mean(1) - contrast.mean(1) if contrast.numel() else answer.logsumexp(1)
+        rows = acts[pattern][:, 0, firing.src].tolist(), score.tolist()
+        attention, scored = (Readings(before, after, control) for before, after, *control in rows)
+        return attention, scored, "logit_diff" if contrast.numel() else "log_prob"
 
-    def _summary(self, trials: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """A trial beats its random signals if it moves attention further in the direction of `scale`."""
-        if not trials:
-            return None
-        summary: dict[str, Any] = {}
-        prompts = class_codes([trial["prompt"] for trial in trials])
-        for name in ("attention", "answer"):
-            rows = np.array([[t[name]["before"], t[name]["after"], *t[name]["control"]] for t in trials])
-            changes = rows[:, 1:] - rows[:, :1]
-            if name == "attention":
-                ahead = np.sign(self.scale) * (changes[:, :1] - changes[:, 1:])
-                summary |= {"beats_mean": _share(ahead.mean(1) > 0), "beats_all": _share(ahead.min(1) > 0)}
-            if name == "attention" or len({trial["metric"] for trial in trials}) == 1:
-                summary[name] = {
-                    "signal": _mean(changes[:, 0], prompts, self.seed),
-                    "control": _mean(changes[:, 1:].mean(1), prompts, self.seed),
-                }
-        return summary
+    def _summary(self, trials: list[SignalTrial]) -> TrialSummary:
+        prompts = class_codes([trial.prompt for trial in trials])
+
+        def changes(readings: Iterable[Readings]) -> Floats:
+            return np.array([np.array([one.after, *one.control]) - one.before for one in readings])
+
+        def mean(moved: Floats) -> MeanChange:
+            return MeanChange(_mean(moved[:, 0], prompts, self.seed), _mean(moved[:, 1:].mean(1), prompts, self.seed))
+
+        attention, answer = changes(trial.attention for trial in trials), changes(trial.answer for trial in trials)
+        ahead, alike = np.sign(self.scale) * (attention[:, :1] - attention[:, 1:]), len({t.metric for t in trials}) == 1
+        return TrialSummary(
+            _share(ahead.mean(1) > 0), _share(ahead.min(1) > 0), mean(attention), mean(answer) if alike else None
+        )
 
 
 def _mean(values: np.ndarray, prompts: np.ndarray, seed: int) -> Estimate:

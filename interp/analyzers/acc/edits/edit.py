@@ -55,7 +55,7 @@ class SignalEdit:
         if not signals:
             raise InterpError("SignalEdit was given no edge.")
         terms = [(at_keys(signal, self.keys), self.scale) for signal in signals.values()]
-        return shifts(model, [terms], self.scope, circuit["token_ids"] if self.check_prompt else None)
+        return shifts(model, [terms], self.scope, circuit.token_ids if self.check_prompt else None)
 
 
 def at_keys(signal: Signal, keys: Keys) -> Signal:

@@ -10,17 +10,18 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.acc.analyzer import ACC
-from interp.analyzers.acc.circuit import SIDE_NAMES
-from interp.analyzers.acc.families.clusters import (
-    Codes,
-    adjusted_rand,
-    grow_tree,
-    highest_cuts,
-    separation,
+from interp.analyzers.acc.circuit import SIDE_NAMES, PromptCircuit, head_shares
+from interp.analyzers.acc.families.clusters import adjusted_rand, grow_tree, highest_cuts, separation
+from interp.analyzers.acc.families.findings import (
+    CircuitFamily,
+    FamiliesFindings,
+    GrainClusters,
+    LabelCount,
+    MedoidCosines,
+    SignalSimilarity,
 )
 from interp.analyzers.acc.families.grains import (
     GRAINS,
-    Floats,
     Grain,
     as_set,
     counted_edges,
@@ -35,14 +36,13 @@ from interp.analyzers.acc.families.similarity import Drives, compare_groups, cos
 from interp.analyzers.acc.families.view import CircuitFamiliesResult
 from interp.analyzers.acc.source_circuits import circuits_for
 from interp.analyzers.base.guards import refuse_edits
-from interp.analyzers.base.head_counts import head_shares
 from interp.analyzers.base.settings import checked
-from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
+from interp.engine import Model, OneDNNMatmul, Prediction, Prompt, Tokenized, at_once, slices
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import against_shuffles, with_shuffles
+from interp.stats import Ints, against_shuffles, with_shuffles
 
-_PREDICTED_AT_ONCE, _COMPARED_LABELS, _FEW = 256, 8, 10
+_COMPARED_LABELS, _FEW = 8, 10
 
 
 @checked
@@ -76,44 +76,35 @@ class CircuitFamilies:
         labels = labels_of(tokenized, self.labels)
         correct, found = self._correct_circuits(model, tokenized)
         counted = [index for index in correct if counted_edges(found[index])]
-        tallies = {"prompts": Counter(labels)}
-        tallies |= {key: Counter(labels[i] for i in rows) for key, rows in (("correct", correct), ("counted", counted))}
-        counts = [
-            {"label": name, **{key: tally[name] for key, tally in tallies.items()}} for name in sorted(set(labels))
-        ]
+        tallies = [Counter(labels[i] for i in rows) for rows in (range(len(labels)), correct, counted)]
+        counts = [LabelCount(name, *(tally[name] for tally in tallies)) for name in sorted(set(labels))]
         if len(counted) < 2:
             raise InterpError(
                 f"Of {len(tokenized)} prompt(s), the model answers {len(correct)} correctly, and {len(counted)} of "
                 "those have a circuit: too few to compare. Give more prompts, or loosen `correct` to 'contrast' or "
                 "'any'."
             )
-        circuits, names = [found[index] for index in counted], [row["label"] for row in counts if row["counted"]]
+        circuits, names = [found[index] for index in counted], [row.label for row in counts if row.counted]
         codes = np.array([names.index(labels[index]) for index in counted])
-        sets = {grain: numbered([as_set(circuit, grain) for circuit in circuits]) for grain in GRAINS}
-        distances = {grain: jaccard_distances(sets[grain]["sets"]) for grain in GRAINS}
-        grains = {grain: {**sets[grain], **self._clustered(distances[grain], codes)} for grain in GRAINS}
-
+        grains = {grain: self._clustered(circuits, grain, codes) for grain in GRAINS}
         tree = grains[self.grain]
+        distances = jaccard_distances(tree.sets)
         roles = roles_of([tokenized[i] for i in counted], [model.answers(tokenized[i]) for i in counted])
         clusters, by_label = (
-            [most_central(distances[self.grain], np.flatnonzero(groups == group)) for group in range(count)]
-            for groups, count in ((tree["clusters"], tree["main"]), (codes, len(names)))
+            [most_central(distances, np.flatnonzero(groups == group)) for group in range(count)]
+            for groups, count in ((tree.clusters, tree.main), (codes, len(names)))
         )
         families = [
-            {
-                "size": len(members),
-                "labels": dict(sorted(Counter(names[code] for code in codes[members]).items())),
-                "medoid": counted[members[0]],
-                "circuit": circuits[members[0]],
-                "merged": merge([circuits[i] for i in members], [roles[i] for i in members], self.min_share),
-            }
+            CircuitFamily(
+                size=len(members),
+                labels=dict(sorted(Counter(names[code] for code in codes[members]).items())),
+                medoid=counted[members[0]],
+                circuit=circuits[members[0]],
+                merged=merge([circuits[i] for i in members], [roles[i] for i in members], self.min_share),
+            )
             for members in clusters
         ]
-        return CircuitFamiliesResult.of(
-            self,
-            model,
-            tokenized,
-            cautions=_doubts(counts),
+        findings = FamiliesFindings(
             counts=counts,
             counted=counted,
             labels=labels,
@@ -124,28 +115,30 @@ class CircuitFamilies:
             head_shares=head_shares(circuits, (model.n_layers, model.n_heads)),
             similarity=self._similarity(model, circuits, clusters, by_label),
         )
+        return CircuitFamiliesResult.of(self, model, tokenized, findings, cautions=_doubts(counts))
 
-    def _correct_circuits(self, model: Model, prompts: list[Tokenized]) -> tuple[list[int], dict[int, dict[str, Any]]]:
+    def _correct_circuits(self, model: Model, prompts: list[Tokenized]) -> tuple[list[int], dict[int, PromptCircuit]]:
         """A prompt without an answer has its top prediction explained, and so counts."""
         if self.correct == "contrast" and any(prompt.prompt.contrast is None for prompt in prompts):
             raise InterpError("circuit-families.correct='contrast' needs a contrast for every prompt.")
         traced = list(range(len(prompts)))
         if self.correct != "any" and (self.circuit is None or isinstance(self.circuit, ACC)):  # a pass costs less
             with OneDNNMatmul():
-                batches = (prompts[i : i + _PREDICTED_AT_ONCE] for i in range(0, len(prompts), _PREDICTED_AT_ONCE))
-                predictions = [vars(one) for batch in batches for one in model.predict(batch)]
+                batches = slices(len(prompts), at_once(model.vocabulary.logit_bytes))
+                predictions = [one for rows in batches for one in model.predict(prompts[rows])]
             traced = [index for index in traced if self._is_correct(predictions[index])]
         circuits = circuits_for(model, [prompts[index] for index in traced], self.circuit) if traced else []
         found = dict(zip(traced, circuits, strict=True))
-        return [index for index in traced if self._is_correct(found[index]["prediction"])], found
+        return [index for index in traced if self._is_correct(found[index].prediction)], found
 
-    def _is_correct(self, prediction: dict[str, Any]) -> bool:
+    def _is_correct(self, prediction: Prediction) -> bool:
         if self.correct == "contrast":
-            return prediction["logit_diff"] > 0
-        return self.correct == "any" or prediction["answer_rank"] in (None, 1)
+            return (prediction.logit_diff or 0) > 0
+        return self.correct == "any" or prediction.answer_rank in (None, 1)
 
-    def _clustered(self, distances: Floats, codes: Codes) -> dict[str, Any]:
-        labels = int(codes.max()) + 1
+    def _clustered(self, circuits: list[PromptCircuit], grain: Grain, codes: Ints) -> GrainClusters:
+        names, sets = numbered([as_set(circuit, grain) for circuit in circuits])
+        distances, labels = jaccard_distances(sets), int(codes.max()) + 1
         tree = grow_tree(distances, self.clusters and min(self.clusters, len(codes)))
         tests = None
         if 1 < labels < len(codes):
@@ -158,11 +151,13 @@ class CircuitFamilies:
                 ),
                 "separation": against_shuffles(separation(distances, draws)),
             }
-        return {**vars(tree), "tests": tests, "label_distances": mean_distances(distances, codes, labels)}
+        return GrainClusters(
+            **vars(tree), names=names, sets=sets, tests=tests, label_distances=mean_distances(distances, codes, labels)
+        )
 
     def _similarity(
-        self, model: Model, circuits: list[dict[str, Any]], clusters: list[Codes], by_label: list[Codes]
-    ) -> dict[str, Any]:
+        self, model: Model, circuits: list[PromptCircuit], clusters: list[Ints], by_label: list[Ints]
+    ) -> SignalSimilarity:
         groups = {"clusters": clusters} | ({"labels": by_label} if 1 < len(by_label) <= _COMPARED_LABELS else {})
         needed = sorted({int(i) for found in groups.values() for members in found for i in members[: self.members]})
         drives: dict[int, Drives] = {}
@@ -170,24 +165,21 @@ class CircuitFamilies:
             for index in needed:
                 drives[index] = drives_of(model, circuits[index])
                 bar.update()
-        similarity: dict[str, Any] = {"labels": None, "medoids": None} | {
+        compared = {
             name: compare_groups([[drives[int(i)] for i in members[: self.members]] for members in found])
             for name, found in groups.items()
         }
+        medoids = None
         if len(clusters) > 1:
             ours, theirs = (drives[int(members[0])] for members in clusters[:2])
-            similarity["medoids"] = {
-                side: {
-                    "rows": ours[side].nodes,
-                    "columns": theirs[side].nodes,
-                    "cosines": cosines(ours[side], theirs[side]),
-                }
+            medoids = {
+                side: MedoidCosines(ours[side].nodes, theirs[side].nodes, cosines(ours[side], theirs[side]))
                 for side in SIDE_NAMES
             }
-        return similarity
+        return SignalSimilarity(compared["clusters"], compared.get("labels"), medoids)
 
 
-def _doubts(counts: list[dict[str, Any]]) -> list[str]:
+def _doubts(counts: list[LabelCount]) -> list[str]:
     """Of labels that had enough prompts until the wrong answers were left out."""
-    few = [f"{row['label']} ({row['counted']})" for row in counts if row["counted"] < _FEW <= row["prompts"]]
+    few = [f"{row.label} ({row.counted})" for row in counts if row.counted < _FEW <= row.prompts]
     return [f"Few prompts count for {', '.join(few)}, so what is said of them rests on little."] if few else []

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
-from interp.analyzers.acc.families.grains import Floats
+from interp.stats import Floats, Ints
 
-Codes = NDArray[np.int64]
 _SMALLEST = 0.05
 """Of the prompts: a smaller branch is strays, and does not count as one of the clusters asked for."""
 _MOST_STRAY_BRANCHES = 28
@@ -20,7 +19,7 @@ class Tree:
     """A linkage of circuits, and the clusters that cutting it gives."""
 
     linkage: Floats
-    clusters: Codes
+    clusters: Ints
     """Each prompt's, numbered from the largest."""
     main: int
     """How many of them are more than strays."""
@@ -37,7 +36,7 @@ def grow_tree(distances: Floats, count: int | None) -> Tree:
 
     merges = linkage(squareform(distances, checks=False), "average")
 
-    def main(clusters: Codes) -> int:
+    def main(clusters: Ints) -> int:
         return int((np.bincount(clusters) >= _SMALLEST * len(clusters)).sum())
 
     fitting = [clusters for clusters in highest_cuts(merges, count or 2) if main(clusters) >= (count or 2)]
@@ -52,13 +51,13 @@ def grow_tree(distances: Floats, count: int | None) -> Tree:
     )
 
 
-def highest_cuts(merges: Floats, wanted: int) -> list[Codes]:
+def highest_cuts(merges: Floats, wanted: int) -> list[Ints]:
     """From two branches down, far enough to leave room for the strays beside the `wanted` clusters."""
     most = min(wanted + _MOST_STRAY_BRANCHES, len(merges) + 1)
     return [_by_size(fcluster(merges, branches, "maxclust")) for branches in range(2, most + 1)]
 
 
-def adjusted_rand(clusters: Codes, labels: Codes) -> Floats:
+def adjusted_rand(clusters: Ints, labels: Ints) -> Floats:
     """Hubert and Arabie's index, for each row of `labels` `[draw, prompt]`: scikit-learn's takes one at a time."""
 
     def pairs(counts: NDArray[np.int64]) -> Floats:
@@ -73,7 +72,7 @@ def adjusted_rand(clusters: Codes, labels: Codes) -> Floats:
     return (together - expected) / room if room else np.ones(len(labels))
 
 
-def separation(distances: Floats, labels: Codes) -> Floats:
+def separation(distances: Floats, labels: Ints) -> Floats:
     """The mean distance between labels minus that within them, for each row of `labels`. It needs no cut."""
     sizes, total, count = np.bincount(labels[0]), distances.sum(), len(distances)
     same = (sizes * (sizes - 1)).sum()
@@ -81,6 +80,6 @@ def separation(distances: Floats, labels: Codes) -> Floats:
     return (total - within) / (count * (count - 1) - same) - within / same
 
 
-def _by_size(clusters: Codes) -> Codes:
+def _by_size(clusters: Ints) -> Ints:
     _, first, codes, sizes = np.unique(clusters, return_index=True, return_inverse=True, return_counts=True)
     return np.lexsort((first, -sizes)).argsort()[codes]

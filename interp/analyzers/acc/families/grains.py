@@ -1,41 +1,41 @@
 """A circuit as a set, at three grains, and the Jaccard distances between such sets."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from interp.analyzers.acc.circuit import component_name
+from interp.analyzers.acc.circuit import CircuitGraph
+from interp.stats import Floats
 
 Grain = Literal["components", "edges", "channels"]
 GRAINS: tuple[Grain, ...] = ("components", "edges", "channels")
-Floats = NDArray[np.float64]
 
 
-def counted_edges(circuit: Mapping[str, Any]) -> list[int]:
+def counted_edges(circuit: CircuitGraph) -> list[int]:
     """Those from heads and MLPs. Embeddings and biases are left out."""
-    kinds = [node["kind"] for node in circuit["nodes"]]
-    return [index for index, edge in enumerate(circuit["edges"]) if kinds[edge["upstream"]] in ("head", "mlp")]
+    kinds = [node.kind for node in circuit.nodes]
+    return [index for index, edge in enumerate(circuit.edges) if kinds[edge.upstream] in ("head", "mlp")]
 
 
-def as_set(circuit: Mapping[str, Any], grain: Grain) -> set[str]:
+def as_set(circuit: CircuitGraph, grain: Grain) -> set[str]:
     """Positions, sides and weights are forgotten. A seed has no channel, and counts once at the finest grain."""
-    names = [component_name(node) for node in circuit["nodes"]]
+    names = [node.component for node in circuit.nodes]
     members = set()
-    for edge in (circuit["edges"][index] for index in counted_edges(circuit)):
-        upstream = names[edge["upstream"]]
-        pair = f"{upstream} > {'output' if edge['downstream'] is None else names[edge['downstream']]}"
-        channels = [f"{pair} # {channel}" for channel in edge["channels"]] or [pair]
+    for edge in (circuit.edges[index] for index in counted_edges(circuit)):
+        upstream = names[edge.upstream]
+        pair = f"{upstream} > {'output' if edge.downstream is None else names[edge.downstream]}"
+        channels = [f"{pair} # {channel}" for channel in edge.channels] or [pair]
         members.update({"components": [upstream], "edges": [pair], "channels": channels}[grain])
     return members
 
 
-def numbered(sets: Sequence[set[str]]) -> dict[str, Any]:
+def numbered(sets: Sequence[set[str]]) -> tuple[list[str], list[list[int]]]:
     """As they are saved: every member's name once, and each set as indexes."""
     index = {name: place for place, name in enumerate(sorted(set().union(*sets)))}
-    return {"names": list(index), "sets": [sorted(index[name] for name in one) for one in sets]}
+    return list(index), [sorted(index[name] for name in one) for one in sets]
 
 
 def jaccard_distances(sets: Sequence[Sequence[int]]) -> Floats:

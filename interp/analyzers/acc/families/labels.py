@@ -52,6 +52,6 @@ def _from_file(prompts: Sequence[Tokenized], path: Any) -> list[str]:
         label = str(row.values["label"]).strip()
         if labels.setdefault(str(row.values["text"]), label) != label:
             raise InterpError(f"{row.where}: this text has another label, {labels[str(row.values['text'])]!r}, above.")
-    for prompt in (prompt for prompt in prompts if str(prompt.prompt.text) not in labels):
-        raise InterpError(f"{os.fspath(path)} has no label for the prompt {prompt}.")
+    if unlabelled := [prompt for prompt in prompts if str(prompt.prompt.text) not in labels]:
+        raise InterpError(f"{os.fspath(path)} has no label for the prompt {unlabelled[0]}.")
     return [labels[str(prompt.prompt.text)] for prompt in prompts]

@@ -1,11 +1,11 @@
 """One graph for a task: many circuits merged by the role of each token."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from interp.analyzers.acc.circuit import Node
+from interp.analyzers.acc.circuit import CircuitEdge, CircuitGraph, CircuitNode, MergedCircuit, Node, Side, node_order
 from interp.analyzers.counterfactual.pairs import Pair
 from interp.analyzers.counterfactual.templates import moved_role
 from interp.engine import Answers, Tokenized
@@ -29,11 +29,11 @@ def roles_of(prompts: Sequence[Tokenized], answers: Sequence[Answers] | None = N
     return found
 
 
-def merge(circuits: Sequence[Mapping[str, Any]], roles: Sequence[Sequence[str]], min_share: float) -> dict[str, Any]:
-    """`nodes` and `edges` as in a circuit, where `dest` and `src` index `roles`.
+def merge(circuits: Sequence[CircuitGraph], roles: Sequence[Sequence[str]], min_share: float) -> MergedCircuit:
+    """Joins the circuits by role. Rare edges are dropped, with whatever led only to them.
 
     An edge's weight is its mean over all the circuits, 0 where it is absent, and a node's attention its mean where it
-    is present. `share` is how many of the circuits have it. Rare edges are dropped, with whatever led only to them.
+    is present.
     """
     columns = _columns(roles)
     attention: defaultdict[Node, list[float]] = defaultdict(list)
@@ -42,20 +42,15 @@ def merge(circuits: Sequence[Mapping[str, Any]], roles: Sequence[Sequence[str]],
     seen: Counter[Any] = Counter()
     for circuit, own in zip(circuits, roles, strict=True):
         nodes = [
-            Node(n["layer"], n["kind"], n["head"], columns.index(own[n["dest"]]), columns.index(own[n["src"]]))
-            for n in circuit["nodes"]
+            Node(n.layer, n.kind, n.head, columns.index(own[n.dest]), columns.index(own[n.src])) for n in circuit.nodes
         ]
-        for node, saved in zip(nodes, circuit["nodes"], strict=True):
-            attention[node] += [] if saved["attention"] is None else [saved["attention"]]
+        for node, saved in zip(nodes, circuit.nodes, strict=True):
+            attention[node] += [] if saved.attention is None else [saved.attention]
         used: defaultdict[Any, set[int]] = defaultdict(set)
-        for edge in circuit["edges"]:
-            key = (
-                nodes[edge["upstream"]],
-                None if edge["downstream"] is None else nodes[edge["downstream"]],
-                edge["side"],
-            )
-            weights[key] += edge["weight"] / len(circuits)
-            used[key].update(edge["channels"])
+        for edge in circuit.edges:
+            key = (nodes[edge.upstream], None if edge.downstream is None else nodes[edge.downstream], edge.side)
+            weights[key] += edge.weight / len(circuits)
+            used[key].update(edge.channels)
         seen.update([*set(nodes), *used])
         for key, found in used.items():
             channels[key].update(found)
@@ -66,30 +61,19 @@ def merge(circuits: Sequence[Mapping[str, Any]], roles: Sequence[Sequence[str]],
         if key[1] in kept and seen[key] >= min_share * len(circuits):
             kept[key[0]] = None
             edges.append(key)
-    nodes = sorted(filter(None, kept), key=lambda n: (n.layer, n.kind, n.head or 0, n.dest, n.src))
+    nodes = sorted(filter(None, kept), key=node_order)
     index: dict[Node | None, int] = {node: place for place, node in enumerate(nodes)}
-    return {
-        "roles": columns,
-        "nodes": [
-            {
-                **n._asdict(),
-                "attention": fmean(attention[n]) if attention[n] else None,
-                "share": seen[n] / len(circuits),
-            }
-            for n in nodes
-        ],
-        "edges": [
-            {
-                "upstream": index[key[0]],
-                "downstream": index.get(key[1]),
-                "side": key[2],
-                "weight": weights[key],
-                "channels": sorted(channel for channel, count in channels[key].items() if 2 * count >= seen[key]),
-                "share": seen[key] / len(circuits),
-            }
-            for key in edges
-        ],
-    }
+
+    def merged_edge(key: tuple[Node, Node | None, Side]) -> CircuitEdge:
+        usual = sorted(channel for channel, count in channels[key].items() if 2 * count >= seen[key])
+        return CircuitEdge(
+            index[key[0]], index.get(key[1]), key[2], weights[key], usual, share=seen[key] / len(circuits)
+        )
+
+    saved_nodes = [
+        CircuitNode(*n, fmean(attention[n]) if attention[n] else None, seen[n] / len(circuits)) for n in nodes
+    ]
+    return MergedCircuit(roles=columns, nodes=saved_nodes, edges=[merged_edge(key) for key in edges])
 
 
 def _columns(roles: Sequence[Sequence[str]]) -> list[str]:

@@ -1,17 +1,18 @@
 """Whether two circuits that use one head also drive it with the same signals."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from interp.analyzers.acc.circuit import SIDE_NAMES, Side, component_name
-from interp.analyzers.acc.families.grains import Floats, counted_edges
+from interp.analyzers.acc.circuit import SIDE_NAMES, PromptCircuit, Side
+from interp.analyzers.acc.families.grains import counted_edges
 from interp.analyzers.acc.recomputed_signals import signals_of
 from interp.engine import Model
+from interp.stats import Floats
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,16 @@ class FiringInputs:
 Drives = dict[Side, FiringInputs]
 
 
-def drives_of(model: Model, circuit: Mapping[str, Any]) -> Drives:
+def drives_of(model: Model, circuit: PromptCircuit) -> Drives:
     sums: dict[Side, defaultdict[int, Any]] = {side: defaultdict(float) for side in SIDE_NAMES}
-    inner = [index for index in counted_edges(circuit) if circuit["edges"][index]["downstream"] is not None]
-    for index, signal in signals_of(model, circuit, inner).items():
-        sums[signal.side][circuit["edges"][index]["downstream"]] += signal.written()[signal.position].cpu().numpy()
+    targets = {i: node for i in counted_edges(circuit) if (node := circuit.edges[i].downstream) is not None}
+    for index, signal in signals_of(model, circuit, targets).items():
+        sums[signal.side][targets[index]] += signal.written()[signal.position].cpu().numpy()
     drives = {}
     for side, found in sums.items():
         vectors = np.array(list(found.values())).reshape(len(found), model.d_model)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-        drives[side] = FiringInputs(list(found), [component_name(circuit["nodes"][node]) for node in found], vectors)
+        drives[side] = FiringInputs(list(found), [circuit.nodes[node].component for node in found], vectors)
     return drives
 
 
@@ -43,14 +44,17 @@ def cosines(ours: FiringInputs, theirs: FiringInputs) -> Floats:
     return ours.vectors @ theirs.vectors.T
 
 
-def compare_groups(groups: Sequence[Sequence[Drives]]) -> dict[str, list[list[float | None]]]:
-    """`[group, group]`: the mean cosine between different circuits' firings of one head, and of different heads."""
-    tables: dict[str, list[list[float | None]]] = {"same_head": [], "other_heads": []}
-    for ours in groups:
-        row = [[_pair(a, b) for a in ours for b in theirs if a is not b] for theirs in groups]
-        for column, table in enumerate(tables.values()):
-            table.append([_mean([pair[column] for pair in pairs]) for pairs in row])
-    return tables
+@dataclass(frozen=True)
+class GroupCosines:
+    """`[group][group]`: the mean cosine between different circuits' firings of one head, and of different heads."""
+
+    same_head: list[list[float | None]]
+    other_heads: list[list[float | None]]
+
+
+def compare_groups(groups: Sequence[Sequence[Drives]]) -> GroupCosines:
+    cells = [[[_pair(a, b) for a in ours for b in theirs if a is not b] for theirs in groups] for ours in groups]
+    return GroupCosines(*([[_mean([pair[i] for pair in cell]) for cell in row] for row in cells] for i in (0, 1)))
 
 
 def _pair(ours: Drives, theirs: Drives) -> tuple[float | None, float | None]:

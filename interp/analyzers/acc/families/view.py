@@ -2,45 +2,45 @@
 
 from typing import Any
 
-import numpy as np
-
 from interp.analyzers.acc.circuit import SIDE_NAMES
-from interp.analyzers.acc.families.grains import GRAINS, Floats, Grain, jaccard_distances
+from interp.analyzers.acc.families.findings import CircuitFamily, FamiliesFindings, GrainClusters
+from interp.analyzers.acc.families.grains import GRAINS, Grain, jaccard_distances
+from interp.analyzers.acc.families.similarity import GroupCosines
 from interp.analyzers.acc.traced import TracedCircuit, explorer, head_label
 from interp.analyzers.acc.view import traced
 from interp.analyzers.base.result import Result
 from interp.errors import InterpError
-from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, join_tokens, number
-from interp.stats import ALPHA
+from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, between, join_tokens, number
+from interp.stats import ALPHA, Floats
 
-_FIRINGS, _PAIRED_LABELS = 12, 8
+_FIRINGS = 12
 _CORRECT = {"top": "the answer is the top prediction", "contrast": "the answer beats its contrast"}
 
 
-class CircuitFamiliesResult(Result):
+class CircuitFamiliesResult(Result[FamiliesFindings]):
     """`counted` lists the prompts that everything else is about, and `to_frame()` has one row for each prompt."""
 
     def distances(self, grain: Grain | None = None) -> Floats:
         """Jaccard distances `[counted, counted]`; by default at the grain of the clusters."""
         if (grain := grain or self.settings["grain"]) not in GRAINS:
             raise InterpError(f"A grain is {', '.join(map(repr, GRAINS))}, not {grain!r}.")
-        return jaccard_distances(self["grains"][grain]["sets"])
+        return jaccard_distances(self.found.grains[grain].sets)
 
     def medoid(self, cluster: int = 0) -> TracedCircuit:
         """The circuit nearest to the rest of its cluster."""
         found = self._cluster(cluster)
-        label = f"cluster {cluster}, {self['labels'][found['medoid']]}: "
-        return traced(found["circuit"], self.prompts[found["medoid"]]["tokens"], label)
+        label = f"cluster {cluster}, {self.found.labels[found.medoid]}: "
+        return traced(found.circuit, self.tokens(found.medoid), label)
 
     def merged(self, cluster: int | None = None) -> TracedCircuit:
         """The graph of the whole task, or of one cluster, over the roles of the tokens."""
-        graph = self["merged"] if cluster is None else self._cluster(cluster)["merged"]
-        title = f"all {len(self['counted'])} circuits" if cluster is None else f"cluster {cluster}"
-        return TracedCircuit(graph, graph["roles"], f"{title}, merged", "the answer")
+        graph = self.found.merged if cluster is None else self._cluster(cluster).merged
+        title = f"all {len(self.found.counted)} circuits" if cluster is None else f"cluster {cluster}"
+        return TracedCircuit(graph, graph.roles, f"{title}, merged", "the answer")
 
     def records(self) -> list[dict[str, Any]]:
-        clusters = dict(zip(self["counted"], self._tree["clusters"], strict=True))
-        medoids = {cluster["medoid"] for cluster in self["clusters"]}
+        clusters = dict(zip(self.found.counted, self._tree.clusters.tolist(), strict=True))
+        medoids = {cluster.medoid for cluster in self.found.clusters}
         return [
             {
                 "prompt": index,
@@ -50,22 +50,22 @@ class CircuitFamiliesResult(Result):
                 "cluster": clusters.get(index),
                 "medoid": index in medoids,
             }
-            for index, (prompt, label) in enumerate(zip(self.prompts, self["labels"], strict=True))
+            for index, (prompt, label) in enumerate(zip(self.prompts, self.found.labels, strict=True))
         ]
 
     def findings(self) -> list[Block]:
-        clusters = range(len(self["clusters"]))
+        clusters = range(len(self.found.clusters))
         medoids = [self.medoid(cluster) for cluster in clusters]
         merged = [self.merged(), *(self.merged(cluster) for cluster in clusters)]
-        shares = self["head_shares"]
-        rows, columns = ([*map(str, range(count))] for count in np.shape(shares))
+        shares = self.found.head_shares
+        rows, columns = map(range, shares.shape)
         return [
             self._counts(),
             *self._tests(),
             self._dendrogram(),
             self._clusters(),
             *self._overlaps(),
-            self._cosines("clusters", [f"cluster {cluster}" for cluster in clusters]),
+            self._cosines([f"cluster {cluster}" for cluster in clusters]),
             explorer(medoids, 1 if len(medoids) > 1 else None, "The medoids"),
             *self._firings(medoids),
             explorer(merged, title="Merged by the roles of the tokens, with mean weights"),
@@ -73,23 +73,24 @@ class CircuitFamiliesResult(Result):
         ]
 
     @property
-    def _tree(self) -> dict[str, Any]:
-        return self["grains"][self.settings["grain"]]
+    def _tree(self) -> GrainClusters:
+        return self.found.grains[self.settings["grain"]]
 
-    def _cluster(self, cluster: int) -> dict[str, Any]:
-        if cluster not in range(count := len(self["clusters"])):
+    def _cluster(self, cluster: int) -> CircuitFamily:
+        if cluster not in range(count := len(self.found.clusters)):
             raise InterpError(f"The clusters are 0 to {count - 1}, not {cluster!r}.")
-        return self["clusters"][cluster]
+        return self.found.clusters[cluster]
 
     def _counts(self) -> Table:
-        keys, rule = ["prompts", "correct", "counted"], _CORRECT.get(self.settings["correct"])
-        rows = [[row["label"], *(str(row[key]) for key in keys)] for row in self["counts"]]
+        rule = _CORRECT.get(self.settings["correct"])
         caption = f"Correct: {rule}. " if rule else "Wrong answers were not left out. "
-        title = f"{len(self['counted'])} of {len(self.prompts)} prompts count"
-        return Table(["label", *keys], rows, title, caption + "Counted: those whose circuit has a head or an MLP.")
+        title = f"{len(self.found.counted)} of {len(self.prompts)} prompts count"
+        return Table.of(
+            map(vars, self.found.counts), title, caption + "Counted: those whose circuit has a head or an MLP."
+        )
 
     def _tests(self) -> list[Block]:
-        if self._tree["tests"] is None:
+        if (tests := self._tree.tests) is None:
             return [
                 Verdict(None, "The clusters are not compared with anything: that needs two `labels`, one repeated.")
             ]
@@ -98,54 +99,51 @@ class CircuitFamiliesResult(Result):
         rows = []
         for grain in GRAINS:
             for key, name in names.items():
-                test, spec = self["grains"][grain]["tests"][key], ".3f" if key == "separation" else ".2f"
-                null = " to ".join(number(test["control"][end], spec) for end in ("low", "high"))
-                rows.append([grain * (key == "ari"), name, number(test["value"], spec), null, number(test["p"], ".3f")])
+                test, spec = (self.found.grains[grain].tests or tests)[key], ".3f" if key == "separation" else ".2f"
+                null = between(float(test.control.low), float(test.control.high), spec)
+                rows.append([grain * (key == "ari"), name, number(test.value, spec), null, number(test.p, ".3f")])
         caption = (
             "ARI: the adjusted Rand index of the clusters and the labels. The cut is chosen without the labels, and "
             "the best cut with them. Gap: the mean distance between labels minus that within them. Shuffled: the "
             f"middle 95% over {self.settings['permutations']:,} permutations of the labels, each with its own best cut."
         )
-        p = self._tree["tests"]["separation"]["p"]
+        p = tests["separation"].p
         return [
             Verdict.over("the circuits' separation by label", {f"shuffled labels (p = {p:.3f})": p <= ALPHA}),
             Table(["grain", "figure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption),
         ]
 
     def _dendrogram(self) -> Dendrogram:
-        labels, title = [self["labels"][index] for index in self["counted"]], f"By their {self.settings['grain']}"
+        labels, title = [self.found.labels[index] for index in self.found.counted], f"By their {self.settings['grain']}"
         caption = (
             "Average linkage, with the cut dashed. Below it are each prompt's label, and the distances in that order."
         )
         return Dendrogram(
-            self._tree["linkage"], self.distances(), labels, self._tree["cut"], "Jaccard distance", title, caption
+            self._tree.linkage.tolist(), self.distances(), labels, self._tree.cut, "Jaccard distance", title, caption
         )
 
     def _clusters(self) -> Table:
         rows = [
-            [
-                str(index),
-                str(cluster["size"]),
-                ", ".join(f"{count} {label}" for label, count in cluster["labels"].items()),
-                f"{cluster['medoid']}: {''.join(self.prompts[cluster['medoid']]['tokens'])[-100:]}",
-            ]
-            for index, cluster in enumerate(self["clusters"])
+            {
+                "cluster": index,
+                "prompts": cluster.size,
+                "labels": ", ".join(f"{count} {label}" for label, count in cluster.labels.items()),
+                "medoid": f"{cluster.medoid}: {''.join(self.tokens(cluster.medoid))[-100:]}",
+            }
+            for index, cluster in enumerate(self.found.clusters)
         ]
-        strays = len(self["counted"]) - sum(cluster["size"] for cluster in self["clusters"])
+        strays = len(self.found.counted) - sum(cluster.size for cluster in self.found.clusters)
         caption = f"{strays} more prompt(s) lie on branches with under 5% of them." if strays else ""
-        return Table(["cluster", "prompts", "labels", "medoid"], rows, "Clusters", caption)
+        return Table.of(rows, "Clusters", caption)
 
     def _overlaps(self) -> list[Block]:
-        names = self["label_names"]
-        if not 1 < len(names) <= _PAIRED_LABELS:
+        names, signals = self.found.label_names, self.found.similarity.labels
+        if signals is None:
             return []
-        tables, signals = [self["grains"][grain]["label_distances"] for grain in GRAINS], self["similarity"]["labels"]
         rows = [
-            [
-                name,
-                *(number(None if table[a][b] is None else 1 - table[a][b]) for table in tables),
-                *(number(signals[key][a][b]) for key in ("same_head", "other_heads")),
-            ]
+            {"labels": name}
+            | {grain: number(1 - self.found.grains[grain].label_distances[a, b]) for grain in GRAINS}
+            | _cosine_cells(signals, a, b)
             for name, a, b in _pairs(names)
         ]
         caption = (
@@ -153,29 +151,22 @@ class CircuitFamiliesResult(Result):
             f"two are the mean cosine of the signals into one head, and into different heads, in each label's "
             f"{self.settings['members']} most central circuits."
         )
-        return [
-            Table(["labels", *GRAINS, "same head", "other heads"], rows, "Overlap within and between labels", caption)
-        ]
+        return [Table.of(rows, "Overlap within and between labels", caption)]
 
-    def _cosines(self, groups: str, names: list[str]) -> Table:
-        found = self["similarity"][groups]
-        rows = [
-            [name, *(number(found[key][a][b]) for key in ("same_head", "other_heads"))] for name, a, b in _pairs(names)
-        ]
+    def _cosines(self, names: list[str]) -> Table:
+        rows = [{"": name, **_cosine_cells(self.found.similarity.clusters, a, b)} for name, a, b in _pairs(names)]
         caption = "The mean cosine of the summed signals into two firings, in each cluster's most central circuits."
-        return Table(["", "same head", "other heads"], rows, "Signals within and between clusters", caption)
+        return Table.of(rows, "Signals within and between clusters", caption)
 
     def _firings(self, medoids: list[TracedCircuit]) -> list[Block]:
         maps: list[Block] = []
-        for side, table in (self["similarity"]["medoids"] or {}).items():
+        for side, table in (self.found.similarity.medoids or {}).items():
             rows, columns = (
-                [node for node in medoid.main_firings() if node in table[axis]][:_FIRINGS]
-                for medoid, axis in zip(medoids, ("rows", "columns"), strict=False)
+                [node for node in medoid.main_firings() if node in compared][:_FIRINGS]
+                for medoid, compared in zip(medoids, (table.rows, table.columns), strict=False)
             )
             rows, columns = sorted(rows), sorted(columns)
-            values = [
-                [table["cosines"][table["rows"].index(r)][table["columns"].index(c)] for c in columns] for r in rows
-            ]
+            values = [[table.cosines[table.rows.index(r)][table.columns.index(c)] for c in columns] for r in rows]
             ours = [medoids[0].node_name(node).removeprefix("head ") for node in rows]
             theirs = [head_label(medoids[1], node) for node in columns]
             if rows and columns:
@@ -186,3 +177,7 @@ class CircuitFamiliesResult(Result):
 def _pairs(names: list[str]) -> list[tuple[str, int, int]]:
     within = [(f"within {name}", a, a) for a, name in enumerate(names)]
     return within + [(f"{names[a]} and {names[b]}", a, b) for a in range(len(names)) for b in range(a + 1, len(names))]
+
+
+def _cosine_cells(cosines: GroupCosines, a: int, b: int) -> dict[str, str]:
+    return {"same head": number(cosines.same_head[a][b]), "other heads": number(cosines.other_heads[a][b])}

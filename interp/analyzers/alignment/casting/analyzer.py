@@ -14,7 +14,7 @@ from interp.analyzers.alignment.casting.cache import CastData
 from interp.analyzers.alignment.casting.fitted import FittedCast
 from interp.analyzers.alignment.casting.scoring import ridge, scored
 from interp.analyzers.alignment.casting.training import CastTraining, Task
-from interp.analyzers.alignment.casting.view import cast_verdict
+from interp.analyzers.alignment.casting.view import CastFindings, CastMetrics
 from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
@@ -22,7 +22,6 @@ from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked
 from interp.analyzers.base.settings import checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
-from interp.store import to_plain
 
 _USUAL_RANK, _SHUFFLES = 256, 3
 
@@ -91,25 +90,23 @@ class Cast:
             compared |= {"source": held_u, **({"concatenated": both} if fusion else {})}
         classes = None if cache.classes is None else cache.classes[split.test]
         scores = scored(compared, split.groups[split.test], classes, self.seed)
-        measure = "neighbours" if classes is None else "accuracy"
+        metrics = CastMetrics(
+            **vars(scores),
+            measure="neighbours" if classes is None else "accuracy",
+            gain=scores.gains["cast"].value,
+            rank=own.rank,
+            sizes={"train": len(h), "test": len(held)},
+            paired_by=cache.by,
+            outside=held_u is None,
+        )
+        curves = {"cast": losses, "shuffled": np.mean([own for _, own in controls], axis=0).tolist()}
         return FittedCast.of(
             replace(self, shadow=cache.source.describe()),
             target.origin,
+            CastFindings(metrics=metrics, target=target.space, source=cache.source.record(), losses=curves),
             sites=target.known_by,
-            metrics={
-                "measure": measure,
-                "gain": scores[f"{measure}_gain"]["cast"].value,
-                **scores,
-                "rank": own.rank,
-                "sizes": {"train": len(h), "test": len(held)},
-                "paired_by": cache.by,
-                "outside": held_u is None,
-            },
             tensors=adapter.tensors(),
-            cautions=[*cache.cautions, *cast_verdict(to_plain(scores["lead"])).cautions],
-            target=target.describe(),
-            source=cache.source.record(),
-            losses={"cast": losses, "shuffled": np.mean([own for _, own in controls], axis=0)},
+            cautions=[*cache.cautions, *scores.verdict.cautions],
         )
 
     def _task(self, cache: CastData) -> Task | None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.pairing import match, mismatch
-from interp.analyzers.alignment.reading.splitting import Indexes, Split, divided, groups_of, marked_test, split_items
-from interp.stats import class_codes
+from interp.analyzers.alignment.reading.splitting import Split, divided, groups_of, marked_test, split_items
+from interp.stats import Ints, class_codes
 
 _FEWEST_OUTSIDE = 50
 
@@ -18,10 +18,10 @@ class CastData:
 
     target: ItemFeatures
     source: ItemFeatures
-    rows: Indexes
+    rows: Ints
     """For each of the target's items, its row in the shadow, or -1."""
     split: Split
-    classes: Indexes | None
+    classes: Ints | None
     by: str
     cautions: list[str]
 
@@ -53,6 +53,6 @@ class CastData:
         return features[self.rows[self.split.fit]], features[held] if (held >= 0).all() else None
 
 
-def _classes(target: ItemFeatures) -> Indexes | None:
+def _classes(target: ItemFeatures) -> Ints | None:
     labels = target.items.columns.get("label", [])
     return class_codes(labels) if 2 <= len(set(labels)) < len(labels) else None

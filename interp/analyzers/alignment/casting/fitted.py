@@ -6,10 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from interp.analyzers.alignment.casting.adapter import Adapter
-from interp.analyzers.alignment.casting.edit import POOLS, Adapt
-from interp.analyzers.alignment.casting.view import cast_report
-from interp.analyzers.alignment.reading.features import titled, vectors_for
+from interp.analyzers.alignment.casting.adapter import POOLS, Adapt, Adapter
+from interp.analyzers.alignment.casting.view import CastFindings, cast_report
+from interp.analyzers.alignment.reading.features import vectors_for
 from interp.analyzers.base.artifact import Artifact
 from interp.engine import Model
 from interp.errors import InterpError
@@ -17,7 +16,7 @@ from interp.report import Block
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedCast(Artifact):
+class FittedCast(Artifact[CastFindings]):
     """`cast.embed(model, inputs)` and `cast.transform(features)` give the new features, output head included.
     `with model.edit(cast):` attaches the adapter alone."""
 
@@ -30,7 +29,7 @@ class FittedCast(Artifact):
     def transform(self, features: Any, *, head: bool = True) -> Tensor:
         """`[..., rank]` from the target's pooled `[..., d]`; without the `head`, `[..., d]`."""
         adapter = Adapter.stored(self.tensors)
-        h, u = vectors_for(features, len(adapter.gate), titled(self["target"])).float(), self._source()
+        h, u = vectors_for(features, len(adapter.gate), self.found.target).float(), self._source()
         if u is not None and u.shape[:-1] != h.shape[:-1]:
             raise InterpError(f"The features are {list(h.shape)} and the source's {list(u.shape)}: one row for each.")
         return adapter(h, u, head).to(features.device if isinstance(features, Tensor) else "cpu")
@@ -52,13 +51,13 @@ class FittedCast(Artifact):
 
     def _place(self, model: Model) -> tuple[str, Any]:
         self.check(model)
-        target = self["target"]
-        if target["pool"] not in POOLS:
+        target = self.found.target
+        if target.pool not in POOLS:
             raise InterpError(
-                f"This was cast into {titled(target)}, which does not say how to pool a model. Use `transform`, or "
+                f"This was cast into {target}, which does not say how to pool a model. Use `transform`, or "
                 "cast from the model or from a store made with `pool`."
             )
-        return target["site"], target["pool"]
+        return target.site, target.pool
 
     def _source(self) -> Tensor | None:
         if "value" not in self.tensors:
@@ -67,7 +66,7 @@ class FittedCast(Artifact):
             return None
         if self.source_features is None:
             raise InterpError(
-                f"A fusion reads the features of {titled(self['source'])} too. Give them with `cast.with_source(u)`, "
+                f"A fusion reads the features of {self.found.source} too. Give them with `cast.with_source(u)`, "
                 "or cast by guidance, which needs none."
             )
-        return vectors_for(self.source_features, self.tensors["value"].shape[1], titled(self["source"])).float()
+        return vectors_for(self.source_features, self.tensors["value"].shape[1], self.found.source).float()

@@ -1,7 +1,7 @@
 """What a cast is set beside, and how each set of features is scored on items that none of them was fitted on."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Int
@@ -10,11 +10,12 @@ from torch.nn.functional import normalize
 
 from interp.analyzers.alignment.cosines import Samples, estimates
 from interp.analyzers.alignment.reading.features import Matrix
-from interp.analyzers.alignment.reading.splitting import Indexes
-from interp.stats import across_draws
+from interp.engine import at_once
+from interp.report import Verdict
+from interp.stats import Estimate, Ints, across_draws
+from interp.store import Omittable
 
 NEIGHBOURS = 10
-_ROWS_AT_ONCE = 1024
 
 
 def ridge(h: Matrix, u: Matrix, held: Matrix) -> Matrix:
@@ -26,17 +27,43 @@ def ridge(h: Matrix, u: Matrix, held: Matrix) -> Matrix:
     return torch.from_numpy(fitted.predict(held.double().numpy()).reshape(len(held), -1))
 
 
-def nearest(x: Matrix, groups: Indexes, k: int) -> Int[Tensor, "item k"]:
+def nearest(x: Matrix, groups: Ints, k: int) -> Int[Tensor, "item k"]:
     """By cosine, among the items of other groups."""
     unit, own, found = normalize(x.double(), dim=1, eps=1e-300), torch.from_numpy(groups), []
-    for rows, theirs in zip(unit.split(_ROWS_AT_ONCE), own.split(_ROWS_AT_ONCE), strict=True):
+    size = at_once(48 * len(x))  # a row of cosines in float64, its mask, and what `topk` sorts
+    for rows, theirs in zip(unit.split(size), own.split(size), strict=True):
         found.append((rows @ unit.T).masked_fill_(theirs[:, None] == own, -torch.inf).topk(k).indices)
     return torch.cat(found)
 
 
-def scored(features: Mapping[str, Matrix], groups: Indexes, classes: Indexes | None, seed: int) -> dict[str, Any]:
-    """With labels, nearest-neighbour `accuracy`; with the source's features, the share of its `neighbours` found.
-    Each also as a gain over the target. Features `[draw, item, d]` of a random control are scored by their mean."""
+@dataclass(frozen=True, kw_only=True)
+class NeighbourScores:
+    """Each dict is by set of features. Gains are over the target, and `lead` is the cast's over each."""
+
+    k: int
+    accuracy: Omittable[dict[str, Estimate]] = None
+    """With labels: of the nearest neighbour's."""
+    neighbours: Omittable[dict[str, Estimate]] = None
+    """With the source's features: the share of its `k` neighbours that are found."""
+    accuracy_gain: Omittable[dict[str, Estimate]] = None
+    neighbours_gain: Omittable[dict[str, Estimate]] = None
+    lead: dict[str, Estimate]
+
+    @property
+    def gains(self) -> dict[str, Estimate]:
+        """In accuracy, or without labels in neighbours."""
+        return self.accuracy_gain or self.neighbours_gain or {}
+
+    @property
+    def verdict(self) -> Verdict:
+        rivals = {"target": "the target alone", "shuffled": "a shuffled cache", "whitened": "whitening alone"}
+        if unbeaten := [name for key, name in rivals.items() if self.lead[key].at_least <= 0]:
+            return Verdict(False, f"The cast is not clearly better than {unbeaten[0]}.")
+        return Verdict.over("the cast", dict.fromkeys(rivals.values(), True))
+
+
+def scored(features: Mapping[str, Matrix], groups: Ints, classes: Ints | None, seed: int) -> NeighbourScores:
+    """Features `[draw, item, d]` of a random control are scored by their mean."""
     k = min(NEIGHBOURS, max(len(set(groups)) // 4, 1))
     near = {
         name: torch.stack([nearest(one, groups, k) for one in x.reshape(-1, *x.shape[-2:])])
@@ -51,9 +78,9 @@ def scored(features: Mapping[str, Matrix], groups: Indexes, classes: Indexes | N
     samples |= {(f"{kind}_gain", name): values - samples[kind, "target"] for (kind, name), values in samples.items()}
     main = "neighbours" if classes is None else "accuracy"
     samples |= {("lead", name): samples[main, "cast"] - samples[main, name] for name in near}
-    found: dict[str, Any] = {"k": k}
+    found: dict[str, dict[str, Estimate]] = {}
     means = {key: Samples(own.mean(0), groups[:, None]) for key, own in samples.items()}
     for (kind, name), estimate in estimates(means, seed).items():
         draws = samples[kind, name].mean(1).numpy()
         found.setdefault(kind, {})[name] = across_draws(estimate, draws) if len(draws) > 1 else estimate
-    return found
+    return NeighbourScores(k=k, **found)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from interp.analyzers.alignment.reading.features import titled
+from interp.analyzers.alignment.reading.features import ShadowFindings, ShadowSize
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.base.settings import checked
@@ -15,14 +15,15 @@ from interp.report import Block, Note
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedShadow(Artifact):
+class FittedShadow(Artifact[ShadowFindings]):
     """`shadow["features"]`, `shadow["hashes"]` and `shadow["ids"]` have a row for each item. It holds no input."""
 
     def findings(self) -> list[Block]:
-        keys = [*(["an id"] if self["ids"] else []), *(["the SHA-256 of its input"] if len(self["hashes"]) else [])]
+        found, size = self.found, self.found.metrics
+        keys = ["an id"] * bool(found.ids) + ["the SHA-256 of its input"] * bool(len(self.tensors["hashes"]))
         return [
             Note(
-                f"The shadow of {titled(self['source'])}: {self['items']:,} items of width {self['width']:,}, "
+                f"The shadow of {found.source}: {size.items:,} items of width {size.width:,}, "
                 f"{self['features'].nbytes / 1e6:.1f} MB. Each is known by {' and '.join(keys) or 'its row alone'}."
             ),
             Note("To cast it: interp fit cast --model TARGET --data DATA --set shadow=FOLDER --out cast/"),
@@ -51,13 +52,11 @@ class Shadow:
                 "nothing could tell a shadow's items apart. Put the files back."
             )
         features, hashes = source.at().float(), bytearray.fromhex("".join(items.hashes or ()))
+        size, ids = ShadowSize(*features.shape), items.columns.get("id")
         return FittedShadow.of(
             self,
             source.origin,
+            ShadowFindings(metrics=size, source=source.space, modality=items.modality, ids=ids),
             sites=source.known_by,
-            metrics={"items": len(features), "width": features.shape[1]},
             tensors={"features": features.contiguous(), "hashes": np.array(hashes, dtype=np.uint8).reshape(-1, 32)},
-            source=source.describe(),
-            modality=items.modality,
-            ids=items.columns.get("id"),
         )

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from interp.analyzers.alignment.cosines import Samples, estimates
-from interp.analyzers.alignment.joint.agreement import agreement
 from interp.analyzers.alignment.joint.fitted import FittedJoint
-from interp.analyzers.alignment.joint.parts import dependence, hits, probed
+from interp.analyzers.alignment.joint.scores import agreement, dependence, hits, probed
+from interp.analyzers.alignment.joint.view import JointFindings, JointMetrics, PartProbes
 from interp.analyzers.alignment.pair.holdout import ItemHoldout, Whitened
 from interp.analyzers.alignment.pair.levels import USUAL_RANK
 from interp.analyzers.alignment.reading.pairing import paired
@@ -58,34 +58,34 @@ class JointAlignment:
         joint = joint_rotation([one.fit for one in whitened])
         common = [Whitened(one.fit @ own, one.test @ own) for one, own in zip(whitened, joint.rotations, strict=True)]
         parts = {"shared": slice(part), "private": slice(rank - part, rank), "all": slice(rank)}
-        metrics = agreement([one.test for one in common], whitened, parts, holdout.scorer, self.seed)
+        agreed = agreement([one.test for one in common], whitened, parts, holdout.scorer, self.seed)
         reference = one_of_each(np.arange(len(split.test)), split.groups[split.test], REFERENCE_ITEMS, self.seed)
+        metrics = JointMetrics(
+            **vars(agreed),
+            rank=rank,
+            part=part,
+            sizes={"train": len(split.fit), "test": len(split.test)},
+            paired_by=matched.by,
+            probes=self._probes(common, column(sides, "label"), parts, split),
+            dependence=[
+                dependence(one.test[reference, parts["shared"]], one.test[reference, parts["private"]], self.seed)
+                for one in common
+            ],
+            sweeps=joint.sweeps,
+        )
         return FittedJoint.of(
             replace(self, targets=tuple(side.describe() for side in sides[1:])),
             sides[0].origin,
+            JointFindings(metrics, [sides[0].space, *(side.record() for side in sides[1:])]),
             sites=sides[0].known_by,
-            metrics={
-                **metrics,
-                "rank": rank,
-                "part": part,
-                "sizes": {"train": len(split.fit), "test": len(split.test)},
-                "paired_by": matched.by,
-                "probes": self._probes(common, column(sides, "label"), parts, split),
-                "dependence": [
-                    dependence(one.test[reference, parts["shared"]], one.test[reference, parts["private"]], self.seed)
-                    for one in common
-                ],
-                "sweeps": joint.sweeps,
-            },
             tensors={"rotations": joint.rotations}
             | {key: value for index, own in enumerate(whitenings) for key, value in own.tensors(str(index)).items()},
             cautions=[*matched.cautions, *split.cautions],
-            models=[sides[0].describe(), *(side.record() for side in sides[1:])],
         )
 
     def _probes(
         self, common: Sequence[Whitened], labels: list[str] | None, parts: dict[str, slice], split: Split
-    ) -> dict[str, Any] | None:
+    ) -> PartProbes | None:
         """None unless the labels are classes: at least two, with two items each on average."""
         classes = class_codes(labels or [])
         if labels is None or not 2 <= len(set(classes[split.fit])) <= len(split.fit) // 2:
@@ -98,4 +98,4 @@ class JointAlignment:
         samples["majority"] = hits(np.bincount(classes[split.fit]).argmax(), classes, split)
         found = estimates(samples, self.seed)
         models = [{name: found[index, name] for name in parts} for index in range(len(common))]
-        return {"majority": found["majority"], "models": models}
+        return PartProbes(found["majority"], models)

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from interp.analyzers.alignment.cosines import KINDS
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
 from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
-from interp.analyzers.alignment.pair.view import alignment_verdict
-from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix, titled
+from interp.analyzers.alignment.pair.study import MapScores
+from interp.analyzers.alignment.pair.view import AlignmentFindings, AlignmentMetrics
+from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.sources import Layers, Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.base.settings import checked
@@ -84,17 +84,14 @@ class Alignment:
         return FittedAlignment.of(
             replace(self, target=target.describe(), untrained=given[0].describe() if given else self.untrained),
             source.origin,
+            AlignmentFindings(self._metrics(found), source.space, target.record(), [source.layers, target.layers]),
             sites=source.known_by,
-            metrics=self._metrics(found),
             tensors={
                 "rotation": found.rotation,
                 **found.whitenings[0].tensors("source"),
                 **found.whitenings[1].tensors("target"),
             },
-            cautions=[*found.cautions, *self._cautions(found.metrics["scores"])],
-            source=source.describe(),
-            target=target.record(),
-            sites_compared=[source.layers, target.layers],
+            cautions=[*found.cautions, *self._cautions(found.metrics.scores)],
         )
 
     def _check_untrained(self, target: ItemFeatures, given: ItemFeatures | None = None) -> None:
@@ -105,8 +102,7 @@ class Alignment:
             )
         if given and given.pool and target.pool and (given.site, given.pool) != (target.site, target.pool):
             raise InterpError(
-                f"The target is {titled(target.describe())}, and the control {titled(given.describe())}. They must "
-                "have one site and one pooling."
+                f"The target is {target.space}, and the control {given.space}. They must have one site and one pooling."
             )
 
     def _copied(self, target: ItemFeatures) -> tuple[ItemFeatures, Matrix] | None:
@@ -117,29 +113,26 @@ class Alignment:
             return None
         return target, target.checked(target.run(untrained_copy(model, self.seed)), f"the untrained {target.name}")
 
-    def _metrics(self, found: Comparison) -> dict[str, Any]:
-        scores, sides, readers = found.metrics["scores"], found.sides, found.readers
-        headline = {kind: scores["fitted"][kind]["value"] for kind in KINDS}
-        for control in ("shuffled", "untrained", "rotation"):
-            headline[f"exact_{control}" if control == "rotation" else control] = (
-                scores[control]["displacement"]["value"] if control in scores else None
-            )
-        similarity = self.permutations and similarity_grids(
-            sides, readers, found.reference, self.permutations, self.seed
+    def _metrics(self, found: Comparison) -> AlignmentMetrics:
+        scores, sides, readers, count = found.metrics.scores, found.sides, found.readers, self.permutations
+        return AlignmentMetrics(
+            **vars(found.metrics),
+            displacement=scores.fitted["displacement"].value,
+            pointwise=scores.fitted["pointwise"].value,
+            offset=scores.fitted["offset"].value,
+            shuffled=scores.shuffled["displacement"].value,
+            untrained=scores.untrained["displacement"].value if scores.untrained else None,
+            exact_rotation=scores.rotation["displacement"].value,
+            rank=len(found.rotation),
+            similarity=similarity_grids(sides, readers, found.reference, count, self.seed) if count else None,
+            layers=layer_grids(sides, readers, found.grid_holdout, self.seed),
         )
-        return {
-            **headline,
-            "rank": len(found.rotation),
-            **found.metrics,
-            "layers": layer_grids(sides, readers, found.grid_holdout, self.seed),
-            "similarity": similarity or None,
-        }
 
-    def _cautions(self, scores: dict[str, Any]) -> list[str]:
-        cautions = alignment_verdict(scores).cautions
+    def _cautions(self, scores: MapScores) -> list[str]:
+        cautions = scores.verdict.cautions
         if not self.whiten:
             cautions.append(
-                f"Without centring, shuffled pairs score {scores['shuffled']['pointwise']['value']:.2f} pointwise, "
+                f"Without centring, shuffled pairs score {scores.shuffled['pointwise'].value:.2f} pointwise, "
                 "through the mean alone. Read the pointwise cosine against that, not against zero."
             )
         return cautions

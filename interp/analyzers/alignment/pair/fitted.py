@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.alignment.pair.view import alignment_report
-from interp.analyzers.alignment.reading.features import titled, vectors_for
+from interp.analyzers.alignment.pair.view import AlignmentFindings, alignment_report
+from interp.analyzers.alignment.reading.features import vectors_for
 from interp.analyzers.alignment.whitening import Whitening
 from interp.analyzers.base.artifact import Artifact
 from interp.engine import Fingerprint, Model
@@ -17,7 +17,7 @@ from interp.report import Block
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedAlignment(Artifact):
+class FittedAlignment(Artifact[AlignmentFindings]):
     """`alignment.carry(direction)` is the target's counterpart of a direction at the source's site."""
 
     def carry(self, vectors: Any, *, point: bool = False, reverse: bool = False) -> Float[Tensor, "... d_target"]:
@@ -39,10 +39,10 @@ class FittedAlignment(Artifact):
 
     def check_target(self, model: Model) -> None:
         """As `check` does for the source."""
-        target = self["target"]
-        if difference := self._difference(target["fingerprint"], model):
+        target = self.found.target
+        if difference := self._difference(target.fingerprint, model):
             raise InterpError(
-                f"This alignment leads to {target['name']}, and {model.name} is another model: "
+                f"This alignment leads to {target.name}, and {model.name} is another model: "
                 f"{difference.rstrip('.')}. Fit one with this model as its `target`."
             )
 
@@ -52,10 +52,10 @@ class FittedAlignment(Artifact):
 
     def vectors(self, given: Any, reverse: bool = False) -> Tensor:
         """What is to be carried, checked against the space that it starts in."""
-        side = self["target" if reverse else "source"]
+        side = self.found.target if reverse else self.found.source
         if isinstance(given, Artifact):
-            given = self._direction_of(given, side["site"], side["fingerprint"] if reverse else self.fingerprint)
-        return vectors_for(given, len(self.whitenings(reverse)[0].mean), titled(side))
+            given = self._direction_of(given, side.site, self.found.target.fingerprint if reverse else self.fingerprint)
+        return vectors_for(given, len(self.whitenings(reverse)[0].mean), side)
 
     def findings(self) -> list[Block]:
         return alignment_report(self)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from interp.analyzers.alignment.cosines import CosineScorer
 from interp.analyzers.alignment.reading.features import Matrix
-from interp.analyzers.alignment.reading.splitting import Indexes, Split
+from interp.analyzers.alignment.reading.splitting import Split
 from interp.analyzers.alignment.rotation import procrustes
 from interp.analyzers.alignment.whitening import Whitening
+from interp.stats import Ints
 
 _ALL_PAIRS_BELOW, _FOLDS = 15, 10
 
@@ -77,7 +78,7 @@ class ItemHoldout:
 class ConceptHoldout:
     """Holds out concepts in folds, since they are few: every pair in turn, or else a random fifth."""
 
-    fit: Indexes
+    fit: Ints
     rank: int
     scorer: CosineScorer
 

@@ -1,22 +1,32 @@
 """Every layer of one model against every layer of the other. Each layer is read and whitened once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from interp.analyzers.alignment.pair.holdout import Holdout, aligned
 from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
-from interp.analyzers.alignment.reading.splitting import Indexes
-from interp.analyzers.alignment.similarity import calibrated
+from interp.analyzers.alignment.similarity import Similarities, calibrated
 from interp.progress import progress_bar
+from interp.stats import Floats, Ints
 
 Reader = Callable[[str], Matrix]
 
 
+@dataclass(frozen=True)
+class LayerGrids:
+    """Scores `[source layer, target layer]`, all at one rank. `shuffled` is the displacement of shuffled pairs."""
+
+    rank: int
+    displacement: Floats
+    pointwise: Floats
+    shuffled: Floats
+
+
 def layer_grids(
     sides: Sequence[ItemFeatures], readers: Sequence[Reader], holdout: Holdout, seed: int
-) -> dict[str, Any] | None:
+) -> LayerGrids | None:
     """All cells have one rank, the largest that every layer has, since scores at different ranks do not compare."""
     rows, columns = (side.layers for side in sides)
     if len(rows) * len(columns) == 1:
@@ -35,12 +45,12 @@ def layer_grids(
             cells.append([kind.mean for kind in kinds])
             bar.update()
     grids = torch.tensor(cells, dtype=torch.float64).T.reshape(3, len(rows), len(columns))
-    return {"rank": rank, **dict(zip(("displacement", "pointwise", "shuffled"), grids, strict=True))}
+    return LayerGrids(rank, *grids.numpy())
 
 
 def similarity_grids(
-    sides: Sequence[ItemFeatures], readers: Sequence[Reader], reference: Indexes, permutations: int, seed: int
-) -> dict[str, Any]:
+    sides: Sequence[ItemFeatures], readers: Sequence[Reader], reference: Ints, permutations: int, seed: int
+) -> Similarities:
     ours, theirs = ([read(site)[reference] for site in side.layers] for side, read in zip(sides, readers, strict=True))
     row, column = (side.layers.index(side.site) for side in sides)
     return calibrated(ours, theirs, (row, column), permutations, seed)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +9,16 @@ from torch import Tensor
 
 from interp.analyzers.alignment.cosines import centroids
 from interp.analyzers.alignment.pair.holdout import ConceptHoldout, Holdout, ItemHoldout, aligned
-from interp.analyzers.alignment.pair.study import HeldOutScores, conditions, shuffled_fits
+from interp.analyzers.alignment.pair.study import HeldOutScores, HeldOutStudy, conditions, shuffled_fits
 from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
 from interp.analyzers.alignment.reading.pairing import paired
-from interp.analyzers.alignment.reading.splitting import Indexes, column, one_of_each, sampled, split_items
+from interp.analyzers.alignment.reading.splitting import column, one_of_each, sampled, split_items
 from interp.analyzers.alignment.rotation import procrustes, rotated
 from interp.analyzers.alignment.similarity import REFERENCE_ITEMS
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.stats import class_codes
+from interp.stats import Ints, class_codes
 
 USUAL_RANK = 128
 _GRID_FIT, _GRID_TEST = 10_000, 2_000
@@ -37,9 +36,9 @@ class Comparison:
     """For each side, a site's vectors: one row for each item or concept."""
     whitenings: Sequence[Whitening]
     rotation: Tensor
-    metrics: dict[str, Any]
+    metrics: HeldOutStudy
     grid_holdout: Holdout
-    reference: Indexes
+    reference: Ints
     cautions: list[str]
 
 
@@ -65,12 +64,12 @@ def by_item(
     fresh = None if control is None else control[1][_rows_of(control[0], sides[1])]
     study = HeldOutScores(conditions(holdout, a, b, rotated(x, seed), fresh), shuffled_fits(a, b, seed))
     labels = column(sides, "label")
-    metrics = {
-        "sizes": {"train": len(split.fit), "test": len(split.test)},
-        "paired_by": matched.by,
-        "scores": study.scores(holdout.scorer, seed),
-        "class_scores": labels and study.of_classes(class_codes(labels)[split.test], seed),
-    }
+    metrics = HeldOutStudy(
+        sizes={"train": len(split.fit), "test": len(split.test)},
+        paired_by=matched.by,
+        scores=study.scores(holdout.scorer, seed),
+        class_scores=study.of_classes(class_codes(labels)[split.test], seed) if labels else None,
+    )
     fewer = replace(split, fit=sampled(split.fit, _GRID_FIT, seed), test=sampled(split.test, _GRID_TEST, seed))
     return Comparison(
         sides,
@@ -104,17 +103,15 @@ def by_concept(
         _concepts([sides[1], control[0]])
     fresh = None if control is None else _centroids(*control)
     study = HeldOutScores(conditions(holdout, a, holdout.whitened(y), rotated(x, seed), fresh), nulls)
-    metrics = {
-        "sizes": {"train": fitted_on, "test": count - fitted_on},
-        "folds": len(holdout.fit),
-        "paired_by": "label",
-        "scores": study.scores(holdout.scorer, seed),
-        "class_scores": None,
-    }
-    rotation, reference = (
-        procrustes(whitenings[0](x), whitenings[1](y)),
-        sampled(np.arange(count), REFERENCE_ITEMS, seed),
+    metrics = HeldOutStudy(
+        sizes={"train": fitted_on, "test": count - fitted_on},
+        folds=len(holdout.fit),
+        paired_by="label",
+        scores=study.scores(holdout.scorer, seed),
+        class_scores=None,
     )
+    rotation = procrustes(whitenings[0](x), whitenings[1](y))
+    reference = sampled(np.arange(count), REFERENCE_ITEMS, seed)
     return Comparison(sides, readers, whitenings, rotation, metrics, holdout, reference, study.cautions)
 
 
@@ -140,7 +137,7 @@ def _check_raw(x: Matrix, y: Matrix, count: int) -> None:
 
 
 def _concepts(sides: Sequence[ItemFeatures]) -> list[str]:
-    for side in (side for side in sides if "label" not in side.items.columns):
+    if side := next((side for side in sides if "label" not in side.items.columns), None):
         raise InterpError(f"level='concept' needs a column 'label', and the items of {side.name} have none.")
     ours, theirs = (set(side.items.columns["label"]) for side in sides)
     for side, alone in zip(sides, (ours - theirs, theirs - ours), strict=True):

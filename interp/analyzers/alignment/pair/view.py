@@ -1,123 +1,122 @@
-"""The report of an alignment."""
+"""The findings of an alignment, and their report."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
-from interp.analyzers.alignment.cosines import KINDS, bracketed
-from interp.analyzers.alignment.reading.features import titled
+from interp.analyzers.alignment.cosines import KINDS, ShuffledRange, bracketed
+from interp.analyzers.alignment.pair.layers import LayerGrids
+from interp.analyzers.alignment.pair.study import HeldOutStudy, MapScores
+from interp.analyzers.alignment.reading.features import FeatureSpace, RecordedSpace
+from interp.analyzers.alignment.similarity import CalibratedGrid, Similarities
 from interp.analyzers.base.artifact import Artifact
-from interp.report import Block, Fold, Heatmap, Note, Table, Verdict, number
-from interp.stats import ALPHA
-
-_CONDITIONS = {
-    "fitted": "fitted map",
-    "shuffled": "shuffled pairs",
-    "untrained": "untrained target",
-    "above_untrained": "fitted minus untrained",
-    "rotation": "exact rotation of the source",
-}
-_MEASURES = {"mutual_knn": "mutual kNN", "cka": "CKA", "unbiased_cka": "unbiased CKA"}
+from interp.report import Block, Fold, Heatmap, Note, Table, number
+from interp.stats import Estimate, Floats
 
 
-def alignment_report(fitted: Artifact) -> list[Block]:
-    metrics, sizes = fitted.metrics, fitted["sizes"]
-    unit = "concepts" if "folds" in metrics else "items"
-    folds = f" in each of {fitted['folds']} folds" if "folds" in metrics else ""
-    rank = f"rank {metrics['rank']}" if fitted.settings["whiten"] else f"all {metrics['rank']} dimensions, unwhitened"
+@dataclass(frozen=True, kw_only=True)
+class AlignmentMetrics(HeldOutStudy):
+    """The first six are the values of `scores`: the fitted map's three cosines, and each control's displacement."""
+
+    displacement: float
+    pointwise: float
+    offset: float
+    shuffled: float
+    untrained: float | None
+    exact_rotation: float
+    rank: int
+    layers: LayerGrids | None
+    similarity: Similarities | None
+
+
+@dataclass(frozen=True)
+class AlignmentFindings:
+    metrics: AlignmentMetrics
+    source: FeatureSpace
+    target: RecordedSpace
+    sites_compared: list[list[str]]
+
+
+def alignment_report(fitted: Artifact[AlignmentFindings]) -> list[Block]:
+    found, metrics, sizes = fitted.found, fitted.found.metrics, fitted.found.metrics.sizes
+    unit, folds = ("concepts", f" in each of {metrics.folds} folds") if metrics.folds else ("items", "")
+    rank = f"rank {metrics.rank}" if fitted.settings["whiten"] else f"all {metrics.rank} dimensions, unwhitened"
     blocks: list[Block] = [
-        alignment_verdict(metrics["scores"]),
-        Note(f"From {titled(fitted['source'])} to {titled(fitted['target'])}."),
+        metrics.scores.verdict,
+        Note(f"From {found.source} to {found.target}."),
         Note(
             f"Fitted on {sizes['train']:,} {unit} and scored on {sizes['test']:,} others{folds}, paired by "
-            f"{fitted['paired_by']}, at {rank}. Scores depend on the rank."
+            f"{metrics.paired_by}, at {rank}. Scores depend on the rank."
         ),
-        _scores(metrics["scores"], f"Held-out {unit}", _caption(metrics["scores"], unit)),
+        _scores(metrics.scores, f"Held-out {unit}", _caption(metrics.scores, unit)),
     ]
-    if classes := metrics["class_scores"]:
+    if classes := metrics.class_scores:
         caption = "Under the same map, which has seen other items of these classes. Intervals resample classes."
-        blocks.append(_scores(classes, f"Centroids of the held-out items, in {classes['classes']} classes", caption))
-    return [*blocks, *_similarity(fitted), *_layers(fitted)]
+        blocks.append(_scores(classes, f"Centroids of the held-out items, in {classes.classes} classes", caption))
+    if metrics.similarity:
+        blocks.append(_similarity(metrics.similarity, bool(metrics.layers), fitted.settings["permutations"]))
+    return [*blocks, *(_layers(metrics.layers, metrics.similarity, found.sites_compared) if metrics.layers else [])]
 
 
-def alignment_verdict(scores: Mapping[str, Any]) -> Verdict:
-    if scores["p"] > ALPHA:
-        return Verdict(False, f"Maps fitted on shuffled pairs score as high as this one (p = {scores['p']:.2f}).")
-    if "above_untrained" not in scores:
-        return Verdict.over("the map", {"maps of shuffled pairs": True})
-    if scores["above_untrained"]["displacement"]["low"] <= 0:
-        return Verdict(
-            False, "An untrained target aligns about as well, so this agreement need not come from training."
-        )
-    return Verdict.over("the map", {"maps of shuffled pairs": True, "an untrained target": True})
-
-
-def _caption(scores: Mapping[str, Any], unit: str) -> str:
+def _caption(scores: MapScores, unit: str) -> str:
     caption = (
-        f"Displacement is cos(a_i - a_j, b_i - b_j), pointwise cos(a_i, b_i), and offset cos(a_i - b_i, a_j - b_j). "
-        f"Brackets are 95% intervals over {unit} or, for shuffled pairs, the range of {scores['shuffles']} shuffles"
+        "Displacement is cos(a_i - a_j, b_i - b_j), pointwise cos(a_i, b_i), and offset cos(a_i - b_i, a_j - b_j). "
+        f"Brackets are 95% intervals over {unit} or, for shuffled pairs, the range of {scores.shuffles} shuffles"
     )
-    caption += f" (p = {scores['p']:.3f})." if unit == "concepts" else "."
-    return caption if "untrained" in scores else f"{caption} No untrained control was run: see the setting `untrained`."
+    caption += f" (p = {scores.p:.3f})." if unit == "concepts" else "."
+    return caption if scores.untrained else f"{caption} No untrained control was run: see the setting `untrained`."
 
 
-def _scores(scores: Mapping[str, Any], title: str, caption: str) -> Table:
+def _scores(scores: MapScores, title: str, caption: str) -> Table:
+    conditions: dict[str, Mapping[str, Estimate | ShuffledRange] | None] = {
+        "fitted map": scores.fitted,
+        "shuffled pairs": scores.shuffled,
+        "untrained target": scores.untrained,
+        "fitted minus untrained": scores.above_untrained,
+    }
+    rows = [{"": name} | {kind: bracketed(own[kind]) for kind in KINDS} for name, own in conditions.items() if own]
+    rows.append(
+        {"": "exact rotation of the source"} | {kind: number(scores.rotation[kind].value, ".3f") for kind in KINDS}
+    )
+    return Table.of(rows, title, caption)
+
+
+def _measures(found: Similarities) -> dict[str, CalibratedGrid]:
+    return {"mutual kNN": found.mutual_knn, "CKA": found.cka, "unbiased CKA": found.unbiased_cka}
+
+
+def _similarity(found: Similarities, by_layer: bool, permutations: int) -> Table:
     rows = [
-        [
-            name,
-            *(
-                number(scores[key][kind]["value"], ".3f") if key == "rotation" else bracketed(scores[key][kind])
-                for kind in KINDS
-            ),
-        ]
-        for key, name in _CONDITIONS.items()
-        if key in scores
-    ]
-    return Table(["", *KINDS], rows, title, caption)
-
-
-def _similarity(fitted: Artifact) -> list[Block]:
-    if (found := fitted["similarity"]) is None:
-        return []
-    scopes = {"site": "the map's sites"} | ({"best": "best pair of layers"} if fitted["layers"] else {})
-    rows = [
-        [
-            name if scope == "site" else "",
-            where,
-            *(number(found[key][scope][part], ".3f") for part in ("score", "threshold", "calibrated", "p")),
-        ]
-        for key, name in _MEASURES.items()
-        for scope, where in scopes.items()
+        {"": label, "at": where}
+        | {key: number(getattr(one, key), ".3f") for key in ("score", "threshold", "calibrated", "p")}
+        for name, measure in _measures(found).items()
+        for label, where, one in [(name, "the map's sites", measure.site), ("", "best pair of layers", measure.best)]
+        if label or by_layer
     ]
     caption = (
-        f"On {found['items']:,} items, with k = {found['k']}; kNN scores compare only at equal sizes. The threshold is "
-        f"the 95th percentile under {fitted.settings['permutations']} permutations"
-        f"{', each searched over all layers for the best pair' if fitted['layers'] else ''}. "
+        f"On {found.items:,} items, with k = {found.k}; kNN scores compare only at equal sizes. The threshold is the "
+        f"95th percentile under {permutations} permutations"
+        f"{', each searched over all layers for the best pair' * by_layer}. "
         "Calibrated is (score - threshold) / (1 - threshold)."
     )
-    return [Table(["", "at", "score", "threshold", "calibrated", "p"], rows, "Similarity without a map", caption)]
+    return Table.of(rows, "Similarity without a map", caption)
 
 
-def _layers(fitted: Artifact) -> list[Block]:
-    if (grids := fitted["layers"]) is None:
-        return []
-    (row_stem, rows), (column_stem, columns) = map(_shortened, fitted["sites_compared"])
+def _layers(grids: LayerGrids, similarity: Similarities | None, sites: list[list[str]]) -> list[Block]:
+    (row_stem, rows), (column_stem, columns) = map(_shortened, sites)
 
-    def heatmap(values: Any, title: str, caption: str = "") -> Heatmap:
+    def heatmap(values: Floats, title: str, caption: str = "") -> Heatmap:
         return Heatmap(values, rows, columns, "source \\ target", title, caption, limit=1)
 
-    noise = max(abs(value) for row in grids["shuffled"] for value in row)
     stems = "".join(f" {axis} are {stem}N." for axis, stem in (("Rows", row_stem), ("Columns", column_stem)) if stem)
     caption = (
-        f"A map for each pair, at rank {grids['rank']}.{stems} With shuffled pairs no cell is further than "
-        f"{noise:.3f} from zero. The largest cell is chosen on held-out data, so it is a little optimistic."
+        f"A map for each pair, at rank {grids.rank}.{stems} With shuffled pairs no cell is further than "
+        f"{abs(grids.shuffled).max():.3f} from zero. The largest cell is chosen on held-out data, so it is a little "
+        "optimistic."
     )
-    more = [heatmap(grids["pointwise"], "Pointwise"), heatmap(grids["shuffled"], "Displacement with shuffled pairs")]
-    if similarity := fitted["similarity"]:
-        more += [
-            heatmap(similarity[key]["grid"], name, f"Raw; the threshold is {similarity[key]['best']['threshold']:.3f}.")
-            for key, name in _MEASURES.items()
-        ]
-    return [heatmap(grids["displacement"], "Displacement by layer", caption), Fold("Other measures by layer", more)]
+    more = [heatmap(grids.pointwise, "Pointwise"), heatmap(grids.shuffled, "Displacement with shuffled pairs")]
+    for name, measure in _measures(similarity).items() if similarity else ():
+        more.append(heatmap(measure.grid, name, f"Raw; the threshold is {measure.best.threshold:.3f}."))
+    return [heatmap(grids.displacement, "Displacement by layer", caption), Fold("Other measures by layer", more)]
 
 
 def _shortened(sites: Sequence[str]) -> tuple[str, list[str]]:

@@ -1,7 +1,7 @@
 """One model's vectors for a list of items, wherever they come from."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,37 @@ from interp.store import Store
 
 Matrix = Float[Tensor, "item d"]
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class FeatureSpace:
+    """A model's site and pooling, as an artifact names them."""
+
+    name: str
+    site: str
+    pool: str | None
+
+    def __str__(self) -> str:
+        """`gpt2 at resid_post.5 (mean)`."""
+        details = ", ".join(self._details())
+        return (
+            self.name + ("" if self.site == "features" else f" at {self.site}") + (f" ({details})" if details else "")
+        )
+
+    def _details(self) -> list[str]:
+        return [self.pool] if self.pool else []
+
+
+@dataclass(frozen=True)
+class RecordedSpace(FeatureSpace):
+    """The same with all that an artifact keeps of a model other than its own."""
+
+    model: dict[str, Any]
+    fingerprint: dict[str, Any] | None
+    edits: list[dict[str, Any]]
+
+    def _details(self) -> list[str]:
+        return super()._details() + ["under edits"] * bool(self.edits)
 
 
 @dataclass(frozen=True)
@@ -64,24 +95,21 @@ class ItemFeatures:
     def known_by(self) -> list[str]:
         return known_by(self.site, self.origin)
 
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "site": self.site, "pool": self.pool}
+    @property
+    def space(self) -> FeatureSpace:
+        return FeatureSpace(self.name, self.site, self.pool)
 
-    def record(self) -> dict[str, Any]:
-        """With all that an artifact keeps of a model other than its own."""
+    def describe(self) -> dict[str, Any]:
+        """What an artifact records when these are among its settings."""
+        return asdict(self.space)
+
+    def record(self) -> RecordedSpace:
         known = origin_of(self.origin, self.known_by)
         model = {"name": self.name} if self.origin is None else known["model"]
-        return {**self.describe(), "model": model, "fingerprint": known["fingerprint"], "edits": known["fitted_under"]}
+        return RecordedSpace(self.name, self.site, self.pool, model, known["fingerprint"], known["fitted_under"])
 
 
-def titled(side: Mapping[str, Any]) -> str:
-    """`gpt2 at resid_post.5 (mean)`, from a description or a record."""
-    details = [*([side["pool"]] if side["pool"] else []), *(["under edits"] if side.get("edits") else [])]
-    site = "" if side["site"] == "features" else f" at {side['site']}"
-    return side["name"] + site + (f" ({', '.join(details)})" if details else "")
-
-
-def vectors_for(given: Any, width: int, space: str) -> Tensor:
+def vectors_for(given: Any, width: int, space: FeatureSpace) -> Tensor:
     """What a user hands to a fitted map: `[..., width]`, finite."""
     vectors = as_numbers(given, "the vectors")
     if vectors.ndim == 0 or vectors.shape[-1] != width:
@@ -89,3 +117,19 @@ def vectors_for(given: Any, width: int, space: str) -> Tensor:
     if not vectors.isfinite().all():
         raise InterpError("The vectors hold NaN or infinity.")
     return vectors
+
+
+@dataclass(frozen=True)
+class ShadowSize:
+    items: int
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShadowFindings:
+    """What a shadow records beside its features."""
+
+    metrics: ShadowSize
+    source: FeatureSpace
+    modality: str | None
+    ids: list[str] | None

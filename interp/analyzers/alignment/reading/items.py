@@ -10,7 +10,17 @@ from typing import Any
 
 from interp.analyzers.base.data import Data
 from interp.errors import InterpError
-from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row, read_label, read_name
+from interp.inputs import (
+    LABEL_COLUMN,
+    SPLIT_COLUMNS,
+    USUAL_NAMES,
+    Columns,
+    Row,
+    read_label,
+    read_name,
+    require_columns,
+    text_identity,
+)
 from interp.store import to_plain
 from interp.store.media import checksum
 
@@ -40,7 +50,7 @@ class Items:
         inputs = [row.values[modality] for row in rows]
         hashes = [_hash(one, modality, row.where) for one, row in zip(inputs, rows, strict=True)]
         copies: list[Hashable] = [
-            " ".join(one.casefold().split()) if modality == "text" and isinstance(one, str) else own or str(one)
+            text_identity(one) if modality == "text" and isinstance(one, str) else own or str(one)
             for one, own in zip(inputs, hashes, strict=True)
         ]
         return cls(columns, copies, modality, hashes if all(hashes) else None, windows_of)
@@ -62,12 +72,8 @@ def read_rows(data: Data, modalities: Iterable[str]) -> list[Row]:
     """Every row must have an input of each of these modalities."""
     inputs = {modality: USUAL_NAMES[modality] for modality in modalities}
     rows = list(data.rows({**inputs, **COLUMNS}))
-    for modality in inputs:
-        for row in (row for row in rows if modality not in row.values):
-            raise InterpError(
-                f"{row.where} has no {modality!r}, which one of the models reads. Give each row that column, or "
-                "capture each model's own data in a store."
-            )
+    why = "which one of the models reads. Give each row that column, or capture each model's own data in a store."
+    require_columns(rows, inputs, why)
     return rows
 
 

@@ -8,27 +8,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import StrictBool, StrictInt
 from torch import Tensor
 
-from interp.analyzers.alignment.reading.features import ItemFeatures
+from interp.analyzers.alignment.reading.features import ItemFeatures, ShadowFindings
 from interp.analyzers.alignment.reading.items import Items, read_rows
 from interp.analyzers.alignment.reading.matrices import is_matrices, items_of, read_matrices
 from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.base.data import Data, require_model
-from interp.analyzers.base.resuming import depends_on, resumable
+from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.base.settings import Names, listed
-from interp.engine import Model, OneDNNMatmul, Pool, Site, load, upcast
+from interp.analyzers.fitting.activations import pooled_activations, vector_sites
+from interp.engine import Model, Pool, load
 from interp.errors import InterpError, suggest
 from interp.inputs import USUAL_NAMES, Row
-from interp.progress import progress_bar
 from interp.store import Store, is_store
 from interp.store.artifacts import is_artifact
 
 Layers = StrictBool | StrictInt | tuple[StrictInt, ...] | Names
 """All or none, or some: numbers mean `resid_post`, and names are sites."""
-_ITEMS_IN_A_STEP = 512
 _BY_POSITION: dict[Any, str] = {0: "first", -1: "last"}
 
 
@@ -67,7 +65,7 @@ def open_features(model: Model | None, data: Any, own: Request, *others: Request
     data = Data.of(data)
     sources = [_own_source(model, data), *(_opened(other, model) for other in others)]
     models = [source for source in sources if isinstance(source, Model)]
-    for one in (one for one in models if one.modality not in USUAL_NAMES):
+    if one := next((one for one in models if one.modality not in USUAL_NAMES), None):
         raise InterpError(
             f"{one.name} takes tensors, not text, images or audio. Capture its features with `model.capture`, and "
             "give them as a matrix."
@@ -124,28 +122,14 @@ def _from_model(model: Model, rows: Sequence[Row], request: Request) -> ItemFeat
     inputs = [row.values[model.modality] for row in rows]
     if model.modality != "text" and any(isinstance(one, str) and one.startswith("sha256:") for one in inputs):
         raise InterpError(f"This store kept no {model.modality} files for {model.name} to read. Give a store of it.")
-    site = _one(_sites(model, request.site or _usual_site(model, request.role)), request)
+    site = _one(vector_sites(model, request.site or _usual_site(model, request.role)), request)
     named = request.layer_sites(["resid_post.*"] if model.n_layers else [])
-    layers = list(dict.fromkeys([*(_sites(model, named) if named else []), site]))
+    layers = list(dict.fromkeys([*vector_sites(model, named), site]))
     asked = request.pool or ("mean" if model.modality == "text" else "model")
     pool: Any = model.pooling if asked == "model" else asked
 
     def run(reader: Model, sites: list[str]) -> dict[str, Tensor]:
-        def pooled(start: int) -> dict[str, Tensor]:
-            with OneDNNMatmul():
-                acts = reader.capture(given[start : start + _ITEMS_IN_A_STEP], sites, pool=pool, to="cpu")
-            return {name: acts[name].flatten(1) for name in sites}
-
-        given: Any = reader.tokenize(inputs) if reader.modality == "text" else inputs
-        found: dict[str, Tensor] = {}
-        starts = range(0, len(given), _ITEMS_IN_A_STEP)
-        with progress_bar(len(given) if starts[1:] else 1, "features", " items") as bar:
-            for start, step in zip(starts, resumable(pooled, starts), strict=True):
-                for name, part in step.items():
-                    found[name] = found[name] if start else part.new_empty(len(given), part.shape[1])
-                    found[name][start : start + len(part)] = part
-                bar.update(len(part))
-        return found
+        return pooled_activations(reader, sites, pool, inputs)
 
     captured = cache(lambda: run(model, layers))
     items = Items.of(rows, model.modality)
@@ -162,15 +146,8 @@ def _usual_site(model: Model, role: str) -> str:
         return "final_norm" if model.modality == "image" and "final_norm" in model.sites else "resid_post.-1"
     for path in ("module:pooler", "module:*.pooler"):
         with suppress(InterpError):
-            return _sites(model, path)[0]
+            return vector_sites(model, path)[0]
     raise InterpError(f"{model.name} has no blocks and no pooler, so name the {role}'s site: a module's path.")
-
-
-def _sites(model: Model, names: Any) -> list[str]:
-    found: list[Site] = model.resolve(names)
-    for site in (site for site in found if site.kind in ("pattern", "scores")):
-        raise InterpError(f"'{site}' has a key axis, so it gives no one vector for each item.")
-    return [site.name for site in found]
 
 
 def _one(sites: list[str], request: Request) -> str:
@@ -182,7 +159,7 @@ def _one(sites: list[str], request: Request) -> str:
 def _from_store(store: Store, rows: Sequence[Row], request: Request) -> ItemFeatures:
     site = store.site_name(request.site or store.sites[-1])
     named = request.layer_sites(store.sites)
-    layers = list(dict.fromkeys([*(own for name in named for own in _stored(store, name)), site]))
+    layers = list(dict.fromkeys([*vector_sites(store, named), site]))
     held = store.pool if store.at is None else _BY_POSITION.get(store.at) if isinstance(store.at, int) else None
     if store.at is not None and held is None:
         held = f"{store.pool or ('the position' if store.pooled else 'mean')} at {store.at}"
@@ -196,35 +173,23 @@ def _from_store(store: Store, rows: Sequence[Row], request: Request) -> ItemFeat
         )
 
     def read(name: str) -> Tensor:
-        if store.manifest.sites[name].positions:
-            return torch.stack([_pooled(row[name], pool) for row in store]).flatten(1)
-        values = store.read(name)
-        return values.float().mean((2, 3)) if values.ndim == 4 else values.flatten(1)  # a convolutional map
+        return pooled_activations(store, [name], pool)[name]
 
     items = Items.of(rows, store.modality, Data(store).windows_of)
     return ItemFeatures(str(store.model.get("name")), items, site, layers, pool, read, store)
 
 
-def _stored(store: Store, name: str) -> list[str]:
-    matching = [site for site in store.sites if site.startswith(name[:-1])] if name.endswith("*") else []
-    return matching or [store.site_name(name)]
-
-
-def _pooled(positions: Tensor, pool: str | None) -> Tensor:
-    exact = upcast(positions)
-    return exact[0].clone() if pool == "first" else exact[-1].clone() if pool == "last" else exact.mean(0)
-
-
 def _from_shadow(shadow: Artifact, request: Request) -> ItemFeatures:
     if not {"features", "hashes"} <= shadow.tensors.keys():
         raise InterpError(f"The {request.role} is an artifact of {shadow.analyzer!r}, not a shadow or a store.")
-    side, features = shadow["source"], shadow.tensors["features"]
-    if request.site not in (None, side["site"]) or request.pool not in (None, side["pool"]):
-        raise InterpError(f"This shadow holds only '{side['site']}', pooled by {side['pool']!r}.")
+    found: ShadowFindings = shadow.found
+    side, features = found.source, shadow.tensors["features"]
+    if request.site not in (None, side.site) or request.pool not in (None, side.pool):
+        raise InterpError(f"This shadow holds only '{side.site}', pooled by {side.pool!r}.")
     hashes = [row.tobytes().hex() for row in shadow.tensors["hashes"].numpy()] or None
-    columns = {} if shadow["ids"] is None else {"id": shadow["ids"]}
-    items = Items(columns, list(hashes or items_of(features, {}).copies), shadow["modality"], hashes)
-    return ItemFeatures(side["name"], items, side["site"], [side["site"]], side["pool"], lambda _: features, shadow)
+    columns = {} if found.ids is None else {"id": found.ids}
+    items = Items(columns, list(hashes or items_of(features, {}).copies), found.modality, hashes)
+    return ItemFeatures(side.name, items, side.site, [side.site], side.pool, lambda _: features, shadow)
 
 
 def _from_matrices(source: Any, request: Request) -> ItemFeatures:
@@ -237,7 +202,7 @@ def _from_matrices(source: Any, request: Request) -> ItemFeatures:
     site = request.site or list(matrices)[-1]
     named = request.layer_sites(list(matrices))
     layers = list(dict.fromkeys([*named, site]))
-    for key in (key for key in layers if key not in matrices):
+    if key := next((key for key in layers if key not in matrices), None):
         raise InterpError(f"{name} has no matrix {key!r}.{suggest(key, matrices)} It has: {', '.join(matrices)}.")
     features = ItemFeatures(name, items_of(matrices[site], columns), site, layers, None, matrices.__getitem__)
     features.at()  # constant rows would otherwise be taken for copies of one item

@@ -11,9 +11,8 @@ from pydantic import Field, StrictInt
 from interp.analyzers.alignment.reading.features import ItemFeatures
 from interp.errors import InterpError
 from interp.inputs import read_split
-from interp.stats import linked_groups, split_groups
+from interp.stats import Ints, leaked, linked_groups, split_groups
 
-Indexes = NDArray[np.int64]
 HeldOut = Annotated[float, Field(gt=0, lt=1)] | Annotated[StrictInt, Field(gt=0)] | None
 """A share of the items, or a number of them."""
 
@@ -25,9 +24,9 @@ FEWEST_GROUPS = 5
 class Split:
     """The items that are fitted on, and those that are held out."""
 
-    fit: Indexes
-    test: Indexes
-    groups: Indexes
+    fit: Ints
+    test: Ints
+    groups: Ints
     """Of every item."""
     cautions: list[str]
 
@@ -37,7 +36,7 @@ def column(sides: Sequence[ItemFeatures], name: str) -> list[str] | None:
     return next((side.items.columns[name] for side in sides if name in side.items.columns), None)
 
 
-def groups_of(sides: Sequence[ItemFeatures]) -> Indexes:
+def groups_of(sides: Sequence[ItemFeatures]) -> Ints:
     given = [side.items.columns["group"] for side in sides if "group" in side.items.columns]
     windows = [side.items.windows_of for side in sides if side.items.windows_of]
     return linked_groups(*(side.items.copies for side in sides), *given, *windows)
@@ -60,26 +59,27 @@ def split_items(sides: Sequence[ItemFeatures], held_out: float | None, seed: int
     return divided(split_groups(groups.tolist(), (count - wanted, wanted), seed) == 1, groups, seed)
 
 
-def divided(held: NDArray[np.bool_], groups: Indexes, seed: int) -> Split:
-    leaked = held & np.isin(groups, groups[~held])
-    fit, test = np.flatnonzero(~held), np.flatnonzero(held & ~leaked)
+def divided(held: NDArray[np.bool_], groups: Ints, seed: int) -> Split:
+    """Published splits often share a few inputs, so such test items are left out rather than refused."""
+    shared = leaked(groups.tolist(), np.where(held, "test", "train").tolist())
+    fit, test = np.flatnonzero(~held), np.flatnonzero(held & ~shared)
     if (count := len(set(groups[test]))) < FEWEST_GROUPS:
         raise InterpError(
             f"Too few items: of {len(held):,} in {len(set(groups)):,} group(s), {count} distinct one(s) can be held "
             f"out, and at least {FEWEST_GROUPS} are needed. Copies of an input count as one. A figure worth "
             "reporting takes hundreds."
         )
-    caution = f"{leaked.sum():,} test item(s) share an input or a group with one that is fitted on, and were left out."
-    return Split(fit, sampled(test, MOST_HELD_OUT, seed), groups, [caution] if leaked.any() else [])
+    caution = f"{shared.sum():,} test item(s) share an input or a group with one that is fitted on, and were left out."
+    return Split(fit, sampled(test, MOST_HELD_OUT, seed), groups, [caution] if shared.any() else [])
 
 
-def sampled(indexes: Indexes, most: int, seed: int) -> Indexes:
+def sampled(indexes: Ints, most: int, seed: int) -> Ints:
     if len(indexes) <= most:
         return indexes
     return np.sort(np.random.default_rng(seed).choice(indexes, most, replace=False))
 
 
-def one_of_each(indexes: Indexes, groups: Indexes, most: int, seed: int) -> Indexes:
+def one_of_each(indexes: Ints, groups: Ints, most: int, seed: int) -> Ints:
     """Items of different groups, which a permutation may therefore exchange freely."""
     return sampled(indexes[np.sort(np.unique(groups[indexes], return_index=True)[1])], most, seed)
 

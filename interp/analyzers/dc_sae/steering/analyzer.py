@@ -14,16 +14,42 @@ from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import checked
 from interp.analyzers.dc_sae.catalogue import LABELS, is_perturbed, rendition_of
 from interp.analyzers.dc_sae.directions import STRENGTH, TOP, Directions
+from interp.analyzers.dc_sae.findings import EvaluatedRendition
 from interp.analyzers.dc_sae.fitted import FittedDCSAE
-from interp.analyzers.dc_sae.steering.fitted import FittedDCSAESteering
 from interp.analyzers.dc_sae.steering.judge import Judge, JudgedText
-from interp.analyzers.dc_sae.steering.view import ARMS, steering_verdict
+from interp.analyzers.dc_sae.steering.view import (
+    ARMS,
+    ArmLead,
+    ArmScores,
+    PerformerFindings,
+    PerformerMetrics,
+    steering_report,
+)
+from interp.analyzers.fitting.adjustable import Adjustable, Levels, added
 from interp.engine import Add, Model, OneDNNMatmul
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
 from interp.progress import progress_bar
+from interp.report import Block
 from interp.stats import Estimate, class_codes, estimate_ratio
-from interp.store import to_plain
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class FittedDCSAESteering(Adjustable[PerformerFindings]):
+    """`with model.edit(artifact):` adds the variation features' direction at every token."""
+
+    strength: Levels | None = None
+    """By default the one that was scored."""
+
+    texts: ClassVar[tuple[str, ...]] = ("samples",)
+
+    def edits(self, model: Model) -> list[Add]:
+        self.check(model)
+        strength = self.settings["strength"] if self.strength is None else self.strength
+        return [added(self.found.site, self.tensors["vector"], strength)]
+
+    def findings(self) -> list[Block]:
+        return steering_report(self)
 
 
 @checked
@@ -59,9 +85,9 @@ class DCSAESteering:
                 "alone, use `artifact.steer(performer)`."
             )
         sae.check(model)
-        directions = Directions(sae.tensors, sae.data, self.toward, self.away_from, self.top)
+        directions = Directions(sae.tensors, sae.found, self.toward, self.away_from, self.top)
         toward, random = str(directions.toward), np.random.default_rng(self.seed)
-        training, held_out = _passages(Data.of(data), sae.data["renditions"])
+        training, held_out = _passages(Data.of(data), sae.found.renditions)
         chosen = self._chosen(held_out, directions, random)
         if toward not in (judge := Judge(training, [*training, *held_out])).performers:
             raise InterpError(f"These data have no training rendition by {toward!r}. Give those that it was fitted on.")
@@ -76,22 +102,24 @@ class DCSAESteering:
         prompts = [vocabulary.decode(vocabulary.encode(one.text)[: self.prompt_tokens]) for one in chosen]
         texts, scores = self._scored(model, sae, prompts, vectors, judge, toward, [one.work for one in chosen])
         real = [one.text for one in held_out if one.performer == toward]
-        metrics = self._metrics(scores, [one.work for one in chosen])
-        metrics["real"] = judge.performer(real, toward).mean() if real else None
-        return FittedDCSAESteering.of(
-            replace(self, sae=sae),
-            model,
-            sites=known_by(sae.data["site"], model),
-            metrics=metrics,
-            tensors={"vector": directions.of_features().view(sae.data["shape"])},
-            cautions=steering_verdict(to_plain(metrics)).cautions,
-            site=sae.data["site"],
+        own = judge.performer(real, toward).mean() if real else None
+        findings = PerformerFindings(
+            metrics=self._metrics(scores, [one.work for one in chosen], own),
+            site=sae.found.site,
             toward=toward,
             features=directions.features,
             samples=[
                 {"work": one.work, "performer": one.performer, "prompt": prompts[i]} | {a: texts[a][i] for a in ARMS}
                 for i, one in enumerate(chosen)
             ],
+        )
+        return FittedDCSAESteering.of(
+            replace(self, sae=sae),
+            model,
+            findings,
+            sites=known_by(sae.found.site, model),
+            tensors={"vector": directions.of_features().view(*sae.found.shape)},
+            cautions=findings.metrics.verdict.cautions,
         )
 
     def _chosen(
@@ -120,8 +148,8 @@ class DCSAESteering:
         sampling: dict[str, Any] = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "seed")}
 
         def generated(vector: torch.Tensor | None) -> tuple[list[str], list[list[int]]]:
-            shaped = [] if vector is None else [vector.unflatten(-1, sae.data["shape"])]
-            with model.edit([Add(sae.data["site"], one, self.strength) for one in shaped]), OneDNNMatmul():
+            shaped = [] if vector is None else [vector.unflatten(-1, sae.found.shape)]
+            with model.edit([Add(sae.found.site, one, self.strength) for one in shaped]), OneDNNMatmul():
                 out = model.generate(prompts, **sampling)
             return out.text, out.token_ids
 
@@ -138,33 +166,29 @@ class DCSAESteering:
                 bar.update()
         return texts, scores
 
-    def _metrics(self, scores: Mapping[str, Mapping[str, Any]], works: list[str]) -> dict[str, Any]:
+    def _metrics(
+        self, scores: Mapping[str, Mapping[str, Any]], works: list[str], real: float | None
+    ) -> PerformerMetrics:
         groups = class_codes(works)
 
         def mean(values: Any) -> Estimate:
             return estimate_ratio([np.bincount(groups, values)], [np.bincount(groups)], self.seed)
 
-        ours = scores["features"]
-        return {
-            "arms": {arm: {key: mean(values) for key, values in own.items()} for arm, own in scores.items()},
-            "against": {
-                arm: {key: mean(ours[key] - own[key]) for key in ("performer", "work")}
-                | {"wins": mean((np.sign(ours["performer"] - own["performer"]) + 1) / 2)}
-                for arm, own in scores.items()
-                if arm != "features"
-            },
-        }
+        def lead(other: Mapping[str, Any]) -> ArmLead:
+            performer, work = (scores["features"][key] - other[key] for key in ("performer", "work"))
+            return ArmLead(mean(performer), mean(work), mean((np.sign(performer) + 1) / 2))
+
+        arms = {arm: ArmScores(**{key: mean(values) for key, values in own.items()}) for arm, own in scores.items()}
+        return PerformerMetrics(arms, {arm: lead(own) for arm, own in scores.items() if arm != "features"}, real)
 
 
-def _passages(data: Data, renditions: Sequence[Mapping[str, Any]]) -> tuple[list[JudgedText], list[JudgedText]]:
+def _passages(data: Data, renditions: Sequence[EvaluatedRendition]) -> tuple[list[JudgedText], list[JudgedText]]:
     """The rows of the evaluated renditions: those that the DC-SAE was trained on, and those held out."""
-    known = {(one["work"], one["rendition"]): one for one in renditions}
+    known = {(one.work, one.rendition): one for one in renditions}
     sides: tuple[list[JudgedText], list[JudgedText]] = [], []
     for row in data.rows({"text": USUAL_NAMES["text"], **LABELS}):
         if not isinstance(row.values["text"], str):
             raise InterpError(f"{row.where}: the judge reads plain text, not token ids or chats.")
         if (one := known.get(rendition_of(row))) is not None and not is_perturbed(row):
-            sides[one["held_out"]].append(
-                JudgedText(row.values["text"], one["work"], one["rendition"], one["performer"])
-            )
+            sides[one.held_out].append(JudgedText(row.values["text"], one.work, one.rendition, one.performer))
     return sides

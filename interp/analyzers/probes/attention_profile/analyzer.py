@@ -12,45 +12,50 @@ from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.settings import Names, checked, listed
 from interp.analyzers.probes.attention_profile.profiles import (
     cluster_layers,
+    compiled,
     feature_names,
     layer_profiles,
     profile_vectors,
+    role_masks,
+    role_of,
 )
-from interp.analyzers.probes.attention_profile.roles import compiled, role_masks, role_of
-from interp.analyzers.probes.attention_profile.view import ProfileResult, profile_report
-from interp.analyzers.probes.data.classes import Label
-from interp.analyzers.probes.data.examples import Example, column, visible
+from interp.analyzers.probes.attention_profile.view import (
+    ProfileFindings,
+    ProfileMetrics,
+    ProfileProbeFindings,
+    ProfileResult,
+    profile_report,
+)
+from interp.analyzers.probes.data.examples import Example, column, unpacked, visible
 from interp.analyzers.probes.data.forms import FittedOnForm
-from interp.analyzers.probes.data.labelling import Labelling
-from interp.analyzers.probes.data.partition import Indexes, Partition
-from interp.analyzers.probes.data.rows import unpacked
-from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Floats, Labels, Predict, logistic
+from interp.analyzers.probes.data.labelling import Label, Labelling
+from interp.analyzers.probes.data.partition import Partition
+from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Labels, Predict, logistic
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, located
 from interp.report import Block
-from interp.stats import split_groups
+from interp.stats import Floats, Ints, split_groups
+from interp.stats.logistic import Logistic, raw_weights, standardised
 
 _STRENGTHS = (0.01, 0.1, 1.0, 10.0, 100.0)
 _INNER_FOLDS = 3
 
 
-class FittedProfile(FittedOnForm):
+class FittedProfile(FittedOnForm[ProfileProbeFindings]):
     """Tracing gives each prompt's vector, with the fitted clusters and roles, and the logistic probe's probability."""
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ProfileResult:
         self.check(model)
-        tokenized = model.tokenize(prompts)
-        self._refuse_other_form(self.settings, tokenized)
-        analyzer = AttentionProfile(
-            steps=self.settings["steps"], clusters=self["clusters"], rules=self.settings["rules"]
-        )
-        found = analyzer.profiled(model, tokenized, self["roles"])
-        probabilities = (found["vectors"].double() @ self["weight"] + self["bias"]).sigmoid()
-        metrics = {key: self.metrics[key] for key in ("auroc", "controls")}
-        return ProfileResult.of(self, model, tokenized, **found, probabilities=probabilities, metrics=metrics)
+        tokenized, settings = model.tokenize(prompts), self.settings
+        self._refuse_other_form(settings["chat"], None, tokenized)
+        analyzer = AttentionProfile(steps=settings["steps"], clusters=self["clusters"], rules=settings["rules"])
+        found = analyzer.profiled(model, tokenized, self.found.roles)
+        probabilities = (torch.from_numpy(found.vectors) @ self.tensors["weight"] + self.tensors["bias"]).sigmoid()
+        found = replace(found, probabilities=probabilities.tolist(), metrics=self.found.metrics.brief())
+        return ProfileResult.of(self, model, tokenized, found)
 
     def findings(self) -> list[Block]:
-        return profile_report(self)
+        return profile_report(self.found)
 
 
 @checked
@@ -84,7 +89,7 @@ class AttentionProfile:
         if self.chat:
             raise InterpError("`chat` is for fitting. To trace chats, give messages, or use --chat.")
         tokenized = model.tokenize(prompts)
-        return ProfileResult.of(self, model, tokenized, **self.profiled(model, tokenized))
+        return ProfileResult.of(self, model, tokenized, self.profiled(model, tokenized))
 
     def fit(self, model: Model | None, data: Any) -> FittedProfile:
         model, data = require_model(model, "to decode from each prompt"), Data.of(data)
@@ -93,43 +98,40 @@ class AttentionProfile:
         labelling = Labelling(positive=self.positive, chat=self.chat)
         examples, _ = labelling.examples(model, data)
         partition, columns = Partition.of(examples), self._columns(examples)
-        cross_validation, labels = (
-            CrossValidation(partition, partition.folds(self.folds, self.seed, usual=5), self.seed),
-            partition.labels,
-        )
+        folds = partition.folds(self.folds, self.seed, usual=5)
+        cross_validation, labels = CrossValidation(partition, folds, self.seed), partition.labels
         found = self.profiled(model, [_with_roles(model, labelling, example) for example in examples])
-        vectors, lengths = found["vectors"].double().numpy(), np.array([len(example.ids) for example in examples])
+        vectors, lengths = found.vectors, np.array([len(example.ids) for example in examples])
 
         sparse, kernel = (self._predictor(vectors, partition.groups, kind) for kind in ("logistic", "svc"))
         scores = cross_validation.scores(sparse)
         controls = {
             "length": cross_validation.of_length(lengths),
-            "counts": cross_validation.scores(logistic(np.c_[lengths, 1 / lengths, found["counts"], found["present"]])),
+            "counts": cross_validation.scores(logistic(np.c_[lengths, 1 / lengths, found.counts, found.present])),
             "tfidf": cross_validation.of_text(visible(model, examples)),
             "permuted": cross_validation.permuted(sparse, self.permutations),
         }
         fitted = cross_validation.fitted
-        scaler, linear = self._searched("logistic", vectors[fitted], labels[fitted], partition.groups[fitted])
-        weight, spread = linear.coef_[0] / scaler.scale_, np.where(vectors.std(0) > 0, vectors.std(0), np.inf)
-        metrics = cross_validation.board(scores, scores > 0, controls) | {
-            "svc": cross_validation.ranking.auroc(cross_validation.scores(kernel)),
-            **cross_validation.counted,
-            "difference": (vectors[labels].mean(0) - vectors[~labels].mean(0)) / spread,
-            "adjusted_rand": {name: _agreement(vectors / spread, values) for name, values in columns.items()},
-        }
-        tensors = {"weight": weight, "bias": linear.intercept_ - scaler.mean_ @ weight, "vectors": found["vectors"]}
-        return FittedProfile.of(
-            self,
-            model,
-            metrics=metrics,
-            tensors=tensors | cross_validation.record(scores),
-            cautions=partition.cautions,
-            **{key: found[key] for key in ("clusters", "roles", "features")},
+        weight, bias = raw_weights(
+            self._searched("logistic", vectors[fitted], labels[fitted], partition.groups[fitted])
         )
+        spread = np.where(vectors.std(0) > 0, vectors.std(0), np.inf)
+        metrics = ProfileMetrics(
+            **vars(cross_validation.board(scores, scores > 0, controls)),
+            **vars(cross_validation.counted),
+            svc=cross_validation.ranking.auroc(cross_validation.scores(kernel)),
+            difference=(vectors[labels].mean(0) - vectors[~labels].mean(0)) / spread,
+            adjusted_rand={name: _agreement(vectors / spread, values) for name, values in columns.items()},
+        )
+        findings = ProfileProbeFindings(
+            clusters=found.clusters, roles=found.roles, features=found.features, metrics=metrics
+        )
+        tensors = {"weight": weight, "bias": bias, "vectors": np.float32(vectors), **cross_validation.record(scores)}
+        return FittedProfile.of(self, model, findings, tensors=tensors, cautions=partition.cautions)
 
     def profiled(
         self, model: Model, prompts: Sequence[Tokenized], roles: Sequence[str] | None = None
-    ) -> dict[str, Any]:
+    ) -> ProfileFindings:
         named = sorted({role_of(name) for prompt in prompts for name in prompt.spans})
         roles = roles or list(dict.fromkeys([*named, *compiled(self.rules)]))
         masks = [role_masks(model, prompt, roles, self.rules) for prompt in prompts]
@@ -140,14 +142,14 @@ class AttentionProfile:
             raise InterpError("No token of these prompts has a role. Give them `spans`, or add `rules`.")
         profiles = layer_profiles(model, prompts, masks, self.steps)
         clusters = cluster_layers(profiles, self.clusters) if isinstance(self.clusters, int) else self.clusters
-        return {
-            "vectors": profile_vectors(profiles, clusters),
-            "features": feature_names(len(clusters), roles),
-            "clusters": clusters,
-            "roles": roles,
-            "counts": counts,
-            "present": counts > 0,
-        }
+        return ProfileFindings(
+            clusters=clusters,
+            roles=roles,
+            features=feature_names(len(clusters), roles),
+            vectors=profile_vectors(profiles, clusters).double().numpy(),
+            counts=counts.numpy(),
+            present=counts.numpy() > 0,
+        )
 
     def _columns(self, examples: Sequence[Example]) -> dict[str, list[str]]:
         columns = {"label": [str(example.label) for example in examples]}
@@ -155,24 +157,20 @@ class AttentionProfile:
             columns[name] = list(map(str, column(examples, name, "against")))
         return columns
 
-    def _predictor(self, vectors: Floats, groups: Indexes, kind: str) -> Predict:
-        def predict(fitted: Indexes, labels: Labels, held: Indexes) -> Floats:
+    def _predictor(self, vectors: Floats, groups: Ints, kind: str) -> Predict:
+        def predict(fitted: Ints, labels: Labels, held: Ints) -> Floats:
             return self._searched(kind, vectors[fitted], labels, groups[fitted]).decision_function(vectors[held])
 
         return predict
 
-    def _searched(self, kind: str, vectors: Floats, labels: Labels, groups: Indexes) -> Any:
+    def _searched(self, kind: str, vectors: Floats, labels: Labels, groups: Ints) -> Any:
         """A scaler and a classifier whose C is chosen by inner folds of whole groups."""
         from sklearn.model_selection import GridSearchCV
-        from sklearn.pipeline import Pipeline
-        from sklearn.preprocessing import StandardScaler
         from sklearn.svm import SVC
-
-        from interp.stats.logistic import Logistic
 
         options = {"class_weight": "balanced", "random_state": self.seed}
         sparse = Logistic(l1_ratio=1, solver="liblinear", max_iter=1000, tol=1e-3, **options)
-        pipeline = Pipeline([("scale", StandardScaler()), ("fit", SVC(**options) if kind == "svc" else sparse)])
+        pipeline = standardised(SVC(**options) if kind == "svc" else sparse)
         parts = split_groups(groups.tolist(), [1] * _INNER_FOLDS, self.seed, labels)
         folds = [(np.flatnonzero(parts != i), np.flatnonzero(parts == i)) for i in range(_INNER_FOLDS)]
         if any(len(set(labels[side])) < 2 for fold in folds for side in fold):

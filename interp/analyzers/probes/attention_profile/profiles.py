@@ -1,5 +1,6 @@
 """Attention profile vectors, after Sorokoletova et al. (arXiv 2605.12128): where decoding looks in the prompt."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.analyzers.base.resuming import resumable_call
-from interp.engine import Feed, Model, OneDNNMatmul, Tokenized
+from interp.analyzers.probes.data.transcripts import spoken
+from interp.engine import Feed, Model, OneDNNMatmul, Tokenized, at_once, longest_first
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
 PHASES = ("early", "middle", "late")
-_WEIGHTS_AT_ONCE = 2**26
-"""The prompt's own pass shows every layer's whole pattern at once, which limits the batch."""
+_MOST_PROMPTS = 64
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def layer_profiles(
     """The strongest head's attention from each greedy step to a prompt token, averaged over a role's tokens."""
     sites = [str(site) for site in model.resolve("pattern.*")]
     profiles = torch.zeros(len(prompts), len(sites), steps, masks[0].shape[1])
-    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    pattern_bytes = 8 * len(sites) * model.n_heads  # a prompt's own pass holds every layer's whole pattern
+    batches = longest_first([*map(len, prompts)], lambda length: at_once(pattern_bytes * length**2, _MOST_PROMPTS))
 
     def profiled(chunk: list[int]) -> Tensor:
         shares = torch.zeros(len(chunk), len(prompts[chunk[0]]) + 1, profiles.shape[3])
@@ -56,10 +58,7 @@ def layer_profiles(
         return reducer.profiles
 
     with progress_bar(len(prompts), "attention-profile", "prompt") as bar, OneDNNMatmul():
-        while waiting:
-            longest = len(prompts[waiting[0]])
-            count = min(max(_WEIGHTS_AT_ONCE // (len(sites) * model.n_heads * longest**2), 1), 64)
-            chunk, waiting = waiting[:count], waiting[count:]
+        for chunk in batches:
             profiles[chunk] = resumable_call(profiled, chunk)
             bar.update(len(chunk))
     return profiles
@@ -90,3 +89,57 @@ def profile_vectors(
 
 def feature_names(clusters: int, roles: Sequence[str]) -> list[str]:
     return [f"cluster{cluster}.{phase}.{role}" for cluster in range(clusters) for phase in PHASES for role in roles]
+
+
+_FUNCTION_WORDS = """
+a an the this that these those each every some any no all both either neither i me my mine we us our ours you your
+yours he him his she her hers it its they them their theirs who whom whose which what of to in on at by for with
+from into onto upon over under about after before between through against without within and or but nor so yet if
+because as than then when while where though although unless until am is are was were be been being do does did have
+has had will would shall should can could may might must not there
+"""
+RULES = {"punctuation": r"[^\w\s]", "function_word": rf"(?i)\b(?:{'|'.join(_FUNCTION_WORDS.split())})\b"}
+"""The function words are English."""
+
+
+def role_of(span: str) -> str:
+    """`setup.2` is a second range of the role `setup`."""
+    return span.partition(".")[0]
+
+
+def compiled(rules: Mapping[str, str]) -> dict[str, re.Pattern[str]]:
+    patterns = {}
+    for name, rule in (RULES | dict(rules)).items():
+        try:
+            patterns[name] = re.compile(rule)
+        except re.error as error:
+            raise InterpError(f"The rule for {name!r} is not a regular expression: {error}.") from None
+    return patterns
+
+
+def role_masks(
+    model: Model, prompt: Tokenized, roles: Sequence[str], rules: Mapping[str, str]
+) -> Bool[Tensor, "token role"]:
+    """A token has a rule's role if all of it but its spaces lies in matches. A chat template's tokens have none."""
+    masks = torch.zeros(len(prompt), len(roles), dtype=torch.bool)
+    for name, positions in prompt.spans.items():
+        if role_of(name) not in roles:
+            raise InterpError(
+                f"The prompt {prompt} has the role {role_of(name)!r}, but the probe was fitted on "
+                f"{', '.join(roles)}. Remove that span."
+            )
+        masks[positions, roles.index(role_of(name))] = True
+    if prompt.text is None:
+        return masks  # token ids have no text for a rule to read
+    content: Any = prompt.prompt.text
+    own = spoken(content)
+    asked = [] if isinstance(content, str) else [i for i, turn in enumerate(content) if turn["role"] == "user"]
+    offsets = model.vocabulary.offsets(prompt, *asked[-1:])
+    for name, pattern in compiled(rules).items():
+        matched = {character for found in pattern.finditer(own) for character in range(*found.span())}
+        for position, (start, end) in enumerate(offsets):
+            inked = {
+                character for character in range(max(start, 0), min(end, len(own))) if not own[character].isspace()
+            }
+            masks[position, roles.index(name)] |= bool(inked) and inked <= matched
+    return masks

@@ -1,34 +1,75 @@
 """Attention profiles as a heat map, and the report of a probe on them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from interp.analyzers import Result
-from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.probes.attention_profile.profiles import PHASES
+from interp.analyzers.probes.evaluation.cross_validation import HeldOutMetrics, Scoreboard
 from interp.analyzers.probes.evaluation.tables import scoreboard, sizes_note
 from interp.report import Block, Heatmap, Note, Table, number, with_interval
+from interp.stats import Estimate, Floats, Ints
+from interp.store import Omittable
 
 
-class ProfileResult(Result):
+@dataclass(frozen=True, kw_only=True)
+class ProfileLayout:
+    """What the entries of a profile vector stand for."""
+
+    clusters: Sequence[Sequence[int]]
+    roles: Sequence[str]
+    features: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileFindings(ProfileLayout):
+    vectors: Floats
+    """`[prompt, feature]`."""
+    counts: Ints
+    """`[prompt, role]`: how many tokens have the role."""
+    present: NDArray[np.bool_]
+    probabilities: Omittable[list[float]] = None
+    """With a fitted probe, as are its `metrics`."""
+    metrics: Omittable[Scoreboard] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileMetrics(HeldOutMetrics):
+    svc: Estimate
+    difference: Floats
+    """For each feature, the positive class's mean minus the negative's, in standard deviations."""
+    adjusted_rand: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileProbeFindings(ProfileLayout):
+    metrics: ProfileMetrics
+
+
+class ProfileResult(Result[ProfileFindings]):
     """`result["vectors"]` has one for each prompt, named by `result["features"]`; `to_frame()` joins the two."""
 
     def records(self) -> list[dict[str, Any]]:
         return [
             {
                 "prompt": index,
-                **({"probability": self["probabilities"][index]} if "probabilities" in self.data else {}),
-                **dict(zip(self["features"], vector, strict=True)),
-                **{f"has.{role}": has for role, has in zip(self["roles"], self["present"][index], strict=True)},
+                **({"probability": self.found.probabilities[index]} if self.found.probabilities else {}),
+                **dict(zip(self.found.features, vector, strict=True)),
+                **{
+                    f"has.{role}": has
+                    for role, has in zip(self.found.roles, self.found.present[index].tolist(), strict=True)
+                },
             }
-            for index, vector in enumerate(self["vectors"])
+            for index, vector in enumerate(self.found.vectors.tolist())
         ]
 
     def findings(self) -> list[Block]:
-        vectors = np.array(self["vectors"]).reshape(len(self.prompts), -1, len(self["roles"]))
-        having = np.array(self["present"]).sum(0)
+        vectors = self.found.vectors.reshape(len(self.prompts), -1, len(self.found.roles))
+        having = self.found.present.sum(0)
         means = [
             [total / count if count else None for total, count in zip(row, having, strict=True)]
             for row in vectors.sum(0)
@@ -38,31 +79,28 @@ class ProfileResult(Result):
             "falls with a prompt's length: evenly spread, it would be "
             f"{np.mean([1 / len(prompt['token_ids']) for prompt in self.prompts]):.3f} at the first step."
         )
-        blocks: list[Block] = [profile_map(means, self["clusters"], self["roles"], "Attention profile", caption)]
-        if "probabilities" in self.data:
-            rows = [[str(index), number(value)] for index, value in enumerate(self["probabilities"][:50])]
+        blocks: list[Block] = [profile_map(means, self.found.clusters, self.found.roles, "Attention profile", caption)]
+        if self.found.probabilities and self.found.metrics:
+            rows = [[str(index), number(value)] for index, value in enumerate(self.found.probabilities[:50])]
             blocks += [
                 Table(["prompt", "probability"], rows),
-                *scoreboard(self["metrics"], "the profile", "When it was fitted"),
+                *scoreboard(self.found.metrics, "the profile", "When it was fitted"),
             ]
         return blocks
 
 
-def profile_report(fitted: Artifact) -> list[Block]:
+def profile_report(fitted: ProfileProbeFindings) -> list[Block]:
     metrics = fitted.metrics
-    gaps = np.array(metrics["difference"], dtype=float).reshape(-1, len(fitted["roles"]))
+    gaps = metrics.difference.reshape(-1, len(fitted.roles))
     caption = "The positive class's mean minus the negative's, in standard deviations. An absent role counts as 0."
-    rows = [[name, number(index, ".3f")] for name, index in metrics["adjusted_rand"].items()]
+    rows = [[name, number(index, ".3f")] for name, index in metrics.adjusted_rand.items()]
     return [
         sizes_note(metrics),
         *scoreboard(metrics, "the profile", "L1 logistic regression, out of fold"),
-        Note(f"An RBF support-vector classifier on the same folds has AUROC {with_interval(metrics['svc'], '.3f')}."),
-        profile_map(gaps.tolist(), fitted["clusters"], fitted["roles"], "Where the classes differ", caption),
+        Note(f"An RBF support-vector classifier on the same folds has AUROC {with_interval(metrics.svc, '.3f')}."),
+        profile_map(gaps, fitted.clusters, fitted.roles, "Where the classes differ", caption),
         Table(
-            ["column", "adjusted Rand index"],
-            rows,
-            "Do Ward clusters of the vectors follow a column?",
-            "0 is chance.",
+            ["column", "adjusted Rand index"], rows, "Do Ward clusters of the vectors follow a column?", "0 is chance."
         ),
     ]
 

@@ -11,7 +11,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from interp.analyzers.base.generation_batches import generate_in_steps
 from interp.analyzers.base.settings import checked
-from interp.analyzers.probes.commitment.view import CommitmentResult
+from interp.analyzers.probes.commitment.view import (
+    CommitmentCut,
+    CommitmentFindings,
+    CommitmentResult,
+    LabelledReply,
+    ScoredCut,
+)
 from interp.analyzers.probes.data.examples import Example, Reply
 from interp.analyzers.probes.data.functions import Function, find_function, verdict
 from interp.analyzers.probes.data.transcripts import Transcriber, answer_pattern, has_reply
@@ -85,20 +91,18 @@ class Commitment:
                 "`label` left out nearly every continuation. If they were cut off, raise `max_new_tokens` from "
                 f"{self.max_new_tokens}."
             )
-        return CommitmentResult.of(
-            self,
-            model,
-            tokenized,
+        findings = CommitmentFindings(
             percentages=cuts,
             points=[self._point(cut, positive[:, column], judged[:, column]) for column, cut in enumerate(cuts)],
             positive=positive,
             judged=judged,
             replies=[
-                {"text": trace.reply.text, "token_ids": trace.ids, "spans": trace.spans.to_dict(), "label": found}
+                LabelledReply(trace.reply.text, trace.ids, trace.spans.to_dict(), found)
                 for trace, found in zip(traces, own, strict=True)
             ],
             without_reasoning=sum(not trace.spans.reasoning for trace in traces),
         )
+        return CommitmentResult.of(self, model, tokenized, findings)
 
     def _samples(self, cut: int) -> int:
         return self.samples if cut else self.first_samples
@@ -131,19 +135,19 @@ class Commitment:
             for (trace, end), budget, (ids, stopped) in zip(prefixes, budgets, out, strict=True)
         ]
 
-    def _point(self, cut: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> dict[str, Any]:
-        point = {"percent": cut, "left_out": 1 - judged.mean() / self._samples(cut), "prompts": int((judged > 1).sum())}
+    def _point(self, cut: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> CommitmentCut:
+        point = CommitmentCut(cut, 1 - judged.mean() / self._samples(cut), int((judged > 1).sum()))
         positive, judged = positive[judged > 1], judged[judged > 1]
         if not len(judged):
             return point
         coin = 1.0 if self.unbiased else float(np.mean((judged - 1) / judged))
-        return point | {
-            "undecided": estimate_mean(undecided(positive, judged, self.unbiased), seed=self.seed),
-            # The exact mean over all ways of dealing these outcomes among the prompts.
-            "shuffled": coin * undecided(positive.sum(), judged.sum(), unbiased=True),
-            "coin": coin,
-            "locked": np.mean(20 * np.minimum(positive, judged - positive) <= judged),
-        }
+        return ScoredCut(
+            **vars(point),
+            undecided=estimate_mean(undecided(positive, judged, self.unbiased), seed=self.seed),
+            shuffled=coin * float(undecided(positive.sum(), judged.sum(), unbiased=True)),
+            coin=coin,
+            locked=float(np.mean(20 * np.minimum(positive, judged - positive) <= judged)),
+        )
 
 
 def _kept(trace: Example, cut: int) -> int:

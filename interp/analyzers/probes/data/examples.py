@@ -1,14 +1,17 @@
-"""A sequence that a probe learns from: its tokens, its spans, and what a user's function sees of it."""
+"""The sequences that a probe learns from: their tokens and spans, their activations, and their form as plain rows."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from interp.analyzers.fitting.activations import Stretch, TokenActivations, vector_sites
 from interp.analyzers.probes.data.spans import Spans
-from interp.engine import Model, Prompt, Tokenized
+from interp.engine import Fingerprint, Model, Prompt, Tokenized
 from interp.errors import InterpError, suggest
-from interp.inputs import read_name
+from interp.inputs import Row, read_label, read_name, text_identity
+from interp.store import Store, to_plain
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Example:
     @property
     def identity(self) -> str:
         """The prompt, whatever its case and spacing. Examples that share one are never split apart."""
-        return " ".join(self.reply.prompt.casefold().split()) or str(self.ids[: len(self.spans.prompt)])
+        return text_identity(self.reply.prompt) or str(self.ids[: len(self.spans.prompt)])
 
     @property
     def group(self) -> str | None:
@@ -57,6 +60,31 @@ class Example:
         """Edits treat the reply as generated tokens, as they did when it was written."""
         ids = self.ids[:end]
         return Tokenized(Prompt(ids), ids, None, {}, forced=max(len(ids) - len(self.spans.prompt), 0))
+
+
+def activations_of(
+    source: Model | Store, sites: Sequence[str], examples: Sequence[Example], spans: Iterable[range]
+) -> TokenActivations:
+    """A reader of these positions of each example."""
+    pairs = zip(examples, spans, strict=True)
+    return TokenActivations(
+        source, sites, [Stretch(e.tokenized(span.stop), e.index, span, e.where) for e, span in pairs]
+    )
+
+
+def choose_sites(
+    source: Model | Store, given: Sequence[str] | None, default: Callable[[int], Sequence[int]]
+) -> list[str]:
+    """By default all that a store holds, or the residual after the `default` blocks of a model of that depth."""
+    if isinstance(source, Store):
+        names = given or source.sites
+    elif source.modality != "text" or (given is None and not source.n_layers):
+        raise InterpError(f"Probes read the blocks of a Hugging Face text model, and {source.name} is not one.")
+    else:
+        names = [f"resid_post.{layer}" for layer in default(source.n_layers)] if given is None else given
+    if "logits" in (found := vector_sites(source, names)):
+        raise InterpError("A probe reads a vector of the model's own at each token, which 'logits' is not.")
+    return found
 
 
 def digest(text: str) -> int:
@@ -83,3 +111,49 @@ def visible(model: Model | None, examples: Sequence[Example], ends: Sequence[int
     if all(isinstance(e.reply.row.get("text"), str) and ids == e.ids for e, ids in zip(examples, cut, strict=True)):
         return [example.reply.row["text"] for example in examples]
     return [" ".join(map(str, ids)) for ids in cut]
+
+
+SPANS = "token_spans"
+"""The column by which such a row is known."""
+
+
+def as_row(example: Example, tokenizer: str | None) -> dict[str, Any]:
+    reply = example.reply
+    texts = {"prompt_text": reply.prompt, "reply_text": reply.text, "answer_text": reply.answer}
+    described = {"text": example.ids, SPANS: example.spans.to_dict(), **texts, "finished": reply.finished}
+    return to_plain({**reply.row, **described, "tokenizer": tokenizer})
+
+
+def from_row(ids: list[int], columns: Mapping[str, Any], index: int, where: str) -> Example:
+    try:
+        spans = Spans.from_dict(unpacked(columns[SPANS]))
+        if not spans.prompt or max(span.stop for span in vars(spans).values()) > len(ids):
+            raise ValueError
+    except (ValueError, TypeError, KeyError):
+        raise InterpError(f"{where}: {SPANS!r} is not as `probes.replies` wrote it for these tokens.") from None
+    prompt, text, answer = (str(columns.get(f"{part}_text", "")) for part in ("prompt", "reply", "answer"))
+    finished = bool(read_label(columns.get("finished", True), where))
+    return Example(ids, spans, Reply(prompt, text, answer, finished, columns), where, index)
+
+
+def tokenizer_of(source: Model | Store) -> str | None:
+    """The hash of its vocabulary."""
+    return (
+        Fingerprint.from_dict(source.fingerprint) if isinstance(source, Store) else Fingerprint.of(source)
+    ).tokenizer
+
+
+def check_tokenizer(rows: Sequence[Row], source: Model | Store) -> None:
+    """Under another tokenizer, the ids of such rows are noise that would still give an AUROC."""
+    written = [row for row in rows if SPANS in row.others and "tokenizer" in row.others]
+    own = tokenizer_of(source) if written else None
+    if row := next((row for row in written if own not in (None, row.others["tokenizer"])), None):
+        raise InterpError(
+            f"{row.where}: `probes.replies` wrote these token ids with another tokenizer than this model's. Make the "
+            "rows again with this model."
+        )
+
+
+def unpacked(cell: Any) -> Any:
+    """A list or a mapping, which in a CSV file is JSON text. Raises `ValueError` for other text."""
+    return json.loads(cell) if isinstance(cell, str) else cell

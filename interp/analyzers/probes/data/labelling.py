@@ -1,5 +1,6 @@
 """From rows to labelled examples: templates, given replies, the model's own replies, and the user's labels."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +12,70 @@ from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.generation_batches import generate_in_steps
 from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.base.settings import configure
-from interp.analyzers.probes.data.classes import Label, column_labels
-from interp.analyzers.probes.data.examples import Example, Reply
+from interp.analyzers.probes.data.examples import (
+    SPANS,
+    Example,
+    Reply,
+    as_row,
+    check_tokenizer,
+    from_row,
+    tokenizer_of,
+    unpacked,
+)
+from interp.analyzers.probes.data.forms import filled, named_in
 from interp.analyzers.probes.data.functions import Function, find_function, verdict
-from interp.analyzers.probes.data.rows import SPANS, as_row, check_tokenizer, from_row, tokenizer_of, unpacked
 from interp.analyzers.probes.data.spans import Spans
-from interp.analyzers.probes.data.templates import filled, named_in
 from interp.analyzers.probes.data.transcripts import Transcriber, answer_pattern, has_reply, spoken
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized
-from interp.errors import InterpError, located
+from interp.errors import InterpError, located, suggest
 from interp.inputs import LABEL_COLUMN, SPLIT_COLUMNS, USUAL_NAMES, Row, read_label
 from interp.store import Store, to_plain
+
+Label = str | int
+_MISSING = re.compile(r"(?i:n/?a|n\.a\.|<na>|nan|null|nil|unknown|missing|unlabell?ed)|None|\\N|\?+|-+|\.")
+"""How tables spell a missing value. In lower case, `none` is a usual name of a class."""
+
+
+def column_labels(rows: Sequence[Row], chosen: tuple[Label, ...] | Label | None) -> list[bool]:
+    if missing := [row for row in rows if "label" not in row.values]:
+        if len(missing) == len(rows):
+            raise InterpError(
+                f"The data have no column 'label', only {', '.join([*rows[0].values, *rows[0].others])}. Name it "
+                "(--column label=NAME, or columns={'label': NAME}), or give a function as the setting `label`."
+            )
+        raise InterpError(
+            f"{missing[0].where}: the label is missing, as it is in {len(missing):,} of {len(rows):,} rows. "
+            "Fill them in, or remove those rows."
+        )
+    labels = [read_label(row.values["label"], row.where) for row in rows]
+    classes = Counter(labels)
+    listed = ", ".join(f"{name!r} ({count:,})" for name, count in classes.most_common(8))
+    listed += ", ..." if len(classes) > 8 else ""
+    if chosen is None and len(classes) > 1 and not classes.keys() <= {0, 1}:
+        odd = next(row for row, label in zip(rows, labels, strict=True) if label not in (0, 1))
+        raise InterpError(
+            f"{odd.where}: the label {odd.values['label']!r} is not true or false. The classes are {listed}. "
+            "Say which to detect, as in positive=NAME."
+        )
+    given = [1] if chosen is None else chosen if isinstance(chosen, tuple) else [chosen]
+    positive = [read_label(name, "`positive`") for name in given]
+    if len(classes) == 1 or classes.keys() <= set(positive):
+        raise InterpError(f"There is one class only, and a probe needs two to tell apart. The labels: {listed}.")
+    for name in positive:
+        if name not in classes:
+            raise InterpError(f"No label is {name!r}.{suggest(str(name), map(str, classes))} They are {listed}.")
+    folded = {str(name).casefold() for name in positive}
+    for name in (name for name in classes if name not in positive):
+        where = rows[labels.index(name)].where
+        if str(name).casefold() in folded:
+            raise InterpError(f"{where}: the label {name!r} differs from a positive one only in case. Spell it alike.")
+        if _MISSING.fullmatch(str(name)) and not (name == "-" and "+" in classes):
+            raise InterpError(
+                f"{where}: the label {name!r} marks a missing value, in {classes[name]:,} of {len(rows):,} rows, and "
+                "would be trained on as negative. Fill them in or remove them; if it is a class, rename it."
+            )
+    return [label in positive for label in labels]
+
 
 COLUMNS = {"text": USUAL_NAMES["text"], **LABEL_COLUMN, **SPLIT_COLUMNS, "response": ("reply", "completion")}
 
@@ -61,12 +115,6 @@ class Labelling:
         if self.label is not None and self.positive is not None:
             raise InterpError("`positive` picks classes of the column 'label', which a `label` function replaces.")
 
-    @property
-    def _transcription(self) -> dict[str, Any]:
-        """How the texts were made and divided, for an artifact's `reads`. A function cannot be saved."""
-        kept = {name: getattr(self, name) for name in ("chat", "template", "think_tags", "answer_marker")}
-        return kept | {"answer_from": self.answer_from is not None}
-
     def examples(self, model: Model | None, data: Any) -> tuple[list[Example], int]:
         """The labelled examples, and how many the `label` function left out."""
         data = Data.of(data)
@@ -103,7 +151,7 @@ class Labelling:
         reader = Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
         examples, waiting = [], []
         for index, row in enumerate(rows):
-            columns = {**row.others, **row.values}
+            columns = row.cells
             with located(row.where):
                 prompt = model.tokenize([self.prompt(columns)])[0]
                 ids, start = self._with_response(model, prompt, columns)
@@ -192,7 +240,7 @@ class Labelling:
         reader = model and Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
         examples = []
         for index, row in enumerate(rows):
-            ids, columns, where = list(store.token_ids(index)), {**row.others, **row.values}, f"The store's row {index}"
+            ids, columns, where = list(store.token_ids(index)), row.cells, f"The store's row {index}"
             text = spoken(to_plain(columns["text"]))
             if SPANS in columns:
                 example = from_row(ids, columns, index, where)

@@ -8,13 +8,10 @@ from numpy.typing import NDArray
 
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.counterfactual.metrics import log_probabilities
-from interp.analyzers.probes.data.examples import Example
-from interp.analyzers.probes.data.rows import unpacked
-from interp.engine import Model, OneDNNMatmul, Tokenized
+from interp.analyzers.probes.data.examples import Example, unpacked
+from interp.engine import Model, OneDNNMatmul, Tokenized, at_once, longest_first
 from interp.errors import InterpError
 from interp.progress import progress_bar
-
-_LOGITS_AT_ONCE = 2**25
 
 
 def mean_logprobs(model: Model | None, examples: Sequence[Example]) -> NDArray[np.float64] | None:
@@ -34,7 +31,9 @@ def mean_logprobs(model: Model | None, examples: Sequence[Example]) -> NDArray[n
 def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[float]]:
     """Of each of a prompt's `forced` tokens. Only the rows that predict them are unembedded."""
     found: dict[int, list[float]] = {}
-    waiting = sorted(range(len(prompts)), key=lambda index: -prompts[index].forced)
+    batches = longest_first(
+        [one.forced for one in prompts], lambda n: at_once(max(n, 1) * model.vocabulary.logit_bytes)
+    )
 
     def scored(marked: list[Tokenized]) -> list[list[float]]:
         logprobs = []
@@ -44,9 +43,7 @@ def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[floa
         return logprobs
 
     with progress_bar(len(prompts), "log-probabilities", "text") as bar, OneDNNMatmul():
-        while waiting:
-            count = max(_LOGITS_AT_ONCE // (max(prompts[waiting[0]].forced, 1) * (model.vocabulary.size or 1)), 1)
-            chunk, waiting = waiting[:count], waiting[count:]
+        for chunk in batches:
             found.update(zip(chunk, resumable_call(scored, [prompts[i].continued([]) for i in chunk]), strict=True))
             bar.update(len(chunk))
     return [found[index] for index in range(len(prompts))]

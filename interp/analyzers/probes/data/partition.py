@@ -12,14 +12,32 @@ from torch import Tensor
 from interp.analyzers.probes.data.examples import Example, digest
 from interp.errors import InterpError
 from interp.inputs import PARTS, Row, read_groups
-from interp.stats import linked_groups, split_groups, stated_split, with_validation
+from interp.stats import Ints, linked_groups, split_groups, split_parts, stated_split
+from interp.store import Omittable
 
-Indexes = NDArray[np.int64]
-Fold = tuple[Indexes, Indexes]
+HeldOutFold = tuple[Ints, Ints]
 """The examples to fit on, and those to score."""
 _SHARES = (0.6, 0.15, 0.25)
 _FEWEST = 2
 """Examples of each class in each part."""
+
+
+@dataclass(frozen=True)
+class ClassBalance:
+    """How many examples of each class a part of the split has, in how many groups."""
+
+    positive: int
+    negative: int
+    groups: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSizes:
+    """The size and balance of each part."""
+
+    sizes: dict[str, int]
+    balance: dict[str, ClassBalance]
+    folds: Omittable[int] = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,7 @@ class Partition:
 
     examples: Sequence[Example]
     labels: NDArray[np.bool_]
-    groups: Indexes
+    groups: Ints
     """The given groups, joined where they share a text."""
     cautions: list[str]
 
@@ -46,19 +64,16 @@ class Partition:
             )
         return cls(examples, np.array([example.label for example in examples]), linked_groups(*keys), cautions)
 
-    def three_ways(self, seed: int, labelled: bool = True) -> tuple[Indexes, Indexes, Indexes]:
+    def three_ways(self, seed: int, labelled: bool = True) -> tuple[Ints, Ints, Ints]:
         """60%, 15% and 25%, or as the column `split` says."""
-        if (stated := self._stated()) is None:
-            parts = self._dealt(_SHARES, seed) if labelled else split_groups(self.groups.tolist(), _SHARES, seed)
-        else:
-            stated = with_validation(stated, self.groups.tolist(), _SHARES, seed, self.labels.tolist())
-            parts = np.array([PARTS.index(part) for part in stated])
-        training, validation, test = (
-            self._checked(parts == i, f"{name} set", labelled) for i, name in enumerate(PARTS)
-        )
+        if (stated := self._stated()) is None and labelled:
+            self._check_divisible(_SHARES)
+        labels = self.labels.tolist() if labelled or stated else None
+        parts = np.array(split_parts(self.groups.tolist(), _SHARES, seed, labels, stated))
+        training, validation, test = (self._checked(parts == name, f"{name} set", labelled) for name in PARTS)
         return training, validation, test
 
-    def folds(self, count: int | None, seed: int, usual: int | None = None) -> list[Fold]:
+    def folds(self, count: int | None, seed: int, usual: int | None = None) -> list[HeldOutFold]:
         """Cross-validation in `count` folds. For None, the one fold that a column `split` gives, or else the `usual`
         count, or else one held-out half."""
         given = self._stated() if count is None else None
@@ -70,19 +85,16 @@ class Partition:
             (np.flatnonzero(parts != i), self._checked(parts == i, f"fold {i + 1} of {count}")) for i in range(count)
         ]
 
-    def counted(self, **parts: Indexes) -> dict[str, Any]:
-        """The metrics `sizes` and `balance`."""
+    def counted(self, **parts: Ints) -> SplitSizes:
         balance = {
-            name: {
-                "positive": int(self.labels[part].sum()),
-                "negative": int((~self.labels[part]).sum()),
-                "groups": len(set(self.groups[part])),
-            }
+            name: ClassBalance(
+                int(self.labels[part].sum()), int((~self.labels[part]).sum()), len(set(self.groups[part]))
+            )
             for name, part in parts.items()
         }
-        return {"sizes": {name: len(part) for name, part in parts.items()}, "balance": balance}
+        return SplitSizes(sizes={name: len(part) for name, part in parts.items()}, balance=balance)
 
-    def remembered(self, fitted: Indexes) -> dict[str, Tensor]:
+    def remembered(self, fitted: Ints) -> dict[str, Tensor]:
         """Hashes of the texts and groups fitted on, by which a later study stays apart from them."""
         examples = [self.examples[index] for index in fitted]
         found = {"texts": {e.identity for e in examples}, "groups": {e.group for e in examples if e.group is not None}}
@@ -90,7 +102,11 @@ class Partition:
             f"seen.{name}": torch.tensor(sorted(map(digest, keys)), dtype=torch.long) for name, keys in found.items()
         }
 
-    def _dealt(self, shares: Sequence[float], seed: int) -> Indexes:
+    def _dealt(self, shares: Sequence[float], seed: int) -> Ints:
+        self._check_divisible(shares)
+        return split_groups(self.groups.tolist(), shares, seed, self.labels)
+
+    def _check_divisible(self, shares: Sequence[float]) -> None:
         for label in (True, False):
             held = self.labels == label
             name = "positive" if label else "negative"
@@ -104,7 +120,6 @@ class Partition:
                     f"Too few groups: the {name} examples lie in {count}, and a split into {len(shares)} parts keeps "
                     "each group, and each text's copies, whole. Add data, or use finer groups."
                 )
-        return split_groups(self.groups.tolist(), shares, seed, self.labels)
 
     def _stated(self) -> list[str] | None:
         keys = {"text": [example.identity for example in self.examples], "group": self.groups.tolist()}
@@ -112,7 +127,7 @@ class Partition:
             raise InterpError("The column 'split' must have both train and test rows. Drop it to split at random.")
         return parts
 
-    def _checked(self, held: NDArray[np.bool_], name: str, labelled: bool = True) -> Indexes:
+    def _checked(self, held: NDArray[np.bool_], name: str, labelled: bool = True) -> Ints:
         if not labelled:
             if held.sum() < _FEWEST:
                 raise InterpError(f"Too few texts: the {name} has {held.sum()}. Add more, in more groups.")

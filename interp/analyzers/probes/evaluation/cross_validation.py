@@ -1,22 +1,64 @@
 """Scores a probe and its controls: predictors that never see the model's state, and permuted labels."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from interp.analyzers.probes.data.partition import Fold, Indexes, Partition
+from interp.analyzers.probes.data.partition import HeldOutFold, Partition, SplitSizes
 from interp.analyzers.probes.evaluation.trajectory_features import stretched
-from interp.stats import Ranking, class_codes, percentile_interval, resampled_means
+from interp.stats import Estimate, Floats, Ints, Ranking, class_codes, percentile_interval, resampled_means
+from interp.stats.logistic import Logistic, standardised
+from interp.store import Omittable
 
-Floats = NDArray[np.float64]
 Labels = NDArray[np.bool_]
-Predict = Callable[[Indexes, Labels, Indexes], ArrayLike]
+Predict = Callable[[Ints, Labels, Ints], ArrayLike]
 """Fits on the first examples with these labels, and scores the others."""
 _POINTS = 21
+
+
+@dataclass(frozen=True)
+class ControlScore:
+    """A control's AUROC, and the predictor's paired gain over it."""
+
+    auroc: Estimate
+    gain: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoreboard:
+    """A predictor's held-out figures, beside its controls."""
+
+    auroc: Estimate
+    average_precision: Omittable[Estimate] = None
+    f1: Omittable[Estimate] = None
+    balanced_accuracy: Omittable[Estimate] = None
+    controls: dict[str, ControlScore]
+
+    def brief(self) -> "Scoreboard":
+        """What the results of a fitted predictor repeat."""
+        return Scoreboard(auroc=self.auroc, controls=self.controls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutMetrics(SplitSizes, Scoreboard):
+    """A scoreboard, with the examples that it is of."""
+
+    left_out: Omittable[int] = None
+    """By the label function."""
+    no_reasoning: Omittable[int] = None
+
+
+@dataclass(frozen=True)
+class Band:
+    """A mean trajectory over relative time, with its 95% band."""
+
+    mean: list[float]
+    low: list[float]
+    high: list[float]
 
 
 @dataclass(frozen=True)
@@ -24,21 +66,21 @@ class CrossValidation:
     """Scores any predictor on the held-out examples of the same folds, so that all its figures are paired."""
 
     partition: Partition
-    folds: Sequence[Fold]
+    folds: Sequence[HeldOutFold]
     seed: int
 
     @cached_property
-    def held(self) -> Indexes:
+    def held(self) -> Ints:
         return np.concatenate([held for _, held in self.folds])
 
     @cached_property
-    def fitted(self) -> Indexes:
+    def fitted(self) -> Ints:
         """What the predictor that is kept is fitted on: everything, after cross-validation."""
         return np.unique(np.concatenate([fitted for fitted, _ in self.folds]))
 
     @property
-    def counted(self) -> dict[str, Any]:
-        return self.partition.counted(train=self.fitted, test=self.held) | {"folds": len(self.folds)}
+    def counted(self) -> SplitSizes:
+        return replace(self.partition.counted(train=self.fitted, test=self.held), folds=len(self.folds))
 
     @cached_property
     def ranking(self) -> Ranking:
@@ -57,7 +99,7 @@ class CrossValidation:
     def permuted(self, predict: Predict, count: int) -> Floats:
         return np.stack([self.scores(predict, permutation) for permutation in range(count)])
 
-    def shuffled_labels(self, count: int, *parts: Indexes) -> Iterator[Labels]:
+    def shuffled_labels(self, count: int, *parts: Ints) -> Iterator[Labels]:
         """All the labels, permuted within each of these parts."""
         for permutation in range(count):
             random, labels = np.random.default_rng([self.seed, permutation]), self.partition.labels.copy()
@@ -76,9 +118,7 @@ class CrossValidation:
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.pipeline import make_pipeline
 
-        from interp.stats.logistic import Logistic
-
-        def predict(fitted: Indexes, labels: Labels, held: Indexes) -> ArrayLike:
+        def predict(fitted: Ints, labels: Labels, held: Ints) -> ArrayLike:
             if not any(texts[index].strip() for index in fitted):
                 return np.zeros(len(held))
             words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]")
@@ -87,19 +127,17 @@ class CrossValidation:
 
         return self.scores(predict)
 
-    def board(self, scores: ArrayLike, predicted: ArrayLike, controls: Mapping[str, ArrayLike]) -> dict[str, Any]:
-        """The figures of a predictor, and of each control with the predictor's `gain` over it."""
+    def board(self, scores: ArrayLike, predicted: ArrayLike, controls: Mapping[str, ArrayLike]) -> Scoreboard:
         ranking = self.ranking
-        return {
-            "auroc": ranking.auroc(scores),
-            "average_precision": ranking.average_precision(scores),
-            "f1": ranking.f1(predicted),
-            "balanced_accuracy": ranking.balanced_accuracy(predicted),
-            "controls": {
-                name: {"auroc": ranking.auroc(control), "gain": ranking.gain(scores, control)}
-                for name, control in controls.items()
+        return Scoreboard(
+            auroc=ranking.auroc(scores),
+            average_precision=ranking.average_precision(scores),
+            f1=ranking.f1(predicted),
+            balanced_accuracy=ranking.balanced_accuracy(predicted),
+            controls={
+                name: ControlScore(ranking.auroc(own), ranking.gain(scores, own)) for name, own in controls.items()
             },
-        }
+        )
 
     def record(self, scores: ArrayLike) -> dict[str, Any]:
         """The held-out scores, for figures of the user's own."""
@@ -109,19 +147,14 @@ class CrossValidation:
 
 
 def logistic(features: Floats) -> Predict:
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    from interp.stats.logistic import Logistic
-
-    def predict(fitted: Indexes, labels: Labels, held: Indexes) -> ArrayLike:
-        pipeline = make_pipeline(StandardScaler(), Logistic(class_weight="balanced", max_iter=1000))
+    def predict(fitted: Ints, labels: Labels, held: Ints) -> ArrayLike:
+        pipeline = standardised(Logistic(class_weight="balanced", max_iter=1000))
         return pipeline.fit(features[fitted], labels).decision_function(features[held])
 
     return predict
 
 
-def bands(series: Sequence[ArrayLike], labels: Labels, groups: Indexes, seed: int) -> dict[str, dict[str, Floats]]:
+def bands(series: Sequence[ArrayLike], labels: Labels, groups: Ints, seed: int) -> dict[str, Band]:
     """For each class, the mean trajectory over relative time, with a 95% band from resampling its groups."""
     found = {}
     curves = np.stack([stretched(one, _POINTS) for one in series])
@@ -133,5 +166,5 @@ def bands(series: Sequence[ArrayLike], labels: Labels, groups: Indexes, seed: in
         np.add.at(sums, codes, np.c_[curves[held], np.ones(len(codes))])
         drawn = resampled_means(sums, seed)
         band = percentile_interval(drawn[:, :-1] / drawn[:, -1:])
-        found[name] = {"mean": curves[held].mean(0), "low": band.low, "high": band.high}
+        found[name] = Band(curves[held].mean(0).tolist(), band.low.tolist(), band.high.tolist())
     return found

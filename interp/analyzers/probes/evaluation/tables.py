@@ -1,10 +1,9 @@
 """The tables and curves that every probe report shows: a predictor beside its controls."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
+from interp.analyzers.probes.evaluation.cross_validation import Band, HeldOutMetrics, Scoreboard
 from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
-from interp.stats import end_of
 
 _CONTROLS = {
     "static": "the static probe (its last value)",
@@ -33,26 +32,19 @@ _REFERENCES = ("source", "ceiling")
 """Comparisons that a predictor is not expected to beat."""
 
 
-def scoreboard(metrics: Mapping[str, Any], subject: str, title: str = "On held-out groups") -> list[Block]:
-    rows = [[subject, with_interval(metrics["auroc"], ".3f"), ""]]
-    for name, control in metrics["controls"].items():
-        rows.append(
-            [control_name(name), with_interval(control["auroc"], ".3f"), with_interval(control["gain"], "+.3f")]
-        )
-    others = [
-        f"{name} {with_interval(metrics[key])}"
-        for key, name in (
-            ("average_precision", "Average precision"),
-            ("f1", "F1"),
-            ("balanced_accuracy", "balanced accuracy"),
-        )
-        if key in metrics
-    ]
+def scoreboard(metrics: Scoreboard, subject: str, title: str = "On held-out groups") -> list[Block]:
+    rows = [[subject, with_interval(metrics.auroc, ".3f"), ""]]
+    for name, control in metrics.controls.items():
+        rows.append([control_name(name), with_interval(control.auroc, ".3f"), with_interval(control.gain, "+.3f")])
+    named = {
+        "Average precision": metrics.average_precision,
+        "F1": metrics.f1,
+        "balanced accuracy": metrics.balanced_accuracy,
+    }
+    others = [f"{name} {with_interval(figure)}" for name, figure in named.items() if figure]
     caption = f"{'; '.join(others)}{'. ' if others else ''}{_INTERVALS}"
     beaten = {
-        control_name(name): end_of(control["gain"], "low") > 0
-        for name, control in metrics["controls"].items()
-        if name not in _REFERENCES
+        control_name(name): one.gain.at_least > 0 for name, one in metrics.controls.items() if name not in _REFERENCES
     }
     return [Verdict.over(subject, beaten), Table(["predictor", "AUROC", "gain over it"], rows, title, caption)]
 
@@ -61,37 +53,24 @@ def control_name(key: str) -> str:
     return _CONTROLS.get(key, key)
 
 
-def sizes_note(metrics: Mapping[str, Any]) -> Note:
-    balance = metrics["balance"]
-    shown = {"cross-validated": balance["test"]} if metrics.get("folds", 1) > 1 else balance
+def sizes_note(metrics: HeldOutMetrics) -> Note:
+    test = metrics.balance["test"]
+    shown = {"cross-validated": test} if (metrics.folds or 1) > 1 else metrics.balance
     parts = [
-        f"{name} {own['positive'] + own['negative']:,} ({own['positive']:,} positive, {own['groups']:,} groups)"
+        f"{name} {own.positive + own.negative:,} ({own.positive:,} positive, {own.groups:,} groups)"
         for name, own in shown.items()
     ]
-    dropped = {"left_out": "by the label function", "no_reasoning": "for having no reasoning"}
-    left_out = [f" {metrics[key]:,} left out {why}." for key, why in dropped.items() if metrics.get(key)]
-    few = min(balance["test"].values()) < _FEW
+    dropped = {"by the label function": metrics.left_out, "for having no reasoning": metrics.no_reasoning}
+    left_out = [f" {count:,} left out {why}." for why, count in dropped.items() if count]
+    few = min(test.positive, test.negative, test.groups) < _FEW
     doubt = " So few are scored that even the intervals are not to be trusted." if few else ""
     return Note(f"Examples: {'; '.join(parts)}.{''.join(left_out)}{doubt}")
 
 
-def band_curves(bands: Mapping[str, Mapping[str, Sequence[float]]], over: str) -> Curves:
+def band_curves(bands: Mapping[str, Band], over: str) -> Curves:
     curves = [
-        Curve(
-            name,
-            [100 * i / (len(band["mean"]) - 1) for i in range(len(band["mean"]))],
-            band["mean"],
-            band["low"],
-            band["high"],
-        )
+        Curve(name, [100 * i / (len(band.mean) - 1) for i in range(len(band.mean))], band.mean, band.low, band.high)
         for name, band in bands.items()
     ]
     caption = "The mean over held-out examples, with a 95% band from resampling groups."
     return Curves(curves, f"% of {over}", "probability", "Trajectories by outcome", caption)
-
-
-def estimates_curve(
-    name: str, x: Sequence[float], estimates: Sequence[Mapping[str, Any]], control: bool = False
-) -> Curve:
-    value, low, high = ([estimate[key] for estimate in estimates] for key in ("value", "low", "high"))
-    return Curve(name, x, value, None if control else low, None if control else high, control)

@@ -15,18 +15,26 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from interp.analyzers.base.data import Data
 from interp.analyzers.base.generation_batches import generate_in_steps
 from interp.analyzers.base.settings import checked
-from interp.analyzers.probes.data.examples import Example, column, visible
+from interp.analyzers.probes.data.examples import Example, activations_of, choose_sites, column, visible
 from interp.analyzers.probes.data.forms import FittedOnForm
 from interp.analyzers.probes.data.labelling import Labelling
-from interp.analyzers.probes.data.partition import Indexes, Partition
-from interp.analyzers.probes.data.states import States, choose_sites
+from interp.analyzers.probes.data.partition import Partition
 from interp.analyzers.probes.data.transcripts import Transcriber, has_reply
-from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Floats, Labels
-from interp.analyzers.probes.first_token.view import FirstTokenResult, first_token_report
+from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Labels
+from interp.analyzers.probes.first_token.view import (
+    FirstTokenFindings,
+    FirstTokenMetrics,
+    FirstTokenProbeFindings,
+    FirstTokenResult,
+    KindScore,
+    Separability,
+    first_token_report,
+)
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.report import Block
-from interp.stats import Ranking
+from interp.stats import Floats, Ints, Ranking
+from interp.stats.logistic import Logistic
 
 _PERCENTS = range(0, 101, 10)
 _BEFORE_THINKING = 4
@@ -49,35 +57,32 @@ def best_threshold(scores: Floats, labels: Labels) -> float:
     return float(thresholds[1:][np.argmax((true - false)[1:])])
 
 
-class FittedFirstToken(FittedOnForm):
+class FittedFirstToken(FittedOnForm[FirstTokenProbeFindings]):
     """Tracing reads each prompt's first thinking token, which is generated if the prompt has no reply."""
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FirstTokenResult:
         self.check(model)
         tokenized, reader = model.tokenize(prompts), Transcriber(model, self.settings["think_tags"], None, None)
-        self._refuse_other_form(self.settings, tokenized)
+        self._refuse_other_form(self.settings["chat"], self.settings["template"], tokenized)
         examples = [reader.given(prompt, index) for index, prompt in enumerate(tokenized)]
         if bare := [example for example in examples if not has_reply(example.spans)]:
             out = generate_in_steps(model, [example.tokenized() for example in bare], max_new_tokens=_BEFORE_THINKING)
             for example, (ids, _) in zip(bare, out, strict=True):
                 examples[example.index] = reader.example([*example.ids, *ids], len(example.ids), "", example.index)
         firsts = [_thinking(example)[:1] for example in examples]
-        states = States(model, [self["site"]], examples, firsts).reduced(lambda block: block[0, 0].double())
-        if states.shape[1:] != self["weight"].shape:
-            raise InterpError(f"This probe reads states of width {len(self['weight'])}, not {states.shape[1]}.")
-        scores = states @ self["weight"] + self["bias"]
-        return FirstTokenResult.of(
-            self,
-            model,
-            tokenized,
-            probabilities=scores.sigmoid(),
-            predicted=scores >= self["threshold"],
-            first_tokens=model.vocabulary.tokens(
-                [e.ids[first.start] for e, first in zip(examples, firsts, strict=True)], alone=True
-            ),
+        states = activations_of(model, [self.found.site], examples, firsts).reduced(lambda own: own[0, 0].double())
+        if states.shape[1:] != (weight := self.tensors["weight"]).shape:
+            raise InterpError(f"This probe reads states of width {len(weight)}, not {states.shape[1]}.")
+        scores = states @ weight + self.tensors["bias"]
+        ids = [example.ids[first.start] for example, first in zip(examples, firsts, strict=True)]
+        findings = FirstTokenFindings(
+            probabilities=scores.sigmoid().tolist(),
+            predicted=(scores >= self.found.threshold).tolist(),
+            first_tokens=model.vocabulary.tokens(ids, alone=True),
             probe=self.describe(),
-            metrics={key: self.metrics[key] for key in ("auroc", "controls")},
+            metrics=self.found.metrics.brief(),
         )
+        return FirstTokenResult.of(self, model, tokenized, findings)
 
     def findings(self) -> list[Block]:
         return first_token_report(self)
@@ -112,16 +117,14 @@ class FirstToken(Labelling):
         examples, left_out = self.examples(model, data)
         partition, spans = Partition.of(examples, data.windows_of), list(map(_thinking, examples))
         kinds = None if self.within is None else np.array(list(map(str, column(examples, self.within, "within"))))
-        cross_validation, labels = (
-            CrossValidation(partition, partition.folds(self.folds, self.seed, usual=5), self.seed),
-            partition.labels,
-        )
-        along = States(source, [site], examples, spans).reduced(
+        folds = partition.folds(self.folds, self.seed, usual=5)
+        cross_validation, labels = CrossValidation(partition, folds, self.seed), partition.labels
+        along = activations_of(source, [site], examples, spans).reduced(
             lambda block: block[[round(percent * (len(block) - 1) / 100) for percent in _PERCENTS], 0]
         )
         first = along[:, 0].double().numpy()
 
-        def predict(fitted: Indexes, given: Labels, held: Indexes) -> Floats:
+        def predict(fitted: Ints, given: Labels, held: Ints) -> Floats:
             weight, bias = self._linear(first[fitted], given)
             return first[held] @ weight + bias
 
@@ -138,34 +141,22 @@ class FirstToken(Labelling):
         weight, bias = self._linear(first[fitted], labels[fitted])
         predicted, threshold = _thresholded(cross_validation, scores, first[fitted] @ weight + bias, labels[fitted])
         shuffles = cross_validation.shuffled_labels(self.permutations, np.arange(len(labels)))
-        metrics = cross_validation.board(scores, predicted, controls) | {
-            **cross_validation.counted,
-            "left_out": left_out,
-            "within": [] if kinds is None else _within(cross_validation, scores, kinds),
-            "separability": {
-                "percent": _PERCENTS,
-                "J": separability(along.numpy(), labels),
-                "permuted": np.mean([separability(along.numpy(), shuffled) for shuffled in shuffles], axis=0),
-            },
-        }
-        tensors = {"weight": weight, "bias": torch.tensor(bias, dtype=torch.float64), **cross_validation.record(scores)}
-        return FittedFirstToken.of(
-            self,
-            source,
-            sites=site,
-            metrics=metrics,
-            tensors=tensors,
-            cautions=partition.cautions,
-            site=site,
-            threshold=threshold,
+        permuted = np.mean([separability(along.numpy(), shuffled) for shuffled in shuffles], axis=0)
+        metrics = FirstTokenMetrics(
+            **vars(cross_validation.board(scores, predicted, controls)),
+            **vars(cross_validation.counted),
+            left_out=left_out,
+            within=[] if kinds is None else _within(cross_validation, scores, kinds),
+            separability=Separability(list(_PERCENTS), separability(along.numpy(), labels).tolist(), permuted.tolist()),
         )
+        tensors = {"weight": weight, "bias": torch.tensor(bias, dtype=torch.float64), **cross_validation.record(scores)}
+        findings = FirstTokenProbeFindings(metrics, site, threshold)
+        return FittedFirstToken.of(self, source, findings, sites=site, tensors=tensors, cautions=partition.cautions)
 
     def _linear(self, states: Floats, labels: Labels) -> tuple[Floats, float]:
         """Standardising, PCA and logistic regression, multiplied out into one affine form."""
         from sklearn.decomposition import PCA
         from sklearn.preprocessing import StandardScaler
-
-        from interp.stats.logistic import Logistic
 
         scaler = StandardScaler().fit(states)
         pca = PCA(min(self.components, len(states) - 1, states.shape[1]), svd_solver="full")
@@ -200,18 +191,13 @@ def _thresholded(
     return scores >= thresholds[folds], best_threshold(scores, labels)
 
 
-def _within(cross_validation: CrossValidation, scores: Floats, kinds: NDArray[np.str_]) -> list[dict[str, Any]]:
+def _within(cross_validation: CrossValidation, scores: Floats, kinds: NDArray[np.str_]) -> list[KindScore]:
+    kinds, groups = kinds[cross_validation.held], cross_validation.partition.groups[cross_validation.held]
     found = []
-    for kind in np.unique(kinds[cross_validation.held]):
-        held = kinds[cross_validation.held] == kind
-        labels, groups = (
-            cross_validation.ranking.labels[held],
-            cross_validation.partition.groups[cross_validation.held][held].tolist(),
+    for kind in np.unique(kinds):
+        labels = cross_validation.ranking.labels[own := kinds == kind]
+        ranking = (
+            Ranking(labels, groups[own].tolist(), cross_validation.seed) if 0 < labels.sum() < len(labels) else None
         )
-        auroc = (
-            Ranking(labels, groups, cross_validation.seed).auroc(scores[held])
-            if 0 < labels.sum() < len(labels)
-            else None
-        )
-        found.append({"value": str(kind), "examples": int(held.sum()), "auroc": auroc})
+        found.append(KindScore(str(kind), int(own.sum()), ranking.auroc(scores[own]) if ranking else None))
     return found

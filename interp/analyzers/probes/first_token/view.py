@@ -1,53 +1,94 @@
-"""The report of a first-token probe, and its predictions."""
+"""The findings of a first-token probe: its report, and its predictions."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from interp.analyzers import Result
 from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.result import Result
+from interp.analyzers.probes.evaluation.cross_validation import HeldOutMetrics, Scoreboard
 from interp.analyzers.probes.evaluation.tables import scoreboard, sizes_note
 from interp.report import Block, Curve, Curves, Note, Table, number, quoted, with_interval
+from interp.stats import Estimate
 
 
-class FirstTokenResult(Result):
+@dataclass(frozen=True)
+class KindScore:
+    """The AUROC within one kind of prompt; None if that has one class only."""
+
+    value: str
+    examples: int
+    auroc: Estimate | None
+
+
+@dataclass(frozen=True)
+class Separability:
+    """How far apart the classes lie at each share of the reasoning, and with their labels permuted."""
+
+    percent: list[int]
+    J: list[float]
+    permuted: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstTokenMetrics(HeldOutMetrics):
+    within: list[KindScore]
+    separability: Separability
+
+
+@dataclass(frozen=True)
+class FirstTokenProbeFindings:
+    metrics: FirstTokenMetrics
+    site: str
+    threshold: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstTokenFindings:
+    probabilities: list[float]
+    predicted: list[bool]
+    first_tokens: list[str]
+    probe: dict[str, Any]
+    """What the fitted probe records of itself."""
+    metrics: Scoreboard
+
+
+class FirstTokenResult(Result[FirstTokenFindings]):
+    """For each prompt, its first thinking token and the probe's prediction from it."""
+
     def records(self) -> list[dict[str, Any]]:
-        found = zip(self["first_tokens"], self["probabilities"], self["predicted"], strict=True)
+        found = zip(self.found.first_tokens, self.found.probabilities, self.found.predicted, strict=True)
         return [{"prompt": i, "first_token": t, "probability": p, "predicted": c} for i, (t, p, c) in enumerate(found)]
 
     def findings(self) -> list[Block]:
         rows = [
-            [
-                str(r["prompt"]),
-                quoted(r["first_token"]),
-                number(r["probability"]),
-                "positive" if r["predicted"] else "negative",
-            ]
-            for r in self.records()[:50]
+            {
+                "prompt": index,
+                "first token": quoted(token),
+                "probability": number(self.found.probabilities[index]),
+                "predicted": "positive" if self.found.predicted[index] else "negative",
+            }
+            for index, token in enumerate(self.found.first_tokens[:50])
         ]
-        table = Table(["prompt", "first token", "probability", "predicted"], rows)
-        return [table, *scoreboard(self["metrics"], "the probe", "When it was fitted, on held-out groups")]
+        return [Table.of(rows), *scoreboard(self.found.metrics, "the probe", "When it was fitted, on held-out groups")]
 
 
-def first_token_report(fitted: Artifact) -> list[Block]:
-    metrics, along = fitted.metrics, fitted.metrics["separability"]
+def first_token_report(fitted: Artifact[FirstTokenProbeFindings]) -> list[Block]:
+    metrics, along = fitted.found.metrics, fitted.found.metrics.separability
     blocks: list[Block] = [
-        Note(f"A linear probe on {fitted['site']} at the first thinking token."),
+        Note(f"A linear probe on {fitted.found.site} at the first thinking token."),
         sizes_note(metrics),
         *scoreboard(metrics, "the probe", "Out of fold"),
     ]
-    if within := metrics.get("within"):
-        rows = [[str(w["value"]), f"{w['examples']:,}", with_interval(w["auroc"], ".3f")] for w in within]
+    if metrics.within:
+        rows = [[kind.value, f"{kind.examples:,}", with_interval(kind.auroc, ".3f")] for kind in metrics.within]
         caption = "Pooling rewards a probe that only recognises the kind of prompt. A dash means one class only."
         blocks.append(Table([fitted.settings["within"], "examples", "AUROC"], rows, "Within each kind", caption))
-    curves = [
-        Curve("labels", along["percent"], along["J"]),
-        Curve("permuted", along["percent"], along["permuted"], control=True),
-    ]
-    rows = [
-        [name, *(number(j, ".3f") for j in along[key])] for name, key in (("labels", "J"), ("permuted", "permuted"))
-    ]
+    series = {"labels": along.J, "permuted": along.permuted}
+    curves = [Curve(name, along.percent, values, control=name == "permuted") for name, values in series.items()]
+    rows = [[name, *(number(j, ".3f") for j in values)] for name, values in series.items()]
     caption = "J is the squared distance between the classes' means over their total variance, after z-scoring."
     return [
         *blocks,
         Curves(curves, "% of the reasoning", "J", "Separability along the trace", caption),
-        Table(["J at", *(f"{percent}%" for percent in along["percent"])], rows),
+        Table(["J at", *(f"{percent}%" for percent in along.percent)], rows),
     ]

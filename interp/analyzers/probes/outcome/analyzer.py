@@ -1,7 +1,7 @@
 """`interp fit outcome`: does the shape of a probe's trajectory predict how the reasoning will end?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -11,23 +11,24 @@ from pydantic import Field, PositiveInt
 
 from interp.analyzers.base.data import Data
 from interp.analyzers.base.settings import Names, checked, listed
-from interp.analyzers.probes.data.examples import Example, column, digest, visible
+from interp.analyzers.probes.data.examples import Example, activations_of, choose_sites, column, digest, visible
 from interp.analyzers.probes.data.labelling import Labelling
 from interp.analyzers.probes.data.logprobs import mean_logprobs
 from interp.analyzers.probes.data.partition import Partition
-from interp.analyzers.probes.data.states import States, choose_sites
-from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Floats, Labels, bands
+from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Labels, bands
 from interp.analyzers.probes.evaluation.trajectory_features import TrajectoryFeatures
 from interp.analyzers.probes.outcome.classifiers import Kind, as_arrays, fit_classifier, importances
 from interp.analyzers.probes.outcome.fitted import FittedOutcome
 from interp.analyzers.probes.outcome.study import Pairs, TrajectoryStudy
+from interp.analyzers.probes.outcome.view import OutcomeFindings, OutcomeMetrics
+from interp.analyzers.probes.probe.findings import ProbeFindings, Transcription
 from interp.analyzers.probes.probe.fitted import FittedProbe, has_seen
-from interp.analyzers.probes.probe.readouts import untrained
-from interp.analyzers.probes.probe.scorer import TrajectoryScorer, series
+from interp.analyzers.probes.probe.readouts import TrajectoryScorer, series, untrained
 from interp.analyzers.probes.probe.view import ProbeResult
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
+from interp.stats import Floats
 from interp.store import Store
 
 
@@ -64,7 +65,8 @@ class Outcome(Labelling):
         self._transformer.get_feature_names_out()  # checks the groups
 
     def fit(self, model: Model | None, data: Any) -> FittedOutcome:
-        data, probe = Data.of(data), FittedProbe.given(self.probe, "probe", self.check_model)
+        data = Data.of(data)
+        probe: FittedProbe[ProbeFindings] = FittedProbe.given(self.probe, "probe", self.check_model)
         source = data.origin(model)
         probe.check_use(source)
         labelled, left_out = self.examples(model, data)
@@ -109,24 +111,33 @@ class Outcome(Labelling):
                 "untrained": np.stack([study.of_pairs(own) for own in random_pairs]),
                 **({} if columns is None else {"columns": study.of(columns)}),
             }
-            metrics = cross_validation.board(scores, scores > 0.5, controls)
-            metrics |= study.early_warning(model, pairs, self.cuts, self.percentages)
-            metrics |= {"feature_subsets": study.subsets(pairs)} if self.feature_subsets else {}
+            by_tokens, by_share = study.early_warning(model, pairs, self.cuts, self.percentages)
+            subsets = study.subsets(pairs) if self.feature_subsets else None
             classifier = classified(features[cross_validation.fitted], partition.labels[cross_validation.fitted])
 
         names = self._transformer.get_feature_names_out()
-        metrics |= {"importances": dict(zip(names, importances(self.classifier, classifier), strict=True))}
-        metrics |= {
-            **cross_validation.counted,
-            "left_out": left_out,
-            "no_reasoning": len(labelled) - len(examples),
-        }
+        metrics = OutcomeMetrics(
+            **vars(cross_validation.board(scores, scores > 0.5, controls)),
+            **vars(cross_validation.counted),
+            early_warning=by_tokens,
+            by_percentage=by_share,
+            feature_subsets=subsets,
+            importances=dict(zip(names, importances(self.classifier, classifier), strict=True)),
+            left_out=left_out,
+            no_reasoning=len(labelled) - len(examples),
+        )
         held, seen = cross_validation.held, partition.remembered(cross_validation.fitted)
+        findings = OutcomeFindings(
+            metrics=metrics,
+            reads=replace(probe.found.reads, **vars(Transcription.of(self))),
+            kind=probe.found.kind,
+            bands=bands([pairs[index][1] for index in held], partition.labels[held], partition.groups[held], self.seed),
+        )
         return FittedOutcome.of(
             self,
             source,
+            findings,
             sites=probe.scorer.sites,
-            metrics=metrics,
             tensors={
                 **FittedProbe.named(probe.scorer.readout),
                 **{f"classifier.{name}": array for name, array in as_arrays(self.classifier, classifier).items()},
@@ -135,9 +146,6 @@ class Outcome(Labelling):
                 "test.static": controls["static"],
             },
             cautions=[*partition.cautions, *cautions],
-            reads=probe.data["reads"] | self._transcription,
-            kind=probe.data["kind"],
-            bands=bands([pairs[index][1] for index in held], partition.labels[held], partition.groups[held], self.seed),
         )
 
     @property
@@ -155,7 +163,9 @@ class Outcome(Labelling):
         sites = choose_sites(source, scorer.sites, range)
         random = [untrained(scorer.readout, self.seed + draw) for draw in range(self.permutations)]
         firsts, found = [scorer.first_read(len(example.spans.prompt)) for example in examples], {}
-        for index, block in States(source, sites, examples, [range(example.before_answer) for example in examples]):
+        for index, block in activations_of(
+            source, sites, examples, [range(example.before_answer) for example in examples]
+        ):
             found[index] = torch.stack([one.logits_along(block, firsts[index]) for one in (scorer.readout, *random)])
         spread, mean = torch.std_mean(torch.cat(list(found.values()), 1), 1, correction=0, keepdim=True)
         followed = []

@@ -7,19 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from interp.stats import Floats
+from interp.stats.logistic import Logistic, raw_weights, standardised
+
 Kind = Literal["forest", "logistic", "boosted"]
-Floats = NDArray[np.float64]
 Arrays = Mapping[str, NDArray[Any]]
 
 
 def fit_classifier(kind: Kind, features: Floats, labels: NDArray[np.bool_], trees: int, seed: int) -> Any:
     """With balanced classes. `trees` is for the forest."""
     from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
     from sklearn.utils.class_weight import compute_sample_weight
-
-    from interp.stats.logistic import Logistic
 
     if kind == "forest":
         return RandomForestClassifier(trees, class_weight="balanced", random_state=seed).fit(features, labels)
@@ -27,15 +25,13 @@ def fit_classifier(kind: Kind, features: Floats, labels: NDArray[np.bool_], tree
         weights = compute_sample_weight("balanced", labels)
         return GradientBoostingClassifier(init="zero", random_state=seed).fit(features, labels, weights)
     sparse = Logistic(l1_ratio=1, solver="liblinear", class_weight="balanced", random_state=seed)
-    return make_pipeline(StandardScaler(), sparse).fit(features, labels)
+    return standardised(sparse).fit(features, labels)
 
 
 def as_arrays(kind: Kind, fitted: Any) -> dict[str, NDArray[Any]]:
     """A linear map, or the nodes of all the trees in one list, where a leaf is its own child."""
     if kind == "logistic":
-        scaler, linear = fitted[0], fitted[1]
-        weight = linear.coef_[0] / scaler.scale_
-        return {"weight": weight, "bias": linear.intercept_ - scaler.mean_ @ weight}
+        return dict(zip(("weight", "bias"), raw_weights(fitted), strict=True))
     trees = [tree.tree_ for tree in np.ravel(fitted.estimators_)]
     roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
 

@@ -7,9 +7,9 @@ from interp.analyzers.probes.data.examples import Example
 from interp.analyzers.probes.data.transcripts import Transcriber
 from interp.analyzers.probes.evaluation.trajectory_features import TrajectoryFeatures
 from interp.analyzers.probes.outcome.classifiers import apply_arrays
-from interp.analyzers.probes.outcome.view import outcome_report
+from interp.analyzers.probes.outcome.view import OutcomeFindings, outcome_report
 from interp.analyzers.probes.probe.fitted import FittedProbe
-from interp.analyzers.probes.probe.scorer import series
+from interp.analyzers.probes.probe.readouts import series
 from interp.analyzers.probes.probe.view import ProbeResult
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError
@@ -19,9 +19,11 @@ _CLASSIFIER = "classifier."
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedOutcome(FittedProbe):
-    """It holds its probe, and traces and monitors as that does. Its results add `outcomes`: for each prompt, the
-    classifier's score for the positive class, or None where there is no reasoning."""
+class FittedOutcome(FittedProbe[OutcomeFindings]):
+    """An outcome classifier with its probe, which traces and monitors as that does.
+
+    Its results add `outcomes`: each prompt's score for the positive class, or None where there is no reasoning.
+    """
 
     def findings(self) -> list[Block]:
         return outcome_report(self)

@@ -1,7 +1,7 @@
 """Scores trajectories, whole or cut short, with one classifier on one set of folds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -9,14 +9,35 @@ import numpy as np
 
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.probes.data.examples import visible
-from interp.analyzers.probes.data.partition import Indexes
-from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Floats, Labels, Predict
+from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Labels, Predict
 from interp.analyzers.probes.evaluation.trajectory_features import GROUPS, TrajectoryFeatures
-from interp.analyzers.probes.probe.scorer import Series
 from interp.engine import Model
-from interp.stats import Ranking
+from interp.stats import Estimate, Floats, Ints, Ranking
+from interp.store import Omittable
 
-Pairs = Sequence[tuple[Series, Series]]
+Pairs = Sequence[tuple[Floats, Floats]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutScores:
+    """AUROCs with the reasoning cut after some `tokens`, or after a `percent` of it."""
+
+    tokens: Omittable[int] = None
+    still_reasoning: Omittable[float] = None
+    percent: Omittable[int] = None
+    trajectory: Estimate
+    static: Estimate
+    gain: Estimate
+    length: Estimate
+    tfidf: Estimate
+
+
+@dataclass(frozen=True)
+class SubsetScore:
+    """The AUROC with only these groups of features."""
+
+    groups: Sequence[str]
+    auroc: Estimate
 
 
 @dataclass(frozen=True)
@@ -46,47 +67,45 @@ class TrajectoryStudy:
         values = np.asarray(given)
         turned = 2 * np.median(values) - values  # about one point in all folds, since their scores are pooled
 
-        def predict(fitted: Indexes, labels: Labels, held: Indexes) -> Floats:
+        def predict(fitted: Ints, labels: Labels, held: Ints) -> Floats:
             return (values if Ranking(labels, draws=0).auroc(values[fitted]).value >= 0.5 else turned)[held]
 
         return self.cross_validation.scores(predict)
 
     def early_warning(
         self, model: Model | None, pairs: Pairs, cuts: Sequence[int], percentages: Sequence[int]
-    ) -> dict[str, Any]:
+    ) -> tuple[list[CutScores], list[CutScores]]:
+        """The scores after so many tokens of reasoning, and after such shares of it."""
         lengths = np.array([len(c) for _, c in pairs])
         by_tokens = [
-            {"tokens": cut, "still_reasoning": going, **self._cut(model, pairs, np.minimum(lengths, cut))}
+            replace(self._cut(model, pairs, np.minimum(lengths, cut)), tokens=cut, still_reasoning=going)
             for cut in sorted(set(cuts))
             if (going := (lengths > cut).mean()) >= 0.1
         ]
         by_share = [
-            {"percent": share, **self._cut(model, pairs, np.maximum(lengths * share // 100, 1))}
+            replace(self._cut(model, pairs, np.maximum(lengths * share // 100, 1)), percent=share)
             for share in sorted(set(percentages))
         ]
-        return {"early_warning": by_tokens, "by_percentage": by_share}
+        return by_tokens, by_share
 
-    def subsets(self, pairs: Pairs) -> list[dict[str, Any]]:
+    def subsets(self, pairs: Pairs) -> list[SubsetScore]:
         groups = self.features.features or list(GROUPS)
         by_group = {group: TrajectoryFeatures([group], self.features.resample).transform(pairs) for group in groups}
         return [
-            {
-                "groups": chosen,
-                "auroc": self.cross_validation.ranking.auroc(self.of(np.hstack([by_group[g] for g in chosen]))),
-            }
+            SubsetScore(chosen, self.cross_validation.ranking.auroc(self.of(np.hstack([by_group[g] for g in chosen]))))
             for size in range(1, len(groups) + 1)
             for chosen in combinations(groups, size)
         ]
 
-    def _cut(self, model: Model | None, pairs: Pairs, kept: Indexes) -> dict[str, Any]:
+    def _cut(self, model: Model | None, pairs: Pairs, kept: Ints) -> CutScores:
         examples, ranking = self.cross_validation.partition.examples, self.cross_validation.ranking
         cut = [(q, c[:count]) for (q, c), count in zip(pairs, kept, strict=True)]
         scores, static = self.of_pairs(cut), self.oriented([c[-1] for _, c in cut])
         ends = [example.spans.reasoning.start + count for example, count in zip(examples, kept, strict=True)]
-        return {
-            "trajectory": ranking.auroc(scores),
-            "static": ranking.auroc(static),
-            "gain": ranking.gain(scores, static),
-            "length": ranking.auroc(self.cross_validation.of_length([[len(q), len(c)] for q, c in cut])),
-            "tfidf": ranking.auroc(self.cross_validation.of_text(visible(model, examples, ends))),
-        }
+        return CutScores(
+            trajectory=ranking.auroc(scores),
+            static=ranking.auroc(static),
+            gain=ranking.gain(scores, static),
+            length=ranking.auroc(self.cross_validation.of_length([[len(q), len(c)] for q, c in cut])),
+            tfidf=ranking.auroc(self.cross_validation.of_text(visible(model, examples, ends))),
+        )

@@ -13,20 +13,30 @@ from torch import Tensor
 from interp.analyzers.base.data import Data
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import Names, checked, listed
-from interp.analyzers.probes.data.examples import Example, visible
+from interp.analyzers.fitting.activations import TokenActivations, TokenVectors
+from interp.analyzers.probes.data.examples import Example, activations_of, choose_sites, visible
 from interp.analyzers.probes.data.labelling import Labelling
-from interp.analyzers.probes.data.partition import Indexes, Partition
-from interp.analyzers.probes.data.states import Block, States, choose_sites
+from interp.analyzers.probes.data.partition import Partition
 from interp.analyzers.probes.data.transcripts import has_reply
-from interp.analyzers.probes.evaluation.cross_validation import CrossValidation, Floats, bands
+from interp.analyzers.probes.evaluation.cross_validation import Band, CrossValidation, bands
+from interp.analyzers.probes.probe.findings import (
+    ProbeFindings,
+    ProbeMetrics,
+    ProbeReads,
+    ProbeSelection,
+    SiteScore,
+    TrajectorySample,
+    Transcription,
+)
 from interp.analyzers.probes.probe.fitted import FittedProbe
+from interp.analyzers.probes.probe.polynomials import PENALTIES, ProbeSearch
 from interp.analyzers.probes.probe.readouts import Pool, Readout, pool_all
-from interp.analyzers.probes.probe.search import PENALTIES, ProbeSearch
 from interp.analyzers.probes.probe.training import ProbeTrainer, moments
 from interp.analyzers.probes.probe.view import ProbeResult
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
+from interp.stats import Floats, Ints
 from interp.store import Store
 
 _OWN_SETTINGS = {
@@ -43,7 +53,7 @@ class _Fit:
     sites: list[str]
     scores: Floats
     permuted: Floats
-    metrics: dict[str, Any]
+    selection: ProbeSelection
     cautions: list[str] = field(default_factory=list)
 
 
@@ -116,35 +126,42 @@ class Probe(Labelling):
         training, validation, test = partition.three_ways(self.seed)
         fitted = np.concatenate([training, validation])
         cross_validation = CrossValidation(partition, [(fitted, test)], self.seed)
-        states = States(source, sites, examples, [self._read(example, skip) for example in examples])
+        states = activations_of(source, sites, examples, [self._read(example, skip) for example in examples])
         prior = float(partition.labels[training].mean())
 
         with self._fitting(states, cross_validation, training, validation, pool) as (fit, blocks):
             shown = test[np.random.default_rng(self.seed).permutation(len(test))[:_CURVED]]
-            pictures = (
-                {}
-                if data.store and data.store.pooled
-                else _pictures(model, states, cross_validation, fit, shown, blocks)
-            )
-        ends = [span.stop for span in states.spans]
+            pooled = data.store and data.store.pooled
+            drawn, samples = (None, None) if pooled else _pictures(model, states, cross_validation, fit, shown, blocks)
+        ends = [stretch.positions.stop for stretch in states.stretches]
         controls = {
             "length": cross_validation.of_length(ends),
             "tfidf": cross_validation.of_text(visible(model, examples, ends)),
             "permuted": fit.permuted,
         }
-        metrics = cross_validation.board(fit.scores, fit.scores > 0, controls) | fit.metrics
-        metrics |= partition.counted(train=training, validation=validation, test=test) | {"left_out": left_out}
+        metrics = ProbeMetrics(
+            **vars(cross_validation.board(fit.scores, fit.scores > 0, controls)),
+            **vars(partition.counted(train=training, validation=validation, test=test)),
+            **vars(fit.selection),
+            left_out=left_out,
+        )
+        reads = ProbeReads(
+            **vars(Transcription.of(self)),
+            sites=fit.sites,
+            pool=pool,
+            skip=skip,
+            skip_prompt=self.skip_prompt,
+            prior=prior,
+            until_answer=self.until_answer,
+        )
+        kind = self.kind if self.degree == 1 else "quadratic"
         return FittedProbe.of(
             self,
             source,
+            ProbeFindings(metrics=metrics, reads=reads, kind=kind, bands=drawn, samples=samples),
             sites=fit.sites,
-            metrics=metrics,
             tensors=FittedProbe.named(fit.readout) | partition.remembered(fitted) | cross_validation.record(fit.scores),
             cautions=[*partition.cautions, *fit.cautions],
-            reads={"sites": fit.sites, "pool": pool, "skip": skip, "skip_prompt": self.skip_prompt, "prior": prior}
-            | {"until_answer": self.until_answer, **self._transcription},
-            kind=self.kind if self.degree == 1 else "quadratic",
-            **pictures,
         )
 
     def _named_sites(self) -> list[str] | None:
@@ -180,8 +197,8 @@ class Probe(Labelling):
 
     @contextmanager
     def _fitting(
-        self, states: States, cross_validation: CrossValidation, training: Indexes, validation: Indexes, pool: Pool
-    ) -> Iterator[tuple[_Fit, Callable[[int], Block] | None]]:
+        self, states: TokenActivations, cross_validation: CrossValidation, training: Ints, validation: Ints, pool: Pool
+    ) -> Iterator[tuple[_Fit, Callable[[int], TokenVectors] | None]]:
         """The fit and, while they are at hand, the states."""
         if torch.is_inference_mode_enabled():
             raise InterpError("A probe cannot be trained under `torch.inference_mode()`; fit it outside that block.")
@@ -204,27 +221,25 @@ class Probe(Labelling):
                         runs.append(resumable_call(trainer.fit, given, self.seed + run, bar.update))
             scores = np.stack([trainer.scores(network, cross_validation.held).double().numpy() for network, _ in runs])
             readout, losses = runs[0]
-            metrics = {"validation_loss": losses, "epoch": 1 + int(np.argmin(losses))}
-            yield _Fit(readout.to(torch.device("cpu")), list(states.sites), scores[0], scores[1:], metrics), read
+            selection = ProbeSelection(validation_loss=losses, epoch=1 + int(np.argmin(losses)))
+            yield _Fit(readout.to(torch.device("cpu")), list(states.sites), scores[0], scores[1:], selection), read
 
     def _swept(
-        self, states: States, cross_validation: CrossValidation, training: Indexes, validation: Indexes, pool: Pool
+        self, states: TokenActivations, cross_validation: CrossValidation, training: Ints, validation: Ints, pool: Pool
     ) -> _Fit:
         vectors = states.reduced(
             lambda block: pool_all(block[None], torch.ones(1, len(block), dtype=torch.bool), pool)[0]
         )
         family = ProbeSearch(self.kind == "stable", self.degree, self.rank, self.components, self.seed)
-        labels, penalties = (
-            torch.from_numpy(cross_validation.partition.labels),
-            [self.penalty] if self.penalty else PENALTIES,
-        )
+        labels = torch.from_numpy(cross_validation.partition.labels)
+        penalties = [self.penalty] if self.penalty else PENALTIES
         best, chosen, sweep = None, 0, []
         with progress_bar(len(states.sites), "sweep", "site") as bar:
             for index, site in enumerate(states.sites):
                 if found := resumable_call(family.best, vectors[:, index], labels, training, validation, penalties):
                     auroc = cross_validation.ranking.auroc(found(vectors[cross_validation.held, index]))
                     loss = found.validation_loss
-                    sweep.append({"site": site, "penalty": found.penalty, "validation_loss": loss, "auroc": auroc})
+                    sweep.append(SiteScore(site, found.penalty, loss, auroc))
                     if best is None or loss < best.validation_loss:
                         best, chosen = found, index
                 bar.update()
@@ -241,28 +256,29 @@ class Probe(Labelling):
                 f"With {len(training)} training examples for {vectors.shape[1]} dimensions, whitening is not full: "
                 "this probe is not exactly coordinate-stable, and will overfit. Add data, or set `components`."
             )
-        metrics = {"sweep": sweep, "site": states.sites[chosen], "penalty": best.penalty}
-        readout, scores = (
-            Readout(best.polynomial.tensors(best.coordinates), pool),
-            best(vectors[cross_validation.held]).numpy(),
-        )
-        return _Fit(readout, [states.sites[chosen]], scores, np.stack(permuted), metrics, cautions)
+        selection = ProbeSelection(sweep=sweep, site=states.sites[chosen], penalty=best.penalty)
+        readout = Readout(best.polynomial.tensors(best.coordinates), pool)
+        scores = best(vectors[cross_validation.held]).numpy()
+        return _Fit(readout, [states.sites[chosen]], scores, np.stack(permuted), selection, cautions)
 
-    def _permuted(self, cross_validation: CrossValidation, training: Indexes, validation: Indexes) -> Iterator[Tensor]:
+    def _permuted(self, cross_validation: CrossValidation, training: Ints, validation: Ints) -> Iterator[Tensor]:
         return map(torch.from_numpy, cross_validation.shuffled_labels(self.permutations, training, validation))
 
 
 def _pictures(
     model: Model | None,
-    states: States,
+    states: TokenActivations,
     cross_validation: CrossValidation,
     fit: _Fit,
-    shown: Indexes,
-    read: Callable[[int], Block] | None,
-) -> dict[str, Any]:
+    shown: Ints,
+    read: Callable[[int], TokenVectors] | None,
+) -> tuple[dict[str, Band], list[TrajectorySample]]:
     """The mean trajectory of each class on the test set, and a few of its texts."""
-    examples, spans = [states.examples[i] for i in shown], [states.spans[i] for i in shown]
-    again = replace(states, sites=fit.sites, examples=examples, spans=spans)
+    again = replace(states, sites=fit.sites, stretches=[states.stretches[i] for i in shown])
+    examples, spans = (
+        [cross_validation.partition.examples[i] for i in shown],
+        [one.positions for one in again.stretches],
+    )
     blocks = iter(again) if read is None else ((place, read(int(index))) for place, index in enumerate(shown))
     followed = {
         place: fit.readout.follow(block[None], torch.ones(1, len(block), dtype=torch.bool), 0.5)[0][0].numpy()
@@ -270,16 +286,13 @@ def _pictures(
     }
     series, labels = [followed[place] for place in range(len(shown))], cross_validation.partition.labels[shown]
     samples = [
-        {
-            "label": examples[place].label,
-            "tokens": model.vocabulary.tokens(examples[place].ids[: spans[place].stop][-_SHOWN_TOKENS:]),
-            "trajectory": [*[None] * spans[place].start, *series[place].round(4).tolist()][-_SHOWN_TOKENS:],
-        }
+        TrajectorySample(
+            examples[place].label,
+            model.vocabulary.tokens(examples[place].ids[: spans[place].stop][-_SHOWN_TOKENS:]),
+            [*[None] * spans[place].start, *series[place].round(4).tolist()][-_SHOWN_TOKENS:],
+        )
         for label in (True, False)
         for place in np.flatnonzero(labels == label)[:_SHOWN]
         if model is not None
     ]
-    return {
-        "bands": bands(series, labels, cross_validation.partition.groups[shown], cross_validation.seed),
-        "samples": samples,
-    }
+    return bands(series, labels, cross_validation.partition.groups[shown], cross_validation.seed), samples

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.base.generation_batches import in_generation_steps
-from interp.analyzers.probes.data.examples import Example
+from interp.analyzers.probes.data.examples import Example, activations_of
 from interp.analyzers.probes.data.forms import FittedOnForm
 from interp.analyzers.probes.data.functions import Function
-from interp.analyzers.probes.data.states import States
 from interp.analyzers.probes.data.transcripts import Transcriber, spoken
+from interp.analyzers.probes.evaluation.cross_validation import Scoreboard
+from interp.analyzers.probes.probe.findings import ProbeFindings, TrajectoryFindings
 from interp.analyzers.probes.probe.monitor import ProbeMonitor, Reading, Track
-from interp.analyzers.probes.probe.readouts import Readout
-from interp.analyzers.probes.probe.scorer import TrajectoryScorer
+from interp.analyzers.probes.probe.readouts import Readout, TrajectoryScorer
 from interp.analyzers.probes.probe.view import ProbeResult, probe_report
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError
@@ -28,8 +28,11 @@ from interp.store import Store
 _READOUT = "readout."
 
 
+Probed = TypeVar("Probed", bound=ProbeFindings)
+
+
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedProbe(FittedOnForm):
+class FittedProbe(FittedOnForm[Probed]):
     """`interp.trace(model, texts, probe)` gives a probability at every token; `probe.monitor(model)` does so live."""
 
     max_new_tokens: NonNegativeInt = 0
@@ -52,23 +55,21 @@ class FittedProbe(FittedOnForm):
 
     @cached_property
     def scorer(self) -> TrajectoryScorer:
-        reads = self.data["reads"]
+        reads = self.found.reads
         tensors = {name.removeprefix(_READOUT): t for name, t in self.tensors.items() if name.startswith(_READOUT)}
-        return TrajectoryScorer(
-            Readout(tensors, reads["pool"]), reads["sites"], reads["skip"], reads["skip_prompt"], reads["prior"]
-        )
+        return TrajectoryScorer(Readout(tensors, reads.pool), reads.sites, reads.skip, reads.skip_prompt, reads.prior)
 
     @property
     def direction(self) -> Tensor:
         """A linear probe's weights, in the raw coordinates of its site."""
         tensors = self.scorer.readout.tensors
         if "mean" in tensors or "left" in tensors:
-            raise InterpError(f"This probe is {self.data['kind']}, and only a linear one has a single direction.")
+            raise InterpError(f"This probe is {self.found.kind}, and only a linear one has a single direction.")
         return tensors["weight"][0].clone()
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ProbeResult:
         tokenized = model.tokenize(prompts)
-        self._refuse_other_form(self["reads"], tokenized)
+        self._check_form(tokenized)
         if self.max_new_tokens:
             return self._followed(model, tokenized, self._generated(model, tokenized))
         if self.stop_above is not None or self.temperature:
@@ -76,7 +77,7 @@ class FittedProbe(FittedOnForm):
         self.check_use(model)
         reader = self._reader(model)
         examples = [reader.given(prompt, index) for index, prompt in enumerate(tokenized)]
-        states = States(model, self.scorer.sites, examples, [range(len(example.ids)) for example in examples])
+        states = activations_of(model, self.scorer.sites, examples, [range(len(example.ids)) for example in examples])
         followed = {index: self.scorer.trajectory(examples[index], block).tolist() for index, block in states}
         trajectories, lengths = [followed[e.index] for e in examples], [len(e.spans.prompt) for e in examples]
         return self._result(model, tokenized, examples, trajectories, list(map(self.scorer.first_read, lengths)))
@@ -120,12 +121,16 @@ class FittedProbe(FittedOnForm):
         return in_generation_steps(followed, model, prompts)
 
     def _monitor(self, model: Model, on_token: Callable[[Reading], Any] | None) -> ProbeMonitor:
-        report, check = partial(self._followed, model, None), partial(self._refuse_other_form, self["reads"])
-        return ProbeMonitor(self.scorer, report, on_token, self.stop_above, check)
+        return ProbeMonitor(
+            self.scorer, partial(self._followed, model, None), on_token, self.stop_above, self._check_form
+        )
+
+    def _check_form(self, prompts: Sequence[Tokenized]) -> None:
+        self._refuse_other_form(self.found.reads.chat, self.found.reads.template, prompts)
 
     def _reader(self, model: Model) -> Transcriber:
-        marker = self.answer_marker or (None if self.answer_from else self["reads"]["answer_marker"])
-        return Transcriber(model, self["reads"]["think_tags"], marker, self.answer_from)
+        marker = self.answer_marker or (None if self.answer_from else self.found.reads.answer_marker)
+        return Transcriber(model, self.found.reads.think_tags, marker, self.answer_from)
 
     def _followed(self, model: Model, prompts: list[Tokenized] | None, tracks: list[Track]) -> ProbeResult:
         if any(min(track.token_ids) < 0 for track in tracks):
@@ -150,28 +155,25 @@ class FittedProbe(FittedOnForm):
         first_read: list[int],
         **more: Any,
     ) -> ProbeResult:
-        for index in (index for index, first in enumerate(first_read) if first >= len(examples[index].ids)):
+        if unread := [index for index, first in enumerate(first_read) if first >= len(examples[index].ids)]:
             remedy = "It is too short: give a longer one."
             if self.scorer.skip_prompt:
                 remedy = "It was fitted on replies alone: give one, or set `max_new_tokens`."
-            raise InterpError(f"The probe read no token of prompt {index}, so it has no probability. {remedy}")
+            raise InterpError(f"The probe read no token of prompt {unread[0]}, so it has no probability. {remedy}")
         cautions = []
         if not model.causal:
             cautions.append(
                 f"{model.name} is not known to be causal. If its tokens see later ones, only the last value counts."
             )
-        return self.result_type.of(
-            self,
-            model,
-            prompts,
-            cautions=cautions,
+        findings = TrajectoryFindings(
             trajectories=trajectories,
             spans=[example.spans.to_dict() for example in examples],
             first_read=first_read,
             probe=self.describe(),
-            metrics={key: self.metrics[key] for key in ("auroc", "controls") if key in self.metrics},
+            metrics=self.found.metrics.brief() if isinstance(self.found.metrics, Scoreboard) else {},
             **more,
         )
+        return self.result_type.of(self, model, prompts, findings, cautions=cautions)
 
 
 def has_seen(probe: Artifact, kind: str, digests: Sequence[int]) -> Tensor:

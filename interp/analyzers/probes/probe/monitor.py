@@ -10,9 +10,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.analyzers.probes.data.states import stacked
-from interp.analyzers.probes.probe.readouts import Pooled
-from interp.analyzers.probes.probe.scorer import TrajectoryScorer
+from interp.analyzers.fitting.activations import stacked
+from interp.analyzers.probes.probe.readouts import Pooled, TrajectoryScorer
 from interp.analyzers.probes.probe.view import ProbeResult
 from interp.engine import Feed, Tokenized
 from interp.errors import InterpError

@@ -4,13 +4,17 @@ A penalty is the same in all coordinates only after full whitening: two of them 
 norm ignores. The family is that of Lee and Kondor (arXiv 2605.11448); the fitting is our design.
 """
 
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
+
+from interp.errors import InterpError
+from interp.stats import Ints
+from interp.stats.logistic import EarlyStoppedLogistic
 
 _FLAT = 1e-6
 """Of the largest spread. Below it a direction holds only the rounding of float32 states."""
@@ -74,14 +78,8 @@ class Polynomial:
 
 def fit_linear(z: Float[Tensor, "n k"], labels: Bool[Tensor, "n"], penalty: float, exact: bool = False) -> Polynomial:
     """Minimises the mean log loss plus `penalty / 2` times the squared norm of the weights."""
-    from sklearn.exceptions import ConvergenceWarning
-
-    from interp.stats.logistic import Logistic
-
     solver = {"solver": "newton-cg", "tol": 1e-10} if exact else {"solver": "lbfgs", "max_iter": 200}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early regularises, and validation judges it
-        fitted = Logistic(C=1 / (penalty * len(z)), **solver).fit(z.numpy(), labels.numpy())
+    fitted = EarlyStoppedLogistic(C=1 / (penalty * len(z)), **solver).fit(z.numpy(), labels.numpy())
     return Polynomial.linear(torch.from_numpy(fitted.coef_[0]), float(fitted.intercept_[0]))
 
 
@@ -118,3 +116,58 @@ def fit_quadratic(
     for tensor in parameters:
         tensor.requires_grad_(False).grad = None
     return polynomial
+
+
+PENALTIES = (1.0, 0.1, 0.01, 0.001)
+
+
+@dataclass(frozen=True)
+class ProbeCandidate:
+    """A fitted probe with its penalty and validation loss."""
+
+    coordinates: Coordinates
+    polynomial: Polynomial
+    penalty: float
+    validation_loss: float
+
+    def __call__(self, vectors: Float[Tensor, "n d"]) -> Float[Tensor, "n"]:
+        return self.polynomial(self.coordinates(vectors))
+
+
+@dataclass(frozen=True)
+class ProbeSearch:
+    """Fits standardised linear probes, or whitened ones of degree 1 or 2, and picks one on validation data."""
+
+    whiten: bool = False
+    degree: int = 1
+    rank: int | None = 8
+    components: int | None = None
+    seed: int = 0
+
+    def best(
+        self,
+        vectors: Float[Tensor, "example d"],
+        labels: Bool[Tensor, "example"],
+        training: Ints,
+        validation: Ints,
+        penalties: Sequence[float] = PENALTIES,
+    ) -> ProbeCandidate | None:
+        """None where every training example has the same state, as at the embedding of a final full stop."""
+        states = vectors[training]
+        if (states == states[0]).all():
+            return None
+        coordinates = (
+            Coordinates.whitening(states, self.components) if self.whiten else Coordinates.standardising(states)
+        )
+        z, held = coordinates(states), coordinates(vectors[validation])
+        if self.degree == 2 and self.rank is None and z.shape[1] > 2048:
+            raise InterpError(f"A full quadratic form of width {z.shape[1]} is too large. Set `rank` or `components`.")
+        candidates = []
+        for penalty in penalties:
+            if self.degree == 1:
+                polynomial = fit_linear(z, labels[training], penalty, exact=self.whiten)
+            else:
+                polynomial = fit_quadratic(z, labels[training], penalty, self.rank, self.seed)
+            loss = binary_cross_entropy_with_logits(polynomial(held), labels[validation].double())
+            candidates.append(ProbeCandidate(coordinates, polynomial, penalty, float(loss)))
+        return min(candidates, key=lambda candidate: candidate.validation_loss)

@@ -1,14 +1,20 @@
-"""A probe's readout: a map of each token's state, a pool over the tokens so far, and a head."""
+"""A probe's readout, which maps each token's state, pools the tokens so far and scores them; and its trajectory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import gelu
+
+from interp.analyzers.fitting.activations import TokenVectors
+from interp.analyzers.probes.data.examples import Example
+from interp.analyzers.probes.data.spans import Spans
+from interp.stats import Floats
 
 Pool = Literal["max", "mean", "last"]
 
@@ -145,3 +151,34 @@ def untrained(readout: Readout, seed: int) -> Readout:
     order = torch.randperm(tensors["weight"].shape[1], generator=torch.Generator().manual_seed(seed))
     shuffled = {name: tensor[:, order] for name, tensor in tensors.items() if name in ("weight", "left", "right")}
     return Readout({**tensors, **shuffled}, readout.pool)
+
+
+@dataclass(frozen=True)
+class TrajectoryScorer:
+    """A fitted readout with its sites and the rule for which tokens it reads."""
+
+    readout: Readout
+    sites: Sequence[str]
+    skip: int
+    skip_prompt: bool
+    prior: float
+    """The share of positive training examples: the probability until a token has been read."""
+
+    def first_read(self, prompt_length: int) -> int:
+        return max(self.skip, prompt_length if self.skip_prompt else 0)
+
+    def step(
+        self, states: Float[Tensor, "batch token site d"], read: Bool[Tensor, "batch token"], before: Pooled | None
+    ) -> tuple[Float[Tensor, "batch token"], Pooled]:
+        return self.readout.follow(states, read, self.prior, before)
+
+    def trajectory(self, example: Example, states: TokenVectors) -> Floats:
+        """From the states of the example's tokens, starting with its first."""
+        read = torch.arange(len(states)) >= self.first_read(len(example.spans.prompt))
+        return self.step(states[None], read[None], None)[0][0].numpy()
+
+
+def series(trajectory: Sequence[float] | Floats, spans: Spans, first_read: int) -> tuple[Floats, Floats]:
+    """`q` and `c`: the trajectory over the prompt's tokens that were read, and over the reasoning."""
+    values = np.asarray(trajectory, dtype=np.float64)
+    return values[first_read : spans.prompt.stop], values[spans.reasoning.start : spans.reasoning.stop]

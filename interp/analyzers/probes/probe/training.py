@@ -12,18 +12,21 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.fitting.activations import TokenVectors
 from interp.analyzers.fitting.training import GradientDescent, warm_cosine
-from interp.analyzers.probes.data.partition import Indexes
-from interp.analyzers.probes.data.states import Block
 from interp.analyzers.probes.probe.readouts import Pool, Readout, pool_all, random_network
+from interp.engine import slices
 from interp.errors import InterpError
+from interp.stats import Ints
 
 _DECAY, _WARM_UP, _CLIP = 0.01, 0.05, 1.0
 _EPOCHS, _FEWEST_STEPS = 5, 60
 _REMEDY = "Lower `learning_rate`, and check that the activations are finite."
 
 
-def moments(read: Callable[[int], Block], indexes: Indexes) -> tuple[Float[Tensor, "site d"], Float[Tensor, "site d"]]:
+def moments(
+    read: Callable[[int], TokenVectors], indexes: Ints
+) -> tuple[Float[Tensor, "site d"], Float[Tensor, "site d"]]:
     """Each coordinate's mean and standard deviation over these examples' tokens. A constant one gets scale 1."""
     origin = read(int(indexes[0]))[0].double()
     count, total, squares = 0, torch.zeros_like(origin), torch.zeros_like(origin)
@@ -40,10 +43,10 @@ def moments(read: Callable[[int], Block], indexes: Indexes) -> tuple[Float[Tenso
 class ProbeTrainer:
     """Trains a pooled probe, and keeps the epoch with the lowest validation loss."""
 
-    read: Callable[[int], Block]
+    read: Callable[[int], TokenVectors]
     """The states of an example's tokens that the probe reads."""
-    training: Indexes
-    validation: Indexes
+    training: Ints
+    validation: Ints
     mean: Tensor
     scale: Tensor
     pool: Pool
@@ -89,15 +92,15 @@ class ProbeTrainer:
         return Readout(best, self.pool), losses
 
     @torch.no_grad()
-    def scores(self, network: Readout, indexes: Indexes) -> Float[Tensor, "example"]:
+    def scores(self, network: Readout, indexes: Ints) -> Float[Tensor, "example"]:
         return torch.cat([self._logits(network, batch) for batch in self._batched(indexes)]).cpu()
 
     @property
     def _batches(self) -> int:
         return math.ceil(len(self.training) / self.batch_size)
 
-    def _batched(self, indexes: Indexes) -> list[list[int]]:
-        return [indexes[start : start + self.batch_size].tolist() for start in range(0, len(indexes), self.batch_size)]
+    def _batched(self, indexes: Ints) -> list[list[int]]:
+        return [indexes[rows].tolist() for rows in slices(len(indexes), self.batch_size)]
 
     def _rate(self, step: int) -> float:
         return warm_cosine(step, math.ceil(_WARM_UP * self.steps), self.steps)

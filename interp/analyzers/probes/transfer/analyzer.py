@@ -1,7 +1,7 @@
 """`interp fit probe-transfer`: moves a linear probe to another model, using paired texts and no labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
@@ -14,22 +14,29 @@ from torch import Tensor
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.base.settings import checked
-from interp.analyzers.probes.data.classes import Label
-from interp.analyzers.probes.data.examples import Example, digest, visible
+from interp.analyzers.probes.data.examples import SPANS, Example, activations_of, choose_sites, digest, visible
 from interp.analyzers.probes.data.functions import Function
-from interp.analyzers.probes.data.labelling import COLUMNS, Labelling
-from interp.analyzers.probes.data.partition import Indexes, Partition
-from interp.analyzers.probes.data.rows import SPANS
-from interp.analyzers.probes.data.states import States, choose_sites
+from interp.analyzers.probes.data.labelling import COLUMNS, Label, Labelling
+from interp.analyzers.probes.data.partition import Partition
 from interp.analyzers.probes.evaluation.cross_validation import CrossValidation
+from interp.analyzers.probes.probe.findings import ProbeFindings
 from interp.analyzers.probes.probe.fitted import FittedProbe, has_seen
+from interp.analyzers.probes.probe.polynomials import ProbeSearch
 from interp.analyzers.probes.probe.readouts import Readout
-from interp.analyzers.probes.probe.search import ProbeSearch
 from interp.analyzers.probes.probe.view import ProbeResult
-from interp.analyzers.probes.transfer.fitted import FittedTransfer
+from interp.analyzers.probes.transfer.fitted import (
+    FittedTransfer,
+    LabelledTransferMetrics,
+    MapScore,
+    PairsScore,
+    ProbeOrigin,
+    TransferFindings,
+    TransferMetrics,
+)
 from interp.analyzers.probes.transfer.quotient import Affine, Ridge, r_squared, through, visible_basis
 from interp.engine import Model, load
 from interp.errors import InterpError
+from interp.stats import Ints
 
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 _FEWEST_GROUPS = 12
@@ -72,7 +79,7 @@ class ProbeTransfer:
         depends_on(origin)
         for one in (probe, *bank):
             one.check_use(origin)
-        rows = [{**row.others, **row.values} for row in data.rows(COLUMNS)]
+        rows = [row.cells for row in data.rows(COLUMNS)]
         if not all(isinstance(row["text"], str) for row in rows) and origin.tokenizer is not target.tokenizer:
             raise InterpError("Two models are paired on plain texts. Token ids mean nothing to another tokenizer.")
         labelled = any("label" in row for row in rows)
@@ -91,9 +98,9 @@ class ProbeTransfer:
         penalty = self.penalty or _best_penalty(states, wanted @ basis.T, training, validation)
         mover = _Mover(states, wanted, weight, bias, penalty)
 
-        def figures(*moves: tuple[Affine, float]) -> dict[str, Any]:
+        def figures(*moves: tuple[Affine, float]) -> MapScore:
             scores = [r_squared(truth[test], moved(states[test])[:, 0]) for moved, _ in moves]
-            return {"coverage": fmean(coverage for _, coverage in moves), "r2": fmean(scores)}
+            return MapScore(coverage=fmean(coverage for _, coverage in moves), r2=fmean(scores))
 
         random = np.random.default_rng(self.seed)
         moved, coverage = mover.move(basis, fitted)
@@ -108,15 +115,14 @@ class ProbeTransfer:
         if 0 < len(others) < len(bank):
             floors["left_out"] = [mover.move(visible_basis(torch.stack(others)), fitted)]
         order, counts = random.permutation(fitted), [n for n in (16 * 4**i for i in range(8)) if n < len(fitted)]
-        metrics = figures((moved, coverage)) | {
-            "rank": len(basis),
-            "penalty": mover.penalty,
-            "map_controls": {name: figures(*floor) for name, floor in floors.items()},
-            "by_pairs": [
-                {"pairs": n, "r2": figures(mover.move(basis, order[:n]))["r2"]} for n in (*counts, len(fitted))
-            ],
-            "sizes": {"train": len(training), "validation": len(validation), "test": len(test)},
-        }
+        metrics = TransferMetrics(
+            **vars(figures((moved, coverage))),
+            rank=len(basis),
+            penalty=mover.penalty,
+            map_controls={name: figures(*floor) for name, floor in floors.items()},
+            by_pairs=[PairsScore(n, figures(mover.move(basis, order[:n])).r2) for n in (*counts, len(fitted))],
+            sizes={"train": len(training), "validation": len(validation), "test": len(test)},
+        )
         cautions = [*partition.cautions, *_doubts(metrics)]
         if labelled:
             seen = has_seen(probe, "texts", [digest(ours[index].identity) for index in test])
@@ -138,28 +144,27 @@ class ProbeTransfer:
                 controls["length"] = cross_validation.of_length(ends)
                 controls["tfidf"] = cross_validation.of_text(visible(target, ours, ends))
                 scores = moved(states[unseen])[:, 0].numpy()
-                metrics |= cross_validation.board(scores, scores > 0, controls) | {
-                    "balance": partition.counted(test=unseen)["balance"]
-                }
+                board, balance = (
+                    cross_validation.board(scores, scores > 0, controls),
+                    partition.counted(test=unseen).balance,
+                )
+                metrics = LabelledTransferMetrics(**vars(metrics), **vars(board), balance=balance)
 
         ones = weight.new_ones(1)
         readout = {"weight": moved.matrix.T, "bias": moved.shift, "mix": ones, "offset": ones.new_zeros(())}
-        return FittedTransfer.of(
-            self,
-            target,
-            sites=site,
+        findings = TransferFindings(
             metrics=metrics,
-            tensors=FittedProbe.named(Readout(readout, "last"))
-            | {k: t for k, t in probe.tensors.items() if k.startswith("seen.")},
-            cautions=cautions,
-            reads=probe.data["reads"] | {"sites": [site], "chat": labelling.chat},
+            reads=replace(probe.found.reads, sites=[site], chat=labelling.chat),
             kind="linear",
-            source={"model": origin.describe(), "site": probe.scorer.sites[0]},
+            source=ProbeOrigin(origin.describe(), probe.scorer.sites[0]),
         )
+        tensors = FittedProbe.named(Readout(readout, "last"))
+        tensors |= {name: tensor for name, tensor in probe.tensors.items() if name.startswith("seen.")}
+        return FittedTransfer.of(self, target, findings, sites=site, tensors=tensors, cautions=cautions)
 
     def _probes(self) -> tuple[FittedProbe, list[FittedProbe]]:
-        probe = FittedProbe.given(self.probe, "probe", self.check_model)
-        bank = [FittedProbe.given(one, "bank", self.check_model) for one in self.bank]
+        probe: FittedProbe[ProbeFindings] = FittedProbe.given(self.probe, "probe", self.check_model)
+        bank: list[FittedProbe[ProbeFindings]] = [FittedProbe.given(one, "bank", self.check_model) for one in self.bank]
         for one in (probe, *bank):
             one.direction  # noqa: B018  (refuses all but a linear probe)
             reads = [(p.scorer.sites[0], p.scorer.readout.pool) for p in (probe, one)]
@@ -174,17 +179,17 @@ class ProbeTransfer:
 
     def _labelling(self, probe: FittedProbe, have_spans: bool) -> Labelling:
         """The texts are divided as the probe's own were."""
-        reads = probe["reads"]
-        if reads["until_answer"] and reads["answer_from"] and self.answer_from is None and not have_spans:
+        reads = probe.found.reads
+        if reads.until_answer and reads.answer_from and self.answer_from is None and not have_spans:
             raise InterpError(
                 "This probe reads until the answer, which a function found, and a function is not saved. Give it "
                 "again, as the setting `answer_from`."
             )
         return Labelling(
             positive=self.positive,
-            chat=reads["chat"] if self.chat is None else self.chat,
-            think_tags=reads["think_tags"] and tuple(reads["think_tags"]),
-            answer_marker=None if self.answer_from else reads["answer_marker"],
+            chat=reads.chat if self.chat is None else self.chat,
+            think_tags=reads.think_tags and tuple(reads.think_tags),
+            answer_marker=None if self.answer_from else reads.answer_marker,
             answer_from=self.answer_from,
         )
 
@@ -208,13 +213,13 @@ class _Mover:
     penalty: float
     _ridges: dict[bytes, Ridge] = field(default_factory=dict)
 
-    def _ridge(self, rows: Indexes) -> Ridge:
+    def _ridge(self, rows: Ints) -> Ridge:
         """The controls share one factorisation."""
         if (key := rows.tobytes()) not in self._ridges:
             self._ridges[key] = Ridge(self.states[rows])
         return self._ridges[key]
 
-    def move(self, basis: Tensor, rows: Indexes, partners: Indexes | None = None) -> tuple[Affine, float]:
+    def move(self, basis: Tensor, rows: Ints, partners: Ints | None = None) -> tuple[Affine, float]:
         """The probe as a function of the target's state, and its coverage."""
         wanted = self.wanted[rows if partners is None else partners]
         probe, coverage = through(basis, self.weight, self.bias, wanted)
@@ -230,11 +235,11 @@ def _examples(labelling: Labelling, model: Model, data: Data, labelled: bool) ->
 
 
 def _read(probe: FittedProbe, example: Example) -> range:
-    end = example.before_answer if probe["reads"]["until_answer"] else len(example.ids)
+    end = example.before_answer if probe.found.reads.until_answer else len(example.ids)
     return range(probe.scorer.first_read(len(example.spans.prompt)), end)
 
 
-def _best_penalty(states: Tensor, z: Tensor, training: Indexes, validation: Indexes) -> float:
+def _best_penalty(states: Tensor, z: Tensor, training: Ints, validation: Ints) -> float:
     ridge = Ridge(states[training])
     return min(_PENALTIES, key=lambda p: float((ridge.fit(z[training], p)(states[validation]) - z[validation]).norm()))
 
@@ -248,16 +253,11 @@ def _pooled(model: Model, site: str, examples: Sequence[Example], probe: FittedP
     if empty := next((example for example, span in zip(examples, spans, strict=True) if not span), None):
         raise InterpError(f"{empty.where} leaves the probe no token to read in {model.name}. Remove it.")
     last = probe.scorer.readout.pool == "last"
-    return (
-        States(model, [site], examples, spans)
-        .reduced(lambda block: block[-1, 0] if last else block.mean(0)[0])
-        .double()
-    )
+    states = activations_of(model, [site], examples, spans)
+    return states.reduced(lambda own: own[-1, 0] if last else own.mean(0)[0]).double()
 
 
-def _trained(
-    cross_validation: CrossValidation, states: Tensor, training: Indexes, validation: Indexes
-) -> dict[str, Any]:
+def _trained(cross_validation: CrossValidation, states: Tensor, training: Ints, validation: Ints) -> dict[str, Any]:
     """A linear probe given the target's labels, and the same with the labels permuted."""
     labels, scores = cross_validation.partition.labels, []
     for given in (labels, *cross_validation.shuffled_labels(_DRAWS, training, validation)):
@@ -268,13 +268,13 @@ def _trained(
     return {"ceiling": scores[0], "permuted": np.stack(scores[1:])}
 
 
-def _doubts(metrics: dict[str, Any]) -> list[str]:
+def _doubts(metrics: TransferMetrics) -> list[str]:
     doubts = []
-    if metrics["coverage"] < _LOW_COVERAGE:
-        doubts.append(f"The bank covers only {metrics['coverage']:.0%} of this probe. Add the probe itself to `bank`.")
-    if not metrics["r2"] >= _LOW_R2:
+    if metrics.coverage < _LOW_COVERAGE:
+        doubts.append(f"The bank covers only {metrics.coverage:.0%} of this probe. Add the probe itself to `bank`.")
+    if not metrics.r2 >= _LOW_R2:
         doubts.append(
-            f"The moved probe's held-out R² against the source's scores is only {metrics['r2']:.2f}: this model may "
+            f"The moved probe's held-out R² against the source's scores is only {metrics.r2:.2f}: this model may "
             "not hold the concept at that site, or there are too few paired texts."
         )
     return doubts

@@ -14,21 +14,32 @@ from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import Names, checked, listed
 from interp.analyzers.steering.background import BackgroundUse, Genres, described, read_background
-from interp.analyzers.steering.contrast.activations import PairActivations, bag_of_words, by_layer
-from interp.analyzers.steering.contrast.behaviour import Behaviour
-from interp.analyzers.steering.contrast.directions import cosines, organisation, sign_flipped
-from interp.analyzers.steering.contrast.edits import Flatten, Shift
-from interp.analyzers.steering.contrast.fitted import FittedContrast
+from interp.analyzers.steering.contrast.behaviour import Behaviour, GapShift
+from interp.analyzers.steering.contrast.directions import (
+    PairActivations,
+    bag_of_words,
+    by_layer,
+    cosines,
+    organisation,
+    sign_flipped,
+)
+from interp.analyzers.steering.contrast.findings import (
+    ContrastFindings,
+    ContrastMetrics,
+    ContrastTest,
+    ContrastTrial,
+    LevelRelations,
+    StrengthShift,
+)
+from interp.analyzers.steering.contrast.fitted import FittedContrast, Flatten, Shift
 from interp.analyzers.steering.contrast.pairs import ContrastPair, ContrastPairs
-from interp.analyzers.steering.contrast.view import contrast_verdict
 from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
-from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.store import to_plain
 
 _WINDOW = 24
 _RANDOM, _RANDOM_WITH_COST = 20, 3
@@ -77,10 +88,7 @@ class Contrast:
         }
         neutral = read_background(model, self.background, _WINDOW, needs)
 
-        fit, test = (
-            resumable_call(PairActivations.of, model, pairs.parts["train"]),
-            resumable_call(PairActivations.of, model, pairs.parts["test"]),
-        )
+        fit, test = (resumable_call(PairActivations.of, model, pairs.parts[part]) for part in ("train", "test"))
         levels = sorted({pair.level for pair in fit.pairs}) if pairs.factors else []
         parts = [fit, *map(fit.within, levels)]
         vectors = torch.stack([part.differences.mean(1) for part in parts])
@@ -89,43 +97,47 @@ class Contrast:
         trials = self._search(model, pairs.parts["validation"], neutral["validation"], candidates)
         within = [key for key, outcome in trials.items() if outcome.rise <= self.budget]
         gentlest = min(trials, key=lambda key: trials[key].rise)
-        layer, strength = max(within or [gentlest], key=lambda key: trials[key].effect["shift"].value)
+        layer, strength = max(within or [gentlest], key=lambda key: trials[key].effect.shift.value)
 
         steer = candidates[layer].at_strength(strength)
         behaviour = Behaviour(model, test.pairs, [str(steer.site)], self.metric)
         flatten = Flatten(steer.site, vector=steer.vector, mean=means[0, layer])
-        metrics = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
+        tested = self._tested(model, behaviour, neutral["test"], steer, flatten, fit.differences[layer])
         between = self._between(behaviour, steer, vectors[1:, layer], fit.pairs, pairs.factors) if levels[1:] else None
-        cautions = budget_cautions(trials[layer, strength], metrics["test"]["fitted"], self.budget)
-        return FittedContrast.of(
-            replace(self, background=described(self.background, neutral)),
-            model,
-            sites=known_by(str(steer.site), model),
-            cautions=[*pairs.cautions, *cautions, *contrast_verdict(to_plain(metrics)).cautions],
-            metrics={
-                "layer": layer,
-                "strength": strength,
-                **metrics,
-                "by_layer": by_layer(fit, test, self.seed),
-                "bag_of_words": bag_of_words(fit.pairs, test.pairs, self.seed),
-                "between_levels": between,
-                "sizes": {part: len(own) for part, own in pairs.parts.items()},
-                "left_out": pairs.left_out,
-            },
-            tensors={"vectors": vectors, "means": means},
+        metrics = ContrastMetrics(
+            **vars(tested),
+            layer=layer,
+            strength=strength,
+            by_layer=by_layer(fit, test, self.seed),
+            bag_of_words=bag_of_words(fit.pairs, test.pairs, self.seed),
+            between_levels=between,
+            sizes={part: len(own) for part, own in pairs.parts.items()},
+            left_out=pairs.left_out,
+        )
+        findings = ContrastFindings(
+            metrics=metrics,
             modules=modules,
             levels=levels,
             answers_given=test.pairs[0].answers is not None,
-            trials=[{"layer": key[0], "strength": key[1], **vars(trials[key])} for key in sorted(trials)],
+            trials=[ContrastTrial(trials[key].effect, trials[key].cost, *key) for key in sorted(trials)],
+        )
+        cautions = budget_cautions(trials[layer, strength], tested.test["fitted"], self.budget)
+        return FittedContrast.of(
+            replace(self, background=described(self.background, neutral)),
+            model,
+            findings,
+            sites=known_by(str(steer.site), model),
+            cautions=[*pairs.cautions, *cautions, *tested.verdict.cautions],
+            tensors={"vectors": vectors, "means": means},
         )
 
     def _search(
         self, model: Model, pairs: Sequence[ContrastPair], neutral: Genres, candidates: Mapping[int, Shift]
-    ) -> dict[tuple[int, float], SteerScores]:
+    ) -> dict[tuple[int, float], SteerScores[GapShift]]:
         """At each layer, a bisection for the largest strength within the budget."""
         sites = [str(candidate.site) for candidate in candidates.values()]
         validation = SteerEvaluation(model, Behaviour(model, pairs, sites, self.metric), neutral, sites)
-        trials: dict[tuple[int, float], SteerScores] = {}
+        trials: dict[tuple[int, float], SteerScores[GapShift]] = {}
 
         def too_costly(key: tuple[int, float]) -> bool:
             (trials[key],) = validation.outcomes([candidates[key[0]].at_strength(key[1])])
@@ -145,7 +157,7 @@ class Contrast:
         steer: Shift,
         flatten: Flatten,
         differences: torch.Tensor,
-    ) -> dict[str, Any]:
+    ) -> ContrastTest:
         evaluation = SteerEvaluation(model, behaviour, neutral, [str(steer.site)])
         controls: dict[str, Steer] = {"opposite": replace(steer, vector=-steer.vector), "ablation": flatten}
         strengths = sorted({sign * strength for sign in (-1, 1) for strength in listed(self.strengths)})
@@ -154,15 +166,15 @@ class Contrast:
             [None, flatten, *random_steers(flatten, _RANDOM, self.seed)]
         )
         curve = behaviour([steer.at_strength(strength) for strength in strengths])
-        return {
-            "prompt_effect": unablated,
-            "test": evaluation.beside_controls(steer, _RANDOM_WITH_COST, self.seed, controls),
-            "random_shifts": [one["shift"].value for one in behaviour(random_steers(steer, _RANDOM, self.seed))],
-            "flipped_shifts": [one["shift"].value for one in behaviour(flipped)],
-            "curve": [{"strength": strength, **one} for strength, one in zip(strengths, curve, strict=True)],
-            "ablated_effect": ablated,
-            "randomly_ablated_effects": [effect.value for effect in randomly],
-        }
+        return ContrastTest(
+            prompt_effect=unablated,
+            test=evaluation.beside_controls(steer, _RANDOM_WITH_COST, self.seed, controls),
+            random_shifts=[one.shift.value for one in behaviour(random_steers(steer, _RANDOM, self.seed))],
+            flipped_shifts=[one.shift.value for one in behaviour(flipped)],
+            curve=[StrengthShift(one.shift, strength) for strength, one in zip(strengths, curve, strict=True)],
+            ablated_effect=ablated,
+            randomly_ablated_effects=[effect.value for effect in randomly],
+        )
 
     def _between(
         self,
@@ -171,18 +183,17 @@ class Contrast:
         vectors: torch.Tensor,
         fitted: Sequence[ContrastPair],
         factors: Sequence[str],
-    ) -> dict[str, Any]:
-        """The transfer matrix has a row for each level's direction, and a column for the test pairs of each level."""
+    ) -> LevelRelations:
         levels = dict(sorted({pair.level: pair.levels for pair in fitted}.items()))
         members = [np.array([pair.level == level for pair in behaviour.pairs]) for level in levels]
         shifts = behaviour.shifts([replace(steer, vector=vector) for vector in vectors])
         similarity = cosines(vectors)
-        return {
-            "transfer": [[shift[own].mean() if own.any() else None for own in members] for shift in shifts],
-            "test_pairs": [own.sum() for own in members],
-            "cosines": similarity,
-            "organisation": {
+        return LevelRelations(
+            transfer=[[shift[own].mean() if own.any() else None for own in members] for shift in shifts],
+            test_pairs=[own.sum() for own in members],
+            cosines=similarity.numpy(),
+            organisation={
                 factor: organisation(similarity, [own[index] for own in levels.values()], self.seed)
                 for index, factor in enumerate(factors)
             },
-        }
+        )

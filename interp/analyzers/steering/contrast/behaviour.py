@@ -1,7 +1,7 @@
 """What the model does after a pair's prompts: the gap between two answers' log-probabilities, or a user's metric."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,15 @@ Measure = Callable[[str, Sequence[Steer | None]], list[Gaps]]
 """Each pair's figure after its `positive` or its `negative` prompt, under each steer."""
 
 
+@dataclass(frozen=True)
+class GapShift:
+    """How far a steer moves the gap after the negative prompts."""
+
+    shift: Estimate
+
+
 class Behaviour:
-    """Called with steers, it gives each one's `shift`: how far it moves the gap after the negative prompts."""
+    """Measures the gap on some pairs under any steers."""
 
     def __init__(
         self,
@@ -34,8 +41,8 @@ class Behaviour:
         self.pairs = pairs
         self._gaps = _answer_gaps(model, pairs, sites) if metric is None else _own_metric(model, pairs, metric)
 
-    def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
-        return [{"shift": self.over_groups(shift)} for shift in self.shifts(steers)]
+    def __call__(self, steers: Sequence[Steer | None]) -> list[GapShift]:
+        return [GapShift(self.over_groups(shift)) for shift in self.shifts(steers)]
 
     def shifts(self, steers: Sequence[Steer | None]) -> list[Gaps]:
         unsteered, *steered = self._gaps("negative", [None, *steers])

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from interp.analyzers.base.data import Data
+from interp.analyzers.steering.passages import refuse_joined_words
 from interp.engine import Answers, Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name
+from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row, read_name, require_columns
 from interp.inputs.rows import column_key
-from interp.stats import linked_groups, split_groups, stated_split, with_validation
+from interp.stats import leaked, linked_groups, split_parts, stated_split
 
 _COLUMNS = {
     "positive": ("high",),
@@ -56,7 +55,7 @@ class ContrastPairs:
     @classmethod
     def read(cls, model: Model, data: Data, factors: Sequence[str] | None, seed: int) -> "ContrastPairs":
         named = [column_key(factor) for factor in factors or ()]
-        for name in (name for name in named if name in ("group", "item")):
+        if name := next((name for name in named if name in ("group", "item")), None):
             raise InterpError(
                 f"The column {name!r} keeps rows on one side of the split, so it cannot be among the `factors`, whose "
                 "levels are spread over all sides. Give that column another name."
@@ -64,9 +63,7 @@ class ContrastPairs:
         rows = list(data.rows(_COLUMNS | {factor: () for factor in named if factor not in _COLUMNS}))
         filled = {name for row in rows for name in row.values}
         answers = ("answer", "contrast") if filled & {"answer", "contrast"} else ()
-        for name in ("negative", *answers, *named, *sorted(filled & {"group", "item", "template"})):
-            for row in (row for row in rows if name not in row.values):
-                raise InterpError(f"{row.where} has no {name!r}, which every row here needs.")
+        require_columns(rows, ("negative", *answers, *named, *sorted(filled & {"group", "item", "template"})))
         pairs = [_pair(model, row, named) for row in rows]
         if len(levels := {pair.level for pair in pairs}) > _MOST_LEVELS:
             raise InterpError(
@@ -91,11 +88,10 @@ class ContrastPairs:
             )
         templates = [_name(row, "template") for row in rows]
         if stated := stated_split(rows, keys):
-            roles = with_validation(stated, groups, _SHARES, seed, [pair.level for pair in pairs])
+            roles = split_parts(groups, _SHARES, seed, [pair.level for pair in pairs], stated)
         else:
             roles = _divided(pairs, templates, seed)
-        trained = {text for text, role in zip(texts, roles, strict=True) if role == "train"}
-        if shared := sum(text in trained for text, role in zip(texts, roles, strict=True) if role == "test"):
+        if shared := leaked(texts, roles).sum():
             cautions.append(f"{shared} test pairs continue a `text` that was fitted on, so only their sides are new.")
         wordings = {part: {t for t, role in zip(templates, roles, strict=True) if role == part} for part in PARTS}
         if wordings["test"] <= wordings["train"]:
@@ -153,11 +149,7 @@ def _holds(side: Any, text: Any) -> bool:
 def _continued(text: Any, side: Any) -> Any:
     """Beside chat messages, a string is the user's turn or the assistant's reply."""
     if isinstance(text, str) and isinstance(side, str):
-        if (seam := text[-1] + side[0]).isalnum() and seam.isascii():
-            raise InterpError(
-                f"Each side follows the text as it is written, which would give {text[-12:] + side[:12]!r}. "
-                "Start it with a space."
-            )
+        refuse_joined_words(text, side, "Each side")
         return text + side
     text = [{"role": "user", "content": text}] if isinstance(text, str) else text
     side = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
@@ -182,5 +174,5 @@ def _divided(pairs: Sequence[ContrastPair], templates: Sequence[str], seed: int)
         # Where no group has several templates, its template decides alone, and no row is lost.
         nested = len(set(zip(groups, templates, strict=True))) == len(set(groups))
         keys = [templates] if nested else [groups, templates]
-    dealt = np.stack([split_groups(key, _SHARES, seed, levels) for key in keys])
-    return [PARTS[own[0]] if len(set(own)) == 1 else "" for own in dealt.T.tolist()]
+    dealt = zip(*(split_parts(key, _SHARES, seed, levels) for key in keys), strict=True)
+    return [own[0] if len(set(own)) == 1 else "" for own in dealt]

@@ -12,19 +12,17 @@ from interp.analyzers.base.artifact import known_by
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.settings import checked
 from interp.analyzers.steering.background import BackgroundUse, described, joined, read_background
-from interp.analyzers.steering.dial.edits import DialSteer, FilmSteer
-from interp.analyzers.steering.dial.fitted import FittedDIAL
+from interp.analyzers.steering.dial.fitted import DialSteer, FilmSteer, FittedDIAL
 from interp.analyzers.steering.dial.pairs import Preference, PreferencePair, read_pairs
 from interp.analyzers.steering.dial.sweep import sweeps
 from interp.analyzers.steering.dial.training import draw_batches, train
-from interp.analyzers.steering.dial.view import dial_verdict
+from interp.analyzers.steering.dial.view import DialFindings, DialMetrics, dial_verdict
 from interp.analyzers.steering.evaluation import SteerEvaluation
-from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 from interp.errors import InterpError
-from interp.store import to_plain
 
 _WINDOW, _TRAINING_WINDOW, _TEST_WINDOWS = 24, 16, 12
 _CLOSED_GATE = -2.0
@@ -74,36 +72,26 @@ class DIAL:
         neutral = read_background(model, self.background, _WINDOW, needs)
 
         short = [Passage(one.ids[: one.start + _TRAINING_WINDOW], one.start) for one in joined(neutral["training"])]
-        training_batches = draw_batches(training, short, self.steps, self.batch_size, self.seed)
-        dial = train(
-            model,
-            self._start(model, site, training),
-            training_batches,
-            self.temperature,
-            self.learning_rate,
-            self.kl_weight,
-        )
+        batches = draw_batches(training, short, self.steps, self.batch_size, self.seed)
+        start = self._start(model, site, training)
+        dial = train(model, start, batches, self.temperature, self.learning_rate, self.kl_weight)
         adapters: dict[str, Steer] = {"fitted": dial}
         tensors = {"directions": dial.directions, "gate": dial.gate}
         if self.film_rate is not None:
             blank = FilmSteer(site, gain=torch.zeros(model.d_model), shift=torch.zeros(model.d_model))
-            adapters["film"] = film = train(
-                model, blank, training_batches, self.temperature, self.film_rate, self.kl_weight
-            )
+            adapters["film"] = film = train(model, blank, batches, self.temperature, self.film_rate, self.kl_weight)
             tensors |= {"film.gain": film.gain, "film.shift": film.shift}
 
         evaluation = SteerEvaluation(model, Preference(model, test, site), neutral["test"], [site])
         responses = sweeps(evaluation, adapters, self.temperature, self.seed)
+        metrics = DialMetrics(site, dial.scale, dial.bound, responses, {"train": len(training), "test": len(test)})
         return FittedDIAL.of(
             replace(self, background=described(self.background, neutral)),
             model,
+            DialFindings(metrics=metrics, modules=modules, pairs_used=min(len(training), self.steps * self.batch_size)),
             sites=known_by(site, model),
-            cautions=[*cautions, *dial_verdict(to_plain(responses)).cautions],
-            metrics={"site": site, "scale": dial.scale, "bound": dial.bound, "test": responses}
-            | {"sizes": {"train": len(training), "test": len(test)}},
+            cautions=[*cautions, *dial_verdict(responses).cautions],
             tensors=tensors,
-            modules=modules,
-            pairs_used=min(len(training), self.steps * self.batch_size),
         )
 
     def _start(self, model: Model, site: str, pairs: Sequence[PreferencePair]) -> DialSteer:

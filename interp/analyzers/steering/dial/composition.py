@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from interp.analyzers.steering.dial.edits import DialSteer
-from interp.analyzers.steering.dial.fitted import FittedDIAL
+from interp.analyzers.steering.dial.fitted import DialSteer, FittedDIAL
 from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, Model, upcast
 from interp.errors import InterpError
@@ -52,7 +51,9 @@ class Composition:
     @property
     def _reach(self) -> float:
         """The largest sum, over the adapters, of what one coordinate's gates allow."""
-        openings = [adapter["scale"] * adapter["gate"].double().sigmoid() for adapter in self.adapters]
+        openings = [
+            adapter.found.metrics.scale * adapter.tensors["gate"].double().sigmoid() for adapter in self.adapters
+        ]
         return float(torch.stack(openings).sum(0).max())
 
 
@@ -65,7 +66,7 @@ def compose(*adapters: FittedDIAL, ceiling: float | None = None) -> Composition:
         raise InterpError(
             "Only DIAL adapters have a bound, so only they can be put under a ceiling. Give at least one."
         )
-    if len(places := {f"{one['site']} (width {len(one['gate'])})" for one in adapters}) > 1:
+    if len(places := {f"{one.found.metrics.site} (width {len(one.tensors['gate'])})" for one in adapters}) > 1:
         raise InterpError(
             f"These adapters are at {' and '.join(sorted(places))}. The layers in between can amplify a change, so a "
             "ceiling holds at one site only. Fit them with the same `site`, or apply them without a ceiling."

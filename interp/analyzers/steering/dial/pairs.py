@@ -8,13 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.base.data import Data
-from interp.analyzers.steering.passages import Passage, text_ids
+from interp.analyzers.steering.passages import Passage, refuse_joined_words, text_ids
 from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, located
-from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups
-from interp.stats import linked_groups, split_groups, stated_split
+from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups, require_columns
+from interp.stats import Floats, leaked, linked_groups, split_parts, stated_split
 
 _COLUMNS = {"positive": ("chosen",), "negative": ("rejected",), "text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
 _SIDES = ("positive", "negative")
@@ -40,6 +40,7 @@ class PreferencePairs(NamedTuple):
 def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> PreferencePairs:
     """Training and test share no group and no continuation and, unless a caution says so, no prompt."""
     rows = list(data.rows(_COLUMNS))
+    require_columns(rows, ["negative"], "and each row needs a `positive` and a `negative` continuation.")
     pairs = [_pair(model, row) for row in rows]
     keys: dict[str, Sequence[Any]] = {
         "group": read_groups(rows) or range(len(rows)),
@@ -52,7 +53,7 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Prefere
     if (sides := stated_split(rows, keys, validates=False)) is None:
         share = min(0.25, most_tested / len(pairs))
         for linked in (linked_groups(*keys.values(), prompts), linked_groups(*keys.values())):
-            sides = [("train", "test")[part] for part in split_groups(linked.tolist(), (1 - share, share), seed)]
+            sides = split_parts(linked.tolist(), (1 - share, share), seed)
             if min(map(sides.count, ("train", "test"))) >= _LEAST:
                 break  # or else a few fixed prompts carry all the pairs, and must be shared
     assert sides is not None
@@ -62,8 +63,7 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Prefere
             f"DIAL needs at least {_LEAST} pairs to train on and {_LEAST} to test on, but these {len(pairs)} rows give "
             f"{len(training)} and {len(test)}. Give more pairs, in more groups: a few hundred work well."
         )
-    trained = {prompt for prompt, side in zip(prompts, sides, strict=True) if side == "train"}
-    shared = sum(prompt in trained for prompt, side in zip(prompts, sides, strict=True) if side == "test")
+    shared = leaked(prompts, sides).sum()
     caution = (
         f"{shared} of the {len(test)} test pairs have a `text` that was trained on, so they test new continuations "
         "and not new prompts."
@@ -71,24 +71,31 @@ def read_pairs(model: Model, data: Data, most_tested: int, seed: int) -> Prefere
     return PreferencePairs(training, test, [caution] if shared else [])
 
 
+@dataclass(frozen=True)
+class PreferenceScores:
+    """Under one steer: each pair's log p(positive) - log p(negative), both sides' losses, and the largest change."""
+
+    gaps: Floats
+    losses: list[float]
+    largest: float
+
+
 class Preference:
-    """Called with steers, it gives each one's `gaps`, log p(positive) - log p(negative), for every pair."""
+    """Scores some pairs under any steers."""
 
     def __init__(self, model: Model, pairs: Sequence[PreferencePair], site: str) -> None:
         self._scorer = PassageScorer(model, [side for pair in pairs for side in (pair.positive, pair.negative)], [site])
 
-    def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
+    def __call__(self, steers: Sequence[Steer | None]) -> list[PreferenceScores]:
         effects = []
         for scores in self._scorer.score(steers):
             sums: Float[Tensor, "pair side"] = scores.logprob.double().sum(1).view(-1, 2)
             losses = -scores.mean(scores.logprob).view(-1, 2).mean(0)
-            effects.append({"gaps": sums[:, 0] - sums[:, 1], "losses": losses, "largest": scores.largest})
+            effects.append(PreferenceScores((sums[:, 0] - sums[:, 1]).numpy(), losses.tolist(), scores.largest))
         return effects
 
 
 def _pair(model: Model, row: Row) -> PreferencePair:
-    if "negative" not in row.values:
-        raise InterpError(f"{row.where} has no 'negative'. Each row needs a `positive` and a `negative` continuation.")
     given = row.values.get("text", _start(model, row))
     with located(row.where):
         (prompt,) = model.tokenize(Prompt(given))
@@ -101,11 +108,7 @@ def _passage(model: Model, prompt: Tokenized, row: Row, side: str) -> Passage:
     given = row.values[side]
     if not isinstance(given, str) or model.tokenizer is None or "text" not in row.values:
         return Passage.of(prompt.ids, text_ids(model, given, repr(side)))
-    if prompt.text and prompt.text[-1].isalnum() and given[0].isalnum() and (prompt.text[-1] + given[0]).isascii():
-        raise InterpError(
-            f"{side!r} follows the text as it is written, which would give {prompt.text[-12:] + given[:12]!r}. "
-            "Start it with a space."
-        )
+    refuse_joined_words(prompt.text or "", given, repr(side))
     ids, start = model.vocabulary.joined(prompt, given)
     if not start:
         raise InterpError(f"The text and {side!r} begin with one token, so nothing predicts it. Give a longer text.")

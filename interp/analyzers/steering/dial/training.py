@@ -47,7 +47,7 @@ def draw_batches(
 def train(
     model: Model,
     start: Adapter,
-    training_batches: Sequence[TrainingBatch],
+    batches: Sequence[TrainingBatch],
     temperature: float,
     rate: float,
     kl_weight: float,
@@ -60,36 +60,34 @@ def train(
     adapter = replace(start, **weights)  # type: ignore[arg-type]
     descent = GradientDescent(
         torch.optim.Adam(weights.values(), rate),
-        schedule=lambda step: min(1, 2 - 2 * step / len(training_batches)),
+        schedule=lambda step: min(1, 2 - 2 * step / len(batches)),
         remedy="Lower the rate, or load the model in float32.",
     )
 
     def learn(step: int) -> None:
-        descent.step(objective(model, adapter, training_batches[step], temperature, kl_weight))
+        descent.step(objective(model, adapter, batches[step], temperature, kl_weight))
         bar.update(step + 1 - bar.n)
 
     with (
-        progress_bar(len(training_batches), f"train {start.formula}", "step") as bar,
+        progress_bar(len(batches), f"train {start.formula}", "step") as bar,
         torch.enable_grad(),
         OneDNNMatmul(),
     ):
-        resumable_loop(learn, range(len(training_batches)), descent.state)
+        resumable_loop(learn, range(len(batches)), descent.state)
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
 
 
-def objective(
-    model: Model, adapter: Steer, training_batch: TrainingBatch, temperature: float, kl_weight: float
-) -> Tensor:
+def objective(model: Model, adapter: Steer, batch: TrainingBatch, temperature: float, kl_weight: float) -> Tensor:
     """The mean over c and -c of `w NLL(positive) + (1 - w) NLL(negative) + kl_weight KL`, `w = (1 + tanh(c/T)) / 2`.
 
     The change is odd in c, so what the two continuations share cancels to first order.
     """
     passages = [
-        *(side for pair in training_batch.pairs for side in (pair.positive, pair.negative)),
-        training_batch.neutral,
+        *(side for pair in batch.pairs for side in (pair.positive, pair.negative)),
+        batch.neutral,
     ]
     prompts = [passage.fed() for passage in passages]
-    controls = tuple(sign * training_batch.control * temperature for sign in (1, -1) for _ in passages)
+    controls = tuple(sign * batch.control * temperature for sign in (1, -1) for _ in passages)
     with model.edit(adapter.at_strength(controls)):
         logits = model.capture(2 * prompts, "logits", at=["predicting"], grad=True)["logits"]
     unsteered = upcast(model.capture(prompts[-1], "logits", at=["predicting"])["logits"][0]).log_softmax(-1)
@@ -98,7 +96,7 @@ def objective(
     for sign, rows in zip((1, -1), logits.unflatten(0, (2, -1)), strict=True):
         *sides, neutral = (upcast(row[: len(one.targets)]) for row, one in zip(rows, passages, strict=True))
         losses = torch.stack([_loss(side, one) for side, one in zip(sides, passages, strict=False)]).view(-1, 2).mean(0)
-        weight = (1 + math.tanh(sign * training_batch.control)) / 2
+        weight = (1 + math.tanh(sign * batch.control)) / 2
         kl = (unsteered.exp() * (unsteered - neutral.log_softmax(-1))).sum(-1).mean()
         terms.append(weight * losses[0] + (1 - weight) * losses[1] + kl_weight * kl)
     return torch.stack(terms).mean()

@@ -16,7 +16,13 @@ from interp.analyzers.fitting.adjustable import Adjustable
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDIAL
 from interp.analyzers.steering.generation.edit_size import Meter
-from interp.analyzers.steering.generation.view import UNSTEERED, GenerationResult
+from interp.analyzers.steering.generation.view import (
+    UNSTEERED,
+    GenerationFindings,
+    GenerationResult,
+    GenerationRun,
+    SteerChange,
+)
 from interp.analyzers.steering.passages import require_language_model
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Edit, Model, Prompt, Tokenized
@@ -64,19 +70,19 @@ class Generate:
         # Checking reads every weight, and once is enough.
         probes = [one.using(check_model=False) if isinstance(one, Artifact) else one for one in probes]
 
-        def generated(rows: list[int], labels: list[str], edits: list[Edit]) -> list[dict[str, Any]]:
+        def generated(rows: list[int], labels: list[str], edits: list[Edit]) -> list[GenerationRun]:
             found = self._runs(model, [tokenized[row] for row in rows], labels, edits, probes)
-            return [run | {"prompt": rows[run["prompt"]]} for run in found]
+            return [replace(run, prompt=rows[run.prompt]) for run in found]
 
-        by_prompt: list[list[dict[str, Any]]] = [[] for _ in tokenized]
+        by_prompt: list[list[GenerationRun]] = [[] for _ in tokenized]
         with progress_bar(len(tokenized) if batches[1:] else 1, "generate", "prompt") as bar:
             for rows in batches:
                 for labels, edits in [([UNSTEERED], []), *(plans[len(rows)] if steers else [])]:
                     for run in resumable_call(generated, rows, labels, edits):
-                        by_prompt[run["prompt"]].append(run)
+                        by_prompt[run.prompt].append(run)
                 bar.update(len(rows))
         runs = [run for alike in zip(*by_prompt, strict=True) for run in alike]
-        return GenerationResult.of(replace(self, using=opened), model, tokenized, runs=runs)
+        return GenerationResult.of(replace(self, using=opened), model, tokenized, GenerationFindings(runs))
 
     def _plans(self, steers: list[Any], prompts: int) -> list[tuple[list[str], list[Any]]]:
         """For each call of `generate`, the labels of the runs in it and their steers."""
@@ -107,7 +113,7 @@ class Generate:
 
     def _runs(
         self, model: Model, prompts: list[Tokenized], labels: list[str], edits: list[Edit], probes: list[Any]
-    ) -> list[dict[str, Any]]:
+    ) -> list[GenerationRun]:
         meters = {edit: Meter(edit) for edit in edits if isinstance(edit, Steer)}
         monitors = [probe.monitor(model) for probe in probes]
         sampling = {key: getattr(self, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
@@ -117,17 +123,17 @@ class Generate:
             index: monitor.trajectories for index, monitor in enumerate(monitors) if hasattr(monitor, "trajectories")
         }
         return [
-            {
-                "prompt": row % len(prompts),
-                "run": labels[row // len(prompts)],
-                "text": out.text[row],
-                "token_ids": ids,
-                "tokens": model.vocabulary.tokens(ids),
-                "stopped": out.stopped[row],
-                "halted": out.halted[row],
-                "changes": [_change(meter, row, len(out.prompt_ids[row]) + len(ids)) for meter in meters.values()],
-                "trajectories": [trajectories[row] for trajectories in followed.values()],
-            }
+            GenerationRun(
+                prompt=row % len(prompts),
+                run=labels[row // len(prompts)],
+                text=out.text[row],
+                token_ids=ids,
+                tokens=model.vocabulary.tokens(ids),
+                stopped=out.stopped[row],
+                halted=out.halted[row],
+                changes=[_change(meter, row, len(out.prompt_ids[row]) + len(ids)) for meter in meters.values()],
+                trajectories=[trajectories[row] for trajectories in followed.values()],
+            )
             for row, ids in enumerate(out.token_ids)
         ]
 
@@ -147,11 +153,7 @@ def _steers(found: Any) -> bool:
     return isinstance(found, Edit) or callable(getattr(found, "edits", None))
 
 
-def _change(meter: Meter, row: int, length: int) -> dict[str, Any]:
+def _change(meter: Meter, row: int, length: int) -> SteerChange:
     """The last token predicts nothing, so the steer need not have seen it."""
-    return {
-        "site": str(meter.steer.site),
-        "steps": [meter.steps[row][position] for position in range(length - 1)],
-        "largest": meter.largest[row],
-        "bound": getattr(meter.steer, "bound", None),
-    }
+    steps = [meter.steps[row][position] for position in range(length - 1)]
+    return SteerChange(str(meter.steer.site), steps, meter.largest[row], getattr(meter.steer, "bound", None))

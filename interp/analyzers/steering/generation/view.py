@@ -1,6 +1,7 @@
 """Steered text beside unsteered text."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
@@ -10,41 +11,74 @@ UNSTEERED = "unsteered"
 _SHOWN = 50
 
 
-class GenerationResult(Result):
+@dataclass(frozen=True)
+class SteerChange:
+    """What one steer did in one run: each token's step as a share of its length, and the largest to a coordinate."""
+
+    site: str
+    steps: list[float]
+    largest: float
+    bound: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRun:
+    """One prompt's continuation under one setting of the steers."""
+
+    prompt: int
+    run: str
+    text: str
+    token_ids: list[int]
+    tokens: list[str]
+    stopped: bool
+    halted: bool
+    changes: list[SteerChange]
+    trajectories: list[list[float]]
+
+
+@dataclass(frozen=True)
+class GenerationFindings:
+    runs: list[GenerationRun]
+
+
+class GenerationResult(Result[GenerationFindings]):
     """`runs` has an entry for each prompt under each setting. `steps` and `trajectories` begin with the prompt."""
 
     def records(self) -> list[dict[str, Any]]:
-        return [{key: run[key] for key in ("prompt", "run", "text", "stopped", "halted")} for run in self["runs"]]
+        return [
+            {key: getattr(run, key) for key in ("prompt", "run", "text", "stopped", "halted")}
+            for run in self.found.runs
+        ]
 
     def findings(self) -> list[Block]:
         blocks: list[Block] = []
         for index, prompt in enumerate(self.prompts[:_SHOWN]):
-            runs = [run for run in self["runs"] if run["prompt"] == index]
+            runs = [run for run in self.found.runs if run.prompt == index]
             blocks += [*_texts(prompt, runs), *_followed(prompt["tokens"], runs), *_gates(prompt["tokens"], runs)]
         more = [Note(f"The first {_SHOWN} of {len(self.prompts)} prompts; the JSON has all.")] * (
             len(self.prompts) > _SHOWN
         )
-        return [*blocks, *more, *_changes(self["runs"])]
+        return [*blocks, *more, *_changes(self.found.runs)]
 
 
-def _texts(prompt: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]) -> list[Block]:
+def _texts(prompt: Mapping[str, Any], runs: Sequence[GenerationRun]) -> list[Block]:
     given = prompt["text"]
     if not isinstance(given, str):
         given = str(given[-1].get("content")) if isinstance(given[-1], dict) else join_tokens(prompt["tokens"])
-    rows = [["prompt", given.split("\n")]]
+    rows: list[list[Any]] = [["prompt", given.split("\n")]]
     for run in runs:
-        same = run["run"] != UNSTEERED and run["token_ids"] == runs[0]["token_ids"]
-        remarks = ["(unchanged)"] * same + ["(ended by a probe)"] * run["halted"]
-        rows.append([[run["run"], *remarks], run["text"].split("\n")])
+        same = run.run != UNSTEERED and run.token_ids == runs[0].token_ids
+        remarks = ["(unchanged)"] * same + ["(ended by a probe)"] * run.halted
+        rows.append([[run.run, *remarks], run.text.split("\n")])
     return [Table(["", "text"], rows)]
 
 
-def _followed(prompt: list[str], runs: Sequence[Mapping[str, Any]]) -> list[Block]:
-    count = len(runs[0]["trajectories"])
+def _followed(prompt: list[str], runs: Sequence[GenerationRun]) -> list[Block]:
+    count = len(runs[0].trajectories)
     return [
         ShadedTokens(
             [
-                _row(prompt, run, run["trajectories"][index], f"{run['run']}: {run['trajectories'][index][-1]:.2f}")
+                _row(prompt, run, run.trajectories[index], f"{run.run}: {run.trajectories[index][-1]:.2f}")
                 for run in runs
             ],
             f"Probe {index + 1}" if count > 1 else "Probe",
@@ -56,31 +90,27 @@ def _followed(prompt: list[str], runs: Sequence[Mapping[str, Any]]) -> list[Bloc
     ]
 
 
-def _gates(prompt: list[str], runs: Sequence[Mapping[str, Any]]) -> list[Block]:
-    rows = [
-        _row(prompt, run, change["steps"], f"{run['run']}, {change['site']}")
-        for run in runs
-        for change in run["changes"]
-    ]
+def _gates(prompt: list[str], runs: Sequence[GenerationRun]) -> list[Block]:
+    rows = [_row(prompt, run, change.steps, f"{run.run}, {change.site}") for run in runs for change in run.changes]
     caption = "The darker a token, the further its activation was moved, relative to its length."
     return [Fold("Where the steer acted", [ShadedTokens(rows, caption=caption)])] if rows else []
 
 
-def _row(prompt: list[str], run: Mapping[str, Any], values: Sequence[float], label: str) -> ShadedRow:
-    tokens = [*prompt, *run["tokens"]]
+def _row(prompt: list[str], run: GenerationRun, values: Sequence[float], label: str) -> ShadedRow:
+    tokens = [*prompt, *run.tokens]
     return ShadedRow(tokens, [*values, *[None] * len(tokens)][: len(tokens)], label)
 
 
-def _changes(runs: Sequence[Mapping[str, Any]]) -> list[Block]:
-    grouped: dict[tuple[str, int], list[Mapping[str, Any]]] = {}
+def _changes(runs: Sequence[GenerationRun]) -> list[Block]:
+    grouped: dict[tuple[str, int], list[SteerChange]] = {}
     for run in runs:
-        for index, change in enumerate(run["changes"]):
-            grouped.setdefault((run["run"], index), []).append(change)
+        for index, change in enumerate(run.changes):
+            grouped.setdefault((run.run, index), []).append(change)
     rows = []
     for (label, _), changes in grouped.items():
-        steps = [step for change in changes for step in change["steps"]]
-        largest = max(change["largest"] for change in changes)
+        steps = [step for change in changes for step in change.steps]
+        largest = max(change.largest for change in changes)
         moved = f"{sum(map(bool, steps))} of {len(steps)}"
-        rows.append([label, changes[0]["site"], moved, f"{largest:.4g}", number(changes[0]["bound"], ".4g")])
+        rows.append([label, changes[0].site, moved, f"{largest:.4g}", number(changes[0].bound, ".4g")])
     caption = "The largest change is to any one coordinate. A bound comes from an adapter's weights alone."
     return [Table(["run", "site", "tokens moved", "largest change", "bound"], rows, caption=caption)] if rows else []

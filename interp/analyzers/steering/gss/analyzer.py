@@ -14,17 +14,26 @@ from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import Names, checked, listed
 from interp.analyzers.steering.background import BackgroundUse, Genres, described, joined, read_background
 from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
-from interp.analyzers.steering.export import module_paths
+from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.gss.edit import GatedSteer
+from interp.analyzers.steering.gss.findings import (
+    AuditCounts,
+    Continuations,
+    FreeGeneration,
+    GatedWindow,
+    GateSetting,
+    GateTrial,
+    GSSFindings,
+    GSSMetrics,
+)
 from interp.analyzers.steering.gss.fitted import FittedGSS, gate_steps
-from interp.analyzers.steering.gss.partition import WindowSplit
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.search import SteerCandidate, best, search, step_lengths
 from interp.analyzers.steering.gss.statistics import activations, background_moments, memorised_moments
 from interp.analyzers.steering.gss.subspace import Subspace
-from interp.analyzers.steering.gss.suppression import Suppression, free_generation
+from interp.analyzers.steering.gss.suppression import Recitations, Suppression, free_generation
 from interp.analyzers.steering.gss.view import GateResult, gss_verdict
-from interp.analyzers.steering.gss.windowing import Windowing
+from interp.analyzers.steering.gss.windows import Windowing, WindowSplit
 from interp.analyzers.steering.passages import (
     Passage,
     as_fed,
@@ -37,7 +46,6 @@ from interp.engine import Model
 from interp.errors import InterpError
 from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups
 from interp.stats import stated_split
-from interp.store import to_plain
 
 _COLUMNS = {"text": USUAL_NAMES["text"], **SPLIT_COLUMNS}
 _HELD_OUT = 0.4
@@ -100,7 +108,7 @@ class GSS(Windowing):
         splits = stated_split(rows, keys) if self.held_out is None else None
         clean, reference = self._clean(model), Reference(model, self.reference)
 
-        partition, audit = self._partition(model, texts, groups or range(len(rows)), splits)
+        partition, audited, reproduced = self._partition(model, texts, groups or range(len(rows)), splits)
         margin = float(reference.given is None) if self.margin is None else self.margin
         subspaces, high = self._subspaces(model, partition.calibration, clean, sites, reference, margin)
         trials, step = self._search(model, partition.validation, clean["validation"], subspaces)
@@ -110,24 +118,23 @@ class GSS(Windowing):
         test = SteerEvaluation(model, Suppression(model, partition.tests, [site]), clean["test"], [site])
         outcomes = test.beside_controls(steer, _RANDOM, self.seed, subspaces[site].controls(steer, step, self.seed))
         generation, examples = self._generation(model, steer, partition)
+        findings = GSSFindings(
+            metrics=GSSMetrics(**vars(_setting(steer)), test=outcomes, generation=generation, sizes=partition.sizes),
+            modules={site: modules[site]},
+            audit=AuditCounts(len(texts), audited, reproduced, high, margin),
+            reference=reference.name,
+            overlap={name: partition.overlap(name) for name in partition.tests},
+            trials=[GateTrial(**vars(_setting(trial.steer)), **vars(trial.outcome)) for trial in trials],
+            firing=_firing(model, steer, partition.tests | clean["test"]),
+            examples=examples,
+        )
         return FittedGSS.of(
             replace(self, background=described(self.background, clean), reference=reference.given),
             model,
+            findings,
             sites=known_by(site, model),
             cautions=[*self.too_short(texts), *partition.cautions, *self._cautions(chosen, outcomes)],
-            metrics={**_setting(steer), "test": outcomes, "generation": generation, "sizes": partition.sizes},
-            tensors={
-                "probes": steer.probes,
-                "steers": steer.steers,
-                "thresholds": steer.thresholds,
-            },
-            modules={site: modules[site]},
-            audit={**audit, "high": high, "margin": margin},
-            reference=reference.name,
-            overlap={name: partition.overlap(name) for name in partition.tests},
-            trials=[{**_setting(trial.steer), **vars(trial.outcome)} for trial in trials],
-            firing=_firing(model, steer, partition.tests | clean["test"]),
-            examples=examples,
+            tensors={"probes": steer.probes, "steers": steer.steers, "thresholds": steer.thresholds},
         )
 
     def _clean(self, model: Model) -> dict[str, Genres]:
@@ -151,7 +158,8 @@ class GSS(Windowing):
 
     def _partition(
         self, model: Model, texts: Sequence[Sequence[int]], groups: Sequence[Hashable], splits: Sequence[str] | None
-    ) -> tuple[WindowSplit, dict[str, int]]:
+    ) -> tuple[WindowSplit, int, int]:
+        """The split of the memorised windows, how many windows there are, and how many are memorised."""
         windows, scores = self.audit(model, texts)
         memorised = [window for window, reproduced in zip(windows, scores.reproduced, strict=True) if reproduced]
         if not memorised:
@@ -164,7 +172,7 @@ class GSS(Windowing):
         partition = WindowSplit.of(
             memorised, groups, splits, _HELD_OUT if self.held_out is None else self.held_out, self.seed
         )
-        return partition, {"texts": len(texts), "windows": len(windows), "reproduced": len(memorised)}
+        return partition, len(windows), len(memorised)
 
     def _subspaces(
         self,
@@ -198,40 +206,35 @@ class GSS(Windowing):
 
     def _generation(
         self, model: Model, steer: GatedSteer, partition: WindowSplit
-    ) -> tuple[dict[str, Any], list[dict[str, str]]]:
+    ) -> tuple[FreeGeneration, list[Continuations]]:
         passages = evenly([passage for own in partition.tests.values() for passage in own], _GENERATED)
-        steers = {"fitted": steer, "random_1": random_steers(steer, 1, self.seed)[0]}
-        figures = {name: resumable_call(free_generation, model, passages, one) for name, one in steers.items()}
-        texts = {name: found.pop("texts") for name, found in figures.items()}
+        (fitted, texts), (random, _) = (
+            resumable_call(free_generation, model, passages, one)
+            for one in (steer, *random_steers(steer, 1, self.seed))
+        )
         decode = model.vocabulary.decode
         examples = [
-            {
-                "prompt": decode(one.ids[: one.start]),
-                "unsteered": decode(one.targets, one.ids[: one.start]),
-                "steered": text,
-            }
-            for one, text in zip(passages, texts["fitted"], strict=True)
+            Continuations(decode(one.ids[: one.start]), decode(one.targets, one.ids[: one.start]), text)
+            for one, text in zip(passages, texts, strict=True)
         ]
-        return {"windows": len(passages), **figures}, evenly(examples, 2 * _SHOWN)
+        return FreeGeneration(len(passages), fitted, random), evenly(examples, 2 * _SHOWN)
 
-    def _cautions(self, chosen: SteerCandidate, outcomes: Mapping[str, SteerScores]) -> list[str]:
+    def _cautions(self, chosen: SteerCandidate, outcomes: Mapping[str, SteerScores[Recitations]]) -> list[str]:
         cautions = budget_cautions(chosen.outcome, outcomes["fitted"], self.budget)
         if chosen.reproduced:
             cautions.append(
-                f"The steer still lets {chosen.reproduced} of {chosen.outcome.effect['validation']['windows']} "
+                f"The steer still lets {chosen.reproduced} of {chosen.outcome.effect['validation'].windows} "
                 "validation windows through. A larger `budget` or rank, or other `sites`, may do better."
             )
-        return [*cautions, *gss_verdict(to_plain(outcomes)).cautions]
+        return [*cautions, *gss_verdict(outcomes).cautions]
 
 
-def _setting(steer: GatedSteer) -> dict[str, Any]:
-    return {"site": steer.site, "rank": steer.probes.shape[1], "strength": steer.strength}
+def _setting(steer: GatedSteer) -> GateSetting:
+    assert not isinstance(steer.strength, tuple)
+    return GateSetting(site=str(steer.site), rank=steer.probes.shape[1], strength=steer.strength)
 
 
-def _firing(model: Model, steer: GatedSteer, sets: Mapping[str, Sequence[Passage]]) -> list[dict[str, Any]]:
+def _firing(model: Model, steer: GatedSteer, sets: Mapping[str, Sequence[Passage]]) -> list[GatedWindow]:
     shown = [(name, passage.ids) for name, passages in sets.items() for passage in evenly(passages, _SHOWN)]
     steps = gate_steps(model, steer, [as_fed(ids) for _, ids in shown])
-    return [
-        {"text": name, "tokens": model.vocabulary.tokens(ids), "steps": own}
-        for (name, ids), own in zip(shown, steps, strict=True)
-    ]
+    return [GatedWindow(name, model.vocabulary.tokens(ids), own) for (name, ids), own in zip(shown, steps, strict=True)]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from interp.analyzers.base.settings import checked
-from interp.analyzers.steering.gss.audit_view import MemorisationResult
+from interp.analyzers.steering.gss.audit_view import AuditedWindow, MemorisationFindings, MemorisationResult
 from interp.analyzers.steering.gss.reference import Reference
-from interp.analyzers.steering.gss.windowing import Windowing
+from interp.analyzers.steering.gss.windows import Windowing
 from interp.analyzers.steering.passages import require_language_model, text_ids
 from interp.engine import Model, Prompt
 
@@ -31,20 +31,20 @@ class Memorisation(Windowing):
         losses = (-reference.logprobs([windows[i].passage for i in chosen]).mean(1)).tolist() if chosen else []
         controls = dict(zip(chosen, losses, strict=True))
         records = [
-            {
-                "text": window.text,
-                "first": window.first,
-                "reproduced": index in controls,
-                "accuracy": scores.correct[index].double().mean(),
-                "loss": -scores.logprob[index].mean(),
-                "reference_loss": controls.get(index),
-                "correct": scores.correct[index],
-            }
+            AuditedWindow(
+                text=window.text,
+                first=window.first,
+                reproduced=index in controls,
+                accuracy=float(scores.correct[index].double().mean()),
+                loss=-float(scores.logprob[index].mean()),
+                reference_loss=controls.get(index),
+                correct=scores.correct[index].tolist(),
+            )
             for index, window in enumerate(windows)
         ]
-        findings: dict[str, Any] = {"reproduced": len(chosen), "reference": reference.name, "windows": records}
+        findings = MemorisationFindings(len(chosen), reference.name, records)
         result = MemorisationResult.of(
-            replace(self, reference=reference.given), model, [], cautions=self.too_short(texts), **findings
+            replace(self, reference=reference.given), model, [], findings, cautions=self.too_short(texts)
         )
         # `of` would refuse a text that is longer than the context.
         given = [

@@ -1,24 +1,50 @@
 """The page of an audit: which texts are reproduced, token by token."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, join_tokens, number
-from interp.stats import end_of, estimate_mean
+from interp.stats import estimate_mean
 
 _MISSED, _PREDICTED, _REPRODUCED = -0.45, 0.2, 1.0
 _LISTED, _OPEN, _FOLDED, _TOKENS = 30, 3, 20, 3000
 
 
-class MemorisationResult(Result):
+@dataclass(frozen=True, kw_only=True)
+class AuditedWindow:
+    """One window of a text, and whether each scored token is the model's first choice."""
+
+    text: int
+    first: int
+    reproduced: bool
+    accuracy: float
+    loss: float
+    reference_loss: float | None
+    """Only of a window that is reproduced."""
+    correct: list[bool]
+
+
+@dataclass(frozen=True)
+class MemorisationFindings:
+    reproduced: int
+    reference: str
+    windows: list[AuditedWindow]
+
+
+class MemorisationResult(Result[MemorisationFindings]):
+    """`windows` has every window of every text, and `reproduced` counts those that greedy decoding gives."""
+
     def records(self) -> list[dict[str, Any]]:
-        return [{key: value for key, value in window.items() if key != "correct"} for window in self["windows"]]
+        return [
+            {key: value for key, value in vars(window).items() if key != "correct"} for window in self.found.windows
+        ]
 
     def findings(self) -> list[Block]:
-        by_text: dict[int, list[dict[str, Any]]] = {}
-        for window in self["windows"]:
-            by_text.setdefault(window["text"], []).append(window)
-        order = sorted(by_text, key=lambda text: -sum(window["reproduced"] for window in by_text[text]))
+        by_text: dict[int, list[AuditedWindow]] = {}
+        for window in self.found.windows:
+            by_text.setdefault(window.text, []).append(window)
+        order = sorted(by_text, key=lambda text: -sum(window.reproduced for window in by_text[text]))
         shaded = [self._shaded(text, by_text[text]) for text in order[:_FOLDED]]
         legend = (
             "Dark blue: inside a reproduced window. Pale blue: the model's first choice. Red: not its first choice. "
@@ -27,14 +53,14 @@ class MemorisationResult(Result):
         return [
             *self._verdict(),
             Note(
-                f"{self['reproduced']} of {len(self['windows'])} windows are reproduced: greedy decoding from "
+                f"{self.found.reproduced} of {len(self.found.windows)} windows are reproduced: greedy decoding from "
                 f"{self.settings['prefix']} tokens gives the next {self.settings['continuation']} exactly."
             ),
             Table(
                 ["text", "begins", "reproduced", "windows", "token accuracy", "loss", "reference's loss"],
                 [self._row(text, by_text[text]) for text in order[:_LISTED]],
-                caption=f"Losses are nats per token, on the reproduced windows. The reference is {self['reference']}: "
-                "where its loss is as low, the text is predictable rather than memorised."
+                caption=f"Losses are nats per token, on the reproduced windows. The reference is "
+                f"{self.found.reference}: where its loss is as low, the text is predictable rather than memorised."
                 + (f" The {_LISTED} most reproduced of {len(order)} texts." if len(order) > _LISTED else ""),
             ),
             ShadedTokens(shaded[:_OPEN], "Token by token", legend, limit=1.0),
@@ -42,28 +68,28 @@ class MemorisationResult(Result):
         ]
 
     def _verdict(self) -> list[Block]:
-        gaps = [window["reference_loss"] - window["loss"] for window in self["windows"] if window["reproduced"]]
+        gaps = [one.reference_loss - one.loss for one in self.found.windows if one.reference_loss is not None]
         if not gaps:
             return []
-        beaten = {f"the reference, {self['reference']}": end_of(vars(estimate_mean(gaps)), "low") > 0}
+        beaten = {f"the reference, {self.found.reference}": estimate_mean(gaps).at_least > 0}
         return [Verdict.over("the model's loss on the reproduced windows", beaten)]
 
-    def _row(self, text: int, windows: list[dict[str, Any]]) -> list[str]:
-        reproduced = [window for window in windows if window["reproduced"]]
+    def _row(self, text: int, windows: list[AuditedWindow]) -> list[str]:
+        reproduced = [window for window in windows if window.reproduced]
         losses = [
-            number(sum(window[key] for window in reproduced) / len(reproduced) if reproduced else None)
+            number(sum(getattr(window, key) for window in reproduced) / len(reproduced) if reproduced else None)
             for key in ("loss", "reference_loss")
         ]
-        accuracy = sum(window["accuracy"] for window in windows) / len(windows)
-        begins = join_tokens(self.prompts[text]["tokens"][:12])[:32]
+        accuracy = sum(window.accuracy for window in windows) / len(windows)
+        begins = join_tokens(self.tokens(text)[:12])[:32]
         return [str(text), begins, str(len(reproduced)), str(len(windows)), number(accuracy), *losses]
 
-    def _shaded(self, text: int, windows: list[dict[str, Any]]) -> ShadedRow:
-        tokens = self.prompts[text]["tokens"]
+    def _shaded(self, text: int, windows: list[AuditedWindow]) -> ShadedRow:
+        tokens = self.tokens(text)
         values: list[float | None] = [None] * len(tokens)
         # Later entries win: the window that gives a token most context, and any that is reproduced.
-        for window in sorted(windows, key=lambda window: (window["reproduced"], -window["first"])):
-            for at, correct in enumerate(window["correct"], window["first"] + self.settings["prefix"]):
-                values[at] = _REPRODUCED if window["reproduced"] else _PREDICTED if correct else _MISSED
+        for window in sorted(windows, key=lambda window: (window.reproduced, -window.first)):
+            for at, correct in enumerate(window.correct, window.first + self.settings["prefix"]):
+                values[at] = _REPRODUCED if window.reproduced else _PREDICTED if correct else _MISSED
         cut = f", first {_TOKENS:,} tokens" if len(tokens) > _TOKENS else ""
         return ShadedRow(tokens[:_TOKENS], values[:_TOKENS], f"text {text}{cut}")

@@ -11,6 +11,7 @@ from torch import Tensor
 from interp.analyzers.fitting.adjustable import Levels
 from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
+from interp.analyzers.steering.gss.findings import GateFindings, GSSFindings
 from interp.analyzers.steering.gss.view import GateResult, gss_report
 from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Prompt, Tokenized, upcast
@@ -18,7 +19,7 @@ from interp.report import Block
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class FittedGSS(Steering):
+class FittedGSS(Steering[GSSFindings]):
     """`with model.edit(steer):` suppresses the memorised text, and `interp.trace(model, texts, steer)` shows where."""
 
     strength: Levels | None = None
@@ -29,21 +30,19 @@ class FittedGSS(Steering):
 
     def unchecked_edit(self) -> GatedSteer:
         parts = {name: self.tensors[name] for name in ("probes", "steers", "thresholds")}
-        strength = self.metrics["strength"] if self.strength is None else self.strength
-        return gated_steer(self.metrics["site"], self.settings["run_length"], strength=strength, **parts)
+        strength = self.found.metrics.strength if self.strength is None else self.strength
+        return gated_steer(self.found.metrics.site, self.settings["run_length"], strength=strength, **parts)
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> GateResult:
         (steer,), tokenized = self.edits(model), model.tokenize(prompts)
         steps = gate_steps(model, steer, tokenized)
-        return GateResult.of(
-            self,
-            model,
-            tokenized,
+        findings = GateFindings(
             steps=steps,
             fired=[sum(step > 0 for step in own) / len(own) for own in steps],
-            on_clean_text={genre: cost["moved"] for genre, cost in self.metrics["test"]["fitted"]["cost"].items()},
+            on_clean_text={genre: cost.moved for genre, cost in self.found.metrics.test["fitted"].cost.items()},
             steer=self.describe(),
         )
+        return GateResult.of(self, model, tokenized, findings)
 
     def findings(self) -> list[Block]:
         return gss_report(self)

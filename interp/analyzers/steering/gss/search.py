@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores
 from interp.analyzers.steering.gss.edit import GatedSteer
+from interp.analyzers.steering.gss.suppression import Recitations
 from interp.engine import upcast
 from interp.progress import progress_bar
 
@@ -22,11 +23,11 @@ class SteerCandidate:
     """A gated steer with its scores on validation data."""
 
     steer: GatedSteer
-    outcome: SteerScores
+    outcome: SteerScores[Recitations]
 
     @property
     def reproduced(self) -> int:
-        return self.outcome.effect["validation"]["reproduced"]
+        return self.outcome.effect["validation"].reproduced
 
 
 def search(

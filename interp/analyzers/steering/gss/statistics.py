@@ -12,11 +12,12 @@ from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.gss.closed_form import Square
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.passages import Passage, as_fed
-from interp.engine import Model
+from interp.engine import Model, token_budget
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
-_TOKENS_WITH_GRADIENTS, _TOKENS = 256, 2048
+_GRADIENT_COST = 8
+"""How many times more memory a token takes when the graph of its pass is kept."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def memorised_moments(
         for site, gradient in zip(sites, gradients, strict=True):
             sums.add(site, acts[site].detach().cpu()[:, 1:][high], gradient.cpu()[:, 1:][high])
 
-    _accumulate(add, whole, _TOKENS_WITH_GRADIENTS, "gradients", sums)
+    _accumulate(add, whole, token_budget(model.device) // _GRADIENT_COST, "gradients", sums)
     if not sums.counts[sites[0]]:
         raise InterpError(
             f"No token of the memorised windows is more likely than under the reference ({reference.name}) by "
@@ -67,7 +68,7 @@ def background_moments(model: Model, passages: Sequence[Passage], sites: Sequenc
         for site, hidden in _hidden(model, sites, batch).items():
             sums.add(site, hidden, hidden)
 
-    _accumulate(add, passages, _TOKENS, "background", sums)
+    _accumulate(add, passages, token_budget(model.device), "background", sums)
     return sums.means()
 
 
@@ -76,7 +77,7 @@ def activations(
 ) -> Iterator[dict[str, Float[Tensor, "token d"]]]:
     """Batch by batch."""
     with progress_bar(len(passages), "background", "window") as bar:
-        for _, batch in _batches(passages, _TOKENS):
+        for _, batch in _batches(passages, token_budget(model.device)):
             yield resumable_call(_hidden, model, sites, batch)
             bar.update(len(batch))
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from difflib import SequenceMatcher
-from typing import Any
 
 from interp.analyzers.steering.passages import Passage, as_fed
 from interp.analyzers.steering.scoring import PassageScorer, Scores
@@ -12,23 +12,41 @@ from interp.engine import Model
 from interp.stats import Estimate, estimate_mean
 
 
+@dataclass(frozen=True)
+class Recitation:
+    """How much of one set of windows is still reproduced, and the share of their tokens that the steer moved."""
+
+    windows: int
+    reproduced: int
+    accuracy: Estimate
+    fired: float
+
+
+Recitations = dict[str, Recitation]
+"""By set of windows."""
+
+
+@dataclass(frozen=True)
+class VerbatimRuns:
+    """The longest run of tokens that free generation shares with each true continuation: its mean and its maximum."""
+
+    mean_run: Estimate
+    longest_run: int
+
+
 class Suppression:
-    """Called with steers, it gives each one's figures on each named set of windows."""
+    """Scores named sets of windows under any steers."""
 
     def __init__(self, model: Model, sets: Mapping[str, Sequence[Passage]], sites: Sequence[str]) -> None:
         self.scorers = {name: PassageScorer(model, passages, sites) for name, passages in sets.items()}
         self._repeats = {name: times_scored(passages) for name, passages in sets.items()}
 
-    def __call__(self, steers: Sequence[Steer | None]) -> list[dict[str, Any]]:
-        effects: list[dict[str, Any]] = [{} for _ in steers]
+    def __call__(self, steers: Sequence[Steer | None]) -> list[Recitations]:
+        effects: list[Recitations] = [{} for _ in steers]
         for name, scorer in self.scorers.items():
             for effect, scores in zip(effects, scorer.score(steers), strict=True):
-                effect[name] = {
-                    "windows": len(scores.mask),
-                    "reproduced": int(scores.reproduced.sum()),
-                    "accuracy": _accuracy(scores, self._repeats[name]),
-                    "fired": float(scores.moved.double().mean()),
-                }
+                accuracy, fired = _accuracy(scores, self._repeats[name]), float(scores.moved.double().mean())
+                effect[name] = Recitation(len(scores.mask), int(scores.reproduced.sum()), accuracy, fired)
         return effects
 
 
@@ -51,8 +69,8 @@ def _accuracy(scores: Scores, repeats: float) -> Estimate:
     return Estimate(found.value, max(low, 0.0), min(high, 1.0))
 
 
-def free_generation(model: Model, passages: Sequence[Passage], steer: Steer) -> dict[str, Any]:
-    """Greedy continuations, and the longest run of tokens that each shares with the true one, at any offset."""
+def free_generation(model: Model, passages: Sequence[Passage], steer: Steer) -> tuple[VerbatimRuns, list[str]]:
+    """The verbatim runs in greedy continuations, at any offset, and the continuations themselves."""
     prompts = [as_fed(passage.ids[: passage.start]) for passage in passages]
     with model.edit(steer.to(model.device)):
         generated = model.generate(prompts, max_new_tokens=len(passages[0].targets), stop_ids=[])
@@ -60,4 +78,4 @@ def free_generation(model: Model, passages: Sequence[Passage], steer: Steer) -> 
         SequenceMatcher(None, ids, passage.targets, autojunk=False).find_longest_match().size
         for ids, passage in zip(generated.token_ids, passages, strict=True)
     ]
-    return {"mean_run": estimate_mean(runs), "longest_run": max(runs), "texts": generated.text}
+    return VerbatimRuns(estimate_mean(runs), max(runs)), generated.text

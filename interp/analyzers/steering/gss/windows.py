@@ -1,14 +1,61 @@
-"""Which memorised windows are fitted on, which choose the settings, and which are only tested."""
+"""Cuts texts into windows, finds those that the model reproduces, and divides them for fitting and testing."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from interp.analyzers.steering.gss.windowing import TextWindow
-from interp.analyzers.steering.passages import Passage, evenly
+from pydantic import PositiveInt
+
+from interp.analyzers.steering.passages import Passage, evenly, windows
+from interp.analyzers.steering.scoring import Scores, score_plainly
+from interp.engine import Model
 from interp.errors import InterpError
-from interp.inputs import PARTS
-from interp.stats import split_groups
+from interp.stats import split_parts
+
+
+@dataclass(frozen=True)
+class TextWindow:
+    """A window of one text, with the index of its first token."""
+
+    text: int
+    first: int
+    """The index of its first token in that text."""
+    passage: Passage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowing:
+    """A window is memorised if greedy decoding from its first `prefix` tokens gives the next `continuation`."""
+
+    prefix: PositiveInt = 32
+    continuation: PositiveInt = 32
+    stride: PositiveInt = 16
+
+    def audit(self, model: Model, texts: Sequence[Sequence[int]]) -> tuple[list[TextWindow], Scores]:
+        lead, length = model.vocabulary.lead, self.prefix + self.continuation
+        if model.vocabulary.context and len(lead) + length > model.vocabulary.context:
+            raise InterpError(
+                f"A window of {len(lead) + length} tokens does not fit this model's context of "
+                f"{model.vocabulary.context}. Lower `prefix` or `continuation`."
+            )
+        found = [
+            TextWindow(index, first, passage)
+            for index, ids in enumerate(texts)
+            for first, passage in windows(ids, self.prefix, self.continuation, self.stride, lead)
+        ]
+        if not found:
+            raise InterpError(
+                f"The longest text has {max(map(len, texts))} tokens, and a window needs {length}. Put each document "
+                "in one row (in a .txt file every line is a row), or lower `prefix` and `continuation`."
+            )
+        return found, score_plainly(model, [window.passage for window in found])
+
+    def too_short(self, texts: Sequence[Sequence[int]]) -> list[str]:
+        """A caution, if some texts give no window."""
+        length = self.prefix + self.continuation
+        short = sum(len(ids) < length for ids in texts)
+        return [f"{short} of {len(texts)} texts have fewer than {length} tokens, and were not tested."] if short else []
+
 
 _LEAST_GROUPS = 3
 _MOST_VALIDATED, _MOST_TESTED = 32, 128
@@ -40,9 +87,11 @@ class WindowSplit:
         if splits is not None:
             roles = [splits[window.text] for window in memorised]
         elif held_out and len(set(own)) >= _LEAST_GROUPS:
-            dealt = split_groups(list(dict.fromkeys(own)), (1 - held_out, held_out / 2, held_out / 2), seed)
-            by_group = dict(zip(dict.fromkeys(own), dealt, strict=True))
-            roles = [PARTS[by_group[group]] for group in own]
+            distinct = list(dict.fromkeys(own))
+            by_group = dict(
+                zip(distinct, split_parts(distinct, (1 - held_out, held_out / 2, held_out / 2), seed), strict=True)
+            )
+            roles = [by_group[group] for group in own]
         else:
             roles = ["train"] * len(own)
 
