@@ -14,6 +14,20 @@ TWO, MPS = ("xpu:0", "xpu:1"), ("mps:0", "mps:0")
 _READS_ONLY_THE_FIRST = {"copy_", "expand_as", "view_as", "reshape_as", "register_hook", "__set__"}
 _INDEXED = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 
+_READS = {
+    "item",
+    "tolist",
+    "equal",
+    "nonzero",
+    "unique",
+    "masked_select",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+}
+_READS |= {"linalg_pinv", "linalg_svd", "linalg_eigh"}
+
 
 def place(tensor):
     return getattr(tensor, "_place", CPU)
@@ -43,6 +57,30 @@ class PretendDevices(TorchFunctionMode):
             raise RuntimeError(f"{name}: a CPU generator cannot fill a tensor on {target}")
         for leaf in tree_leaves(result):
             _label(leaf, target)
+        return result
+
+
+class CountingWaits(PretendDevices):
+    """Counts operations on a device, and what would make the host wait: a read from the device, a plain copy to it
+    (as of an index), or an operation whose shape or success depends on values there."""
+
+    operations = waits = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, result = getattr(func, "__name__", ""), super().__torch_function__(func, types, args, kwargs)
+        there = bool(args) and place(args[0]) != CPU
+        self.operations += name != "__get__" and (place(result) != CPU or (there and name == "__setitem__"))
+        if name in ("to", "cpu"):
+            self.waits += place(result) != place(args[0]) and not (kwargs or {}).get("non_blocking")
+        elif name in ("tensor", "as_tensor"):
+            self.waits += place(result) != CPU and not there
+        elif name in _READS:
+            self.waits += there
+        elif name in _INDEXED and there:
+            indexes = args[1] if isinstance(args[1], tuple) else (args[1],)
+            tensors = [index for index in indexes if isinstance(index, Tensor) and index.ndim]
+            self.waits += sum(place(index) == CPU or index.dtype == torch.bool for index in tensors)
+            self.waits += sum(isinstance(index, list | range) for index in indexes)
         return result
 
 

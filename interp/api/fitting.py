@@ -5,6 +5,7 @@ from dataclasses import is_dataclass, replace
 from typing import Any
 
 from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.budgeted import within_budget
 from interp.analyzers.base.data import Data
 from interp.analyzers.base.protocol import Fitter
 from interp.analyzers.base.registry import find_analyzer, name_of
@@ -27,7 +28,8 @@ def fit(
     name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     configured = configure(check_fitter(chosen, name), name, settings)
     handle = None if model is None else load(model)
-    artifact = configured.fit(handle, Data(data, columns, getattr(handle, "modality", "text")))
+    rows = Data(data, columns, getattr(handle, "modality", "text"))
+    artifact = within_budget(lambda: configured.fit(handle, rows), handle)
     if not isinstance(artifact, Artifact):
         raise InterpError(
             f"{name}.fit returned a {type(artifact).__name__}. End it with "

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
+import torch
+
 from interp.analyzers import Analyzer, Result
 from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.budgeted import within_budget
 from interp.analyzers.base.parallel import ParallelMap, can_spread
 from interp.analyzers.base.registry import analyzer_names, find_analyzer, name_of
 from interp.analyzers.base.resuming import Resumable, is_resuming
 from interp.analyzers.base.settings import configure, defaults
-from interp.engine import Model, Prompt, Score, load
+from interp.engine import Model, Prompt, Score, load, preferring_float32
 from interp.engine.prompts.prompt import names_a_file
 from interp.errors import InterpError, warn
 from interp.inputs.folders import SUFFIXES
@@ -113,10 +117,10 @@ def check_traces(analyzer: Any, name: str) -> None:
 def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], spread: ParallelMap) -> Result:
     if spread is not map and not can_spread(analyzer):
         warn(f"{name} cannot be spread over workers (its `run` takes no `spread`), so it runs in this process.")
-    if can_spread(analyzer) and (spread is not map or is_resuming()):
-        result = analyzer.run(model, prompts, spread=Resumable(spread))
-    else:
-        result = analyzer.run(model, prompts)
+    spreads = can_spread(analyzer) and (spread is not map or is_resuming())
+    options = {"spread": Resumable(spread)} if spreads else {}
+    with preferring_float32(), torch.autocast(model.device.type, enabled=False) if model.in_float32 else nullcontext():
+        result = within_budget(lambda: analyzer.run(model, prompts, **options), model)
     if not isinstance(result, Result):
         raise InterpError(
             f"{name}.run returned a {type(result).__name__}. End it with "

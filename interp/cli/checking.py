@@ -1,5 +1,6 @@
 """`interp check`."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +9,7 @@ import typer
 
 from interp.cli import options
 from interp.cli.output import show
+from interp.errors import InterpWarning
 from interp.report import Block, Heading, Note, Table, number, printable
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ def check(
 
 def _report(model: "Model") -> bool:
     from interp.api.capabilities import capabilities
+    from interp.engine import preferring_float32
 
     checks, record, found = model.check(), model.describe(), capabilities(model)
     detail = ", ".join(str(record[key]) for key in ("family", "revision", "dtype", "device") if record[key])
@@ -56,8 +59,8 @@ def _report(model: "Model") -> bool:
     if found:
         rows = [[one.name, one.verdict, one.reason] for one in found]
         blocks.append(Table(["capability", "works", "because"], rows, "Tried on a short input"))
-    if caution := model.precision_caution:
-        blocks.append(Note(caution, caution=True))
+    with preferring_float32(), warnings.catch_warnings(action="ignore", category=InterpWarning):
+        blocks += [Note(caution, caution=True) for caution in model.noise_cautions([])]
     show(blocks)
     return _sound(model, found)
 

@@ -15,6 +15,7 @@ from interp.engine.generation.monitors import Monitor
 from interp.engine.loading.load import load
 from interp.engine.loading.random_models import tiny_module, untrained_copy
 from interp.engine.model import Model
+from interp.engine.noise import NOISE
 from interp.engine.positions import At, checked_at, locate
 from interp.engine.prediction import Prediction, doubtful_answers, refuse_mistyped, score_sequences, summarise
 from interp.engine.prompts.answers import Answers
@@ -26,10 +27,23 @@ from interp.engine.replay.variants import Patch, Variant
 from interp.engine.residual import Component
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
-from interp.engine.runtime.matmul import OneDNNMatmul, product
-from interp.engine.runtime.memory import at_once, longest_first, slices
+from interp.engine.runtime.float32 import preferring_float32, prefers_float32
+from interp.engine.runtime.matmul import HALF, OneDNNMatmul, batched_product, product
+from interp.engine.runtime.memory import (
+    Budget,
+    at_once,
+    is_out_of_memory,
+    longest_first,
+    memory_limit,
+    release_memory,
+    require_memory,
+    slices,
+    spending,
+    trim_heap,
+)
 from interp.engine.runtime.passes import token_budget
 from interp.engine.runtime.softmax import Softmax, capped
+from interp.engine.runtime.transfers import indexes_for, pick, upload, widest
 from interp.engine.sites import Site
 from interp.engine.weights.norms import Norm
 from interp.engine.weights.projections import Projection, upcast

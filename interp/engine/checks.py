@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from einops import einsum
+from jaxtyping import Float
 from torch import Tensor
 
 from interp.engine.capture.fixed_input import capture_sample
@@ -12,11 +13,10 @@ from interp.engine.edits.applying import edit_hooks
 from interp.engine.edits.edit import Replace
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
-from interp.engine.runtime.matmul import OneDNNMatmul
 from interp.engine.runtime.passes import is_device_failure
+from interp.engine.runtime.transfers import widest
 from interp.engine.sites import PER_HEAD, Site
 from interp.engine.weights.norms import read_head_norm
-from interp.engine.weights.projections import Projection
 from interp.engine.weights.rotary import read_rotary
 from interp.engine.weights.views import Weights
 from interp.errors import first_line
@@ -40,7 +40,7 @@ class Check:
         return f"the self-check that {self.claim} {'passed' if self.passed else 'failed'} ({gap}{self.detail})"
 
 
-Gaps = Iterator[tuple[str, float]]
+Gaps = Iterator[tuple[str, Float[Tensor, ""]]]
 _LENGTH = 6
 
 
@@ -62,9 +62,15 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def relative_gap(ours: Tensor, theirs: Tensor, *parts: Tensor) -> float:
     """The largest difference, each vector judged against the largest entry that went into it."""
-    ours, theirs = ours.cpu().double(), theirs.cpu().double()
-    size = torch.stack([part.abs().amax(-1).cpu().double() for part in (theirs, *parts)]).amax(0)
-    return float(((ours - theirs).abs().amax(-1) / size.clamp_min(1e-12)).nan_to_num(torch.inf).max())
+    return float(_gap(ours, theirs, *parts))
+
+
+def _gap(ours: Tensor, theirs: Tensor, *parts: Tensor) -> Float[Tensor, ""]:
+    """`relative_gap`, left on the device."""
+    theirs = widest(theirs.detach())
+    size = torch.stack([widest(part.detach().abs().amax(-1)).to(theirs) for part in (theirs, *parts)]).amax(0)
+    difference = widest(ours.detach()).to(theirs) - theirs
+    return (difference.abs().amax(-1) / size.clamp_min(1e-12)).nan_to_num(torch.inf).max()
 
 
 def _residual(model: Runner, acts: Activations) -> Gaps:
@@ -74,14 +80,14 @@ def _residual(model: Runner, acts: Activations) -> Gaps:
         return architecture.part(path, layer).forward(stream).to(stream) if family.norms_stream else stream
 
     if (embeddings := [acts[kind] for kind in ("embed", "pos_embed") if kind in acts]) and not family.norms_stream:
-        yield "resid_pre.0", relative_gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
+        yield "resid_pre.0", _gap(torch.stack(embeddings).sum(0), acts["resid_pre.0"], *embeddings)
     for layer in _layers(model):
         pre, attn, mlp = (acts[f"{kind}.{layer}"] for kind in ("resid_pre", "attn_out", "mlp_out"))
         middle = settled(family.attn_norm, layer, pre + attn + acts.get(crossed.get(layer, ""), 0))
         sums = {f"resid_mid.{layer}": middle, f"resid_post.{layer}": settled(family.mlp_norm, layer, middle + mlp)}
         sums[f"mlp_in.{layer}"] = pre if architecture.parallel else middle
         sums[f"resid_pre.{layer + 1}"] = acts[f"resid_post.{layer}"]
-        yield from ((name, relative_gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
+        yield from ((name, _gap(sums[name], acts[name], pre, attn, mlp)) for name in sums if name in acts)
 
 
 def _gate(model: Runner, _: Activations) -> Gaps:
@@ -90,21 +96,21 @@ def _gate(model: Runner, _: Activations) -> Gaps:
     seen: dict[str, Tensor] = {}
     branch, output = architecture.find(family.mlp_linear, 0), architecture.find(family.mlp_proj, 0)
     if branch is None or output is None:
-        yield "no gate", 0.0
+        yield "no gate", torch.zeros(())
         return
     if architecture.bridged:
         branch, output = getattr(branch, "hook_out", branch), getattr(output, "hook_in", output)
     with (
-        branch.register_forward_hook(lambda _, args, value: seen.update(linear=value.cpu().double())),
-        output.register_forward_pre_hook(lambda _, args: seen.update(neurons=args[0].cpu().double()), prepend=True),
+        branch.register_forward_hook(lambda _, args, value: seen.update(linear=widest(value))),
+        output.register_forward_pre_hook(lambda _, args: seen.update(neurons=widest(args[0])), prepend=True),
     ):
         held = edit_hooks(model, [Replace("mlp_pre.0", torch.tensor(1.0))])
         capture_sample(model, [Site("resid_post", 0)], _LENGTH, held)
     neurons = seen["neurons"]
-    linear = seen["linear"][..., -neurons.shape[-1] :]
+    linear = seen["linear"][..., -neurons.shape[-1] :].to(neurons)
     yield (
         "mlp_post.0",
-        relative_gap(linear * (linear * neurons).sum() / linear.square().sum().clamp_min(1e-300), neurons),
+        _gap(linear * (linear * neurons).sum() / linear.square().sum().clamp_min(1e-300), neurons),
     )
 
 
@@ -116,47 +122,41 @@ def _attention(model: Runner, acts: Activations) -> Gaps:
         for kind in "qk":
             plain = read_head_norm(architecture, kind, layer).apply(acts[f"{kind}.{layer}"]).transpose(1, 2)
             call = acts[f"rot_{kind}.{layer}"].transpose(1, 2)
-            yield f"rot_{kind}.{layer}", relative_gap(rotary.rotate(plain) if rotary else plain, call)
+            yield f"rot_{kind}.{layer}", _gap(rotary.rotate(plain) if rotary else plain, call)
         values = acts[f"v.{layer}"].to(pattern).repeat_interleave(model.n_heads // model.n_kv_heads, dim=2)
         pattern = pattern.tril() if architecture.causal else pattern
         mixed = einsum(pattern, values, "b head query key, b key head d -> b query head d")
         # Pythia's scores reach 1e5, where float32 rounding alone moves the pattern by a percent.
-        noise = 4 * torch.finfo(scores.dtype).eps * float(scores.masked_fill(pattern == 0, 0).abs().max())
-        largest = values.abs().cpu().cummax(1).values
+        noise = 4 * torch.finfo(scores.dtype).eps * widest(scores.masked_fill(pattern == 0, 0).abs().max())
+        largest = widest(values).abs().cummax(1).values
         largest = largest if architecture.causal else largest[:, -1:].expand_as(largest)
-        yield f"z.{layer}", max(relative_gap(mixed, acts[f"z.{layer}"], largest) - noise, 0.0)
+        yield f"z.{layer}", (_gap(mixed, acts[f"z.{layer}"], largest) - noise).clamp(min=0)
 
 
 def _weights(model: Runner, acts: Activations) -> Gaps:
-    def read(normalised: Tensor, reader: Projection, name: str) -> tuple[str, float]:
-        if reader.weight.ndim == 3:
-            product = einsum(normalised, reader.weight, "b t d_model, head d_model d -> b t head d")
-        else:
-            product = normalised @ reader.weight
-        return name, relative_gap((product + reader.bias).flatten(2), acts[name].flatten(2), product.flatten(2))
-
     weights = Weights(model.architecture)
     for layer in range(model.n_layers):
         attention, z = weights.attention(layer), acts[f"z.{layer}"]
-        entering, value = attention.norm.normalise(acts[f"resid_pre.{layer}"]), attention.value()
-        yield read(entering, attention.query(), f"q.{layer}")
-        yield read(entering, attention.key(), f"k.{layer}")
-        yield read(entering, Projection(value.weight, value.bias + attention.value_bias), f"v.{layer}")
+        entering = attention.norm.normalise(acts[f"resid_pre.{layer}"])
+        for kind in "qkv":
+            yield (
+                f"{kind}.{layer}",
+                _gap(attention.project(kind, entering).flatten(2), acts[f"{kind}.{layer}"].flatten(2)),
+            )
         written, scale = attention.write(z), attention.output_scale(z)
         total, size = written.sum(-2) + attention.output_bias(folded=False), written.abs().amax(-2)
         total, size = (total, size) if scale is None else (total / scale[..., None], size / scale[..., None])
-        yield f"attn_out.{layer}", relative_gap(total, acts[f"attn_out.{layer}"], size)
+        yield f"attn_out.{layer}", _gap(total, acts[f"attn_out.{layer}"], size)
+
     yield from _gate(model, acts)
     last = model.n_layers - 1
-    for layer in (0, last) if "mlp_pre.0" in acts else ():  # one record serves all layers, and folding an MLP is slow
+    for layer in (0, last) if "mlp_pre.0" in acts else ():  # one record serves all layers
         mlp = weights.mlp(layer)
         stream = acts.get(f"resid_mid.{layer}", acts[f"resid_pre.{layer}"])
-        yield read(mlp.norm.normalise(stream), mlp.pre, f"mlp_pre.{layer}")
-        total = acts[f"mlp_post.{layer}"].to(mlp.output.weight) @ mlp.output.weight + mlp.output.bias
-        total = total if mlp.post_norm is None else mlp.post_norm.normalise(total) * mlp.post_norm.gain
-        yield f"mlp_out.{layer}", relative_gap(total, mlp.norm.centre(acts[f"mlp_out.{layer}"].to(total)))
+        yield f"mlp_pre.{layer}", _gap(mlp.project(mlp.norm.normalise(stream)), acts[f"mlp_pre.{layer}"])
+        yield f"mlp_out.{layer}", _gap(mlp.write(acts[f"mlp_post.{layer}"]), acts[f"mlp_out.{layer}"])
     if "logits" in acts:
-        yield "logits", relative_gap(weights.unembedding().logits(acts[f"resid_post.{last}"]), acts["logits"])
+        yield "logits", _gap(weights.unembedding().logits(acts[f"resid_post.{last}"]), acts["logits"])
 
 
 def _cross_attention(model: Runner) -> dict[int, str]:
@@ -218,15 +218,17 @@ def check_names(model: Runner) -> list[str]:
 
 
 def run_check(model: Runner, name: str) -> Check:
-    plan, allowed = _PLANS[name], tolerance(model.dtype)
+    plan, allowed = _PLANS[name], tolerance(model.precision if model.in_float32 else model.dtype)
     with model.hook_set.suspended():
         try:
             sites = [site for site in model.architecture.all_sites() if site.kind in plan.kinds]
             sites += [Site("module", path=path) for path in _cross_attention(model).values()]
             sites = [site for site in sites if (site.layer or 0) in _layers(model)]
             acts = capture_sample(model, sites, _LENGTH) if sites else Activations({}, {})
-            with torch.no_grad(), torch.autocast(model.device.type, enabled=False), OneDNNMatmul():
-                where, error = max(plan.gaps(model, acts), key=lambda gap: gap[1])
+            with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+                places, gaps = zip(*plan.gaps(model, acts), strict=True)
+                errors = torch.stack([gap.to(gaps[0]) for gap in gaps]).tolist()
+            where, error = max(zip(places, errors, strict=True), key=lambda gap: gap[1])
         except Exception as failure:  # a wrong record can break in any way, and the model must still load
             if is_device_failure(failure):
                 raise

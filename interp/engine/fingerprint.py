@@ -168,7 +168,8 @@ def _settings(model: Model) -> dict[str, str]:
 
 
 def _activations(model: Model, sites: list[Site]) -> Sketches:
-    acts = capture_sample(model, sites, _POSITIONS)
+    with model.computing("native"):  # which `epsilon` and `rounding` describe
+        acts = capture_sample(model, sites, _POSITIONS)
     return {site.name: _sketch(acts[site], site) for site in sites}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp.engine.architecture.site_names import SiteNames, output_path, resolve_sites
 from interp.engine.architecture.wrappers import describe_adapters
+from interp.engine.capture.fixed_input import has_sample, sample_input
 from interp.engine.capture.media import as_media_prompts
 from interp.engine.capture.pooling import Pool, default_pooling, resolve_pool
 from interp.engine.capture.recording import CaptureOptions
@@ -27,6 +28,7 @@ from interp.engine.hooks.call_arguments import as_id_list
 from interp.engine.hooks.compiling import running_eagerly
 from interp.engine.hooks.prompt_ends import with_replies_marked
 from interp.engine.hooks.user_hooks import replaced_forwards, user_hooks
+from interp.engine.noise import noise_caution
 from interp.engine.positions import At, checked_at
 from interp.engine.prediction import Prediction, prompt_cautions, refuse_mistyped, score_sequences, summarise
 from interp.engine.prompts.answers import Answers, resolve_answers
@@ -35,10 +37,14 @@ from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.residual import Decomposition, decompose
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.float32 import preferring_float32
+from interp.engine.runtime.memory import at_once, slices
 from interp.engine.runtime.passes import find_device
-from interp.engine.sites import Site
+from interp.engine.sites import OUTPUT, Site
 from interp.engine.weights.views import Weights
 from interp.errors import InterpError, warn
+
+_NOISE_INPUTS, _NOISE_TOKENS = 8, 256
 
 
 class Model(Runner):
@@ -74,8 +80,6 @@ class Model(Runner):
             grad,
         )
         options = CaptureOptions(self.device if to is None else find_device(to), at, mean, grad, batch_size)
-        if Site("logits") in found and (caution := self.precision_caution):
-            warn(caution)
         if not self.architecture.reads_tokens:
             return capture_tensors(self, inputs, found, options)
         return capture_tokens(self, self.tokenize(inputs, chat=chat), found, options)
@@ -142,8 +146,13 @@ class Model(Runner):
             raise InterpError(f"{inputs!r} would be continued as text. To read it, use interp.prompts({inputs!r}).")
         prompts = self.tokenize(inputs)
         answers = [self.answers(prompt, sequences=True) for prompt in prompts]
-        logits = self.capture(prompts, "logits", at=-1)["logits"]
-        return [self.prediction(*row) for row in zip(prompts, answers, logits, strict=True)]
+        found = []
+        with preferring_float32():
+            for rows in slices(len(prompts), len(prompts) if self.edits else at_once(self.vocabulary.logit_bytes)):
+                logits = self.capture(prompts[rows], "logits", at=-1)["logits"].cpu()
+                found += [self.prediction(*row) for row in zip(prompts[rows], answers[rows], logits, strict=True)]
+            noise = [] if self.compute == "native" else self.noise_cautions(prompts)
+        return [replace(one, cautions=[*noise, *one.cautions]) for one in found]
 
     def prediction(self, prompt: Tokenized, answers: Answers, logits: Tensor) -> Prediction:
         """Like `predict` for one prompt whose last logits are at hand."""
@@ -198,6 +207,10 @@ class Model(Runner):
         context = getattr(self.architecture.config, "max_position_embeddings", None)
         return None if window is None or (context is not None and window >= context) else window
 
+    def rescales_positions(self, length: int) -> bool:
+        """Whether a prompt of this length is rotated otherwise than a short one, as under dynamic RoPE."""
+        return self.architecture.rescales_positions(length)
+
     def module_path(self, site: str) -> str:
         """The path of the module whose output is this `resid_post` or `mlp_out`, for hooks outside interp."""
         return output_path(self.architecture, site)
@@ -208,8 +221,9 @@ class Model(Runner):
 
     def check(self) -> list[Check]:
         """Whether each decomposition adds up on this model. Empty for a model of no known family."""
-        conditions = self._conditions()
-        return [self._verify(name, conditions) for name in check_names(self)]
+        with preferring_float32():  # rounding would hide a small fault
+            conditions = self._conditions()
+            return [self._verify(name, conditions) for name in check_names(self)]
 
     @property
     def weights(self) -> Weights:
@@ -253,25 +267,38 @@ class Model(Runner):
         """What `pool="model"` does: `mean`, `first` or `last`."""
         return default_pooling(self)
 
-    @property
-    def precision_caution(self) -> str | None:
-        """A caution for readers of this model's logits, if it runs in half precision."""
-        if torch.finfo(self.precision).bits >= 32:
-            return None
-        return (
-            f"{self.name} runs in {_dtype_name(self.precision)}, which rounds a logit near 100 to steps of "
-            f"{64 * torch.finfo(self.precision).eps:g}, so small differences are blurred. For numbers that you "
-            "will report, load it with dtype='float32'."
-        )
+    def noise_cautions(self, inputs: Sequence[Any]) -> list[str]:
+        """How far rounding moves the output on the first of these inputs. Empty where passes are exact.
+
+        It is also given as a warning, unless native arithmetic was asked for.
+        """
+        logits = self.architecture.reads_tokens and self.architecture.unembed is not None
+        if not inputs and not has_sample(self):
+            return []
+
+        def outputs() -> Tensor:
+            given = list(inputs[:_NOISE_INPUTS]) or sample_input(self, _NOISE_TOKENS)
+            if self.architecture.reads_tokens:
+                given = [prompt.ids[:_NOISE_TOKENS] for prompt in self.tokenize(given)]
+            if logits:
+                return self.capture(given, "logits", at=-1)["logits"]
+            return self.capture(given[:1] if isinstance(given, list) else given, OUTPUT)[OUTPUT]
+
+        caution = noise_caution(self, outputs, logits)
+        if caution and self.compute != "native":
+            warn(caution)
+        return [caution] if caution else []
 
     def describe(self) -> dict[str, Any]:
         """The description of the model that results record."""
         family = self.architecture.known_family
+        exact = (self.activation_dtype if self.in_float32 else self.precision) == torch.float32
         return {
             "name": self.name,
             "revision": self.revision,
             "family": None if family is None else family.name,
-            "dtype": _dtype_name(self.precision),
+            "dtype": _dtype_name(self.dtype if self.in_float32 else self.precision),
+            "compute": "float32" if self.compute != "native" and exact else "native",
             "device": str(self.device),
             "attention": getattr(self.architecture.config, "_attn_implementation", None),
             "bos": self.vocabulary.bos,
@@ -293,14 +320,23 @@ class Model(Runner):
         """Refuse the sites whose self-check fails."""
         self._checks: dict[tuple[Any, ...], Check] = {}
         for name, kinds in GUARDED_SITES.items() if self._architecture.known_family is not None else ():
-            if not (check := self._verify(name, self._conditions())).passed:
+            with preferring_float32():
+                check = self._verify(name, self._conditions())
+            if not check.passed:
                 self._architecture.refused = dict.fromkeys(kinds, str(check)) | self._architecture.refused
 
     def _conditions(self) -> tuple[Any, ...]:
         """The state of the model that a self-check's verdict depends on, besides its architecture."""
         module, kernel = self.architecture.module, getattr(self.architecture.config, "_attn_implementation", None)
         adapters = str(describe_adapters(module))
-        return frozenset(user_hooks(module)), replaced_forwards(module), self.dtype, kernel, adapters
+        return (
+            frozenset(user_hooks(module)),
+            replaced_forwards(module),
+            self.dtype,
+            self.activation_dtype,
+            kernel,
+            adapters,
+        )
 
     def _verify(self, name: str, conditions: tuple[Any, ...]) -> Check:
         """A check that could not run is tried again next time."""

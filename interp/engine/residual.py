@@ -13,6 +13,7 @@ from interp.engine.checks import relative_gap, tolerance
 from interp.engine.positions import At
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
+from interp.engine.weights.projections import upcast
 from interp.engine.weights.views import Weights
 from interp.errors import InterpError
 
@@ -54,7 +55,7 @@ def decompose(
     acts = capture_at(model, inputs, [*names, target, *also], at)
     assert acts.mask is not None
 
-    total = acts[target].to(torch.promote_types(model.dtype, torch.float32))
+    total = upcast(acts[target])
     parts = {Component(kind): acts[kind] for kind in embeddings}
     for layer in attention_layers:
         attention, z = weights.attention(layer), acts[f"z.{layer}"]

@@ -1,6 +1,7 @@
 """The part of `Model` that capturing, editing and generating are built on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from interp.engine.architecture.family import Family
 from interp.engine.hooks.call_arguments import parameter_names
 from interp.engine.hooks.hook_set import HookSet
 from interp.engine.prompts.tokenization import Tokenized, Vocabulary
-from interp.engine.runtime.passes import is_repacked
+from interp.engine.runtime.float32 import Compute, float32_arithmetic, prefers_float32, quantised_layers
+from interp.engine.runtime.footprint import Footprint
+from interp.engine.runtime.matmul import HALF
+from interp.engine.runtime.passes import evaluating, is_repacked
 from interp.errors import InterpError
 
 
@@ -32,13 +36,18 @@ class Runner:
         bos: bool | None = None,
         name: str | None = None,
         revision: str | None = None,
+        compute: Compute | None = None,
     ) -> None:
+        self.compute = compute
+        """The arithmetic of all our passes. None is float32 in `trace` and `predict`, and the model's own elsewhere."""
         self.module, self.tokenizer, self.processor = module, tokenizer, processor
         self._family, self._bos = family, bos
         architecture = Architecture(module, family)
         self.name = name or getattr(architecture.module, "name_or_path", "") or type(module).__name__
         self.revision = revision
         """The commit that the weights came from, if interp fetched them."""
+        self.reload: Callable[[], nn.Module] | None = None
+        """Loads the same checkpoint again, in any process, if interp loaded it."""
         self._bind(architecture)
 
     @property
@@ -115,12 +124,47 @@ class Runner:
         return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
 
     @property
+    def in_float32(self) -> bool:
+        """Whether our passes now compute in at least float32, whatever the dtype of the weights."""
+        return self.compute == "float32" or (self.compute is None and prefers_float32())
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The dtype of the residual stream in our passes."""
+        return torch.promote_types(self.dtype, torch.float32) if self.in_float32 else self.dtype
+
+    @property
     def precision(self) -> torch.dtype:
-        """The dtype that products are computed in: `dtype`, unless autocast is on or a quantised kernel rounds."""
-        device = self.device.type
-        if device == "cpu" and is_repacked(self.architecture.module):
+        """The coarsest dtype that our passes compute a product in, which autocast or a quantised kernel may lower."""
+        device, module = self.device.type, self.architecture.module
+        if device == "cpu" and is_repacked(module):
             return torch.bfloat16
+        if self.in_float32:
+            return self.dtype if self.dtype not in HALF or quantised_layers(module) else torch.float32
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.architecture, self.activation_dtype.itemsize)
+
+    @contextmanager
+    def running(self, grad: bool = False) -> Iterator[None]:
+        """The setting of our own passes: eval mode, and the arithmetic that `compute` asks for."""
+        module = self.architecture.module
+        with evaluating(module, grad), ExitStack() as arithmetic:
+            if self.in_float32:
+                arithmetic.enter_context(torch.autocast(self.device.type, enabled=False))
+                arithmetic.enter_context(float32_arithmetic(module, self.dtype))
+            yield
+
+    @contextmanager
+    def computing(self, compute: Compute) -> Iterator[None]:
+        """Another choice of `compute`, for the length of the block."""
+        chosen, self.compute = self.compute, compute
+        try:
+            yield
+        finally:
+            self.compute = chosen
 
     def accepted(self, **arguments: Any) -> dict[str, Any]:
         """The keyword arguments, among these, that the module's `forward` accepts."""

@@ -1,5 +1,6 @@
 """`map` over copies of a model, each in a Ray worker. Ray is imported when there is first work to do."""
 
+import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +12,22 @@ import torch
 from interp.engine import Model
 from interp.errors import InterpError, first_line, warn
 from interp.interop.ray_session import import_ray, joined_ray, local_ray
-from interp.interop.ray_worker import RemoteCall, RemoteResult, Worker, model_parts, pack, pack_model, unpack, versions
+from interp.interop.ray_worker import (
+    PackedModel,
+    RemoteCall,
+    RemoteResult,
+    Worker,
+    card,
+    model_parts,
+    pack,
+    unpack,
+    versions,
+)
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 120
+
+_SHARE_VARIABLE = "INTERP_SHARE_GPU"
 
 Job = tuple[int, bytes]
 """An item's number, and the item."""
@@ -48,7 +61,11 @@ class Pool:
             raise InterpError(f"Workers take a model from the CPU or from cuda:0, not from {model.device}.")
         self._model, self._workers, self._address = model, workers, address
         self._gpus = int(model.device.type == "cuda")
+        self._taken = card() if self._gpus and os.environ.get(_SHARE_VARIABLE) != "1" else None
+        """The card that holds this process's own copy."""
         self._ray: Any = None
+        self._packed: dict[bool, Any] = {}
+        self._parked: list[Any] = []
         self._stack = ExitStack()
         self._idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, Job | None]] = {}
@@ -60,9 +77,9 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            for worker in [*self._idle, *(worker for worker, _ in self._busy.values())]:
+            for worker in [*self._idle, *self._parked, *(worker for worker, _ in self._busy.values())]:
                 self._ray.kill(worker)
-            self._idle, self._busy = [], {}
+            self._idle, self._parked, self._busy = [], [], {}
 
     @property
     def width(self) -> int:
@@ -124,7 +141,14 @@ class Pool:
                 raise _lost("while loading the model", error) from error
             self._add_worker()
             return job, error
-        self._idle.append(worker)
+        if outcome.needs_weights:
+            self._load(worker, whole=True)
+        elif outcome.shares_card:  # while it lives, Ray gives that card to no other
+            self._parked.append(worker)
+            self._require_cards(1, int(ray.cluster_resources().get("GPU", 0)))
+            self._add_worker()
+        else:
+            self._idle.append(worker)
         if job is None:
             _delivered(outcome)
         return job, outcome
@@ -142,11 +166,10 @@ class Pool:
             self._share_cluster()
         else:
             workers = self._workers or 1
-            if self._gpus and workers > (cards := torch.cuda.device_count()):
-                raise InterpError(f"Each worker takes a GPU, and this machine has {cards}, not {workers}.")
+            if self._gpus:
+                self._require_cards(workers, torch.cuda.device_count())
             self._cpus, self._threads = 1, max(1, torch.get_num_threads() // workers)
-            self._stack.enter_context(local_ray(workers, workers * self._gpus))
-        self._packed_model = ray.put(pack_model(self._model))
+            self._stack.enter_context(local_ray(slots := workers + bool(self._taken), slots * self._gpus))
         for _ in range(self.width):
             self._add_worker()
 
@@ -161,7 +184,19 @@ class Pool:
 
     def _add_worker(self) -> None:
         worker = self._ray.remote(Worker).options(num_cpus=self._cpus, num_gpus=self._gpus).remote()
-        self._busy[worker.load.remote(self._packed_model, self._threads, versions())] = (worker, None)
+        self._load(worker, whole=False)
+
+    def _load(self, worker: Any, whole: bool) -> None:
+        if whole not in self._packed:
+            self._packed[whole] = self._ray.put(PackedModel.of(self._model, whole))
+        self._busy[worker.load.remote(self._packed[whole], self._threads, versions(), self._taken)] = (worker, None)
+
+    def _require_cards(self, workers: int, cards: int) -> None:
+        if workers > cards - bool(self._taken):
+            sharing = f" One holds this process's model; {_SHARE_VARIABLE}=1 lets a worker share it." * bool(
+                self._taken
+            )
+            raise InterpError(f"{workers} worker(s) need a GPU each, and there are {cards}.{sharing}")
 
 
 def _delivered(outcome: RemoteResult) -> bytes:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from interp.engine import Edit, Model
+from interp.engine import Budget, Edit, Model, is_out_of_memory, preferring_float32, prefers_float32, spending
+from interp.engine.weights.sketches import bits_checksum
 from interp.errors import InterpError, InterpWarning, first_line
 
 
@@ -24,12 +26,13 @@ class RemoteCall:
     autocast: torch.dtype | None
     onednn: bool
     matmul_precision: str
+    float32: bool
 
     @classmethod
     def here(cls, function: Callable[[Any], Any], model: Model) -> "RemoteCall":
         autocast = model.precision if torch.is_autocast_enabled(model.device.type) else None
         onednn, precision = bool(torch.backends.mkldnn.enabled), torch.get_float32_matmul_precision()
-        return cls(function, model.edits, torch.is_grad_enabled(), autocast, onednn, precision)
+        return cls(function, model.edits, torch.is_grad_enabled(), autocast, onednn, precision, prefers_float32())
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class RemoteResult:
     value: bytes = b""
     cautions: tuple[str, ...] = ()
     refusal: str | None = None
+    needs_weights: bool = False
+    """Of loading: the worker could not read these very weights for itself."""
+    shares_card: bool = False
+    """Of loading: the worker was given the driver's GPU, and has loaded nothing."""
 
 
 def versions() -> dict[str, str]:
@@ -53,10 +60,43 @@ def versions() -> dict[str, str]:
     }
 
 
-def pack_model(model: Model) -> bytes:
-    """The model as it is in memory, changed weights and the user's own hooks included."""
-    with model.hook_set.suspended():
-        return pack(model, {})
+@dataclass(frozen=True)
+class PackedModel:
+    """The model as it is in memory, with the user's own hooks. It may leave out weights that `reload` can read."""
+
+    model: bytes
+    reload: Callable[[], nn.Module] | None
+    checksums: dict[str, Any]
+    """Of the weights that are left out, by name."""
+
+    @classmethod
+    def of(cls, model: Model, whole: bool) -> "PackedModel":
+        reload, plain = None if whole else model.reload, {}
+        if reload is not None:
+            plain = {name: weight for name, weight in model.module.named_parameters() if type(weight) is nn.Parameter}
+        checksums = {name: (found, weight.device) for name, weight in plain.items() if (found := bits_checksum(weight))}
+        with model.hook_set.suspended():
+            return cls(pack(model, {name: plain[name] for name in checksums}), reload, checksums)
+
+    def unpack(self) -> Model | None:
+        """None if the checkpoint cannot be read here, or any weight has changed since it was loaded."""
+        try:
+            weights = {} if self.reload is None else dict(self.reload().named_parameters())
+        except Exception as error:  # a missing folder, no network and no token all come to the same
+            if is_out_of_memory(error):
+                raise
+            return None
+        if any(
+            name not in weights or (bits_checksum(weights[name]), weights[name].device) != known
+            for name, known in self.checksums.items()
+        ):
+            return None
+        return unpack(self.model, weights)
+
+
+def card() -> str | None:
+    """Identifies this process's first GPU among all of a cluster's."""
+    return str(torch.cuda.get_device_properties(0).uuid) if torch.cuda.is_available() else None
 
 
 def model_parts(model: Model) -> dict[str, Any]:
@@ -107,17 +147,22 @@ def unpack(message: bytes, parts: dict[str, Any]) -> Any:
 class Worker:
     """One copy of the model."""
 
-    def load(self, model: bytes, threads: int, expected: dict[str, str]) -> RemoteResult:
+    def load(self, packed: PackedModel, threads: int, expected: dict[str, str], taken: str | None) -> RemoteResult:
+        """`taken` is a card that it must not use."""
         if (found := versions()) != expected:
             return RemoteResult(
                 refusal=f"A worker has {found}, but this process has {expected}. Install the same on both."
             )
+        if taken is not None and card() == taken:
+            return RemoteResult(shares_card=True)
         torch.set_num_threads(threads)
         try:
-            self._model: Model = unpack(model, {})
+            model = packed.unpack()
         except InterpError as error:
             return RemoteResult(refusal=str(error))
-        self._parts, self._packed_task = model_parts(self._model), b""
+        if model is None:
+            return RemoteResult(needs_weights=True)
+        self._model, self._parts, self._packed_task = model, model_parts(model), b""
         return RemoteResult()
 
     def run(self, packed_task: bytes, item: bytes) -> RemoteResult:
@@ -137,6 +182,8 @@ class Worker:
         torch.set_float32_matmul_precision(task.matmul_precision)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(task.grad))
+            stack.enter_context(preferring_float32(task.float32))
+            stack.enter_context(spending(Budget.of(self._model.device)))
             if task.autocast is not None:
                 stack.enter_context(torch.autocast(self._model.device.type, task.autocast))
             if task.edits:

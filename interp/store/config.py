@@ -98,7 +98,7 @@ class StoreConfig:
             size = self.batch_size or _MEDIA_AT_ONCE
             batches = [range(len(items))[start : start + size] for start in range(0, len(items), size)]
         for batch in batches:
-            with OneDNNMatmul():
+            with OneDNNMatmul(model.device):
                 inputs = [items[index][1] for index in batch]
                 acts = model.capture(
                     inputs, self.sites, at=self.at, pool=self.pool, batch_size=self.batch_size, to="cpu"

@@ -33,7 +33,8 @@ def to_plain(value: Any, brief: bool = False) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, (list, tuple, range)):
-        items = [to_plain(item, brief) for item in value]
+        finite = {*map(type, value)} == {float} and math.isfinite(sum(value))
+        items = list(value) if finite else [to_plain(item, brief) for item in value]
         return _abridged(items) if brief else items
     if isinstance(value, (set, frozenset)):
         return to_plain(sorted(value, key=str), brief)
@@ -49,6 +50,12 @@ def to_plain(value: Any, brief: bool = False) -> Any:
         return to_plain(dict(value), brief)
     if not is_dataclass(value) and (hasattr(value, "columns") or hasattr(value, "column_names")):
         return _table(value, brief)
+    if (
+        isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and not brief
+    ):  # millions, of a large model
+        cells, known = np.full(value.shape, None), np.isfinite(value)
+        cells[known] = value[known]
+        return cells.tolist()
     if hasattr(value, "tolist"):
         large = brief and math.prod(getattr(value, "shape", ())) > _LARGEST_LISTED
         if large and (isinstance(value, torch.Tensor) or (numbers := np.asarray(value)).dtype.kind in "biuf"):
@@ -58,15 +65,20 @@ def to_plain(value: Any, brief: bool = False) -> Any:
         return to_plain(value.describe(), brief)
     if is_dataclass(value) and not isinstance(value, type):
         record = {
-            field.name: to_plain(held, brief)
-            for field in fields(value)
-            if (held := getattr(value, field.name)) is not None or _OMITTED not in get_args(field.type)
+            name: to_plain(held, brief)
+            for name, omittable in _saved_fields(type(value))
+            if (held := getattr(value, name)) is not None or not omittable
         }
         return {"type": type(value).__name__, **record} if brief else record
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"<{getattr(named, '__module__', None)}.{named.__qualname__}>"
+
+
+@cache
+def _saved_fields(record: type) -> list[tuple[str, bool]]:
+    return [(field.name, _OMITTED in get_args(field.type)) for field in fields(record)]
 
 
 def from_plain(kind: type[T], value: Any) -> T:

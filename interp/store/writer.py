@@ -16,7 +16,7 @@ import filelock
 import safetensors.torch
 import torch
 
-from interp.engine import Edit, Fingerprint, Model, tolerance
+from interp.engine import HALF, Edit, Fingerprint, Model, tolerance
 from interp.errors import InterpError, first_line, warn
 from interp.progress import progress_bar
 from interp.store.config import StoreConfig
@@ -150,8 +150,8 @@ def _check_room(folder: Path, shard_plan: ShardPlan, shards: list[int], has_inde
 def _other_making(old: Manifest, model: Model, store_config: StoreConfig) -> str | None:
     if difference := Fingerprint.from_dict(old.fingerprint).difference(model):
         return f"another model, {old.model.get('name')}, or other weights ({difference.rstrip('.')})"
-    for key in ("dtype", "bos"):
-        if (then := old.model.get(key)) != (now := model.describe()[key]):
+    for key in ("dtype", "bos", *["compute"] * (model.dtype in HALF)):
+        if (then := {"compute": "native", **old.model}.get(key)) != (now := model.describe()[key]):
             return f"the model's {key} set to {then}, not {now}"
     for key, now in asdict(store_config).items():
         # Batches change only the rounding, and smaller ones are the remedy when memory runs out midway.

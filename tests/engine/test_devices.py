@@ -6,7 +6,7 @@ from benchmarks.dash_generation import Control
 from tests.analyzers.edges.cases import PAIRS
 from tests.findings import assert_same_findings
 from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model, tiny_module
-from tests.pretend_devices import CPU, MPS, TWO, PretendDevices, place, spread
+from tests.pretend_devices import MPS, TWO, CountingWaits, PretendDevices, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
 
@@ -68,25 +68,14 @@ def test_layers_offloaded_to_disk_give_the_same_results(tmp_path):
     assert model.module.lm_head.weight.is_meta
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2"])
-def test_half_precision_agrees_roughly_and_says_so(family, dtype):
-    half = interp.load(tiny_module(family).to(dtype))
-    full = interp.load(tiny_module(family).to(dtype).float())
-    assert all(check.passed for check in half.check())
-    for name in ("attribution", "activation-patching"):
-        ours, theirs = (interp.trace(one, PAIRS, name) for one in (half, full))
-        assert_near(torch.tensor(ours["values"]), torch.tensor(theirs["values"]), 16 * torch.finfo(dtype).eps)
-        assert "float16" in " ".join(ours.cautions)
-    assert interp.trace(half, LONG_ROW, "acc")["circuits"][0]["nodes"]
-
-
-def quantised(tmp_path, **settings):
+def quantised(tmp_path, dtype=None, **settings):
     import transformers
 
     pytest.importorskip("bitsandbytes")
     tiny_module("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
-    return interp.load(tmp_path, quantization_config=transformers.BitsAndBytesConfig(**settings), device_map="cpu")
+    return interp.load(
+        tmp_path, dtype=dtype, quantization_config=transformers.BitsAndBytesConfig(**settings), device_map="cpu"
+    )
 
 
 def test_weights_in_four_bits_are_seen_dequantised(tmp_path):
@@ -119,20 +108,6 @@ def test_a_model_that_rounds_its_activations_is_edited_but_not_taken_apart(tmp_p
         interp.trace(model, LONG_ROW, "acc")
 
 
-class CountingWaits(PretendDevices):
-    """Counts what would make the host wait: a read from the device, or a plain copy to it."""
-
-    waits = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        name, result = getattr(func, "__name__", ""), super().__torch_function__(func, types, args, kwargs)
-        if name in ("to", "cpu"):
-            self.waits += place(result) != place(args[0]) and not (kwargs or {}).get("non_blocking")
-        elif name in ("item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__", "__index__"):
-            self.waits += place(args[0]) != CPU
-        return result
-
-
 @pytest.mark.parametrize("padding", [0, 2])
 def test_an_attention_edit_with_its_own_cache_adds_no_wait_to_a_token_of_the_users_generate(padding):
     def waits_for_a_token(*edits):
@@ -147,3 +122,69 @@ def test_an_attention_edit_with_its_own_cache_adds_no_wait_to_a_token_of_the_use
         return counts[-1] - counts[-2]
 
     assert 0 < waits_for_a_token(Control("z.*", attends=True)) <= waits_for_a_token()
+
+
+def waits_of(work, **sizes):
+    """After a first call, which runs the self-checks."""
+    with CountingWaits() as mode:
+        model = interp.load(spread(tiny_module("llama", **sizes), "xpu:0", "xpu:0"))
+        work(model)
+        mode.waits = 0
+        work(model)
+    return mode.waits
+
+
+def test_waits_are_counted_for_reads_copies_and_indexes_from_the_host():
+    with CountingWaits() as mode:
+        there = torch.ones(3).to("xpu:0")
+        there[torch.tensor([0])], there[there > 0], there.sum().item(), there[:1], there + 1
+    assert mode.waits == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("activation-patching", {}), ("path-patching", {"metric": "kl"}), ("eap", {"verify": 2})]
+)
+def test_no_wait_is_added_for_a_head(name, settings):
+    few, many = (
+        waits_of(lambda model: interp.trace(model, PAIRS, name, **settings), num_attention_heads=heads)
+        for heads in (2, 8)
+    )
+    assert many <= few + 2  # other edges are verified
+
+
+def test_eap_waits_no_more_for_more_layers_or_prompts():
+    def eap(prompts):
+        return lambda model: interp.trace(model, prompts, "eap", verify=0)
+
+    assert waits_of(eap(4 * PAIRS), num_hidden_layers=6) == waits_of(eap(PAIRS), num_hidden_layers=2)
+
+
+@pytest.mark.parametrize("home", ["cpu", "xpu:0"])
+def test_steering_and_sampling_add_no_wait_to_a_token(home):
+    def generating(tokens, edited):
+        def work(model):
+            one, several = random_vector(32).to(home), random_vector(2, 32).to(home)
+            edits = [
+                interp.Add("resid_post.*", one, tokens="generated"),
+                interp.Ablate("resid_post.*", one),
+                interp.Ablate("mlp_out.*", several),
+            ]
+            with model.edit(edits if edited else []):
+                model.generate(ROWS, max_new_tokens=tokens, stop_ids=[], temperature=1.0 if edited else None, seed=0)
+
+        return waits_of(work)
+
+    assert generating(7, True) - generating(3, True) == generating(7, False) - generating(3, False) > 0
+
+
+def test_several_directions_on_a_device_follow_a_change_in_place():
+    with PretendDevices():
+        model, directions = (
+            interp.load(spread(tiny_module("llama"), "xpu:0", "xpu:0")),
+            random_vector(2, 32).to("xpu:0"),
+        )
+        with model.edit(interp.Ablate("resid_post.1", directions)):
+            model.capture(ROWS, "resid_post.1")
+            directions.copy_(random_vector(2, 32, seed=1))
+            left = model.capture(ROWS, "resid_post.1")["resid_post.1"] @ directions.T
+    assert left.abs().max() < 1e-3

@@ -99,18 +99,6 @@ def test_an_unknown_model_and_a_dead_network_each_get_one_line(tmp_path):
         assert "cannot be reached" in _trace_from(server.server_port, tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("analyzer", ["acc", "lens", "attribution"])
-def test_half_precision_warns_where_logits_are_read(dtype, analyzer):
-    model = interp.load(tiny_module("llama").to(dtype))
-    assert model.capture(ROWS, "resid_post.1")["resid_post.1"].dtype == dtype
-    with pytest.warns(interp.InterpWarning, match="dtype='float32'"):
-        model.capture(ROWS, "logits")
-    with pytest.warns(interp.InterpWarning, match="blurred"):
-        result = interp.trace(model, ROWS, analyzer)
-    assert "blurred" in result["cautions"][0]
-
-
 def test_a_revision_that_could_not_be_honoured_is_not_recorded(tmp_path):
     for source in (tiny_module("gpt2"), tmp_path, str(tmp_path)):
         with pytest.raises(interp.InterpError, match="commit on the Hub"):

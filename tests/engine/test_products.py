@@ -17,7 +17,7 @@ def test_products_equal_float64_whatever_the_strides(shape):
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 200), Conv1D(200, 300)])
 def test_layers_give_the_same_outputs_and_keep_their_gradients(layer):
     x = random_vector(4, 20, 300)
-    with OneDNNMatmul():
+    with OneDNNMatmul(torch.device("cpu")):
         assert layer(x).requires_grad
         with torch.no_grad():
             fast = layer(x)

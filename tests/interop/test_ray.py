@@ -19,6 +19,8 @@ from interp.analyzers.lens import Lens
 from interp.analyzers.patching import ActivationPatching, PathPatching
 from interp.errors import warn
 from interp.interop.ray_pool import Pool
+from interp.interop.ray_worker import PackedModel, Worker, versions
+from tests.findings import assert_same_findings
 from tests.models import VOCAB, tiny_model
 from tests.store.corpus import CORPUS, SITES, SMALL, contents
 
@@ -173,3 +175,25 @@ def test_what_is_wrong_with_the_workers_is_said_at_once(monkeypatch):
     with pytest.raises(interp.InterpError, match="pip install ray"):
         interp.trace(model, PAIRS, "lens", workers=2)
     assert len(interp.trace(model, PAIRS, "lens")["lenses"]) == len(PAIRS)
+
+
+def test_a_worker_reads_unchanged_weights_itself_and_is_sent_changed_ones(tmp_path):
+    tiny_model("llama").module.save_pretrained(tmp_path)
+    model = interp.load(tmp_path, dtype="bfloat16")
+    weights = sum(weight.nbytes for weight in model.module.parameters() if weight.ndim > 1)
+    light, whole = (PackedModel.of(model, whole) for whole in (False, True))
+    assert len(light.model) < len(whole.model) - weights
+    assert light.unpack().predict(PAIRS) == model.predict(PAIRS)
+    model.module.lm_head.weight.data[3, 4] *= 2
+    assert PackedModel.of(model, whole=False).unpack() is None
+    assert_same_findings(interp.trace(model, PAIRS, "lens", workers=1), interp.trace(model, PAIRS, "lens"), 1e-4)
+
+
+def test_a_worker_on_the_drivers_card_loads_nothing(monkeypatch):
+    monkeypatch.setattr("interp.interop.ray_worker.card", lambda: "first")
+    packed, threads = PackedModel.of(tiny_model("gpt2"), whole=True), torch.get_num_threads()
+    assert [Worker().load(packed, threads, versions(), taken).shares_card for taken in ("first", "second", None)] == [
+        True,
+        False,
+        False,
+    ]

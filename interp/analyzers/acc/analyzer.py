@@ -14,22 +14,20 @@ from interp.analyzers.acc.circuit import Node, PromptCircuit, RemovalSummary
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.sides import Frame
-from interp.analyzers.acc.stream import Stream, TracedBatch
-from interp.analyzers.acc.tracer import Tracer, grow
+from interp.analyzers.acc.stream import Stream, TracedBatch, stream_bytes
+from interp.analyzers.acc.tracer import GrowingCircuit, Tracer
 from interp.analyzers.acc.view import ACCResult, CircuitsFindings
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.parallel import ParallelMap, spread_width
 from interp.analyzers.base.predictions import ExplainedPrediction, record_prediction
 from interp.analyzers.base.settings import checked
-from interp.engine import Answers, Model, Prompt, Tokenized, at_once, capped, longest_first
+from interp.engine import Answers, Model, Prompt, Tokenized, at_once, capped, longest_first, require_memory, upload
 from interp.errors import InterpError
 from interp.progress import progress_bar
 from interp.stats import estimate_mean
 
 _CONTROL_DRAWS = 8
 _MOST_PROMPTS = 32
-_VECTORS, _PATTERNS = 9, 3
-"""What a stream keeps for each token and layer, in vectors of `d_model` and in copies of its attention rows."""
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -41,6 +39,8 @@ class _Start:
     prediction: ExplainedPrediction
     seeding: str
     seeds: Seeds
+    nodes: dict[Node, float]
+    """The seeds, with their weights."""
 
 
 @checked
@@ -72,7 +72,7 @@ class ACC:
     seed: NonNegativeInt = 0
     """Of the random channels in the control."""
     batch_size: PositiveInt | None = None
-    """How many prompts to trace together; by default as many as take about half a gigabyte, up to 32."""
+    """How many prompts to trace together; by default as many as the memory budget holds, up to 32."""
 
     name: ClassVar[str] = "acc"
     result_type: ClassVar[type] = ACCResult
@@ -104,32 +104,34 @@ class ACC:
 
     def _batches(self, model: Model, lengths: list[int], workers: int) -> list[list[int]]:
         def size_for(length: int) -> int:
-            needed = 4 * model.n_layers * length * (_VECTORS * model.d_model + _PATTERNS * model.n_heads * length)
+            if model.rescales_positions(length):  # its rotation is then not that of shorter prompts
+                return 1
+            needed = stream_bytes(model, length) + 8 * model.n_layers * model.n_heads * length**2  # and their capture
             return self.batch_size or at_once(needed, min(_MOST_PROMPTS, math.ceil(len(lengths) / workers)))
 
+        what = f"ACC++ on a prompt of {max(lengths):,} tokens"
+        require_memory(stream_bytes(model, max(lengths)), model.device, what, "Trace the end of it, or use `eap`.")
         return longest_first(lengths, size_for)
 
     def _circuits(self, model: Model, cases: list[tuple[Tokenized, Answers]]) -> list[PromptCircuit]:
         batch = TracedBatch(model, [prompt for prompt, _ in cases])
-        rule = Quadrature.trapezoid(self.ig_steps, batch.device)
-        random = np.random.default_rng(self.seed)
-        shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)]))
-        frame = self.signal_frame if self.signals else None
-        tracers = [
-            Tracer(stream, self._threshold, rule, self.max_removals, shuffles.to(batch.device), frame)
-            for stream in batch.streams()
-        ]
+        rule, streams = Quadrature.trapezoid(self.ig_steps, batch.device), batch.streams()
         starts = [
-            self._start(tracer, *case, logits)
-            for tracer, case, logits in zip(tracers, cases, batch.uncapped_logits(), strict=True)
+            self._start(stream, rule, *case, logits)
+            for stream, case, logits in zip(streams, cases, batch.uncapped_logits(), strict=True)
         ]
-        grow(tracers)
-        return [
-            self._circuit(case[0], start, tracer) for case, start, tracer in zip(cases, starts, tracers, strict=True)
-        ]
+        random = np.random.default_rng(self.seed)
+        shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)], axis=1))
+        grown, frame = (
+            [GrowingCircuit(stream, self._threshold) for stream in streams],
+            self.signal_frame if self.signals else None,
+        )
+        tracer = Tracer(batch, grown, rule, self.max_removals, upload(shuffles, batch.device), frame)
+        tracer.grow((row, *seed) for row, start in enumerate(starts) for seed in start.nodes.items())
+        return [self._circuit(case[0], start, one) for case, start, one in zip(cases, starts, grown, strict=True)]
 
-    def _circuit(self, prompt: Tokenized, start: _Start, tracer: Tracer) -> PromptCircuit:
-        nodes, edges, firings = tracer.numbered()
+    def _circuit(self, prompt: Tokenized, start: _Start, grown: GrowingCircuit) -> PromptCircuit:
+        nodes, edges, firings = grown.numbered()
         return PromptCircuit(
             token_ids=prompt.ids,
             prediction=start.prediction,
@@ -139,14 +141,13 @@ class ACC:
             nodes=nodes,
             edges=edges,
             firings=firings,
-            rows=tracer.rows(),
-            control=self._control(tracer),
-            notes=self._notes(start.seeds, start.seeding, start.answers, tracer),
+            rows=grown.rows(),
+            control=self._control(grown),
+            notes=self._notes(start.seeds, start.seeding, start.answers, grown),
         )
 
-    def _start(self, tracer: Tracer, prompt: Tokenized, answers: Answers, uncapped: Tensor) -> _Start:
-        stream = tracer.stream
-        model, unembedding = stream.model, stream.unembedding
+    def _start(self, stream: Stream, rule: Quadrature, prompt: Tokenized, answers: Answers, uncapped: Tensor) -> _Start:
+        model, unembedding = stream.batch.model, stream.batch.unembedding
         logits = capped(uncapped, unembedding.cap)
         if self.top_k or self.top_p:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
@@ -155,11 +156,10 @@ class ACC:
         layers = model.layer(self.layer) + 1
 
         def node(component: int) -> Node:
-            return stream.node(component, layers, stream.length, stream.length - 1)
+            return stream.node(component, layers, stream.length - 1)
 
-        seeds = self._seeds(stream, uncapped, layers, seeding, answers, tracer.rule, node)
-        tracer.plant((node(component), weight) for component, weight in seeds.weights.items())
-        return _Start(answers, prediction, seeding, seeds)
+        seeds = self._seeds(stream, uncapped, layers, seeding, answers, rule, node)
+        return _Start(answers, prediction, seeding, seeds, {node(one): weight for one, weight in seeds.weights.items()})
 
     def _seeds(
         self,
@@ -171,7 +171,7 @@ class ACC:
         rule: Quadrature,
         node: Callable[[int], Node],
     ) -> Seeds:
-        unembedding, last = stream.unembedding, stream.residual(layers)[-1]
+        unembedding, last = stream.batch.unembedding, stream.last(layers)
         if self.vector is not None:
             if self.vector.shape != last.shape:
                 raise InterpError(f"acc.vector has shape {list(self.vector.shape)}, not {list(last.shape)}.")
@@ -202,10 +202,10 @@ class ACC:
             return min(1.0, self.threshold_scale / visible)
         return self.threshold(dest) if callable(self.threshold) else self.threshold
 
-    def _control(self, tracer: Tracer) -> RemovalSummary | None:
+    def _control(self, grown: GrowingCircuit) -> RemovalSummary | None:
         rows = [
-            (tracer.attention[firing.node], outcome.after, outcome.control)
-            for firing in tracer.firings
+            (grown.attention[firing.node], outcome.after, outcome.control)
+            for firing in grown.firings
             for outcome in (firing.dest, firing.src)
             if outcome.after is not None
         ]
@@ -214,20 +214,20 @@ class ACC:
         attention, after, control = np.array(rows).T
         return RemovalSummary(attention.mean(), after.mean(), estimate_mean(control, seed=self.seed), len(rows))
 
-    def _nearest_miss(self, tracer: Tracer) -> str:
-        heads = [node for node in tracer.attention if tracer.could_fire(node)]
+    def _nearest_miss(self, grown: GrowingCircuit) -> str:
+        heads = [node for node in grown.attention if grown.could_fire(node)]
         if not heads:
             return ""
-        node = max(heads, key=lambda node: tracer.attention[node] or 0.0)
+        node = max(heads, key=lambda node: grown.attention[node] or 0.0)
         return (
-            f" The strongest, {node.layer}.{node.head}, has {tracer.attention[node]:.2f} where "
-            f"{tracer.threshold_at(node):.2f} is needed. Lower `threshold{'_scale' * (self.threshold is None)}` to "
+            f" The strongest, {node.layer}.{node.head}, has {grown.attention[node]:.2f} where "
+            f"{grown.threshold_at(node):.2f} is needed. Lower `threshold{'_scale' * (self.threshold is None)}` to "
             "trace weaker attention; by default, short prompts need the most."
         )
 
-    def _notes(self, seeds: Seeds, seeding: str, answers: Answers, tracer: Tracer) -> list[str]:
+    def _notes(self, seeds: Seeds, seeding: str, answers: Answers, grown: GrowingCircuit) -> list[str]:
         notes = []
-        kinds = {node.kind for node in tracer.attention}
+        kinds = {node.kind for node in grown.attention}
         if not seeds.weights:
             favoured = "the direction" if self.vector is not None else "the answer"
             favoured += " over the contrast" if answers.contrast and seeding == "linear" and self.vector is None else ""
@@ -241,14 +241,14 @@ class ACC:
                 "and ACC++ explains only why heads attend. It does not trace what an MLP reads."
                 + ("" if answers.contrast else " With a contrast, the seeds may include heads.")
             )
-        elif not tracer.firings:
+        elif not grown.firings:
             notes.append(
                 "There is nothing to expand: every head among the seeds is in layer 0, at the first token, or attends "
-                f"with less than the threshold.{self._nearest_miss(tracer)}"
+                f"with less than the threshold.{self._nearest_miss(grown)}"
             )
         if seeds.exhausted:
             notes.append(f"Removing every helpful component undoes less than tau={self.tau} of the answer's gain.")
-        if unsolved := [side.removals for f in tracer.firings for side in (f.dest, f.src) if side.after is None]:
+        if unsolved := [side.removals for f in grown.firings for side in (f.dest, f.src) if side.after is None]:
             notes.append(
                 f"{len(unsolved)} side(s) of a firing stayed above the threshold through {max(unsolved)} removals, "
                 "and have no edges."

@@ -1,9 +1,7 @@
 """One head's query and key weights as ACC++ reads them: the form `W_Q W_Kᵀ = U Σ Vᵀ` as `d_head` channels."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -40,17 +38,17 @@ def _triangular_factor(weight: Float[Tensor, "d_model d_head"]) -> Float[Tensor,
     return factor
 
 
-_REMEMBERED = 2048
+_REMEMBERED_BYTES = 2**27
 _known: OrderedDict[tuple[object, ...], Channels] = OrderedDict()
 
 
 def channels_of(w_q: Float[Tensor, "d_model d_head"], w_k: Float[Tensor, "d_model d_head"], scale: float) -> Channels:
     """`decompose`, remembered by a projection of the weights themselves, so that it can never go stale."""
     probe = torch.arange(1, len(w_q) + 1, dtype=w_q.dtype, device=w_q.device).square().sin()
-    key = (scale, w_q.device, *((probe @ weight).cpu().numpy().tobytes() for weight in (w_q, w_k)))
+    key = (scale, w_q.device, torch.cat([probe @ w_q, probe @ w_k]).cpu().numpy().tobytes())
     if key not in _known:
         _known[key] = decompose(w_q, w_k, scale)
-        if len(_known) > _REMEMBERED:
+        while len(_known) * 2 * _known[key].key_map.nbytes > _REMEMBERED_BYTES and len(_known) > 1:
             _known.popitem(last=False)
     return _known[key]
 
@@ -58,8 +56,7 @@ def channels_of(w_q: Float[Tensor, "d_model d_head"], w_k: Float[Tensor, "d_mode
 class QKCircuit:
     """A head's query and key weights. A norm on them has its gain folded in and its scale frozen."""
 
-    def __init__(self, layers: Sequence[AttentionWeights], layer: int, head: int, device: torch.device) -> None:
-        weights, self._below = layers[layer], layers[:layer]
+    def __init__(self, weights: AttentionWeights, layer: int, head: int, device: torch.device) -> None:
         self.layer, self.head, self.kv_head = layer, head, head // weights.group
         self.softmax, self.scale = weights.softmax(head), weights.scale
         query, key = weights.query(head), weights.key(self.kv_head)
@@ -72,11 +69,6 @@ class QKCircuit:
             raise InterpError(f"Head {layer}.{head} cannot be traced: {error}.") from None
         self.reader: Float[Tensor, "d_model query_then_key"] = torch.cat([self.w_q, self.w_k], dim=1)
         self._bases: dict[Side, Tensor] = {}
-
-    @cached_property
-    def composed(self) -> Float[Tensor, "head d_head query_then_key"]:
-        """How it reads the values of every head below it."""
-        return torch.cat([layer.compose(self.reader).to(self.reader) for layer in self._below])
 
     def coordinates(self, side: Side) -> Float[Tensor, "d_head channel"]:
         """Takes a rotated query or key to its coordinates along the singular vectors."""

@@ -115,13 +115,16 @@ def signals_of(model: Model, circuit: PromptCircuit, edges: Iterable[int]) -> di
 
 
 def _signal(stream: Stream, qk_circuit: QKCircuit, edge: CircuitEdge, upstream: Node, firing: Node) -> Signal:
-    side, seen, rotary = edge.side, firing.dest + 1, stream.rotary(qk_circuit.layer)
+    side, seen, rotary = edge.side, firing.dest + 1, stream.batch.rotary(qk_circuit.layer)
     weight, bias = (qk_circuit.w_q, qk_circuit.b_q) if side == "dest" else (qk_circuit.w_k, qk_circuit.b_k)
-    scales = stream.head_scales(qk_circuit)[int(side == "src")].double()
+    scales = stream.batch.head_scales(qk_circuit)[int(side == "src"), 0].double()
     if upstream.kind == "qk_offset":
         parts = bias.double().expand(stream.length, -1)
     else:
-        parts, scales = (stream.written(upstream) @ weight).double(), scales * stream.norm_scale(qk_circuit.layer)
+        parts, scales = (
+            (stream.written(upstream) @ weight).double(),
+            scales * stream.batch.norm_scales[qk_circuit.layer][0],
+        )
     parts = parts / scales[:, None]
     component = ((parts if rotary is None else rotary.rotate(parts)) @ qk_circuit.coordinates(side))[:seen]
     coordinates = component * _mask(edge.channels, component)

@@ -1,4 +1,4 @@
-"""Grows a circuit from its seeds: explains each firing, then the firings that the explanation names."""
+"""Grows circuits from their seeds: explains each firing, then the firings that the explanation names."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import (
@@ -21,52 +21,46 @@ from interp.analyzers.acc.circuit import (
     SignalEdge,
     node_order,
 )
-from interp.analyzers.acc.qk_circuit import QKCircuit
-from interp.analyzers.acc.removal import Quadrature, Removal, path_gradient, remove_until_below
+from interp.analyzers.acc.removal import Firings, Quadrature, Removal, random_removals, remove_until_below, working_set
 from interp.analyzers.acc.sides import DestSide, Frame, Reader, SourceSide, signal_vectors
-from interp.analyzers.acc.stream import Stream
+from interp.analyzers.acc.stream import Stream, TracedBatch
+from interp.engine import slices, trim_heap
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
 
 @dataclass
-class Tracer:
-    """Traces one prompt's circuit backward from its seeds."""
+class GrowingCircuit:
+    """One prompt's circuit so far."""
 
     stream: Stream
     threshold: Callable[[int, int], float]
     """Of the destination, and of how many keys it sees."""
-    rule: Quadrature
-    max_removals: int
-    shuffles: Int[Tensor, "draw channel"]
-    """Permutations of the channels, for the control."""
-    frame: Frame | None
-    """The frame of the signal vectors; None to record only their norms."""
-
     attention: dict[Node, float | None] = field(default_factory=dict)
-    """Every node so far."""
+    """Every node."""
     edges: list[Edge] = field(default_factory=list)
     firings: list[Firing] = field(default_factory=list)
     waiting: defaultdict[tuple[int, int], list[Node]] = field(default_factory=lambda: defaultdict(list))
     """The firings that are yet to be explained, by layer and head."""
 
-    def plant(self, seeds: Iterable[tuple[Node, float]]) -> None:
-        for node, weight in seeds:
-            self._add(Edge(node, None, "dest", weight))
+    def add_node(self, node: Node, attention: float) -> None:
+        self.attention[node] = None if node.head is None else attention
+        if self.could_fire(node) and attention >= self.threshold_at(node):
+            assert node.head is not None
+            self.waiting[node.layer, node.head].append(node)
 
-    def explain_head(self, qk_circuit: QKCircuit) -> int:
-        """Returns how many of its firings were waiting."""
-        nodes = self.waiting.pop((qk_circuit.layer, qk_circuit.head), [])
-        if nodes:
-            reader = Reader(self.stream, qk_circuit)
-            for node in nodes:
-                self._explain(reader, node)
-        return len(nodes)
+    @staticmethod
+    def could_fire(node: Node) -> bool:
+        """A head of layer 0 has nothing upstream, and the first token nothing else to attend to."""
+        return node.head is not None and node.layer > 0 and node.dest > 0
+
+    def threshold_at(self, node: Node) -> float:
+        return self.threshold(node.dest, self.stream.batch.layers[node.layer].softmax(0).visible(node.dest + 1))
 
     def rows(self) -> list[AttentionRow]:
         """The whole attention row of each head node."""
         places = sorted({(node.layer, node.head, node.dest) for node in self.attention if node.head is not None})
-        return [AttentionRow(*place, self.stream.row(*place).tolist()) for place in places]
+        return [AttentionRow(*place, row) for place, row in zip(places, self.stream.rows(places), strict=True)]
 
     def numbered(self) -> tuple[list[CircuitNode], list[SignalEdge], list[CircuitFiring]]:
         """Its nodes, edges and firings as they are saved."""
@@ -87,84 +81,124 @@ class Tracer:
         firings = [CircuitFiring(index[one.node], one.threshold, one.dest, one.src) for one in self.firings]
         return [CircuitNode(*node, self.attention[node]) for node in index], edges, firings
 
-    def _add(self, edge: Edge) -> None:
-        self.edges.append(edge)
-        if (node := edge.upstream) in self.attention:
-            return
-        weight = self.attention[node] = self.stream.attention(node)
-        if self.could_fire(node) and (weight or 0.0) >= self.threshold_at(node):
-            assert node.head is not None
-            self.waiting[node.layer, node.head].append(node)
 
-    @staticmethod
-    def could_fire(node: Node) -> bool:
-        """A head of layer 0 has nothing upstream, and the first token nothing else to attend to."""
-        return node.head is not None and node.layer > 0 and node.dest > 0
+@dataclass(frozen=True)
+class Tracer:
+    """Traces the circuits of a batch backward from their seeds."""
 
-    def threshold_at(self, node: Node) -> float:
-        return self.threshold(node.dest, self.stream.layers[node.layer].softmax(0).visible(node.dest + 1))
+    batch: TracedBatch
+    circuits: Sequence[GrowingCircuit]
+    rule: Quadrature
+    max_removals: int
+    shuffles: Int[Tensor, "channel draw"]
+    """Permutations of the channels, for the control."""
+    frame: Frame | None
+    """The frame of the signal vectors; None to record only their norms."""
 
-    def _explain(self, reader: Reader, node: Node) -> None:
-        scores = reader.keys[: node.dest + 1] @ reader.queries[node.dest]
-        self._check_scores(reader, scores, node)
-        threshold, gradient = self.threshold_at(node), path_gradient(scores, node.src, self.rule, reader.softmax)
-        outcomes = []
-        for side in (DestSide(reader, node.dest), SourceSide(reader, node.dest, node.src)):
-            ranking = side.ranking(gradient)
-            most = min(self.max_removals - 1, ranking.numel())
-            removal = remove_until_below(scores, node.src, threshold, ranking, side.effects, most, reader.softmax)
-            if removal is None:
-                outcomes.append(RemovalEffect(most, None, None))
-                continue
-            rivals_only = self._add_edges(reader, node, side, removal)
-            control = self._control(reader, scores, node, side, removal)
-            outcomes.append(RemovalEffect(len(removal.weights), removal.weights[-1], control, rivals_only))
-        self.firings.append(Firing(node, threshold, *outcomes))
+    @torch.inference_mode()
+    def grow(self, seeds: Iterable[tuple[int, Node, float]]) -> None:
+        """From each seed's prompt, node and weight. Edges only point up, so going down the layers meets all of a
+        head's firings together, in every prompt."""
+        self._add([(row, Edge(node, None, "dest", weight)) for row, node, weight in seeds])
+        with progress_bar(None, "acc", " firings") as bar:
+            while head := max((head for circuit in self.circuits for head in circuit.waiting), default=None):
+                bar.set_postfix_str(f"layer {head[0]}, down to 1", refresh=False)
+                nodes = {row: one.waiting.pop(head) for row, one in enumerate(self.circuits) if head in one.waiting}
+                reader, most = (
+                    Reader(self.batch, self.batch.qk_circuit(*head), list(nodes)),
+                    max(map(len, nodes.values())),
+                )
+                each = 32 * len(nodes) * self.batch.width * (reader.heads + len(self.rule.weights))
+                for some in slices(most, working_set(each, most)):
+                    if self.batch.is_large:
+                        trim_heap()
+                    self._explain(reader, list(nodes.values()), range(most)[some])
+                bar.update(sum(map(len, nodes.values())))
+                del reader  # before the next is made
+                if self.batch.is_large:
+                    trim_heap()
 
-    def _add_edges(self, reader: Reader, node: Node, side: DestSide | SourceSide, removal: Removal) -> float:
-        """One edge for each component among the removed candidates. Returns the drop that got none."""
+    def _add(self, edges: list[tuple[int, Edge]]) -> None:
+        """Each with its prompt."""
+        for row, edge in edges:
+            self.circuits[row].edges.append(edge)
+        batch = self.batch
+        new = {(row, edge.upstream): None for row, edge in edges if edge.upstream not in self.circuits[row].attention}
+        places = [(node.layer * batch.n_heads + (node.head or 0), row, node.dest, node.src) for row, node in new]
+        weights = batch.patterns.weights(*batch.indexes(*zip(*places, strict=True))).tolist() if new else []
+        for (row, node), weight in zip(new, weights, strict=True):
+            self.circuits[row].add_node(node, weight)
+
+    def _explain(self, reader: Reader, waiting: list[list[Node]], turns: range) -> None:
+        """These firings of each of the reader's prompts. One that has fewer repeats its first, which is not solved."""
+        grid = [[nodes[turn if turn < len(nodes) else 0] for turn in turns] for nodes in waiting]
+        real = {
+            prompt * len(turns) + place: (prompt, self.circuits[row], nodes[turn])
+            for prompt, (row, nodes) in enumerate(zip(reader.prompts, waiting, strict=True))
+            for place, turn in enumerate(turns)
+            if turn < len(nodes)
+        }
+        dests, sources = self.batch.indexes(
+            [[n.dest for n in row] for row in grid], [[n.src for n in row] for row in grid]
+        )
+        mixing = self.batch.mixing(reader.heads, reader.rows, dests)
+        reader.check(dests, mixing)
+        queries = reader.queries.gather(1, dests[..., None].expand(-1, -1, reader.queries.shape[2]))
+        firings = Firings(dests, sources, queries @ reader.keys.mT, reader.softmax, self.rule)
+        found = torch.stack(
+            [firings.attention, firings.scores.abs().masked_fill_(firings.later, 0).amax(1)], dim=1
+        ).tolist()
+        goals = {}
+        for index, (_, circuit, node) in real.items():
+            self._check_scores(node, circuit.attention[node] or 0.0, *found[index])
+            candidates = (reader.heads * (node.dest + 1) + len(reader.other_keys)) * len(self.shuffles)
+            goals[index] = circuit.threshold_at(node), min(self.max_removals - 1, candidates)
+
+        sides: list[DestSide | SourceSide] = [DestSide(reader, firings, mixing), SourceSide(reader, firings)]
+        removals = [remove_until_below(firings, side, goals) for side in sides]
+        random = [random_removals(firings, *both, self.shuffles) for both in zip(sides, removals, strict=True)]
+        controls = firings.weights(torch.cat(random, dim=1)).unflatten(1, (len(sides), -1)).mean(2).tolist()
+        edges = []
+        for index, (prompt, circuit, node) in real.items():
+            outcomes = []
+            for side, removed, control in zip(sides, removals, controls[index], strict=True):
+                if (removal := removed.get(index)) is None:
+                    outcomes.append(RemovalEffect(goals[index][1], None, None))
+                    continue
+                own, rivals_only = self._edges(reader, prompt, index, node, side, removal)
+                outcomes.append(RemovalEffect(len(removal.weights), removal.weights[-1], control, rivals_only))
+                edges += [(circuit.stream.row, edge) for edge in own]
+            circuit.firings.append(Firing(node, goals[index][0], *outcomes))
+        self._add(edges)
+
+    def _edges(
+        self, reader: Reader, prompt: int, index: int, node: Node, side: DestSide | SourceSide, removal: Removal
+    ) -> tuple[list[Edge], float]:
+        """One edge for each component among the removed candidates, and the drop that got none."""
+        circuit = self.circuits[reader.prompts[prompt]]
         groups: defaultdict[int, list[tuple[int, float, float]]] = defaultdict(list)
-        before: Any = [self.attention[node], *removal.weights]
-        coordinates = side.coordinates(removal).tolist()
-        d_head = self.stream.model.d_head
-        for step, candidate in enumerate(removal.candidates.tolist()):
-            component, channel = divmod(candidate, d_head)
-            groups[component].append((channel, before[step] - before[step + 1], coordinates[step]))
-        rivals_only = 0.0
-        for component, members in groups.items():
-            upstream = self.stream.node(component, node.layer, node.dest + 1, side.position)
+        before: Any = [circuit.attention[node], *removal.weights]
+        for step, component in enumerate(removal.components):
+            groups[component].append(
+                (removal.channels[step], before[step] - before[step + 1], removal.coordinates[step])
+            )
+        parts: Any = side.parts(*self.batch.indexes([index] * len(groups), list(groups))) if self.frame else groups
+        edges, rivals_only = [], 0.0
+        for (component, members), part in zip(groups.items(), parts, strict=True):
+            upstream = circuit.stream.node(component, node.layer, node.dest if side.name == "dest" else node.src)
             channels, drops, lengths = map(list, zip(*members, strict=True))
             if upstream.src > upstream.dest:
                 rivals_only += sum(drops)
                 continue
-            vectors = signal_vectors(reader, side, component, upstream, channels, self.frame) if self.frame else {}
-            self._add(Edge(upstream, node, side.name, sum(drops), channels, math.hypot(*lengths), vectors))
-        return rivals_only
+            vectors = (
+                signal_vectors(reader, prompt, side.name, part, upstream, channels, self.frame) if self.frame else {}
+            )
+            edges.append(Edge(upstream, node, side.name, sum(drops), channels, math.hypot(*lengths), vectors))
+        return edges, rivals_only
 
-    def _control(
-        self, reader: Reader, scores: Float[Tensor, "key"], node: Node, side: DestSide | SourceSide, removal: Removal
-    ) -> float:
-        channels = removal.candidates % self.shuffles.shape[1]
-        random = removal.candidates - channels + self.shuffles[:, channels]
-        removed = side.effects(random.flatten()).view(*random.shape, -1).sum(1)
-        return float(reader.softmax(scores - removed)[:, node.src].mean())
-
-    def _check_scores(self, reader: Reader, scores: Float[Tensor, "key"], node: Node) -> None:
-        ours, theirs = float(reader.softmax(scores)[node.src]), self.attention[node] or 0.0
-        rounding = torch.finfo(self.stream.precision).eps * float(scores.abs().max())
-        if abs(ours - theirs) > 1e-2 + rounding:
+    def _check_scores(self, node: Node, theirs: float, ours: float, largest_score: float) -> None:
+        if abs(ours - theirs) > 1e-2 + torch.finfo(self.batch.precision).eps * largest_score:
             raise InterpError(
                 f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "
                 f"{ours:.3f}. Its attention has a mask or a bias that its family does not declare."
             )
-
-
-@torch.inference_mode()
-def grow(tracers: Sequence[Tracer]) -> None:
-    """Edges only point up, so going down the layers meets all of a head's firings together, in every prompt."""
-    with progress_bar(None, "acc", " firings") as bar:
-        while waiting := [head for tracer in tracers for head in tracer.waiting]:
-            qk_circuit = tracers[0].stream.batch.qk_circuit(*max(waiting))
-            bar.set_postfix_str(f"layer {qk_circuit.layer}, down to 1", refresh=False)
-            for tracer in tracers:
-                bar.update(tracer.explain_head(qk_circuit))

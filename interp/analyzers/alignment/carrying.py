@@ -139,7 +139,7 @@ def _effects(
     answers = [model.answers(prompt) for prompt in prompts]
 
     def run() -> tuple[Tensor, Tensor]:
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             logits = model.capture(prompts, "logits", at=-1, to="cpu")["logits"]
         gaps = [summarise(model, own, row).logit_diff for own, row in zip(answers, logits, strict=True)]
         return torch.tensor(gaps, dtype=torch.float64), logits.double().log_softmax(-1)

@@ -66,7 +66,6 @@ class Result(Displayable[Findings]):
         data = {**to_plain(findings or {}), **to_plain(data)}
         if taken := data.keys() & {*_provenance(), "data"}:
             raise InterpError(f"A finding cannot be called {min(taken)!r}: every result has a field of that name.")
-        cautions = [*filter(None, [model.precision_caution]), *cautions]
         for caution in cautions:
             warn(caution)
         return cls(
@@ -75,7 +74,7 @@ class Result(Displayable[Findings]):
             model=model.describe(),
             prompts=_described(model, prompts),
             edits=to_plain(model.edits, brief=True),
-            cautions=cautions,
+            cautions=[*model.noise_cautions(prompts), *cautions],
             versions=versions(),
             data=data,
         )
@@ -128,7 +127,9 @@ class Result(Displayable[Findings]):
     def view(self) -> list[Block]:
         """The findings, between a heading and the record of how they were made."""
         revision = str(self.model.get("revision") or "")[:7]
-        source = ", ".join(filter(None, [str(self.model.get("name")), revision, self.model.get("dtype")]))
+        dtype = self.model.get("dtype")
+        widened = "computed in float32" if self.model.get("compute") == "float32" != dtype else None
+        source = ", ".join(filter(None, [str(self.model.get("name")), revision, dtype, widened]))
         edits = "; ".join(f"{edit.get('type')} at {edit.get('site')}" for edit in self.edits)
         provenance = [
             [f"{group}.{key}", _brief(value)]

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.counterfactual.pairs import Dropped, Pair, Pairs
 from interp.analyzers.counterfactual.templates import Template, lone_prompts, template
-from interp.engine import Model, Site, Tokenized, upcast
+from interp.engine import Model, Site, Tokenized, upcast, upload, widest
 from interp.errors import InterpError
 
 _ALONE = (
@@ -57,9 +57,9 @@ def _mean(
     for rows in torch.arange(len(members)).split(at_once):
         acts = model.capture([members[row][0] for row in rows], list(sites))
         for site, value in acts.items():
-            total = sums.setdefault(site, shares.new_zeros(shares.shape[1], *value.shape[2:]))
-            width = value.shape[1]
-            total[:width] += torch.einsum("rp,rp...->p...", shares[rows, :width], value.cpu().double())
+            wide, width = widest(value), value.shape[1]
+            total = sums.setdefault(site, wide.new_zeros(shares.shape[1], *value.shape[2:]))
+            total[:width] += torch.einsum("rp,rp...->p...", upload(shares[rows, :width], wide.device), wide)
     return {site: total.to(upcast(acts[site][:1])) for site, total in sums.items()}
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.engine import Answers, Model, upcast
+from interp.engine import Answers, Model, Unembedding, capped, upcast, upload, widest
 from interp.errors import InterpError
 
 Metric = Literal["logit_diff", "prob", "kl"] | Callable[..., Tensor]
@@ -42,7 +42,10 @@ def log_probabilities(logits: Float[Tensor, "... vocab"]) -> Float[Tensor, "... 
 
 
 class MetricScorer:
-    """Scores each prompt's last position, differentiably. `clean_logits` are needed only for `kl`."""
+    """Scores each prompt's last position, differentiably. `clean_logits` are needed only for `kl`.
+
+    Scores are float64, and stay on the device. For a named metric, runs may be stacked along a first axis.
+    """
 
     def __init__(
         self,
@@ -53,50 +56,66 @@ class MetricScorer:
     ) -> None:
         self._model, self._metric, self._answers = model, metric, list(answers)
         self._clean = (
-            clean_logits.detach().cpu().double().log_softmax(-1)
-            if metric == "kl" and clean_logits is not None
-            else None
+            widest(clean_logits.detach()).log_softmax(-1) if metric == "kl" and clean_logits is not None else None
         )
 
-    def of_logits(self, logits: Float[Tensor, "prompt vocab"]) -> Float[Tensor, "prompt"]:
+    def of_logits(self, logits: Float[Tensor, "*run prompt vocab"]) -> Float[Tensor, "*run prompt"]:
         if callable(self._metric):
-            try:
-                inspect.signature(self._metric).bind(logits, self._answers)
-            except TypeError:
-                raise InterpError("A metric takes two arguments: logits [prompt, vocab], and their answers.") from None
-            values = self._metric(logits, self._answers)
-            if not isinstance(values, Tensor) or values.shape != (len(logits),):
-                got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
-                raise InterpError(f"A metric returns one number for each prompt, shape [{len(logits)}], not {got}.")
-            return values.cpu().double()
-        logits = logits.cpu().double()
-        rows = list(zip(logits, self._answers, strict=True))
-        if self._metric == "logit_diff":
-            return torch.stack([row[given.answer_ids].mean() - row[given.contrast_ids].mean() for row, given in rows])
-        if self._metric == "prob":
-            return torch.stack([row.softmax(0)[given.answer_ids].sum() for row, given in rows])
-        assert self._clean is not None
-        return torch.nn.functional.kl_div(logits.log_softmax(-1), self._clean, reduction="none", log_target=True).sum(
-            -1
-        )
+            return widest(self._by_function(self._metric, logits))
+        if self._metric == "kl":
+            assert self._clean is not None
+            ours = widest(logits).log_softmax(-1)
+            return torch.nn.functional.kl_div(ours, self._clean.expand_as(ours), reduction="none", log_target=True).sum(
+                -1
+            )
+        ids, weights = self._tokens
+        values = widest(logits).softmax(-1) if self._metric == "prob" else logits
+        own = widest(values.gather(-1, upload(ids, values.device).expand(*values.shape[:-1], -1)))
+        return (own * upload(weights, own.device)).sum(-1)
 
-    def of_residual(self, residual: Float[Tensor, "prompt d_model"]) -> Float[Tensor, "prompt"]:
-        """The same from the last block's output. A logit difference then needs no unembedding."""
-        unembedding = self._model.weights.unembedding()
+    def of_residual(self, residual: Float[Tensor, "*run prompt d_model"]) -> Float[Tensor, "*run prompt"]:
+        """The same from the last block's output. A logit difference then needs only its own tokens' logits."""
+        unembedding = self._unembedding
         if self._metric != "logit_diff":
             return self.of_logits(unembedding.logits(residual))
-        if unembedding.cap is not None:  # the logits are then not linear in the residual
-            sides = [
-                [unembedding.logits(row, ids).mean() for ids in (given.answer_ids, given.contrast_ids)]
-                for row, given in zip(residual, self._answers, strict=True)
-            ]
-            return torch.stack([answer - contrast for answer, contrast in sides]).cpu().double()
-        directions, biases = self._readouts
-        return (unembedding.norm.normalise(residual).cpu().double() * directions).sum(-1) + biases
+        columns, biases = self._columns
+        normalised = widest(unembedding.norm.normalise(residual))
+        logits = capped(torch.einsum("...pd,dpt->...pt", normalised, columns) + biases, unembedding.cap)
+        return (logits * upload(self._tokens[1], logits.device)).sum(-1)
+
+    def _by_function(self, metric: Callable[..., Tensor], logits: Tensor) -> Tensor:
+        try:
+            inspect.signature(metric).bind(logits, self._answers)
+        except TypeError:
+            raise InterpError("A metric takes two arguments: logits [prompt, vocab], and their answers.") from None
+        values = metric(logits, self._answers)
+        if not isinstance(values, Tensor) or values.shape != (len(logits),):
+            got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise InterpError(f"A metric returns one number for each prompt, shape [{len(logits)}], not {got}.")
+        return values
 
     @cached_property
-    def _readouts(self) -> tuple[Float[Tensor, "prompt d_model"], Float[Tensor, "prompt"]]:
-        unembedding = self._model.weights.unembedding()
-        weights = [given.readout(unembedding.vocab_size) for given in self._answers]
-        directions, biases = (torch.stack([*map(read, weights)]) for read in (unembedding.direction, unembedding.bias))
-        return directions.cpu().double(), biases.cpu().double()
+    def _unembedding(self) -> Unembedding:
+        return self._model.weights.unembedding()
+
+    @cached_property
+    def _tokens(self) -> tuple[Int[Tensor, "prompt token"], Float[Tensor, "prompt token"]]:
+        """Each prompt's tokens, and their weights in its metric. A short row repeats its first, with no weight."""
+        rows = []
+        for given in self._answers:
+            answer, contrast = given.answer_ids, given.contrast_ids
+            if self._metric == "prob":
+                rows.append([(token, 1.0) for token in answer])
+            else:
+                rows.append(
+                    [(token, 1 / len(answer)) for token in answer] + [(token, -1 / len(contrast)) for token in contrast]
+                )
+        width = max(map(len, rows))
+        table = torch.tensor([row + [(row[0][0], 0.0)] * (width - len(row)) for row in rows], dtype=torch.float64)
+        return table[..., 0].long(), table[..., 1]
+
+    @cached_property
+    def _columns(self) -> tuple[Float[Tensor, "d_model prompt token"], Float[Tensor, "prompt token"]]:
+        ids = self._tokens[0]
+        folded = self._unembedding.folded(ids.flatten())
+        return widest(folded.weight).unflatten(1, ids.shape), widest(folded.bias).view(ids.shape)

@@ -64,7 +64,10 @@ class DashRouting:
         layers = sorted(layer_numbers(model, self.layers))
         dash.edits(model)  # refuses another model's summary queries before any work
         points, cautions = [], []
-        with progress_bar(len(tokenized) * (1 + 2 * len(targets)), "dash-attention", "pass") as bar, OneDNNMatmul():
+        with (
+            progress_bar(len(tokenized) * (1 + 2 * len(targets)), "dash-attention", "pass") as bar,
+            OneDNNMatmul(model.device),
+        ):
             dense = resumable_call(token_losses, model, tokenized, bar.update)
             for target in targets:
                 calibrated, reached = resumable_call(calibrate_nearest, model, tokenized, target, dash)

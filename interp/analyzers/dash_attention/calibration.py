@@ -44,7 +44,7 @@ def calibrate_nearest(
     layers = dash.edits(model)
     with progress_bar(len(layers), "calibrate", "layer") as bar:
         solvers = [_Solver(layer.site, layer, sparsity, bar.update) for layer in layers]
-        with model.edit(solvers), OneDNNMatmul():
+        with model.edit(solvers), OneDNNMatmul(model.device):
             model.capture(batch, layers[-1].site, at=-1, batch_size=len(batch))
     found = {number: solution for solver in solvers for number, solution in solver.found.items()}
     return replace(dash, gamma={n: gamma for n, (gamma, _) in found.items()}), {n: s for n, (_, s) in found.items()}

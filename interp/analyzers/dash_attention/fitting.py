@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._pytree import tree_map_only
 
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.dash_attention.chunks import chunk_mass, chunk_scores
@@ -21,7 +22,7 @@ from interp.analyzers.dash_attention.summary_queries import (
     SummaryQueries,
     SummaryQueryFindings,
 )
-from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site
+from interp.engine import Attend, Feed, Model, OneDNNMatmul, Site, upload
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -76,7 +77,7 @@ def fit_summary_queries(
         )
     generator = torch.Generator().manual_seed(seed)
     collectors = [_SampleCollector(f"z.{layer}", chunk_size, generator) for layer in chosen]
-    with model.edit(collectors), OneDNNMatmul():
+    with model.edit(collectors), OneDNNMatmul(model.device):
         model.capture(usable, collectors[-1].site, at=-1, batch_size=1)
 
     training = len(usable) - max(len(usable) // 4, 1)
@@ -86,7 +87,7 @@ def fit_summary_queries(
         for layer, collector in zip(chosen, collectors, strict=True):
             examples = [collector.examples[index] for index in order]
             vectors[layer], *pair = resumable_call(
-                fit_layer, examples[:training], examples[training:], chunk_size, steps
+                fit_layer, examples[:training], examples[training:], chunk_size, steps, model.device
             )
             losses.append(pair)
             bar.update()
@@ -111,17 +112,24 @@ def routing_loss(
     total = summary_query.new_zeros(())
     for query, positions, key, mass, scale in examples:
         scores = log_gamma.exp() * chunk_scores(query, key, summary_query, scale, chunk_size)
-        later = torch.arange(scores.shape[-1]) >= positions[:, None] // chunk_size
+        later = torch.arange(scores.shape[-1], device=scores.device) >= positions[:, None] // chunk_size
         total = total - (mass * scores.masked_fill(later, -1e9).log_softmax(-1)).sum()
-    return total / max(sum(float(example.mass.sum()) for example in examples), 1e-20)
+    return total / torch.stack([example.mass.sum() for example in examples]).sum().clamp(min=1e-20)
 
 
 def fit_layer(
-    training: Sequence[AttentionSample], held_out: Sequence[AttentionSample], chunk_size: int, steps: int
+    training: Sequence[AttentionSample],
+    held_out: Sequence[AttentionSample],
+    chunk_size: int,
+    steps: int,
+    device: torch.device,
 ) -> tuple[Float[Tensor, "kv_head d"], float, float]:
     """The summary query, its held-out loss, and that of mean keys. Each has its own best sharpness."""
-    summary_query = torch.zeros(len(training[0].key), training[0].key.shape[2], requires_grad=True)
-    log_gamma = torch.zeros((), requires_grad=True)
+    training, held_out = (
+        [tree_map_only(Tensor, lambda x: x.to(device), one) for one in part] for part in (training, held_out)
+    )
+    summary_query = torch.zeros(len(training[0].key), training[0].key.shape[2], device=device, requires_grad=True)
+    log_gamma = torch.zeros((), device=device, requires_grad=True)
 
     def minimise(parameters: list[Tensor], iterations: int) -> float:
         def objective() -> Tensor:
@@ -140,7 +148,7 @@ def fit_layer(
 
     mean_keys = minimise([log_gamma], 10)
     fitted = minimise([summary_query, log_gamma], steps)
-    return summary_query.detach(), fitted, mean_keys
+    return summary_query.detach().cpu(), fitted, mean_keys
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,10 +163,10 @@ class _SampleCollector(Attend):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, site: Site, feed: Feed) -> Tensor:
         first = 2 * self.chunk_size  # the first token with a choice
         positions = first + torch.randperm(key.shape[2] - first, generator=self.generator)[:_QUERIES]
-        asking, keys = query[0, :, positions].float().cpu(), key[0].float().cpu().contiguous()
-        self.examples.append(
-            AttentionSample(asking, positions, keys, chunk_mass(asking, positions, keys, scale, self.chunk_size), scale)
-        )
+        there = upload(positions, query.device)
+        asking, keys = query[0, :, there].float(), key[0].float().contiguous()
+        mass = chunk_mass(asking, there, keys, scale, self.chunk_size)
+        self.examples.append(AttentionSample(asking.cpu(), positions, keys.cpu(), mass.cpu(), scale))
         self.rows.append(int(feed.rows))
         out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).contiguous()

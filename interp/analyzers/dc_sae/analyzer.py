@@ -26,6 +26,7 @@ from interp.analyzers.dc_sae.settings import BRANCHES, DictionarySettings
 from interp.analyzers.dc_sae.spread import names_of
 from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.dc_sae.view import verdict
+from interp.analyzers.fitting.training import training_device
 from interp.engine import Model
 from interp.errors import InterpError, first_line
 from interp.store import Store
@@ -134,7 +135,7 @@ class DCSAE(DictionarySettings):
 
     def _device(self) -> torch.device:
         try:
-            return torch.empty(0, device=self.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+            return torch.empty(0, device=self.device or training_device(None)).device
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InterpError(f"Cannot train on the device {self.device!r}: {first_line(error)}") from None
 

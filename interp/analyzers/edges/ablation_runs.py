@@ -1,6 +1,6 @@
 """Checked prompts in chunks that fit in memory, and their scores under any number of ablations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import median
@@ -23,7 +23,6 @@ from interp.analyzers.edges.heads import Head, KeepHeads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
 from interp.analyzers.edges.routing import EdgeRouter, layers_of
 from interp.engine import (
-    Activations,
     At,
     Edit,
     Model,
@@ -33,7 +32,10 @@ from interp.engine import (
     Tokenized,
     at_once,
     longest_first,
+    pick,
+    require_memory,
     upcast,
+    upload,
 )
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
@@ -71,7 +73,7 @@ class Chunk:
     prompts: list[Tokenized]
     donors: ReplacementValues
     scorer: MetricScorer
-    clean: Activations
+    clean: Mapping[str, Tensor]
     full: NDArray[np.float64]
     """Each prompt's metric with nothing ablated."""
 
@@ -83,13 +85,12 @@ class Chunk:
         positions = torch.arange(int(lengths.max()))
         return (first[:, None] <= positions) & (positions < lengths[:, None])
 
-    def difference(self, site: str) -> Float[Tensor, "prompt position ..."]:
+    def difference(self, site: str, positions: slice = slice(None)) -> Float[Tensor, "prompt position ..."]:
         """`replacement - output` at a sending site, in at least float32, and zero where not `live`."""
-        output = upcast(self.clean[site])
-        rows, positions = torch.arange(len(output))[:, None], torch.arange(output.shape[1])
-        difference = self.donors.at(site, rows, positions, output) - output
-        difference[~self.live] = 0
-        return difference
+        output, live = upcast(self.clean[site][:, positions]), self.live[:, positions]
+        rows, places = torch.arange(len(output))[:, None], torch.arange(self.live.shape[1])[positions]
+        dead = upload(~live, output.device).view(*live.shape, *[1] * (output.ndim - 2))
+        return (self.donors.at(site, rows, places, output) - output).masked_fill_(dead, 0)
 
 
 class AblationRuns:
@@ -163,32 +164,45 @@ class AblationRuns:
             return chunk.full, scores
 
         with progress_bar(values.size, label, "run") as bar:
-            for rows in self.batches():
+            for rows in self.batches(holds=self.sender_bytes):
                 with advancing(bar, len(rows) * len(ablations)):
                     full[rows], scores = resumable_call(measured, rows)
                 values[:, rows] = np.reshape(scores, (len(ablations), len(rows)))
         return full, values
 
     def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
-        with OneDNNMatmul(), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
+        with OneDNNMatmul(self.model.device), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
             last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
             return finite(chunk.scorer.of_residual(last), "The metric")
 
-    def batches(self, weight: float = 1.0) -> list[list[int]]:
+    @property
+    def sender_bytes(self) -> int:
+        """What every sender's output takes for one token."""
+        return len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4)
+
+    def batches(self, weight: float = 1.0, holds: float = 0) -> list[list[int]]:
         """Rows of similar length that fit in memory together. `weight` is the memory that a token will need, relative
-        to an ablated pass, which holds each sender's difference and as much again."""
-        per_token = 2 * len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4) * weight
-        return longest_first([len(prompt) for prompt in self.prompts], lambda length: at_once(per_token * length))
+        to an ablated pass, which holds each sender's difference and as much again. It `holds` at least so many bytes.
+        """
+        lengths, model = [len(prompt) for prompt in self.prompts], self.model
+        what = f"Following the edges of a prompt of {max(lengths):,} tokens"
+        require_memory(holds * max(lengths), model.device, what, "Use shorter prompts.")
+        logits = 2 * model.vocabulary.logit_bytes * (self._metric != "logit_diff")
+        return longest_first(
+            lengths, lambda length: at_once(2 * self.sender_bytes * weight * length + logits, len(lengths))
+        )
 
-    def chunk(self, rows: list[int], sites: Sequence[str | Site] = ()) -> Chunk:
-        """These prompts, with these sites of their clean run."""
-        with OneDNNMatmul(), torch.no_grad():
-            return self._chunk(rows, sites)
+    def chunk(
+        self, rows: list[int], sites: Sequence[str | Site] = (), clean: Mapping[str, Tensor] | None = None
+    ) -> Chunk:
+        """These prompts, with these sites of their clean run, unless that is at hand."""
+        with OneDNNMatmul(self.model.device), torch.no_grad():
+            return self._chunk(rows, sites, clean)
 
-    def _chunk(self, rows: list[int], sites: Sequence[str | Site]) -> Chunk:
+    def _chunk(self, rows: list[int], sites: Sequence[str | Site], clean: Mapping[str, Tensor] | None) -> Chunk:
         pairs = [self.pairs.kept[row] for row in rows]
         prompts = [pair.clean for pair in pairs]
-        clean = self.model.capture(prompts, [LAST, *sites])
+        clean = self.model.capture(prompts, [LAST, *sites]) if clean is None else clean
         last = at_ends(clean[LAST], prompts)
         logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
         scorer = MetricScorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
@@ -212,12 +226,10 @@ class AblationRuns:
 
 
 def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:
-    return values[torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts])]
+    return pick(values, torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts]))
 
 
 def finite(values: Tensor, what: str) -> NDArray[Any]:
-    if not values.isfinite().all():
-        raise InterpError(
-            f"{what} is NaN or infinite for some prompt. Check the metric, or load the model with dtype='float32'."
-        )
-    return values.cpu().numpy()
+    if not (values := values.cpu()).isfinite().all():
+        raise InterpError(f"{what} is NaN or infinite for some prompt. Check the metric.")
+    return values.numpy()

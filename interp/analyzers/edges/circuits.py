@@ -109,7 +109,7 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Replacement
             f"{len(lone)} of {len(donors)} prompts are alone in their template, the first being prompt {lone[0]}, so "
             "each would be its own mean. Give several of each length and span positions, or replacement='corrupt'."
         )
-    with OneDNNMatmul():
+    with OneDNNMatmul(model.device):
         return (
             ReplacementValues.paired(model, donors)
             if replacement == "corrupt"

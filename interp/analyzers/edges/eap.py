@@ -14,10 +14,10 @@ from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric, gap_is_negligible
 from interp.analyzers.edges.ablation_runs import AblationRuns, finite
 from interp.analyzers.edges.eap_view import EAPFindings, EAPResult, ScoredEdge
-from interp.analyzers.edges.gradients import edge_scores
-from interp.analyzers.edges.replacements import SENDER_SITES, Replacement
+from interp.analyzers.edges.gradients import edge_scores, gradient_bytes
+from interp.analyzers.edges.replacements import Replacement
 from interp.analyzers.edges.single_edges import exact_changes
-from interp.engine import Model, Prompt
+from interp.engine import Model, Prompt, require_memory
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 from interp.stats import estimate_mean
@@ -58,11 +58,16 @@ class EAP:
         runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
         graph, (estimates, full, empty) = runs.graph, self._estimates(runs)
         mean = estimates.mean(0, dtype=np.float64)
-        order = np.argsort(-np.abs(mean), kind="stable")
+        # A large model has millions of edges, whose whole order is needed only to draw the control from.
+        sizes = np.abs(mean)
+        least = 0 if self.verify else np.partition(sizes, -min(_LISTED, len(sizes)))[-_LISTED:].min()
+        order = (ranked := np.flatnonzero(sizes >= least))[np.argsort(-sizes[ranked], kind="stable")]
         checked, rest = order[: self.verify], order[self.verify :]
         random = np.random.default_rng(self.seed).permutation(rest)[: self.verify]
 
-        names, verified = graph.names(graph.exists), [*checked, *random]
+        verified, listed_edges = [*checked, *random], order[: max(self.verify, _LISTED)]
+        named = np.union1d(listed_edges, random)
+        names = dict(zip(named, graph.names(graph.select(torch.as_tensor(named))), strict=True))
         exact = dict(zip(verified, exact_changes(runs, [names[edge] for edge in verified]), strict=True))
 
         def listed(edge: int) -> ScoredEdge:
@@ -88,7 +93,7 @@ class EAP:
             receivers=graph.receivers,
             scores=matrix(mean),
             standard_errors=None if spread is None else matrix(spread),
-            largest=[listed(edge) for edge in order[: max(self.verify, _LISTED)]],
+            largest=[listed(edge) for edge in listed_edges],
             control=[listed(edge) for edge in random],
         )
         return EAPResult.of(self, model, runs.prompts, findings, cautions=cautions)
@@ -97,20 +102,18 @@ class EAP:
         """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
         count, exists = len(runs.prompts), runs.graph.exists
         dtype = np.float64 if runs.model.dtype == torch.float64 else np.float32
+        what = f"Scoring {len(runs.graph):,} edges for each of {count:,} prompt(s)"
+        require_memory(2 * count * len(runs.graph) * dtype().itemsize, torch.device("cpu"), what, "Use fewer prompts.")
         estimates, full, empty = np.empty((count, len(runs.graph)), dtype), 0.0, 0.0
 
         def estimated(rows: list[int]) -> tuple[NDArray[Any], float, float]:
-            chunk = runs.chunk(rows, SENDER_SITES)
-            scores = finite(edge_scores(runs, chunk, self.steps, bar.update).cpu()[:, exists], "The metric's gradient")
-            return (
-                scores,
-                chunk.full.sum(),
-                runs.score(chunk, runs.keeping_edges(torch.zeros_like(exists))).sum(),
-            )
+            found = edge_scores(runs, rows, self.steps, bar.update)
+            scores = finite(found.scores, "The metric's gradient")[:, exists.numpy()]
+            return scores, found.chunk.full.sum(), finite(found.empty, "The metric").sum()
 
-        with progress_bar(count * self.steps, "eap", "run") as bar:
+        with progress_bar(count * self.steps, "eap", "run") as bar, torch.no_grad():
             # The graph of a backward pass outweighs an ablated pass, and each step keeps its gradients.
-            for rows in runs.batches(weight=1.5 + self.steps / 10):
+            for rows in runs.batches(weight=1.5 + self.steps / 10, holds=2 * gradient_bytes(runs.model)):
                 with advancing(bar, len(rows) * self.steps):
                     estimates[rows], with_all, with_none = resumable_call(estimated, rows)
                 full, empty = full + with_all / count, empty + with_none / count

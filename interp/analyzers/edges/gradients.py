@@ -1,17 +1,44 @@
-"""Edge attribution: `score[u, v] = sum over positions of (replacement_u - output_u) . dF/d(in_v)`."""
+"""Edge attribution: `score[u, v] = sum over positions of (replacement_u - output_u) . dF/d(in_v)`.
 
-from collections.abc import Callable
+A long prompt is differentiated a few layers at a time, and scored a few positions at a time.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
-from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.edges.ablation_runs import LAST, AblationRuns, Chunk, at_ends
-from interp.engine import Norm, Replace
+from interp.analyzers.edges.replacements import SENDER_SITES
+from interp.engine import (
+    Activations,
+    AttentionWeights,
+    Model,
+    OneDNNMatmul,
+    Replace,
+    Tokenized,
+    at_once,
+    slices,
+    trim_heap,
+)
 from interp.errors import InterpError
 
-_RECEIVER_SITES = ("q.*", "k.*", "v.*", "mlp_in.*", LAST)
+_RECEIVING = ("q", "k", "v", "mlp_in")
+Gradients = dict[str, Tensor]
+"""From one run: the metric's gradient at each receiving site, and the value of each `resid_pre`."""
+
+
+@dataclass(frozen=True)
+class EdgeScores:
+    """For the prompts of one chunk."""
+
+    scores: Float[Tensor, "prompt sender receiver"]
+    """The estimated change in the metric when each edge is ablated."""
+    chunk: Chunk
+    empty: Float[Tensor, "prompt"]
+    """The metric with every edge ablated. The last residual is then the sum of the replacements, and needs no pass."""
 
 
 def path_points(steps: int) -> list[float]:
@@ -19,83 +46,152 @@ def path_points(steps: int) -> list[float]:
     return [1.0] if steps == 1 else [step / steps for step in range(steps)]
 
 
+def gradient_bytes(model: Model) -> int:
+    """What the `Gradients` of one run take for each token."""
+    width = 2 * model.d_model + (model.n_heads + 2 * model.n_kv_heads) * model.d_head
+    return model.n_layers * width * max(model.dtype.itemsize, 4)
+
+
+def edge_scores(runs: AblationRuns, rows: list[int], steps: int, on_step: Callable[[int], object]) -> EdgeScores:
+    model, prompts = runs.model, [runs.prompts[row] for row in rows]
+    length = max(map(len, prompts))
+    layer_bytes = 1.4 * len(rows) * model.footprint.layer(length)
+    segments = slices(model.n_layers, at_once(layer_bytes, model.n_layers))
+    together = at_once(model.n_layers * layer_bytes + 2 * len(rows) * model.vocabulary.logit_bytes, steps)
+    forward: list[Activations] = []
+    if steps == 1 and len(segments) == 1:  # the pass that is differentiated is the clean one
+        forward.append(_forward(model, prompts, None, segments[0], SENDER_SITES))
+    chunk = runs.chunk(
+        rows, SENDER_SITES, {site: value.detach() for site, value in forward[0].items()} if forward else None
+    )
+    embedding, moved = chunk.clean["resid_pre.0"], chunk.difference("resid_pre.0")
+    # Positions before the first that differs in any prompt add nothing to a score.
+    tail = slice(int(chunk.live.any(0).int().argmax()), length)
+    scores, points = moved.new_zeros(len(rows), *runs.graph.exists.shape), path_points(steps)
+    for group in slices(steps, at_once(2 * len(rows) * length * gradient_bytes(model), steps)):
+        passes = []
+        for some in slices(len(points[group]), together):
+            starts = [embedding + (1 - point) * moved for point in points[group][some]]
+            passes += _gradients(model, chunk, None if steps == 1 else torch.cat(starts), segments, tail, forward)
+            on_step(len(rows) * len(starts))
+        last = chunk.clean[LAST].to(scores, copy=True)
+        for tile in slices(length - tail.start, at_once(3 * len(rows) * runs.sender_bytes)):
+            positions = slice(tail.start + tile.start, tail.start + tile.stop)
+            last[:, positions] += _add_scores(scores, runs, chunk, passes, positions, tile)
+            if segments[1:]:
+                trim_heap()
+    return EdgeScores(scores / steps, chunk, chunk.scorer.of_residual(at_ends(last, prompts)))
+
+
 def input_gradients(
-    streams: Float[Tensor, "step ... d_model"],
-    gradients: Float[Tensor, "step ... head d_head"],
-    reader: Float[Tensor, "head d_model d_head"],
-    norm: Norm,
-) -> Float[Tensor, "head ... d_model"]:
-    """The gradient of each head's own input `x`, from that of its `normalise(x) @ reader`, averaged over steps.
+    attention: AttentionWeights,
+    kind: str,
+    streams: Float[Tensor, "step token d_model"],
+    gradients: Float[Tensor, "step token head d_head"],
+) -> Float[Tensor, "head token d_model"]:
+    """The gradient of each head's own input `x`, from that of its `q`, `k` or `v`, summed over steps.
 
     With `g = reader @ gradient / scale` it is `g - x̂ (x̂ . g) / d_model`. The sum over steps is taken in the
     heads' small space, so only one tensor of `d_model` per head is ever made.
     """
+    norm = attention.norm
     unit = norm.normalise(streams)
-    scaled = gradients.to(unit) / norm.scale(streams)[..., None, None] / len(streams)
-    read = torch.bmm(unit.flatten(0, -2).expand(len(reader), -1, -1), reader).transpose(0, 1).reshape(scaled.shape)
-    along = (read * scaled).sum(-1) / unit.shape[-1]
-    pulled = einsum(scaled.sum(0), reader, "... head d_head, head d_model d_head -> head ... d_model")
-    for share, direction in zip(along, unit, strict=True) if norm.eps is not None else ():
-        pulled.addcmul_(share.movedim(-1, 0)[..., None], direction, value=-1)
+    scaled = gradients.to(unit) / norm.scale(streams)[..., None, None]
+    pulled = norm.centre(attention.pull_back(kind, scaled.sum(0).transpose(0, 1)).mul_(norm.gain))
+    if norm.eps is None:
+        return pulled
+    if len(unit) == 1:
+        along = torch.einsum("htd,std->sht", pulled, unit)
+    else:
+        read = attention.read(kind, (unit * norm.gain).flatten(0, 1)[None]).unflatten(1, unit.shape[:2])
+        along = (read.transpose(0, 1) * scaled.transpose(1, 2)).sum(-1)
+    for share, direction in zip(along / unit.shape[-1], unit, strict=True):
+        pulled.addcmul_(share[..., None], direction, value=-1)
     return pulled
 
 
-def edge_scores(
-    runs: AblationRuns, chunk: Chunk, steps: int, on_step: Callable[[int], object]
-) -> Float[Tensor, "prompt sender receiver"]:
-    """The estimated change in each prompt's metric when each edge is ablated. `chunk.clean` holds the senders."""
-    graph, last = runs.graph, len(runs.graph.receivers) - 1
-    embedding, moved = chunk.clean["resid_pre.0"], chunk.difference("resid_pre.0")
-    # Positions before the first that differs in any prompt add nothing to a score.
-    tail = slice(int(chunk.live.any(0).int().argmax()), None)
-    passes = []
-    for point in path_points(steps):
-        run = _gradients(runs, chunk, None if point == 1 else embedding + (1 - point) * moved)
-        passes.append({site: value[:, tail].to(moved, copy=True) for site, value in run.items()})
-        on_step(len(chunk.rows))
+def _add_scores(
+    scores: Float[Tensor, "prompt sender receiver"],
+    runs: AblationRuns,
+    chunk: Chunk,
+    passes: list[Gradients],
+    positions: slice,
+    tile: slice,
+) -> Float[Tensor, "prompt position d_model"]:
+    """Adds the scores of these positions, which are this `tile` of the passes. Returns the sum of the differences."""
+    graph, differences = runs.graph, _differences(runs, chunk, positions)
 
-    differences = _differences(runs, chunk, tail).flatten(2)
-    scores = differences.new_zeros(len(chunk.rows), *graph.exists.shape)
+    def add(receivers: slice, inputs: Float[Tensor, "receiver token d_model"]) -> None:
+        count, by_prompt = int(graph.exists[:, receivers.start].sum()), inputs.reshape(len(inputs), len(scores), -1)
+        scores[:, :count, receivers] += differences[:, :count].flatten(2) @ by_prompt.permute(1, 2, 0)
 
     def stacked(site: str) -> Tensor:
-        return torch.stack([run[site] for run in passes])
+        return torch.stack([run[site][:, tile] for run in passes]).flatten(1, 2).to(scores)
 
-    def score(receivers: slice, inputs: Float[Tensor, "receiver prompt position d_model"]) -> None:
-        count = int(graph.exists[:, receivers.start].sum())
-        scores[:, :count, receivers] = differences[:, :count] @ inputs.flatten(2).permute(1, 2, 0)
-
-    for index, layer in enumerate(runs.layers):
-        gradients = torch.cat([stacked(f"{kind}.{index}") for kind in "qkv"], dim=-2)
-        inputs = input_gradients(stacked(f"resid_pre.{index}"), gradients, layer.readers, layer.attention.norm)
-        score(graph.attending(index), inputs)
-        score(graph.received("mlp_in", index), stacked(f"mlp_in.{index}").mean(0)[None])
-    score(slice(last, None), stacked(LAST).mean(0)[None])
-    return scores
+    for layer, attention in enumerate(runs.layers):
+        streams = stacked(f"resid_pre.{layer}")
+        inputs = [input_gradients(attention, kind, streams, stacked(f"{kind}.{layer}")) for kind in "qkv"]
+        add(graph.attending(layer), torch.cat(inputs))
+        add(graph.received("mlp_in", layer), stacked(f"mlp_in.{layer}").sum(0)[None])
+    add(slice(len(graph.receivers) - 1, None), stacked(LAST).sum(0)[None])
+    return differences.sum(1)
 
 
 def _differences(runs: AblationRuns, chunk: Chunk, positions: slice) -> Float[Tensor, "prompt sender position d_model"]:
-    def moved(site: str) -> Tensor:
-        return chunk.difference(site)[:, positions]
-
-    embedding = moved("resid_pre.0")
+    embedding = chunk.difference("resid_pre.0", positions)
     differences = embedding.new_empty(len(embedding), len(runs.graph.senders), *embedding.shape[1:])
     differences[:, 0] = embedding
-    for index, layer in enumerate(runs.layers):
-        z = chunk.clean[f"z.{index}"][:, positions]
-        differences[:, runs.graph.sent("z", index)] = layer.moved(z, moved(f"z.{index}")).transpose(0, 1)
-        differences[:, runs.graph.sent("mlp_out", index)] = moved(f"mlp_out.{index}")[:, None]
+    for layer, attention in enumerate(runs.layers):
+        z, by = chunk.clean[f"z.{layer}"][:, positions], chunk.difference(f"z.{layer}", positions)
+        differences[:, runs.graph.sent("z", layer)] = attention.change(z.to(by), by).transpose(1, 2)
+        differences[:, runs.graph.sent("mlp_out", layer)] = chunk.difference(f"mlp_out.{layer}", positions)[:, None]
     return differences
 
 
-def _gradients(runs: AblationRuns, chunk: Chunk, embedding: Tensor | None) -> dict[str, Tensor]:
-    """From one run: the metric's gradient at each receiving site, and the value of each `resid_pre`."""
-    model = runs.model
+def _forward(
+    model: Model, prompts: Sequence[Tokenized], embedding: Tensor | None, layers: slice, also: Sequence[str] = ()
+) -> Activations:
+    """A pass whose graph covers only these layers, and which ends after them."""
+    sites = [f"{kind}.{layer}" for kind in ("resid_pre", *_RECEIVING) for layer in range(layers.start, layers.stop)]
+    end = LAST if layers.stop == model.n_layers else f"resid_post.{layers.stop - 1}"
     edits = [] if embedding is None else [Replace("resid_pre.0", embedding)]
-    with torch.enable_grad(), model.edit(edits):
-        acts = model.capture(chunk.prompts, ["resid_pre.*", *_RECEIVER_SITES], grad=True)
-        total = chunk.scorer.of_residual(at_ends(acts[LAST], chunk.prompts)).sum()
+    with torch.enable_grad(), model.edit(edits), OneDNNMatmul(model.device):
+        return model.capture(prompts, [*sites, end, *also], grad=True)
+
+
+def _gradients(
+    model: Model, chunk: Chunk, embedding: Tensor | None, segments: list[slice], tail: slice, forward: list[Activations]
+) -> list[Gradients]:
+    """For each run whose embeddings are stacked here, from the last segment of layers to the first.
+
+    A pass that is in `forward` already is used up.
+    """
+    found: Gradients = {}
+    arriving, size = None, len(chunk.prompts)
+    prompts = chunk.prompts * (1 if embedding is None else len(embedding) // size)
+    for layers in reversed(segments):
+        acts = forward.pop() if forward else _forward(model, prompts, embedding, layers)
+        receivers = [f"{kind}.{layer}" for kind in _RECEIVING for layer in range(layers.start, layers.stop)]
+        if arriving is None:
+            output, receivers = _total(chunk, acts), [*receivers, LAST]
+        else:
+            output = acts[f"resid_post.{layers.stop - 1}"]
+        inputs = [acts[site] for site in (f"resid_pre.{layers.start}", *receivers)]
+        arriving, *gradients = torch.autograd.grad(output, inputs, arriving)
+        streams = {f"resid_pre.{i}": acts[f"resid_pre.{i}"].detach() for i in range(layers.start, layers.stop)}
+        found |= {
+            site: value[:, tail].clone() for site, value in (*streams.items(), *zip(receivers, gradients, strict=True))
+        }
+        del acts, output, inputs, gradients, streams  # before the next segment's graph is built
+        if segments[1:]:
+            trim_heap()
+    return [{site: value[run] for site, value in found.items()} for run in slices(len(prompts), size)]
+
+
+def _total(chunk: Chunk, acts: Mapping[str, Tensor]) -> Float[Tensor, ""]:
+    with torch.enable_grad():
+        runs = acts[LAST].split(len(chunk.prompts))
+        total = torch.stack([chunk.scorer.of_residual(at_ends(run, chunk.prompts)) for run in runs]).sum()
     if not total.requires_grad:
         raise InterpError("eap needs the metric's gradient, but this metric has none. Compute it with torch alone.")
-    receivers = [site for site in acts if not site.startswith("resid_pre")]
-    gradients = torch.autograd.grad(total, [acts[site] for site in receivers])
-    return {site: acts[site].detach() for site in acts} | dict(zip(receivers, gradients, strict=True))
+    return total

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.edges.replacements import ReplacementValues
-from interp.engine import Edit, Feed, Model, Site, checked_at
+from interp.engine import Edit, Feed, Model, Site, checked_at, upload
 from interp.errors import InterpError
 
 _HEAD = re.compile(r"(?:z\.)?([0-9]+)\.([0-9]+)(?:@(.+))?")
@@ -81,7 +81,7 @@ class KeepHeads(Edit):
                 keep[row, :, head.head] = torch.isin(feed.positions[row], torch.tensor(positions))
         keep ^= self.inverted
         replacement = self.donors.at(str(site), feed.rows[:, None], feed.positions, value)
-        return torch.where(keep[..., None].to(value.device), value, replacement)
+        return torch.where(upload(keep[..., None], value.device), value, replacement)
 
     def describe(self) -> dict[str, Any]:
         kept = [*map(str, self.kept)]

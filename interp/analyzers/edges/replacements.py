@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.means import Means
 from interp.analyzers.counterfactual.templates import template
-from interp.engine import Feed, Model, Tokenized
+from interp.engine import Feed, Model, Tokenized, pick
 from interp.errors import InterpError
 from interp.stats import class_codes
 from interp.store.plain import json_checksum
@@ -61,7 +61,7 @@ class ReplacementValues:
         if self.values is None or self.of_prompt is None:
             return torch.zeros_like(like)
         held = self.values[site]
-        return held[self.of_prompt[rows % len(self.of_prompt)], positions.clamp(0, held.shape[1] - 1)].to(like)
+        return pick(held, self.of_prompt[rows % len(self.of_prompt)], positions.clamp(0, held.shape[1] - 1)).to(like)
 
     def check(self, feed: Feed, tokens: str) -> None:
         """Refuse a pass whose prompts do not line up with the donors, or that ablates `tokens` beyond them."""

@@ -6,7 +6,6 @@ A sender's output is that of the pass under way, so the sum is exact however man
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -16,7 +15,21 @@ from torch.nn import functional
 
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.replacements import ReplacementValues
-from interp.engine import Add, At, AttentionWeights, Edit, Feed, Model, Norm, Site
+from interp.engine import (
+    Add,
+    At,
+    AttentionWeights,
+    Edit,
+    Feed,
+    Model,
+    Norm,
+    Site,
+    at_once,
+    indexes_for,
+    pick,
+    slices,
+    upload,
+)
 from interp.errors import InterpError
 
 Tokens = Literal["all", "prompt", "generated"]
@@ -26,24 +39,9 @@ _TILE = 100
 _MIXED_KINDS = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "resid_post", "module")
 
 
-class Layer:
-    """One layer's attention weights, folded once for any number of passes."""
-
-    def __init__(self, attention: AttentionWeights) -> None:
-        self.attention = attention
-
-    @cached_property
-    def readers(self) -> Float[Tensor, "receiver d_model d_head"]:
-        """Queries, keys and values, in the order of the first layer's receivers."""
-        return torch.cat([read().weight for read in (self.attention.query, self.attention.key, self.attention.value)])
-
-    def moved(self, z: Float[Tensor, "... head d_head"], by: Tensor) -> Float[Tensor, "head ... d_model"]:
-        """How much each head's output changes when `z` is replaced by `z + by`."""
-        return self.attention.change(z.to(by), by).movedim(-2, 0)
-
-
-def layers_of(model: Model) -> list[Layer]:
-    return [Layer(model.weights.attention(layer)) for layer in range(model.n_layers)]
+def layers_of(model: Model) -> list[AttentionWeights]:
+    weights = model.weights
+    return [weights.attention(layer) for layer in range(model.n_layers)]
 
 
 class Differences:
@@ -80,7 +78,7 @@ class EdgeRouter:
         self,
         model: Model,
         graph: EdgeGraph,
-        layers: list[Layer],
+        layers: list[AttentionWeights],
         mask: Float[Tensor, "sender receiver"],
         donors: ReplacementValues,
         name: str = "Circuit",
@@ -125,15 +123,16 @@ class EdgeRouter:
         live = feed.real
         if self._donors.unchanged is not None:
             live = live & (feed.positions >= self._donors.unchanged[feed.rows, None])
-        self._live = live.nonzero(as_tuple=True)
-        self._rows, self._positions = feed.rows[self._live[0]], feed.positions[self._live]
+        rows, columns = live.nonzero(as_tuple=True)
+        self._rows, self._positions = feed.rows[rows], feed.positions[rows, columns]
+        self._live = indexes_for(embedding, rows, columns)
         self._exact = torch.promote_types(embedding.dtype, torch.float32)
 
-        mask = self._mask * self._graph.exists.to(self._mask.device)
+        mask = self._mask * upload(self._graph.exists, self._mask.device)
         # An edge at 0 changes nothing and is skipped, unless its gradient is wanted.
         used = self._graph.exists if mask.requires_grad else (mask != 0).cpu()
         self._sending, self._receiving = used.any(1), used.any(0)
-        self._used = mask[self._sending]
+        self._used = upload(pick(mask, self._sending), self.device, self._exact)
         like = embedding[self._live].to(self._exact)
         self._differences = Differences(len(self._used), like, torch.is_grad_enabled())
 
@@ -160,8 +159,8 @@ class EdgeRouter:
             return
         output = value[self._live].to(self._exact)
         difference = self._donors.at(str(site), self._rows, self._positions, output) - output
-        block = self._layers[site.layer].moved(output, difference) if site.kind == "z" else difference[None]
-        self._differences.append((block if sending.all() else block[sending]).transpose(0, 1))
+        block = self._layers[site.layer].change(output, difference) if site.kind == "z" else difference[:, None]
+        self._differences.append(block if sending.all() else pick(block, slice(None), sending))
 
     def _to_stream(self, value: Float[Tensor, "batch column d_model"], receiver: slice) -> Tensor:
         if not self._receiving[receiver].any():
@@ -169,27 +168,31 @@ class EdgeRouter:
         read = self._differences.added_to(value[self._live].to(self._exact), self._used[:, receiver], slice(None))
         return value.index_put(self._live, read[:, 0].to(value.dtype))
 
-    def _read_by_heads(self, stream: Tensor, layer: int) -> Float[Tensor, "token receiver d_head"] | None:
-        """How a layer's queries, keys and values change. Each normalises its own copy of the stream."""
+    def _read_by_heads(self, stream: Tensor, layer: int) -> dict[str, Float[Tensor, "token head d_head"]]:
+        """How a layer's queries, keys and values change. Each head normalises its own copy of the stream."""
+        attention, stream, changes = self._layers[layer], stream[self._live].to(self._exact), {}
+        receiving = {kind: self._receiving[self._graph.received(kind, layer)] for kind in "qkv"}
+        if not any(heads.any() for heads in receiving.values()):
+            return {}
         receivers = self._graph.attending(layer)
-        if not (receiving := self._receiving[receivers]).any():
-            return None
-        norm, readers = self._layers[layer].attention.norm, self._layers[layer].readers
-        stream, mask = stream[self._live].to(self._exact), self._used[:, receivers][:, receiving]
-        changes = stream.new_zeros(len(stream), len(readers), readers.shape[-1])
-        readers = readers if receiving.all() else readers[receiving]
-        for tile in (slice(start, start + _TILE) for start in range(0, len(stream), _TILE)):
+        mask = pick(self._used[:, receivers], slice(None), self._receiving[receivers])
+        for kind, heads in receiving.items():
+            changes[kind] = stream.new_zeros(len(stream), len(heads), self._model.d_head)
+        size = _TILE if stream.is_cpu else at_once(16 * mask.shape[1] * stream.shape[1], device=stream.device)
+        for tile in slices(len(stream), size):
             inputs = self._differences.added_to(stream, mask, tile)
-            moved = _normalised(inputs, norm) - _normalised(stream[tile, None], norm)
-            changes[tile, receiving] = torch.bmm(moved.transpose(0, 1), readers).transpose(0, 1).to(changes)
+            moved = _normalised(inputs, attention.norm) - _normalised(stream[tile, None], attention.norm)
+            by_kind = moved.transpose(0, 1).split([int(heads.sum()) for heads in receiving.values()])
+            for (kind, heads), own in zip(receiving.items(), by_kind, strict=True):
+                chosen = slice(None) if heads.all() else heads
+                changes[kind][indexes_for(stream, tile, chosen)] = attention.read(kind, own, chosen).transpose(0, 1)
         return changes
 
     def _to_heads(self, value: Float[Tensor, "batch column head d_head"], kind: str) -> Tensor:
         """The change is added, so that an outer `Add` stays."""
-        if self._changes is None:
+        if not self._changes:
             return value
-        change = self._changes[:, self._graph.received(kind, 0)]
-        return value.index_put(self._live, (value[self._live] + change).to(value.dtype))
+        return value.index_put(self._live, (value[self._live] + self._changes[kind]).to(value.dtype))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -210,8 +213,8 @@ class EdgeAblation(Edit):
 
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:
-    """`norm.normalise` as one kernel: it runs on a copy of the stream for every head."""
+    """`norm.normalise` with its gain, as one kernel: it runs on a copy of the stream for every head."""
     if norm.eps is None:
         return x
     fused = functional.layer_norm if norm.centres else functional.rms_norm
-    return fused(x, x.shape[-1:], eps=norm.eps)
+    return fused(x, x.shape[-1:], norm.gain, eps=norm.eps)

@@ -129,7 +129,7 @@ class TokenActivations:
 
     def _captured(self, model: Model, rows: list[int]) -> list[TokenVectors]:
         stretches = [self.stretches[row] for row in rows]
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             acts = model.capture([stretch.prompt for stretch in stretches], list(self.sites))
         batch = stacked([acts[site].cpu() for site in self.sites], self.sites, lead=2)
         return [own[one.positions.start : one.positions.stop] for own, one in zip(batch, stretches, strict=True)]
@@ -155,7 +155,7 @@ def pooled_activations(
     given = model.tokenize(inputs) if model.modality == "text" else inputs
 
     def pooled(rows: slice) -> dict[str, Tensor]:
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             acts = model.capture(given[rows], list(sites), pool=pool, to="cpu")
         return {site: acts[site].flatten(1) for site in sites}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp.engine import Model
 from interp.errors import InterpError
 
 
@@ -58,3 +59,8 @@ def warm_cosine(step: int, warm: int, steps: int) -> float:
     if step < warm:
         return (step + 1) / warm
     return (1 + math.cos(math.pi * (step - warm) / max(steps - warm, 1))) / 2
+
+
+def training_device(model: Model | None) -> torch.device:
+    """The model's. For a store alone it is where `load` would put one: on CUDA, if there is any."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu") if model is None else model.device

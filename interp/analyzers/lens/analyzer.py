@@ -12,9 +12,19 @@ from torch import Tensor
 from interp.analyzers.base.parallel import ParallelMap
 from interp.analyzers.base.predictions import record_prediction
 from interp.analyzers.base.settings import checked
-from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.lens.view import LensFindings, LensResult, PromptLens
-from interp.engine import Activations, Answers, Model, Prompt, Tokenized, Unembedding, score_sequences, summarise
+from interp.engine import (
+    Activations,
+    Answers,
+    Model,
+    Prompt,
+    Tokenized,
+    Unembedding,
+    at_once,
+    score_sequences,
+    slices,
+    summarise,
+)
 from interp.progress import progress_bar
 
 
@@ -46,19 +56,27 @@ class Lens:
     def _lens(
         self, model: Model, unembedding: Unembedding, sites: list[str], prompt: Tokenized, answers: Answers
     ) -> PromptLens:
-        def read(acts: Activations) -> Float[Tensor, "layer prompt position vocab"]:
-            early = unembedding.logits(torch.stack([acts[site].to(model.device) for site in sites[:-1]]))
-            return torch.cat([early, acts["logits"][None].to(early)])
+        def read(acts: Activations, at: slice = slice(None)) -> Float[Tensor, "layer prompt position vocab"]:
+            early = unembedding.logits(torch.stack([acts[site][:, at].to(model.device) for site in sites[:-1]]))
+            return torch.cat([early, acts["logits"][None, :, at].to(early)])
 
-        positions = list(range(len(prompt)))[-self.last :]
-        logits = read(model.capture(prompt, sites, at=positions))[:, 0]
-        answers, prediction = record_prediction(model, prompt, answers, logits[-1, -1])
+        positions, tops = list(range(len(prompt)))[-self.last :], []
+        # Each pass holds the model's own logits at its positions, and each step those of every layer at a few.
+        step = at_once(2 * len(sites) * model.vocabulary.logit_bytes)
+        for some in slices(len(positions), at_once(model.vocabulary.logit_bytes)):
+            acts = model.capture(prompt, sites, at=positions[some])
+            for at in slices(some.stop - some.start, step):
+                logits = read(acts, at)[:, 0]
+                top = logits.max(-1)
+                tops.append((top.indices, 1 / (logits - top.values[..., None]).exp_().sum(-1)))
+        top_ids, top_probs = (torch.cat(part, dim=1).cpu() for part in zip(*tops, strict=True))
+        last = logits[:, -1].cpu()
+        answers, prediction = record_prediction(model, prompt, answers, last[-1])
         whole = score_sequences(model, prompt, answers, sites, read) if answers.are_sequences else [None] * len(sites)
-        top = log_probabilities(logits).max(-1)
         return PromptLens(
             prediction,
-            [summarise(model, answers, row[-1], scores) for row, scores in zip(logits, whole, strict=True)],
+            [summarise(model, answers, row, scores) for row, scores in zip(last, whole, strict=True)],
             positions,
-            [model.vocabulary.tokens(row, alone=True) for row in top.indices.tolist()],
-            top.values.exp().cpu().double().numpy(),
+            [model.vocabulary.tokens(row, alone=True) for row in top_ids.tolist()],
+            top_probs.double().numpy(),
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.counterfactual.templates import moved_role
-from interp.engine import At, Model, Site, Tokenized
+from interp.engine import At, Model, Site, Tokenized, pick
 from interp.errors import InterpError
 
 
@@ -127,7 +127,7 @@ class Placement:
 
     def of_donor(self, donor: Tensor) -> Tensor:
         """`[row, position, ...]` from a capture of the donors."""
-        return donor[torch.arange(len(donor))[:, None], self.source]
+        return pick(donor, torch.arange(len(donor))[:, None], self.source)
 
 
 def place_positions(prompt: Tokenized, place: At | None) -> Sequence[int]:

@@ -165,7 +165,7 @@ class _Score:
         self._scorer = MetricScorer(model, metric, answers, logits)
 
     def __call__(self, inputs: list[Prompt]) -> Any:
-        return self._scorer.of_logits(self._logits(inputs)).numpy()
+        return self._scorer.of_logits(self._logits(inputs)).cpu().numpy()
 
     def _logits(self, inputs: list[Prompt]) -> Tensor:
         acts = self._model.capture(inputs, "output")

@@ -1,6 +1,7 @@
 """Turns pairs into the rows that are fed, and their outputs into one score for each pair."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -9,8 +10,10 @@ from torch import Tensor
 from interp.analyzers.counterfactual.means import donor_of
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, log_probabilities
 from interp.analyzers.counterfactual.pairs import Pair
-from interp.engine import Model, Tokenized
+from interp.engine import Model, Tokenized, Unembedding, at_once, pick
 from interp.errors import InterpError
+
+_MOST_RUNS = 64
 
 
 class Rows:
@@ -31,23 +34,36 @@ class Rows:
         prompts = (donor_of(pair, side) if in_template else getattr(pair, side) for pair in self.owners)
         return [prompt.continued(option[:-1]) for prompt, option in zip(prompts, options, strict=True)]
 
-    def score(self, output: Float[Tensor, "readout width"], is_residual: bool) -> Float[Tensor, "pair"]:
-        """The first output to be scored must be the clean run's, which `kl` compares the others with."""
-        if self._sequences or (self._scorer is None and self._metric == "kl"):
-            output, is_residual = self._model.weights.unembedding().logits(output) if is_residual else output, False
+    def score(self, outputs: Float[Tensor, "run readout width"], is_residual: bool) -> Iterator[Float[Tensor, "pair"]]:
+        """Each run's scores, which may still be on the device. For `kl`, the clean run must be scored first."""
+        if is_residual and (self._metric != "logit_diff" or self._sequences):
+            outputs, is_residual = self._unembedding.logits(outputs), False
         if self._sequences:
-            return self._score_sequences(output)
+            return iter(self._score_sequences(outputs))
         if self._scorer is None:
-            self._scorer = MetricScorer(self._model, self._metric, [pair.answers for pair in self.pairs], output)
-        return (self._scorer.of_residual(output) if is_residual else self._scorer.of_logits(output)).detach().cpu()
+            self._scorer = MetricScorer(self._model, self._metric, [pair.answers for pair in self.pairs], outputs[0])
+        score = self._scorer.of_residual if is_residual else self._scorer.of_logits
+        return map(score, outputs) if callable(self._metric) else iter(score(outputs))
 
-    def _score_sequences(self, logits: Float[Tensor, "readout vocab"]) -> Float[Tensor, "pair"]:
+    @property
+    def runs_at_once(self) -> int:
+        """How many runs to score together. Their logits take one pass over the unembedding."""
+        if self._metric == "logit_diff" and not self._sequences:
+            return _MOST_RUNS
+        readouts = sum(len(option) for options in self._options for option in options)
+        return at_once(4 * readouts * self._model.vocabulary.logit_bytes, _MOST_RUNS)
+
+    @cached_property
+    def _unembedding(self) -> Unembedding:
+        return self._model.weights.unembedding()
+
+    def _score_sequences(self, logits: Float[Tensor, "run readout vocab"]) -> Float[Tensor, "run pair"]:
         flat = [option for options in self._options for option in options]
-        tokens = [token for option in flat for token in option]
-        picked = log_probabilities(logits)[range(len(tokens)), tokens].cpu().double()
-        totals = torch.stack([part.sum() for part in picked.split([len(option) for option in flat])])
+        tokens = torch.tensor([token for option in flat for token in option])
+        picked = pick(log_probabilities(logits), slice(None), torch.arange(len(tokens)), tokens).cpu().double().T
+        totals = torch.stack([part.sum(0) for part in picked.split([len(option) for option in flat])])
         scores = []
         for pair, own in zip(self.pairs, totals.split([len(options) for options in self._options]), strict=True):
             answer, contrast = own.tensor_split([len(pair.answers.answer)])
-            scores.append(answer.exp().sum() if self._metric == "prob" else answer.mean() - contrast.mean())
-        return torch.stack(scores)
+            scores.append(answer.exp().sum(0) if self._metric == "prob" else answer.mean(0) - contrast.mean(0))
+        return torch.stack(scores, dim=1)

@@ -34,8 +34,8 @@ class SweepSettings:
     """Leave out, and list, prompts that cannot be used, instead of refusing them all."""
     checkpoint: Path | None = None
     """A file that keeps finished work, so that the same call resumes after an interruption."""
-    memory_gb: PositiveFloat = 0.5
-    """About how much to spend on cached activations. It decides how many prompts are worked on at once."""
+    memory_gb: PositiveFloat | None = None
+    """About how much to spend on cached activations, in place of the usual memory budget."""
     plain: bool = False
     """One ordinary pass for each patch, sharing nothing: slow, and a check on the fast path."""
     seed: NonNegativeInt = 0

@@ -34,6 +34,8 @@ from interp.engine import (
     Tokenized,
     Variant,
     at_once,
+    pick,
+    require_memory,
     slices,
 )
 from interp.errors import InterpError
@@ -146,7 +148,7 @@ class Sweep:
         for side in (side for side in self._sides if side != self._receiving):
             outputs[side], donated = self._run_other(rows.prompts(side), shared)
         for side in self._sides:
-            scores, row = rows.score(outputs[side], shared).numpy(), table[_BASELINES.index(side)]
+            scores, row = next(rows.score(outputs[side][None], shared)).cpu().numpy(), table[_BASELINES.index(side)]
             # A fine-tune under the same name, or a metric that was rewritten, shows in the baselines.
             if (np.abs(scores - row) > 1e-2 * np.abs(scores).max() + 1e-6).any():
                 raise saved.refusal(f"its {side} scores differ, so the model or the metric has changed")
@@ -156,9 +158,11 @@ class Sweep:
             if not (waiting := [(index, cell) for index, cell in numbered if np.isnan(table[index]).any()]):
                 return
             patches = patches_of([cell for _, cell in waiting])
-            for (index, _), output in zip(waiting, replay.outputs(variants(replay, patches)), strict=True):
-                count = int(np.isnan(table[index]).sum())
-                table[index] = rows.score(output, shared).numpy()
+            patched = replay.outputs(variants(replay, patches))
+            for group in slices(len(waiting), rows.runs_at_once if shared else 1):
+                indexes = [index for index, _ in waiting[group]]
+                count = int(np.isnan(table[indexes]).sum())
+                _write(table, indexes, rows.score(torch.stack([next(patched) for _ in indexes]), shared))
                 if advance is not None:
                     advance(count)
 
@@ -174,10 +178,10 @@ class Sweep:
         if not shared:
             logits = self._model.capture(prompts, "logits", at=["predicting"])
             return logits["logits"][logits.mask], self._model.capture(prompts, sites) if sites else None
-        with OneDNNMatmul():
+        with OneDNNMatmul(self._model.device):
             acts = self._model.capture(prompts, [*sites, last := f"resid_post.{self._model.n_layers - 1}"])
         return torch.cat(
-            [acts[last][row, prompt.spans["predicting"]] for row, prompt in enumerate(prompts)]
+            [pick(acts[last][row], torch.tensor(prompt.spans["predicting"])) for row, prompt in enumerate(prompts)]
         ), acts if sites else None
 
     def _patcher(
@@ -210,8 +214,12 @@ class Sweep:
         kept, settings = self._pairs.kept, self._settings
         rows_per_pair = max(len(p.answers.answer) + len(p.answers.contrast) for p in kept) if self._sequences else 1
         longest = max(max(len(pair.clean), len(pair.corrupt or ())) for pair in kept)
-        each = Replay.bytes_per_token(self._model) * longest * rows_per_pair
-        return slices(len(kept), at_once(each, most, budget=settings.memory_gb * 1e9))
+        cached = Replay.bytes_per_token(self._model) * longest * rows_per_pair
+        require_memory(cached, self._model.device, f"Patching a prompt of {longest:,} tokens", "Use shorter prompts.")
+        logits = (
+            self._model.vocabulary.logit_bytes * rows_per_pair * (settings.metric != "logit_diff" or self._sequences)
+        )
+        return slices(len(kept), at_once(cached + 2 * logits, most, settings.memory_gb and settings.memory_gb * 1e9))
 
     def _rows(self, columns: slice) -> Rows:
         return Rows(self._model, self._pairs.kept[columns], self._settings.metric, self._sequences)
@@ -241,6 +249,8 @@ class Sweep:
         if self._mean_over and len(template_sizes([pair.clean for pair in self._pairs.kept])) > 1:
             settings["mean"] = "by template"
         model = {key: value for key, value in self._model.describe().items() if key in ("name", "revision", "dtype")}
+        if self._model.activation_dtype != self._model.dtype:
+            model["compute"] = "float32"
         prompts = [
             [[side.ids, side.spans] if side else None for side in (pair.clean, pair.corrupt)]
             + [pair.answers.answer, pair.answers.contrast]
@@ -253,6 +263,16 @@ class Sweep:
             "prompts": to_plain(prompts),
             "edits": to_plain(self._model.edits, brief=True),
         }
+
+
+def _write(table: NDArray[np.float64], indexes: list[int], scores: Iterable[Tensor]) -> None:
+    """With one read from the device. If the user's metric is interrupted, what it has finished is kept."""
+    done: list[Tensor] = []
+    try:
+        done.extend(scores)
+    finally:
+        if done:
+            table[indexes[: len(done)]] = torch.stack(done).cpu().numpy()
 
 
 def _undone(table: NDArray[np.float64]) -> int:

@@ -79,7 +79,7 @@ class Localisation:
         strata, cautions = self._strata(cases), valid.cautions
         if repeats := len(valid.kept) - len(cases):
             cautions.append(f"Left out {repeats} repeated prompt(s).")
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             found = [self._stratum(model, name, members) for name, members in strata.items()]
         cautions += [f"{stratum.name}: {stratum.caution}" for stratum in found if stratum.caution]
         used = {index: row for row, index in enumerate(sorted(i for stratum in found for i in stratum.used))}

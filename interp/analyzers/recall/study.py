@@ -45,7 +45,7 @@ class CollisionStudy:
                 "The study takes a `TwoBlocks(table)` and that table. For other models, use localisation."
             )
         model = load(network)
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             patches, (accuracy, probed) = self._patches(model, table), self._probes(model, table)
             scrubbing = scrubbing_test(model, table, self.scrubbed, self.seed)
         findings = CollisionFindings(

@@ -68,7 +68,7 @@ class Scrubbing:
                 scores[run][:, columns] = torch.stack([scorer.of_residual(draw) for draw in draws]).cpu().numpy()
             bar.update(2 * self.draws * sum(len(done.examples) for done in groups[: index + 1]) - bar.n)
 
-        with OneDNNMatmul(), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
+        with OneDNNMatmul(model.device), progress_bar(2 * self.draws * len(examples), "scrubbing", "prompt") as bar:
             resumable_loop(scrub, range(len(groups)), [scores, random])
 
         findings, cautions = self._summary(scores, _claims(roots, groups), len(groups))

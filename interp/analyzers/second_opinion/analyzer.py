@@ -19,7 +19,7 @@ from interp.analyzers.counterfactual.pairs import Pair, make_pairs
 from interp.analyzers.edges import CircuitFindings
 from interp.analyzers.second_opinion import opinions
 from interp.analyzers.second_opinion.view import POOLED, SecondOpinionFindings, SecondOpinionResult
-from interp.engine import Model, Prompt
+from interp.engine import NOISE, Model, Prompt
 from interp.errors import InterpError, InterpWarning
 from interp.progress import progress_bar
 from interp.stats import Controlled, Estimate, split_groups
@@ -94,7 +94,7 @@ class SecondOpinion:
             faithfulness=_faithfulness({method: test.found for method, test in tests.items()}),
             results={method: result.to_dict() for method, result in results.items()},
         )
-        cautions = [caution for caution in dict.fromkeys(cautions) if caution != model.precision_caution]
+        cautions = [caution for caution in dict.fromkeys(cautions) if not caution.startswith(NOISE)]
         return SecondOpinionResult.of(self, model, [pair.clean for pair in pairs.kept], findings, cautions=cautions)
 
     def _split(self, pairs: Sequence[Pair]) -> tuple[list[int], list[int]]:

@@ -14,7 +14,7 @@ from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Feed, Model, Patch, Replay, Variant, at_once, upcast
+from interp.engine import Feed, Model, Patch, Replay, Variant, at_once, pick, upcast, upload
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar
 
@@ -160,18 +160,23 @@ class _Chunk:
             yield list(figures.split(self._sizes)), largest
 
     def _predictions(self, outputs: Tensor, tokens: Tensor) -> Iterator[tuple[Tensor, Float[Tensor, "token vocab"]]]:
-        for some in tokens.split(_UNEMBEDDED) if len(tokens) else ():
+        for some in tokens.split(at_once(self._model.vocabulary.logit_bytes, _UNEMBEDDED)) if len(tokens) else ():
             readouts, order = self._readout[some].unique(return_inverse=True)
-            logits = outputs[readouts] if self._unembedding is None else self._unembedding.logits(outputs[readouts])
+            logits = (
+                pick(outputs, readouts)
+                if self._unembedding is None
+                else self._unembedding.logits(pick(outputs, readouts))
+            )
             logprobs = log_probabilities(logits)
-            yield some, logprobs if torch.equal(readouts, self._readout[some]) else logprobs[order]
+            yield some, logprobs if torch.equal(readouts, self._readout[some]) else pick(logprobs, order)
 
     def _figures(self, tokens: Tensor, logprobs: Tensor) -> Float[Tensor, "token 2"]:
-        targets = self._targets[tokens].to(logprobs.device)
+        targets = upload(self._targets[tokens], logprobs.device)
         own = logprobs.gather(1, targets[:, None])[:, 0]
-        if own.isnan().any():
+        figures = torch.stack([own, logprobs.argmax(-1) == targets], dim=1).float().cpu()
+        if figures.isnan().any():
             raise InterpError("The model's logits are NaN. Is a steer too strong, or the precision too low?")
-        return torch.stack([own, logprobs.argmax(-1) == targets], dim=1).float().cpu()
+        return figures
 
 
 def _kl(expected: Tensor, logprobs: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def capture_sample(model: Runner, sites: Iterable[Site], length: int, edits: Seq
         model.hook_set.suspended(),
         model.hook_set.attached(model.architecture, edits),
         torch.autocast(model.device.type, enabled=False),
-        OneDNNMatmul(),
+        OneDNNMatmul(model.device),
     ):
         if model.architecture.reads_tokens:
             return capture_tokens(model, model.tokenize(sample), names, CaptureOptions(model.device))

@@ -1,5 +1,6 @@
 """Copies chosen tokens out of passing activations, into one padded tensor for each site."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ from interp.engine.capture.pooling import masked_mean
 from interp.engine.hooks.hook import Hook
 from interp.engine.positions import At, is_single
 from interp.engine.runtime.feed import PADDING, Feed
+from interp.engine.runtime.footprint import Footprint
+from interp.engine.runtime.memory import require_memory
+from interp.engine.runtime.transfers import indexes_for, pick, upload
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
@@ -49,6 +53,20 @@ class TokenIndex:
     """Whether the pass holds the whole result, token for token, so that a plain copy will do."""
 
 
+def require_capture(
+    footprint: Footprint, sites: Iterable[Site], prompts: int, slots: int, keys: int, to: torch.device
+) -> None:
+    """Refuses a capture whose tensors would not fit where they are to be kept."""
+    require_memory(
+        prompts * slots * sum(footprint.site(site, keys) for site in sites),
+        to,
+        f"A capture of {slots:,} position(s) of {prompts:,} prompt(s) at these sites",
+        "Ask for fewer sites or positions"
+        + ", keep it on the host with to='cpu'," * (to.type != "cpu")
+        + " or write it to a store with `interp.capture`.",
+    )
+
+
 class WantedPositions:
     """The positions wanted from each prompt of a call, as `[prompt, slot]` filled up with `PADDING`."""
 
@@ -82,11 +100,11 @@ class WantedPositions:
 
 def take_tokens(value: Tensor, site: Site, feed: Feed, batch: Tensor, column: Tensor) -> Tensor:
     """A copy `[token, ...]` of these tokens. A key axis comes back counting real tokens."""
-    taken = value[batch, column]
+    taken = pick(value, batch, column)
     if site.kind not in MAPS or not len(taken):
         return taken
     width = int(feed.key_positions.max()) + 1
-    keys = (feed.key_positions[batch] % (width + 1)).to(taken.device)  # padding lands in a spare column
+    keys = upload(feed.key_positions[batch] % (width + 1), taken.device)  # padding lands in a spare column
     keys = keys.view(len(keys), *[1] * (taken.ndim - 2), -1).expand_as(taken)
     blank = taken.new_full((*taken.shape[:-1], width + 1), _unseen(site, taken))
     return blank.scatter(-1, keys, taken)[..., :width]
@@ -108,7 +126,7 @@ class Buffer:
             self.values = taken.new_zeros(*self._shape, *taken.shape[1:])
         if taken.shape[1:] != self.values.shape[2:]:
             raise InterpError(f"'{self._site}' changes shape with the prompt's length: capture one at a time.")
-        self.values[rows, slots] = taken
+        self.values[indexes_for(self.values, rows, slots)] = taken
 
 
 def in_public_order(values: Tensor, site: Site, single: bool = False) -> Tensor:
@@ -155,9 +173,10 @@ class Recorder(Hook):
         # The pass goes on from the very tensor that the user gets, so its gradient is the whole gradient.
         shown = self._shown = with_grad(self.result())
         by_slot = shown[:, None] if self._single else in_public_order(shown, self.site)
-        return value.index_put(
-            (token_index.batch, token_index.column), by_slot[token_index.row, token_index.slot].to(value.device)
-        )
+        if token_index.everything and by_slot.shape == value.shape:
+            return by_slot.to(value.device, copy=True)
+        passed_on = pick(by_slot, token_index.row, token_index.slot).to(value.device)
+        return value.index_put(indexes_for(value, token_index.batch, token_index.column), passed_on)
 
     def result(self) -> Tensor:
         if self._shown is not None:

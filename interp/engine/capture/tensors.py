@@ -16,7 +16,6 @@ from interp.engine.hooks.hook import Hook
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import PADDING, Feed, padded
-from interp.engine.runtime.passes import evaluating
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -91,8 +90,8 @@ def capture_tensors(model: Runner, given: Any, sites: Mapping[Site, str], option
     inputs, architecture = Inputs(model, given), model.architecture
     recorders = [TensorRecorder(site, options, architecture.convolves) for site in sites]
     with (
-        evaluating(architecture.module, options.grad),
         model.hook_set.attached(architecture, recorders),
+        model.running(options.grad),
         progress_bar(len(inputs), "capture", " inputs") as bar,
     ):
         for batch in inputs.batches(len(inputs) if options.grad else options.batch_size):

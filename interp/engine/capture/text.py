@@ -1,6 +1,6 @@
 """Captures activations of a text model: runs prompts in batches, as far as the last site asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from interp.engine.architecture.site_names import SiteNames, moved_on, resolve_sites
-from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions
+from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions, require_capture
 from interp.engine.hooks.prompt_ends import with_replies_marked
 from interp.engine.positions import At, checked_at, is_single, locate
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import PADDING, Feed, padded
-from interp.engine.runtime.passes import evaluating, plan_batches
-from interp.engine.sites import Site
+from interp.engine.runtime.memory import in_halves
+from interp.engine.runtime.passes import plan_batches
+from interp.engine.runtime.transfers import upload
+from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -43,27 +45,35 @@ def capture_tokens(
     lengths = [len(prompt) for prompt in prompts]
     targets = WantedPositions(padded([_positions(prompt, at, grad) for prompt in prompts]))
     recorders = [Recorder(site, targets, max(lengths), options) for site in sites]
-    batches = _batches(model, lengths, grad, options.batch_size)
+    planned = _batches(model, lengths, sites, targets.positions.shape[1], options)
     forced = torch.tensor([prompt.forced for prompt in prompts])
     narrow_logits = Site("logits") in sites and not _unembedding_is_hooked(sites, model)
-    with (
-        evaluating(architecture.module, grad),
-        hook_set.attached(architecture, recorders),
-        progress_bar(sum(lengths) if len(batches) > 1 else 1, "capture", "token") as bar,
-    ):
-        for rows in batches:
-            ids = padded([prompts[row].ids for row in rows])
-            real = ids != PADDING
-            feed = Feed.from_mask(real, ids.shape[1], real.sum(1) - forced[rows], rows, prompts, int(forced.max()))
-            # Padding goes on the right, where it shifts no position. Its id does not matter.
-            inputs = {"input_ids": ids.clamp(min=0), "attention_mask": real.long()}
-            inputs = {name: tensor.to(architecture.device) for name, tensor in inputs.items()}
-            columns = targets.columns(feed) if narrow_logits else None
-            with nullcontext() if columns is None else hook_set.unembedding_only(architecture, columns):
-                hook_set.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
-            bar.update(int(real.sum()))
 
-    mask = (targets.positions != PADDING).to(options.to)
+    def run(rows: list[int]) -> int:
+        for recorder in recorders:
+            del recorder.untokened[len(batches) :]  # what a pass that ran out of memory left
+        ids = padded([prompts[row].ids for row in rows])
+        real = ids != PADDING
+        feed = Feed.from_mask(real, ids.shape[1], real.sum(1) - forced[rows], rows, prompts, int(forced.max()))
+        # Padding goes on the right, where it shifts no position. Its id does not matter.
+        inputs = {"input_ids": ids.clamp(min=0), "attention_mask": real.long()}
+        inputs = {name: upload(tensor, architecture.device) for name, tensor in inputs.items()}
+        columns = targets.columns(feed) if narrow_logits else None
+        with nullcontext() if columns is None else hook_set.unembedding_only(architecture, columns):
+            hook_set.run(feed, (), inputs | model.accepted(use_cache=False), until=recorders)
+        return int(real.sum())
+
+    batches: list[list[int]] = []
+    with (
+        hook_set.attached(architecture, recorders),
+        model.running(grad),
+        progress_bar(sum(lengths) if len(planned) > 1 else 1, "capture", "token") as bar,
+    ):
+        for rows, tokens in [(planned[0], run(planned[0]))] if grad else in_halves(run, planned):
+            batches.append(rows)
+            bar.update(tokens)
+
+    mask = upload(targets.positions != PADDING, options.to)
     return Activations(
         {recorder.site: _result(recorder, at, batches, lengths) for recorder in recorders},
         sites,
@@ -101,10 +111,23 @@ def _positions(prompt: Tokenized, at: At | None, grad: bool) -> Sequence[int]:
     return positions
 
 
-def _batches(model: Runner, lengths: list[int], grad: bool, batch_size: int | None) -> list[list[int]]:
+def _batches(
+    model: Runner, lengths: list[int], sites: Collection[Site], slots: int, options: CaptureOptions
+) -> list[list[int]]:
+    """`slots` positions are wanted of each prompt. Refuses a capture that memory cannot hold."""
+    footprint, batch_size = model.footprint, options.batch_size
+    require_capture(footprint, sites, len(lengths), 1 if options.mean else slots, max(lengths), options.to)
+    patterns = any(site.kind in MAPS for site in model.hook_set.edited_sites) or (
+        slots > 1 and any(site.kind in MAPS for site in sites)
+    )
+    logits = footprint.site(Site("logits"), 0) * (Site("logits") in sites)
+
+    def row_bytes(length: int) -> int:
+        return footprint.layer(length, patterns) + 2 * logits * min(slots, length)
+
     pad = all(edit.allows_padding for edit in model.edits) and not model.architecture.rescales_positions(max(lengths))
-    if not grad:
-        return plan_batches(lengths, model.device, batch_size, pad)
+    if not options.grad:
+        return plan_batches(lengths, model.device, batch_size, pad, row_bytes=row_bytes)
     if (batch_size or len(lengths)) < len(lengths) or not (pad or len(set(lengths)) == 1):
         raise InterpError(
             "With grad=True all the prompts go through in one batch, which rules out a smaller `batch_size`, "

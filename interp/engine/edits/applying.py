@@ -17,6 +17,7 @@ from interp.engine.hooks.hook import Hook
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
 from interp.engine.runtime.feed import PADDING, Feed, padded
+from interp.engine.runtime.transfers import upload
 from interp.engine.sites import Site
 from interp.errors import InterpError, warn
 
@@ -77,7 +78,7 @@ class EditHook(Hook):
         keep = chosen.view(*chosen.shape, *[1] * (value.ndim - 2))
         if self.edit.heads is not None:
             keep = keep & torch.isin(torch.arange(value.shape[2]), torch.tensor(self.edit.heads))[:, None]
-        return changed.contiguous() if keep.all() else torch.where(keep.to(value.device), changed, value)
+        return changed.contiguous() if keep.all() else torch.where(upload(keep, value.device), changed, value)
 
     def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:
         self.visited = True

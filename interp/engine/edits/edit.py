@@ -13,6 +13,7 @@ from interp.engine.hooks.kv_cache import KVCache
 from interp.engine.positions import At, checked_at
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
+from interp.engine.runtime.transfers import upload
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
@@ -136,8 +137,22 @@ class Ablate(Edit):
                 f"whose last axis is {'its keys' if site.kind in MAPS else value.shape[-1]}. {_HEADS}"
             )
         exact = torch.promote_types(value.dtype, torch.float32)
-        directions = torch.atleast_2d(self.direction).to(value.device, exact)
-        return (value - value.to(exact) @ torch.linalg.pinv(directions) @ directions).to(value.dtype)
+        inverse, directions = (upload(part, value.device) for part in self._projector(self.direction, exact))
+        return (value - value.to(exact) @ inverse @ directions).to(value.dtype)
+
+    def _projector(self, direction: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The directions `[k, d]` after their pseudo-inverse. An accelerator would be waited for at each SVD, so
+        one direction needs none, and that of several is kept there until they change."""
+        directions = torch.atleast_2d(direction).to(dtype)
+        if len(directions) == 1:
+            unit = directions / directions.abs().max()
+            return unit.T / unit.square().sum(), unit
+        if direction.is_cpu or direction.requires_grad or direction.is_inference():
+            return torch.linalg.pinv(directions), directions
+        if vars(self).get("_inverse", (None,))[0] != (state := (direction._version, dtype)):
+            with torch.inference_mode(False):
+                vars(self)["_inverse"] = state, torch.linalg.pinv(directions)
+        return vars(self)["_inverse"][1], directions
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 from interp.engine.positions import At
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed, padded
+from interp.engine.runtime.transfers import pick, upload
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
@@ -46,10 +47,10 @@ def broadcast_to_site(
             )
         rows = (feed.rows if len(operand) > 1 else torch.zeros_like(feed.rows))[:, None]
         slots = () if leading == 1 else (_slots(operand.shape[1], site, feed, chosen, at),)
-        operand = operand[rows, *slots]
+        operand = pick(operand, rows, *slots)
     if site.kind in MAPS and operand.ndim:
         operand = _by_key_column(operand, value, site, feed, chosen)
-    return operand.to(value).expand_as(value)
+    return upload(operand, value.device, value.dtype).expand_as(value)
 
 
 def _slots(count: int, site: Site, feed: Feed, chosen: Tensor, at: At | None) -> Tensor:
@@ -76,7 +77,7 @@ def _by_key_column(operand: Tensor, value: Tensor, site: Site, feed: Feed, chose
     """An operand's keys count real tokens; the pass's include padding."""
     if int(feed.positions.masked_fill(~chosen, 0).max()) >= operand.shape[-1]:
         raise InterpError(f"The tensor for '{site}' has {operand.shape[-1]} keys, too few for this token.")
-    keys = feed.key_positions.clamp(0, operand.shape[-1] - 1).to(operand.device)
+    keys = upload(feed.key_positions.clamp(0, operand.shape[-1] - 1), operand.device)
     keys = keys.view(len(keys), *[1] * (value.ndim - 2), -1).expand_as(value)
     return operand.expand(*value.shape[:-1], -1).gather(-1, keys)
 

@@ -1,6 +1,6 @@
 """`Model.generate`: batched decoding with a cache, with edits and captures at every token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.engine.architecture.site_names import moved_on
-from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions
+from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions, require_capture
 from interp.engine.generation.monitors import Monitoring
 from interp.engine.generation.sampling import Sampler, uniform_draws
 from interp.engine.hooks.hook import Hook
@@ -18,7 +18,9 @@ from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import PADDING, BatchKey, Feed, padded
-from interp.engine.runtime.passes import evaluating, plan_batches
+from interp.engine.runtime.memory import in_halves, require_memory
+from interp.engine.runtime.passes import plan_batches
+from interp.engine.runtime.transfers import upload
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -64,21 +66,31 @@ class Decoder:
             seed = int(torch.randint(2**31, ())) if self.sampler.temperature else 0
         draws = uniform_draws(prompts, self.steps, seed)
         lengths = [len(prompt) for prompt in prompts]
-        targets = WantedPositions(torch.tensor(lengths)[:, None] + torch.arange(self.steps))
+        wanted = torch.tensor(lengths)[:, None] + torch.arange(self.steps)
+        targets = WantedPositions(wanted.clone())
         recorders = [Recorder(site, targets, max(lengths) + self.steps, options) for site in sites]
         # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
         pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
         pad = pad and not model.architecture.rescales_positions(max(lengths) + self.steps)
+        batches = self._batches(lengths, sites, options, pad)
         hooks = [*recorders, *(one for monitor in self.monitors for one in monitor.hooks)]
         new_ids: list[list[int]] = [[] for _ in prompts]
         halted = torch.zeros(len(prompts), dtype=torch.bool)
         with (
-            evaluating(model.architecture.module),
             model.hook_set.attached(model.architecture, hooks),
+            model.running(),
             progress_bar(len(prompts) * self.steps, "generate", "token") as bar,
         ):
-            for rows in plan_batches(lengths, model.device, options.batch_size, pad, self.steps):
-                for row, ids in zip(rows, self._decode(rows, draws, targets, hooks, halted, bar), strict=True):
+
+            def decode(rows: list[int]) -> list[list[int]]:
+                targets.positions[rows] = wanted[rows]  # an attempt that ran out of memory has crossed some off
+                return self._decode(rows, draws, targets, hooks, halted, bar)
+
+            # A monitor cannot take back what it has been shown.
+            for rows, decoded in (
+                ((rows, decode(rows)) for rows in batches) if self.monitors else in_halves(decode, batches)
+            ):
+                for row, ids in zip(rows, decoded, strict=True):
                     new_ids[row] = ids
 
         stopped = [bool(ids) and ids[-1] in self.stop_ids for ids in new_ids]
@@ -90,6 +102,23 @@ class Decoder:
         prompt_ids = [prompt.ids for prompt in prompts]
         sampled_with = seed if self.sampler.temperature else None
         return Generation(text, new_ids, activations, stopped, prompt_ids, sampled_with, halted.tolist())
+
+    def _batches(
+        self, lengths: list[int], sites: Collection[Site], options: CaptureOptions, pad: bool
+    ) -> list[list[int]]:
+        """Refuses work that memory cannot hold. A row may stop early, so only its prompt's cache is certain."""
+        model, footprint, longest = self.model, self.model.footprint, max(lengths)
+        require_capture(footprint, sites, len(lengths), self.steps, longest + self.steps, options.to)
+        if self.use_cache and len({weight.device for weight in model.module.parameters()}) == 1:
+            certain = longest + (0 if self.stop_ids or self.monitors else self.steps)
+            require_memory(
+                footprint.cache(certain), model.device, f"The KV cache of {certain:,} tokens", "Use fewer tokens."
+            )
+
+        def row_bytes(length: int) -> int:
+            return footprint.cache(length + self.steps) + footprint.layer(length) + 2 * model.vocabulary.logit_bytes
+
+        return plan_batches(lengths, model.device, options.batch_size, pad, self.steps, row_bytes)
 
     def _decode(
         self,
@@ -159,10 +188,10 @@ class Decoder:
     def _inputs(self, ids: Tensor, feed: Feed, cache: Any) -> dict[str, Any]:
         device = self.model.device
         return {
-            "input_ids": ids[:, -feed.positions.shape[1] :].clamp(min=0).to(device),
-            "attention_mask": (ids != PADDING).long().to(device),
+            "input_ids": upload(ids[:, -feed.positions.shape[1] :].clamp(min=0), device),
+            "attention_mask": upload((ids != PADDING).long(), device),
             **self.model.accepted(
-                position_ids=feed.positions.clamp(min=0).to(device),
+                position_ids=upload(feed.positions.clamp(min=0), device),
                 past_key_values=cache,
                 use_cache=self.use_cache,
                 logits_to_keep=1,

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.engine.prompts.tokenization import Tokenized
+from interp.engine.runtime.transfers import upload, widest
 from interp.errors import InterpError
 
 
@@ -33,20 +34,26 @@ class Sampler:
             raise InterpError("`top_k` and `top_p` have no effect on greedy decoding: give a `temperature`.")
 
     def choose(self, logits: Float[Tensor, "batch vocab"], draws: Float[Tensor, "batch"]) -> Int[Tensor, "batch"]:
-        """The next tokens, by inverting each row's distribution at its uniform draw."""
-        if logits.isnan().any():
+        """The next tokens, on the host. Reading them is the only wait for the device."""
+        broken = logits.isnan().any(-1)
+        chosen = self._sample(logits, draws) if self.temperature else logits.argmax(-1)
+        chosen = chosen.masked_fill(broken.to(chosen.device), -1).cpu()
+        if (chosen < 0).any():
             raise InterpError("The model's logits are NaN. Is an edit too strong, or the precision too low?")
-        if not self.temperature:
-            return logits.argmax(-1).cpu()
+        return chosen
+
+    def _sample(self, logits: Float[Tensor, "batch vocab"], draws: Float[Tensor, "batch"]) -> Int[Tensor, "batch"]:
+        """Inverts each row's distribution at its uniform draw."""
         from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-        logits = logits.float() / self.temperature
+        logits = logits.float() / (self.temperature or 1)
         if self.top_k is not None:
             logits = TopKLogitsWarper(self.top_k)(None, logits)
         if self.top_p is not None:
             logits = TopPLogitsWarper(self.top_p)(None, logits)
-        cumulative = logits.softmax(-1).cpu().double().cumsum(-1)
-        return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+        cumulative = widest(logits.softmax(-1)).cumsum(-1)
+        drawn = upload(draws, cumulative.device)[:, None] * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, drawn, right=True)[:, 0]
 
 
 def uniform_draws(prompts: Sequence[Tokenized], steps: int, seed: int) -> Float[Tensor, "prompt step"]:

@@ -18,6 +18,7 @@ from interp.engine.hooks.hook import Hook
 from interp.engine.hooks.kv_cache import CacheTakeover, KVCache
 from interp.engine.runtime.feed import PADDING, Feed
 from interp.engine.runtime.softmax import capped, with_sink
+from interp.engine.runtime.transfers import upload
 from interp.engine.sites import MAPS
 from interp.errors import InterpError
 
@@ -48,7 +49,7 @@ class AttentionCall:
         """What the mask adds to these query rows: 0 where they may look, and -inf where not."""
         batch, _, queries, _ = self.query.shape
         keys, device = keys or self.key.shape[2], self.key.device
-        rows = (torch.arange(queries)[None] if rows is None else rows).to(device)
+        rows = upload(torch.arange(queries)[None] if rows is None else rows, device)
         if self.mask is not None and self.mask.ndim == 4:
             if self.mask.shape[1] != 1:
                 raise InterpError("Scores and patterns cannot be read under a mask that differs by head.")
@@ -72,7 +73,7 @@ class AttentionCall:
             group = query.shape[1] // key.shape[1]
             query, key = query[:, head, None], key[:, head // group, None]
         if rows is not None:
-            query = query.take_along_dim(rows.to(query.device)[:, None, :, None], dim=2)
+            query = query.take_along_dim(upload(rows, query.device)[:, None, :, None], dim=2)
         exact = torch.promote_types(query.dtype, torch.float32)
         dtype = query.dtype if self.eager else exact
         grouped = query.to(dtype).unflatten(1, (key.shape[1], -1))

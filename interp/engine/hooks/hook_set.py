@@ -29,6 +29,7 @@ from interp.engine.hooks.user_hooks import let_collectors_run_last
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.threads import claimed, in_owning_thread, require_thread
+from interp.engine.runtime.transfers import upload
 from interp.engine.sites import INSIDE_ATTENTION, Site
 from interp.errors import InterpError
 
@@ -169,7 +170,7 @@ class HookSet:
             if self._feed is None or args[0].shape[:2] != self._feed.positions.shape:
                 return None
             self._logit_feed = self._feed.narrow(columns)
-            return (args[0].take_along_dim(columns.to(args[0].device)[..., None], dim=1), *args[1:])
+            return (args[0].take_along_dim(upload(columns, args[0].device)[..., None], dim=1), *args[1:])
 
         assert architecture.unembed is not None
         with architecture.unembed.register_forward_pre_hook(narrow):

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from interp.engine.architecture.family import Family
 from interp.engine.architecture.wrappers import core_of, users_module
 from interp.engine.loading.checkpoints import HUB_ARGUMENTS, Home, from_pretrained
 from interp.engine.model import Model
+from interp.engine.runtime.float32 import Compute
 from interp.engine.runtime.passes import find_device
 from interp.errors import InterpError, first_line
 
@@ -33,6 +35,7 @@ def load(
     processor: Any = None,
     family: str | Family | None = None,
     dtype: str | torch.dtype | None = None,
+    compute: Compute | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
     bos: bool | None = None,
@@ -46,7 +49,12 @@ def load(
     By name it goes on CUDA if there is one (in the checkpoint's dtype), and else on the CPU in float32.
     A module is taken as it is. `bos=None` does what the tokenizer does, `True` puts exactly one BOS in front
     of text, and `False` adds none. Further arguments, such as `device_map`, go to `from_pretrained`.
+
+    Over half-precision weights, `trace` and `predict` compute in float32 and other calls in the model's dtype.
+    `compute="float32"` or `"native"` makes one choice for all of them.
     """
+    if compute not in (None, *get_args(Compute)):
+        raise InterpError(f"`compute` is 'float32' or 'native', not {compute!r}. The weights' precision is `dtype`.")
     if bos not in (None, True, False):
         raise InterpError(f"`bos` is None, True or False, not {bos!r}.")
     if not (tokenizer is None or callable(tokenizer) or isinstance(tokenizer, str | os.PathLike)):
@@ -56,7 +64,7 @@ def load(
     find_family(family, None)  # a misspelt name should not cost a download
     hub = {name: loader_arguments[name] for name in HUB_ARGUMENTS if name in loader_arguments}
     homes: list[Home] = []
-    name = wrapper = None
+    name = wrapper = reload = None
     on_hub = isinstance(source, str) and not os.path.isdir(os.path.expanduser(source))
     if revision is not None and not (on_hub or isinstance(source, Model)):
         raise InterpError("`revision` picks a commit on the Hub, and this model is a folder or a module. Leave it out.")
@@ -66,8 +74,11 @@ def load(
             pinned = _pin(name, revision, hub, must_be_folder=not isinstance(source, str))
             module, homes = from_pretrained(name, _dtype(dtype), device, pinned, trust_remote_code, loader_arguments)
         revision = getattr(pinned, "resolved", revision)
+        arguments = {key: value for key, value in loader_arguments.items() if key != "token"}  # it stays here
+        where = name if on_hub else os.path.abspath(name)
+        reload = partial(_module_again, where, _dtype(dtype), device, revision, trust_remote_code, arguments)
     elif isinstance(source, Model):
-        if (tokenizer, processor, family, dtype, device, revision, bos) != (None,) * 7 or loader_arguments:
+        if (tokenizer, processor, family, dtype, compute, device, revision, bos) != (None,) * 8 or loader_arguments:
             raise InterpError("This model is loaded already. To change its options, pass `model.module`.")
         return source
     else:
@@ -86,7 +97,22 @@ def load(
             processor = _processor(str(processor), core, hub)
     elif processor is None:
         processor = _matching_processor(core, homes)
-    return Model(module, tokenizer=tokenizer, processor=processor, family=family, bos=bos, name=name, revision=revision)
+    model = Model(
+        module,
+        tokenizer=tokenizer,
+        processor=processor,
+        family=family,
+        bos=bos,
+        name=name,
+        revision=revision,
+        compute=compute,
+    )
+    model.reload = reload
+    return model
+
+
+def _module_again(*arguments: Any) -> nn.Module:
+    return from_pretrained(*arguments)[0]
 
 
 def _own_module(source: Any, dtype: Any, device: Any, loader_arguments: dict[str, Any]) -> nn.Module:

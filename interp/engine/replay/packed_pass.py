@@ -19,6 +19,7 @@ from interp.engine.hooks.attention_override import AttentionOverride, override_a
 from interp.engine.hooks.hook_points import hook_site
 from interp.engine.replay.variants import Patch, Variant, stage
 from interp.engine.runtime.activations import Activations
+from interp.engine.runtime.transfers import indexes_for, pick, upload
 from interp.engine.sites import Site
 from interp.engine.weights.norms import residual_like
 from interp.engine.weights.rotary import position_arguments
@@ -30,15 +31,34 @@ CACHED = ("resid_pre", "rot_k", "v", "z", "attn_out", "mlp_out")
 class LiveTokens:
     """The live tokens of some variants, in order of variant, prompt and position."""
 
-    def __init__(self, live: Bool[Tensor, "variant prompt position"]) -> None:
-        self.live = live
+    def __init__(self, live: Bool[Tensor, "variant prompt position"], device: torch.device) -> None:
+        self.live, self._device = live, device
         self.variant, self.prompt, self.position = live.nonzero(as_tuple=True)
         ends = live.flatten(1).sum(1).cumsum(0).tolist()
         self.of_variant = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self.places = upload(self.prompt, device), upload(self.position, device)
+        """Each token's prompt and position, on the model's device."""
+        self._masks: dict[int | None, Tensor] = {}
 
     @cached_property
-    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, ...]:
         """For attention, each (variant, prompt) is a row again: the rows' prompts, and each token's row and slot."""
+        return tuple(upload(index, self._device) for index in self._rows)
+
+    def mask(self, window: int | None) -> Bool[Tensor, "row 1 slot key"]:
+        """Which keys each live token sees."""
+        if window not in self._masks:
+            prompt, row, slot = self._rows
+            queries = torch.zeros(len(prompt), int(slot.max()) + 1, dtype=torch.long).index_put(
+                (row, slot), self.position
+            )
+            keys = torch.arange(int(self.position.max()) + 1, device=self._device)
+            queries = upload(queries, self._device)[:, None, :, None]
+            self._masks[window] = (keys <= queries) & (keys > queries - (window or len(keys)))
+        return self._masks[window]
+
+    @cached_property
+    def _rows(self) -> tuple[Tensor, Tensor, Tensor]:
         count = self.live.shape[1]
         names, row = (self.variant * count + self.prompt).unique_consecutive(return_inverse=True)
         return names % count, row, (self.live.cumsum(2) - 1)[self.live]
@@ -52,7 +72,7 @@ class PackedPass:
     ) -> None:
         self._architecture, self._family, self._base = architecture, architecture.family, base
         self._frozen = next(variant.frozen for variant in variants if variant.patches)
-        self.tokens = LiveTokens(live)
+        self.tokens = LiveTokens(live, architecture.device)
         self._patches: defaultdict[tuple[str, int | None], list[tuple[int, Patch]]] = defaultdict(list)
         for index, variant in enumerate(variants):
             for patch in variant.patches:
@@ -68,8 +88,8 @@ class PackedPass:
         stream = self._through(range(self._first_layer, last))
         entering, stream = self._attention_half(stream, last)
         kept = readouts[self.tokens.prompt, self.tokens.position]  # nothing after this mixes positions
-        self.tokens = LiveTokens(self.tokens.live & readouts)
-        return self._mlp_half(entering[kept], stream[kept], last)
+        self.tokens = LiveTokens(self.tokens.live & readouts, self._architecture.device)
+        return self._mlp_half(pick(entering, kept), pick(stream, kept), last)
 
     def read(self, sites: Sequence[Site]) -> dict[Site, Tensor]:
         """`[token, ...]` at those of the sites that the pass comes through. It ends at the last of them."""
@@ -134,7 +154,7 @@ class PackedPass:
     def _attend(self, stream: Tensor, layer: int) -> Tensor:
         architecture, family = self._architecture, self._family
         like = residual_like(architecture, layer).to(stream.dtype)
-        positions = position_arguments(architecture, layer, like, self.tokens.position[None])
+        positions = position_arguments(architecture, layer, like, self.tokens.places[1][None])
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
             return self._attend_over_cache(override, layer, query, key, value, options), None
@@ -160,16 +180,14 @@ class PackedPass:
         options: dict[str, Any],
     ) -> Float[Tensor, "1 token head d_head"]:
         """Each row's live keys and values go in among the unpatched ones of its earlier positions."""
-        prompt, row, slot = self.tokens.rows
-        position = self.tokens.position
-        width = int(position.max()) + 1
-        keys, values = (self._base[f"{kind}.{layer}"][prompt, :width].to(key.device) for kind in ("rot_k", "v"))
+        prompt, row, slot, position = indexes_for(key, *self.tokens.rows, self.tokens.places[1])
+        mask = self.tokens.mask(options.get("sliding_window")).to(query.device)
+        slots, width = mask.shape[2:]
+        cached = (self._base[f"{kind}.{layer}"][:, :width] for kind in ("rot_k", "v"))
+        keys, values = (pick(unpatched, prompt).to(key.device) for unpatched in cached)
         keys[row, position], values[row, position] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-        queries = query.new_zeros(len(prompt), int(slot.max()) + 1, query.shape[1], query.shape[3])
+        queries = query.new_zeros(len(prompt), slots, query.shape[1], query.shape[3])
         queries[row, slot] = query[0].transpose(0, 1)
-        query_positions = torch.zeros(queries.shape[:2], dtype=torch.long).index_put((row, slot), position)
-        behind = query_positions[:, None, :, None] - torch.arange(width)
-        mask = ((behind >= 0) & (behind < (options.get("sliding_window") or width))).to(query.device)
         beyond_sdpa = any(options.get(name) is not None for name in ("softcap", "s_aux"))
         kernel = "eager" if override.implementation == "eager" or beyond_sdpa else "sdpa"
         if kernel == "eager":
@@ -178,7 +196,7 @@ class PackedPass:
         return z[row, slot][None]
 
     def _cached(self, kind: str, layer: int) -> Tensor:
-        return self._base[f"{kind}.{layer}"][self.tokens.prompt, self.tokens.position]
+        return self._base[f"{kind}.{layer}"][self.tokens.places]
 
     def _patched(self, layer: int, *kinds: str) -> bool:
         return any((kind, layer) in self._patches for kind in kinds)
@@ -192,7 +210,8 @@ class PackedPass:
                 prompt, position = self.tokens.prompt[own], self.tokens.position[own]
                 chosen = patch.where[prompt, position]
                 target = value[own] if patch.site.head is None else value[own, patch.site.head]
-                target[chosen] = patch.values[prompt[chosen], position[chosen]].to(value)
+                patched = pick(patch.values, prompt[chosen], position[chosen])
+                target[indexes_for(target, chosen)] = upload(patched, value.device, value.dtype)
         if (kind, layer) in self._wanted:
             self._seen[kind, layer] = value.to(self._architecture.device)
         return value

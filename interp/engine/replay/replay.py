@@ -21,12 +21,17 @@ from interp.engine.replay.variants import STEPS, Patch, Variant, stage
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.matmul import OneDNNMatmul
-from interp.engine.runtime.passes import evaluating, token_budget
+from interp.engine.runtime.memory import at_once
+from interp.engine.runtime.passes import token_budget
+from interp.engine.runtime.transfers import indexes_for, pick, upload
 from interp.engine.sites import MAPS, Site
 from interp.errors import InterpError
 
 _HOOKED = "hooks of your own act on the model"
 _READABLE = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
+
+_FEW_TOKENS = 24
+"""A pass over so few tokens costs little more than reading the weights."""
 
 
 class Replay:
@@ -34,7 +39,7 @@ class Replay:
 
     `sites` are those that will be patched or read. Where work cannot be shared, each variant is one ordinary
     pass with edits, which is also the tests' oracle: `why_plain` gives the reason, and `plain=True` asks for it.
-    `memory` is the budget in bytes for the variants that run together.
+    `memory_gb` is what the variants that run together may take, in place of the usual budget.
     """
 
     def __init__(
@@ -44,9 +49,9 @@ class Replay:
         sites: Iterable[Site],
         *,
         plain: bool = False,
-        memory_gb: float = 0.5,
+        memory_gb: float | None = None,
     ) -> None:
-        self._model, self._prompts, self._memory = model, list(prompts), memory_gb * 1e9
+        self._model, self._prompts, self._memory = model, list(prompts), memory_gb and memory_gb * 1e9
         self._sites = {Site(site.kind, site.layer, path=site.path) for site in sites}
         for site in (site for site in self._sites if site.kind in MAPS):
             raise InterpError(f"'{site}' has a key axis, and cannot be swept. Patch 'q' and 'k', or use `model.edit`.")
@@ -61,7 +66,7 @@ class Replay:
     def bytes_per_token(model: Model) -> int:
         """About what a replay keeps for each token of its prompts, for choosing how many to give it."""
         width = getattr(model.architecture.config, "hidden_size", 1024)
-        return max(model.n_layers, 1) * (len(CACHED) + 1) * width * model.dtype.itemsize
+        return max(model.n_layers, 1) * (len(CACHED) + 1) * width * model.activation_dtype.itemsize
 
     def outputs(self, variants: Iterable[Variant]) -> Iterator[Float[Tensor, "readout width"]]:
         """For each variant, the output at each prompt's last position (and at any forced tokens after it).
@@ -72,7 +77,7 @@ class Replay:
         if self.why_plain:
             yield from map(self._plain_logits, self._checked(variants))
             return
-        unpatched = self._base[f"resid_post.{self._model.n_layers - 1}"][self._readouts]
+        unpatched = pick(self._base[f"resid_post.{self._model.n_layers - 1}"], self._readouts)
         slot = self._readouts.flatten().cumsum(0).view_as(self._readouts) - 1
         for batch, live in self._batches(variants, self._readouts):
             outputs = unpatched.repeat(len(batch), 1, 1)
@@ -81,7 +86,7 @@ class Replay:
                     packed = PackedPass(self._model.architecture, self._base, batch, live)
                     final = packed.final(self._readouts)
                 tokens = packed.tokens
-                outputs[tokens.variant, slot[tokens.prompt, tokens.position]] = final.to(outputs)
+                outputs[indexes_for(outputs, tokens.variant, slot[tokens.prompt, tokens.position])] = final.to(outputs)
             yield from outputs
 
     def arrivals(self, variants: Iterable[Variant], sites: Sequence[Site]) -> Iterator[list[Patch]]:
@@ -105,7 +110,7 @@ class Replay:
                 for site in seen if live[index].any() else ():
                     if stage(site) >= _start(variant):
                         values = seen[site].new_zeros(*self._real.shape, *seen[site].shape[1:])
-                        values[live[index]] = seen[site][packed.tokens.of_variant[index]]
+                        values[indexes_for(values, live[index])] = seen[site][packed.tokens.of_variant[index]]
                         patches.append(Patch(site, values, live[index]))
                 yield patches
 
@@ -116,17 +121,17 @@ class Replay:
                 return self._base[Site("resid_pre", site.layer + 1)]
             if site.kind in (*CACHED, "resid_post"):
                 return self._base[site]
-        with OneDNNMatmul():
+        with OneDNNMatmul(self._model.device):
             return self._model.capture(self._prompts, site)[site]
 
     @cached_property
     def _base(self) -> Activations:
-        with OneDNNMatmul():
+        with OneDNNMatmul(self._model.device):
             return self._model.capture(self._prompts, [*(f"{kind}.*" for kind in CACHED), "resid_post.-1"])
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
-        with self._model.hook_set.suspended(), evaluating(self._model.architecture.module), OneDNNMatmul():
+        with self._model.hook_set.suspended(), OneDNNMatmul(self._model.device), self._model.running():
             yield
 
     def _checked(self, variants: Iterable[Variant]) -> Iterator[Variant]:
@@ -144,10 +149,13 @@ class Replay:
     def _batches(
         self, variants: Iterable[Variant], needed: Bool[Tensor, "prompt position"]
     ) -> Iterator[tuple[list[Variant], Bool[Tensor, "variant prompt position"]]]:
-        """Consecutive variants that start in one layer and fit the budgets, with the tokens that they can change."""
+        """Consecutive variants that fit the budgets, with the tokens that they can change. They start in one layer,
+        unless they are very few tokens."""
         model = self._model
         row_bytes = self._real.shape[1] * 4 * (4 * model.d_model + model.n_heads * self._real.shape[1])
-        most_tokens = token_budget(model.device)
+        # Half of the budget each for the rows' attention and the tokens' other work.
+        most_rows = at_once(2 * row_bytes, token_budget(model.device), self._memory, model.device)
+        most_tokens = at_once(2 * model.footprint.layer(1), token_budget(model.device), self._memory, model.device)
         batch: list[Variant] = []
         lives: list[Tensor] = []
         tokens, rows, kind = 0, 0, None
@@ -155,8 +163,9 @@ class Replay:
             live = self._live(variant, needed)
             own_tokens, own_rows = int(live.sum()), 0 if "attention" in variant.frozen else int(live.any(1).sum())
             own_kind = (variant.frozen, _start(variant)[0]) if own_tokens else kind
-            full = tokens + own_tokens > most_tokens or (rows + own_rows) * row_bytes > self._memory
-            if batch and (full or (tokens and own_kind != kind)):
+            full = tokens + own_tokens > most_tokens or rows + own_rows > most_rows
+            few = tokens + own_tokens <= _FEW_TOKENS and kind is not None and kind[0] == variant.frozen
+            if batch and (full or (tokens and own_kind != kind and not few)):
                 yield batch, torch.stack(lives)
                 batch, lives, tokens, rows = [], [], 0, 0
             batch.append(variant if own_tokens else Variant())
@@ -247,7 +256,7 @@ class _Put(Edit):
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         index = feed.rows[:, None], feed.positions.clamp(min=0)
         where = self.patch.where[index].view(*chosen.shape, *[1] * (value.ndim - 2))
-        return torch.where(where.to(value.device), self.patch.values[index].to(value), value)
+        return torch.where(upload(where, value.device), pick(self.patch.values, *index).to(value), value)
 
 
 def _start(variant: Variant) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Sets up our own forward passes: eval mode, the device, and batches of prompts."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from interp.engine.runtime.memory import TooLargeError, at_once, is_out_of_memory
 from interp.errors import InterpError, first_line
 
 # On a CPU, larger batches than this are no faster; an accelerator needs more to be kept busy.
@@ -60,11 +62,11 @@ def is_device_failure(error: BaseException | None) -> bool:
     """Whether memory ran out or the device failed, here or in the error's cause. That says nothing of the model."""
     if error is None:
         return False
-    if isinstance(error, MemoryError | torch.OutOfMemoryError | torch.AcceleratorError):
-        return True
-    # The CPU's allocator, MPS and cuBLAS raise a plain RuntimeError.
-    phrases = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
-    return any(phrase in str(error).lower() for phrase in phrases) or is_device_failure(error.__cause__)
+    return (
+        isinstance(error, torch.AcceleratorError | TooLargeError)
+        or is_out_of_memory(error)
+        or is_device_failure(error.__cause__)
+    )
 
 
 def find_device(device: Any) -> torch.device:
@@ -80,23 +82,32 @@ def token_budget(device: torch.device) -> int:
 
 
 def plan_batches(
-    lengths: Sequence[int], device: torch.device, batch_size: int | None, pad: bool, new_tokens: int = 0
+    lengths: Sequence[int],
+    device: torch.device,
+    batch_size: int | None,
+    pad: bool,
+    new_tokens: int = 0,
+    row_bytes: Callable[[int], float] = lambda length: 0,
 ) -> list[list[int]]:
-    """Indexes of prompts, grouped by length. The longest go first, so a lack of memory shows at once."""
+    """Indexes of prompts, grouped by length. The longest go first, so a lack of memory shows at once.
+
+    `row_bytes` is the memory that one row of so many tokens takes.
+    """
     if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
         raise InterpError(f"`batch_size` is a positive whole number, not {batch_size!r}.")
     budget = token_budget(device)
     free = _FREE_PADDING * (1 + new_tokens) if device.type == "cpu" else budget
     batches: list[list[int]] = []
-    width = waste = 0
+    width = waste = most = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         gap = width - lengths[index]
         size = len(batches[-1]) + 1 if batches else 0
-        fits = size <= batch_size if batch_size else size * width <= budget and waste + gap <= free
+        fits = size <= batch_size if batch_size else size <= most and waste + gap <= free
         if batches and fits and (pad or not gap):
             batches[-1].append(index)
             waste += gap
         else:
             batches.append([index])
             width, waste = lengths[index], 0
+            most = at_once(row_bytes(width), max(min(budget // max(width, 1), len(lengths)), 1), math.inf, device)
     return [sorted(batch) for batch in batches]

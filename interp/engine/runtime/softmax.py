@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 
@@ -28,11 +28,16 @@ class Softmax:
     """How many of the latest keys it sees."""
     sink: Float[Tensor, ""] | None = None
 
-    def __call__(self, products: Float[Tensor, "... key"]) -> Float[Tensor, "... key"]:
-        scores, keys = capped(products, self.cap), products.shape[-1]
-        if hidden := keys - self.visible(keys):
-            scores = scores.masked_fill(torch.arange(keys, device=scores.device) < hidden, -torch.inf)
-        return with_sink(scores, self.sink)
+    def __call__(self, products: Float[Tensor, "... key"], mask: Tensor | None = None) -> Float[Tensor, "... key"]:
+        """Without a `mask`, the query is at the last key."""
+        keys = products.shape[-1]
+        mask = self.mask(torch.full((), keys - 1, device=products.device), keys) if mask is None else mask
+        return with_sink(capped(products, self.cap) + mask.to(products.dtype), self.sink)
+
+    def mask(self, queries: Int[Tensor, "..."], keys: int) -> Float[Tensor, "... key"]:
+        """0 at the keys that queries at these positions see, and -inf at the others."""
+        behind = queries[..., None] - torch.arange(keys, device=queries.device)
+        return torch.where((behind >= 0) & (behind < self.visible(keys)), 0.0, -torch.inf)
 
     def slope(self, products: Float[Tensor, "... key"]) -> Tensor | float:
         """The derivative of the cap."""

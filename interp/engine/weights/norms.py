@@ -34,9 +34,15 @@ class Norm:
     def normalise(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         return self.centre(x.to(self.gain)) / self.scale(x)[..., None]
 
+    def affine(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        """The norm's output, which the model's own weights read, from what folded weights read."""
+        return self.centre(normalised.to(self.gain)) * self.gain + self.shift
+
     def fold(self, reader: Projection) -> Projection:
-        weight = self.centre(self.gain[:, None] * reader.weight, dim=-2)
-        return Projection(weight, reader.bias + self.shift @ reader.weight)
+        weight = reader.weight.to(self.gain)
+        return Projection(
+            self.centre(self.gain[:, None] * weight, dim=-2), reader.bias.to(weight) + self.shift @ weight
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.engine.runtime.float32 import float32_arithmetic, native_arithmetic, quantised_layers
 from interp.engine.runtime.passes import evaluating, is_device_failure
 from interp.errors import InterpError, first_line
 
@@ -45,22 +46,35 @@ def read_parameter(module: Any, name: str) -> Any:
 
 def read_linear(module: Any, like: Tensor) -> Projection:
     """A plain layer's own parameters as `[d_in, d_out]`, not copied. `like` has the dtype and device of its input."""
-    from transformers.pytorch_utils import Conv1D
-
     module = getattr(module, "original_component", module)  # inside a TransformerLens bridge
-    plain = type(module).forward in (nn.Linear.forward, Conv1D.forward)
-    if not plain or type(module.weight.data) is not Tensor or not module.weight.is_floating_point():
+    if not _is_plain(module):
         return _measured(module, like)
     weight, bias = read_parameter(module, "weight").detach(), read_parameter(module, "bias")
-    weight = weight if isinstance(module, Conv1D) else weight.T
+    weight = weight.T if isinstance(module, nn.Linear) else weight
     return Projection(weight, weight.new_zeros(weight.shape[1]) if bias is None else bias.detach())
+
+
+def is_read_in_place(module: Any, device: torch.device) -> bool:
+    """Whether `read_linear` gives, on this device, the layer's own memory."""
+    module = getattr(module, "original_component", module)
+    return _is_plain(module) and module.weight.device == device
+
+
+def _is_plain(module: Any) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
+    plain = type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    return plain and type(module.weight.data) is Tensor and module.weight.is_floating_point()
 
 
 def _measured(module: Any, like: Tensor) -> Projection:
     """The weights of an adapted or quantised layer, found by running it on unit vectors."""
     try:
-        units = torch.eye(module.in_features + 1, module.in_features).to(like) * _UNIT_SIZE  # the last row is zero
-        with evaluating(module), torch.autocast(like.device.type, enabled=False):
+        quantised = quantised_layers(module) == [module]
+        arithmetic = native_arithmetic() if quantised else float32_arithmetic(module, like.dtype)
+        with evaluating(module), torch.autocast(like.device.type, enabled=False), arithmetic:
+            size = module.in_features
+            units = torch.eye(size + 1, size, dtype=like.dtype, device=like.device) * _UNIT_SIZE  # the last row is zero
             outputs = detached_float(module.forward(units[None])[0])
     except (AttributeError, RuntimeError, TypeError) as error:
         if is_device_failure(error):

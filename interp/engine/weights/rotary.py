@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.engine.architecture.architecture import Architecture
+from interp.engine.runtime.transfers import upload
 from interp.engine.weights.projections import detached_float
 
 
@@ -30,9 +31,10 @@ class Rotary:
     def mix(self, x: Tensor, cos: Tensor, sin: Tensor, rest: Tensor | float = 1.0) -> Tensor:
         """Rotate by any tables, such as a weighted sum of positions; `rest` scales the other dimensions."""
         r = self.cos.shape[-1]
-        return torch.cat([x[..., :r] * cos + self.quarter_turn(x) * sin, x[..., r:] * rest], dim=-1)
+        turned = torch.addcmul(x[..., :r] * cos, self.quarter_turn(x), sin)
+        return turned if r == x.shape[-1] else torch.cat([turned, x[..., r:] * rest], dim=-1)
 
-    def rotate(self, x: Float[Tensor, "... d_head"], at: int | slice = slice(None)) -> Tensor:
+    def rotate(self, x: Float[Tensor, "... d_head"], at: int | slice | Tensor = slice(None)) -> Tensor:
         """Rotate `x` as at one position, or `[..., position, d_head]` as at each."""
         return self.mix(x, self.cos[at].to(x), self.sin[at].to(x))
 
@@ -41,7 +43,7 @@ def position_arguments(
     architecture: Architecture, layer: int, like: Tensor, positions: Int[Tensor, "1 token"]
 ) -> dict[str, Any]:
     """What a layer's attention module must be given to rotate tokens at these positions."""
-    family, positions = architecture.family, positions.to(like.device)
+    family, positions = architecture.family, upload(positions, like.device)
     if family.rotary is None:
         return {}
     if family.rotary_style == "pairs":

@@ -7,6 +7,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -77,15 +78,21 @@ def _acting_modules(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Modu
         yield from _acting_modules(child, f"{path}{name}.")
 
 
+def bits_checksum(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Of a matrix's exact bits, at the speed of reading it. None unless its rows are whole 64-bit words."""
+    if not tensor.is_contiguous() or tensor.ndim < 2 or tensor.shape[-1] * tensor.element_size() % 8:
+        return None
+    row_sums = tensor.detach().view(torch.uint8).view(torch.int64).sum(-1).flatten()
+    return tensor.shape, tensor.dtype, hashlib.sha256(row_sums.cpu().numpy().tobytes()).digest()
+
+
 def _current_sketch(tensor: Tensor) -> list[float]:
     """A tensor is sketched again only if its bits have changed, which is several times quicker to find out.
 
     Its version counter would not do: a change through `.data`, as when an adapter is merged, leaves that alone.
     """
-    if not tensor.is_contiguous() or tensor.ndim < 2 or tensor.shape[-1] * tensor.element_size() % 8:
+    if (checksum := bits_checksum(tensor)) is None:
         return _sketch(tensor)
-    row_sums = tensor.detach().view(torch.uint8).view(torch.int64).sum(-1).flatten()
-    checksum = tensor.shape, tensor.dtype, hashlib.sha256(row_sums.cpu().numpy().tobytes()).digest()
     if _sketched.get(tensor, (None,))[0] != checksum:
         _sketched[tensor] = checksum, _sketch(tensor)
     return list(_sketched[tensor][1])

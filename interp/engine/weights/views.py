@@ -3,30 +3,39 @@
 With `x̂ = norm.normalise(x)`, every reader is `x̂ @ W + b`: the norm's gain and shift are folded into `W`
 and `b`. Under LayerNorm, readers and writers are also centred over `d_model`, and value biases move into
 `b_O`. These are TransformerLens's conventions, and none of them changes the model's function.
-Views are at least float32. Nothing is kept between calls, so they follow a model that is being trained.
+Views are at least float32. Nothing is kept between calls, so they follow a model that is being trained. The methods
+that multiply by weights do so on the model's own, and hold no wide copy of them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.engine.architecture.architecture import Architecture
-from interp.engine.runtime.matmul import product
+from interp.engine.runtime.matmul import batched_product, product
 from interp.engine.runtime.softmax import Softmax, capped
+from interp.engine.runtime.transfers import pick, upload, widest
 from interp.engine.sites import Site
 from interp.engine.weights.norms import HeadNorm, Norm, read_head_norm, read_norm, residual_like
-from interp.engine.weights.projections import Projection, detached_float, read_linear, read_parameter
+from interp.engine.weights.projections import (
+    Projection,
+    detached_float,
+    is_read_in_place,
+    read_linear,
+    read_parameter,
+    upcast,
+)
 from interp.engine.weights.rotary import Rotary, read_rotary
 from interp.errors import InterpError
 
 _TOKENS_AT_ONCE = 256
 """Their columns in float64 stay in the processor's cache."""
+
+_KEPT_BYTES = 50e6
 
 
 class AttentionWeights:
@@ -34,7 +43,8 @@ class AttentionWeights:
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         self._architecture, self._layer = architecture, layer
-        self._by_head: dict[str, tuple[Tensor, Tensor]] = {}
+        self._head_norms: dict[str, HeadNorm] = {}
+        self._kept: dict[str | None, Projection] = {}
         self.norm = read_norm(architecture, architecture.family.attn_norm, layer)
         attention: Any = architecture.part(architecture.family.attn, layer)
         attention = getattr(attention, "original_component", attention)
@@ -62,7 +72,9 @@ class AttentionWeights:
 
     def head_norm(self, kind: str) -> HeadNorm:
         """What turns the site `q` or `k` into `rot_q` or `rot_k`, but for the rotation."""
-        return read_head_norm(self._architecture, kind, self._layer)
+        if kind not in self._head_norms:
+            self._head_norms[kind] = read_head_norm(self._architecture, kind, self._layer)
+        return self._head_norms[kind]
 
     def softmax(self, head: int) -> Softmax:
         return Softmax(
@@ -73,7 +85,8 @@ class AttentionWeights:
 
     def output(self) -> Projection:
         """`W_O` as `[head, d_head, d_model]`, and the layer's one bias. Both include the gain of any post-norm."""
-        return Projection(self.norm.centre(self._output.weight), self.output_bias())
+        weight = self._after_gain(detached_float(self._raw_output.weight))
+        return Projection(self.norm.centre(weight).unflatten(0, (self._architecture.n_heads, -1)), self.output_bias())
 
     @cached_property
     def value_bias(self) -> Float[Tensor, "kv_head d_head"]:
@@ -81,37 +94,52 @@ class AttentionWeights:
 
         That rests on weights that sum to one, so with sinks nothing is moved.
         """
-        reader = self._reader("v", None)
+        bias = detached_float(self._reader("v", None).bias)
         if self._sinks is not None:
-            return torch.zeros_like(reader.bias)
-        if not self.norm.centres:
-            return reader.bias
-        shifted = self.norm.shift @ reader.weight.transpose(0, 1).flatten(1)
-        return reader.bias + shifted.view_as(reader.bias)
+            return torch.zeros_like(bias)
+        return bias + self.read("v", self.norm.shift[None, None])[:, 0] if self.norm.centres else bias
 
     def output_bias(self, folded: bool = True) -> Float[Tensor, "d_model"]:
+        raw = self._raw_output
         if not folded:
-            return self._output.bias
+            return self._after_gain(detached_float(raw.bias))
         constant = self.value_bias.repeat_interleave(self.group, dim=0).flatten()
-        return self.norm.centre(self._output.bias + constant @ self._output.weight.flatten(0, 1))
+        return self.norm.centre(self._after_gain(product(constant, raw.weight, raw.bias)))
+
+    def project(self, kind: str, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... head d_head"]:
+        """The site `q`, `k` or `v`, from the normalised stream."""
+        raw = self._raw(self._architecture.family.qkv["qkv".index(kind)])
+        return self._architecture.split_heads(kind, product(self.norm.affine(normalised), raw.weight, raw.bias))
+
+    def read(
+        self, kind: str, inputs: Float[Tensor, "#head row d_model"], heads: Tensor | slice = slice(None)
+    ) -> Float[Tensor, "head row d_head"]:
+        """An input of its own for each of these heads, or one for all, through the unfolded `W_Q`, `W_K` or `W_V`."""
+        weight = pick(self._reader(kind, None).weight, heads)
+        return batched_product(inputs.expand(len(weight), -1, -1), weight)
+
+    def pull_back(self, kind: str, gradients: Float[Tensor, "head row d_head"]) -> Float[Tensor, "head row d_model"]:
+        """The transpose of `read`."""
+        return batched_product(gradients, self._reader(kind, None).weight.mT)
 
     def write(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... head d_model"]:
         """Each head's output through `W_O`, before `output_scale` divides it: no bias, and not centred."""
-        weight = self._output.weight
-        return einsum(z.to(weight), weight, "... head d_head, head d_head d_model -> ... head d_model")
+        heads = z.to(self.norm.gain).reshape(-1, *z.shape[-2:]).transpose(0, 1)
+        written = batched_product(heads, self._raw_output.weight.unflatten(0, z.shape[-2:]))
+        return self._after_gain(written).transpose(0, 1).reshape(*z.shape[:-1], written.shape[-1])
 
     def output_scale(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "..."] | None:
         """What a norm after attention divides the layer's output by; None where there is no such norm."""
         if self.post_norm is None:
             return None
         raw = self._raw_output
-        return self.post_norm.scale(product(z.flatten(-2).to(raw.weight), raw.weight, raw.bias))
+        return self.post_norm.scale(product(z.flatten(-2).to(self.norm.gain), raw.weight, raw.bias))
 
     def change(self, z: Float[Tensor, "... head d_head"], by: Tensor) -> Float[Tensor, "... head d_model"]:
         """How each head's part of `attn_out` changes when `z` moves `by` so much. The parts add up to the whole."""
         if self.post_norm is None:
             return self.write(by)
-        share = self._output.bias / self._architecture.n_heads  # a post-norm scales the bias too
+        share = self.output_bias(folded=False) / self._architecture.n_heads  # a post-norm scales the bias too
         after, before = (
             (self.write(x) + share) / self.output_scale(x)[..., None, None]  # type: ignore[index]
             for x in (z + by, z)
@@ -120,8 +148,8 @@ class AttentionWeights:
 
     def compose(self, reader: Float[Tensor, "d_model d_out"]) -> Float[Tensor, "head d_head d_out"]:
         """`W_O @ reader`: how a later, folded reader sees each head's `z`."""
-        weight = self._output.weight
-        return product(weight.flatten(0, 1), reader.to(weight)).unflatten(0, weight.shape[:2])
+        composed = product(self._after_gain(reader.to(self.norm.gain).T), self._raw_output.weight.T)
+        return composed.T.unflatten(0, (self._architecture.n_heads, -1))
 
     @cached_property
     def post_norm(self) -> Norm | None:
@@ -129,47 +157,86 @@ class AttentionWeights:
         path = self._architecture.family.attn_post_norm
         return None if path is None else read_norm(self._architecture, path, self._layer)
 
-    @cached_property
+    @property
     def _raw_output(self) -> Projection:
-        raw = _linear(self._architecture, self._architecture.family.attn_proj, self._layer)
-        return Projection(detached_float(raw.weight), detached_float(raw.bias))
+        return self._raw(self._architecture.family.attn_proj)
 
-    @cached_property
-    def _output(self) -> Projection:
-        weight, bias = self._raw_output.weight, self._raw_output.bias
-        if self.post_norm is not None:
-            weight, bias = weight * self.post_norm.gain, bias * self.post_norm.gain
-        return Projection(weight.unflatten(0, (self._architecture.n_heads, -1)), bias)
+    def _after_gain(self, written: Float[Tensor, "... d_model"]) -> Tensor:
+        return written if self.post_norm is None else written * self.post_norm.gain
+
+    def _raw(self, path: str | None) -> Projection:
+        """A copy, as of a quantised or offloaded layer, is kept only if those of all layers are small together."""
+        architecture = self._architecture
+        if (raw := self._kept.get(path)) is None:
+            raw = _linear(architecture, path, self._layer)
+            small = len(architecture.blocks) * raw.weight.nbytes <= _KEPT_BYTES
+            if small or is_read_in_place(architecture.part(path, self._layer), architecture.device):
+                self._kept[path] = raw
+        return raw
 
     def _reader(self, kind: str, head: int | None) -> Projection:
+        """In the model's own dtype."""
         architecture = self._architecture
-        if kind not in self._by_head:
-            raw = _linear(architecture, architecture.family.qkv["qkv".index(kind)], self._layer)
-            self._by_head[kind] = (
-                architecture.split_heads(kind, raw.weight).transpose(0, 1),
-                architecture.split_heads(kind, raw.bias),
-            )
-        weight, bias = self._by_head[kind]
-        if head is not None:
-            architecture.check_head(Site(kind, self._layer), head)
-            weight, bias = weight[head], bias[head]
-        return Projection(detached_float(weight), detached_float(bias))
+        raw = self._raw(architecture.family.qkv["qkv".index(kind)])
+        weight, bias = (
+            architecture.split_heads(kind, raw.weight).transpose(0, 1),
+            architecture.split_heads(kind, raw.bias),
+        )
+        if head is None:
+            return Projection(weight, bias)
+        architecture.check_head(Site(kind, self._layer), head)
+        return Projection(weight[head], bias[head])
 
 
-@dataclass(frozen=True)
 class MLPWeights:
     """One layer's MLP weights, with its norm folded in."""
 
-    norm: Norm
-    pre: Projection
-    """Gives the site `mlp_pre`."""
-    linear: Projection | None
-    """In a gated MLP, the branch that the activation multiplies."""
-    output: Projection
-    raw_output: Projection
-    """The same, not centred."""
-    post_norm: Norm | None
-    """What the output goes through before it is added."""
+    def __init__(self, architecture: Architecture, layer: int) -> None:
+        self._architecture, self._family, self._layer = architecture, architecture.family, layer
+        if self._family.mlp_pre is None:
+            raise InterpError(f"This model has no MLP weights to view: {architecture.refused['mlp_pre']}.")
+        self.norm = read_norm(architecture, self._family.mlp_norm, layer)
+        path = self._family.mlp_post_norm
+        self.post_norm = None if path is None else read_norm(architecture, path, layer)
+        """What the output goes through before it is added."""
+
+    @cached_property
+    def pre(self) -> Projection:
+        """Gives the site `mlp_pre`."""
+        return self.norm.fold(self._branch(self._family.mlp_pre, 0))
+
+    @cached_property
+    def linear(self) -> Projection | None:
+        """In a gated MLP, the branch that the activation multiplies."""
+        path = self._family.mlp_linear
+        return None if path is None else self.norm.fold(self._branch(path, 1))
+
+    @cached_property
+    def output(self) -> Projection:
+        return Projection(self.norm.centre(self.raw_output.weight), self.norm.centre(self.raw_output.bias))
+
+    @property
+    def raw_output(self) -> Projection:
+        """The same, not centred."""
+        raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
+        return Projection(detached_float(raw.weight), detached_float(raw.bias))
+
+    def project(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... neuron"]:
+        """The site `mlp_pre`, from the normalised stream."""
+        raw = self._branch(self._family.mlp_pre, 0)
+        return product(self.norm.affine(normalised), raw.weight, raw.bias)
+
+    def write(self, neurons: Float[Tensor, "... neuron"]) -> Float[Tensor, "... d_model"]:
+        """The site `mlp_out`, from `mlp_post`."""
+        raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
+        total = product(neurons.to(self.norm.gain), raw.weight, raw.bias)
+        return total if self.post_norm is None else self.post_norm.affine(self.post_norm.normalise(total))
+
+    def _branch(self, path: str | None, half: int) -> Projection:
+        raw = _linear(self._architecture, path, self._layer)
+        if not self._family.fuses_gate:
+            return raw
+        return Projection(raw.weight.chunk(2, dim=-1)[half], raw.bias.chunk(2)[half])
 
 
 class Unembedding:
@@ -201,8 +268,9 @@ class Unembedding:
 
     def read(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """`x̂ @ W_U + b_U`, for an input that has been divided by the norm's scale already."""
-        after_norm = self.norm.centre(normalised.to(self.norm.gain)) * self.norm.gain + self.norm.shift
-        return product(after_norm, self._whole.weight, self._whole.bias)
+        after_norm = self.norm.affine(normalised)
+        raw = self._raw
+        return product(after_norm.to(raw.weight.device), raw.weight, raw.bias).to(after_norm.device)
 
     def direction(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model"]:
         """`W_U @ weights`: the residual direction that reads this combination of logits."""
@@ -219,26 +287,24 @@ class Unembedding:
         Added one by one to a float32 sum, the small terms of a whole vocabulary are rounded away. So the largest
         terms are summed in float64, and the rest in short blocks whose sums are added in float64.
         """
-        rest = weights.cpu().double().clone()
-        bias = self._raw.bias.cpu().double() @ rest
+        raw, gain, rest = self._raw, self.norm.gain, weights.cpu().double().clone()
+        bias = widest(raw.bias)
+        bias = bias @ upload(rest, bias.device)
         largest = rest.abs().topk(min(_TOKENS_AT_ONCE, len(rest))).indices
-        total = self._columns(largest).weight.cpu().double() @ rest[largest]
+        columns = widest(self._columns(largest).weight)
+        total = columns @ upload(rest[largest], columns.device)
         rest[largest] = 0
         if rest.any():
-            blocks = rest.to(self.norm.gain).split(_TOKENS_AT_ONCE)
-            columns = self._raw.weight.split(_TOKENS_AT_ONCE, dim=1)
-            sums = [part.to(block) @ block for part, block in zip(columns, blocks, strict=True)]
-            total += torch.stack(sums).cpu().double().sum(0)
-        return Projection(total.to(self.norm.gain), bias.to(self.norm.gain))
+            whole, shares = len(rest) - len(rest) % _TOKENS_AT_ONCE, upload(rest.to(gain.dtype), raw.weight.device)
+            blocks = raw.weight.T[:whole].unflatten(0, (-1, _TOKENS_AT_ONCE))
+            sums = batched_product(shares[:whole].view(-1, 1, _TOKENS_AT_ONCE), blocks)[:, 0]
+            sums = torch.cat([sums, product(shares[None, whole:], raw.weight.T[whole:])])
+            total += widest(sums.to(gain.device)).sum(0)
+        return Projection(total.to(gain), bias.to(gain))
 
     def _columns(self, tokens: Tensor | slice) -> Projection:
         raw = self._raw
-        index = tokens.to(raw.weight.device) if isinstance(tokens, Tensor) else tokens
-        return Projection(raw.weight.T[index].T.to(self.norm.gain), raw.bias[index].to(self.norm.gain))
-
-    @cached_property
-    def _whole(self) -> Projection:
-        return self._columns(slice(None))
+        return Projection(pick(raw.weight.T, tokens).T.to(self.norm.gain), pick(raw.bias, tokens).to(self.norm.gain))
 
 
 class Weights:
@@ -251,28 +317,7 @@ class Weights:
         return AttentionWeights(self._architecture, self._architecture.check_layer(layer))
 
     def mlp(self, layer: int) -> MLPWeights:
-        architecture, family, layer = (
-            self._architecture,
-            self._architecture.family,
-            self._architecture.check_layer(layer),
-        )
-        if family.mlp_pre is None:
-            raise InterpError(f"This model has no MLP weights to view: {architecture.refused['mlp_pre']}.")
-        norm = read_norm(architecture, family.mlp_norm, layer)
-
-        def read(path: str | None, half: int | None = None) -> Projection:
-            raw = _linear(architecture, path, layer)
-            weight, bias = (
-                detached_float(x if half is None else x.chunk(2, dim=-1)[half]) for x in (raw.weight, raw.bias)
-            )
-            return Projection(weight, bias)
-
-        gate, other = (0, 1) if family.fuses_gate else (None, None)
-        linear = None if family.mlp_linear is None else norm.fold(read(family.mlp_linear, other))
-        raw = read(family.mlp_proj)
-        output = Projection(norm.centre(raw.weight), norm.centre(raw.bias))
-        post_norm = None if family.mlp_post_norm is None else read_norm(architecture, family.mlp_post_norm, layer)
-        return MLPWeights(norm, norm.fold(read(family.mlp_pre, gate)), linear, output, raw, post_norm)
+        return MLPWeights(self._architecture, self._architecture.check_layer(layer))
 
     def unembedding(self) -> Unembedding:
         return Unembedding(self._architecture)
@@ -284,7 +329,10 @@ class Weights:
         """The model's own rotation of the first `length` positions in a layer; None if it has none."""
         layer = self._architecture.check_layer(layer)
         return read_rotary(
-            self._architecture, layer, length, residual_like(self._architecture, layer).to(self._architecture.device)
+            self._architecture,
+            layer,
+            length,
+            upcast(residual_like(self._architecture, layer)).to(self._architecture.device),
         )
 
 

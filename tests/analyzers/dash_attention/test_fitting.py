@@ -43,7 +43,7 @@ def test_fitting_finds_the_direction_that_marks_the_one_key_of_a_chunk_that_matt
         positions = torch.arange(192, 256)
         return AttentionSample(query, positions, key, chunk_mass(query, positions, key, 0.25, 8), 0.25)
 
-    vector, loss, loss_of_mean_keys = fit_layer([example(0), example(1)], [example(2)], 8, 30)
+    vector, loss, loss_of_mean_keys = fit_layer([example(0), example(1)], [example(2)], 8, 30, torch.device("cpu"))
     assert vector[0, 0] > 0.9 * vector.norm()
     assert loss < loss_of_mean_keys - 0.2
 

@@ -14,7 +14,7 @@ from interp.analyzers.dc_sae.sampling import BatchSampler, ContrastiveBatch
 from interp.analyzers.dc_sae.scores import CodeScorer, estimate
 from interp.analyzers.dc_sae.settings import DictionarySettings
 from interp.analyzers.dc_sae.training import DictionaryTrainer
-from interp.engine.runtime import memory
+from interp.engine import Budget
 from tests.models import assert_near, random_vector
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def test_the_contrast_waits_and_then_rises():
 
 @pytest.mark.parametrize("view", ["augment", "sibling"])
 def test_the_sparse_step_has_the_gradients_of_a_dense_one(view, monkeypatch):
-    monkeypatch.setattr(memory, "BUDGET_BYTES", 3200)
+    monkeypatch.setattr(Budget, "of", lambda device: Budget(3200, 3200))
     settings = DictionarySettings(latents=10, k=3, warm_up=0, ramp=0, temperature=0.2, alpha_variation=0.3, view=view)
     trainer, (x, views) = DictionaryTrainer(settings, 6, CPU), random_vector(2, 7, 4, 6)
     state = trainer.state()

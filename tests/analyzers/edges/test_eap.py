@@ -7,7 +7,7 @@ import torch
 import interp
 from interp import InterpError, InterpWarning
 from interp.analyzers.edges import AblateEdges, EdgeGraph
-from interp.engine.runtime import memory
+from interp.engine import Budget
 from tests.analyzers.edges import reference
 from tests.analyzers.edges.cases import PAIRS, logit_diffs, random_pairs
 from tests.models import assert_near, footprint, tiny_model
@@ -85,7 +85,7 @@ def test_the_shortlist_and_random_edges_are_ablated_exactly(tiny):
 def test_chunking_changes_nothing_and_errors_are_over_prompts(monkeypatch):
     model = tiny_model("llama")
     alone = torch.stack([scores_of(interp.trace(model, pair, "eap", steps=2, verify=0)) for pair in PAIRS])
-    monkeypatch.setattr(memory, "BUDGET_BYTES", 40_000)
+    monkeypatch.setattr(Budget, "of", lambda device: Budget(40_000, 40_000))
     result = interp.trace(model, PAIRS, "eap", steps=2, verify=0)
     assert_near(scores_of(result), alone.mean(0))
     assert_near(scores_of({"scores": result["standard_errors"]}), alone.std(0) / 3**0.5)

@@ -11,7 +11,7 @@ from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import PassageScorer
 from interp.analyzers.steering.steer import random_steers
-from interp.engine.runtime import memory
+from interp.engine import Budget
 from interp.stats.estimates import Estimate
 from tests.analyzers.steering.cases import random_ids
 from tests.models import LONG_ROW, ROWS, assert_near, random_vector, tiny_model
@@ -33,7 +33,7 @@ def predictions(model, passage, *edits):
     ("site", "edited", "chunk"), [("resid_post.1", False, 1e9), ("mlp_out.0", False, 1), ("resid_post.2", True, 1e9)]
 )
 def test_shared_work_scores_as_whole_passes_do(tiny, site, edited, chunk, monkeypatch):
-    monkeypatch.setattr(memory, "BUDGET_BYTES", chunk)
+    monkeypatch.setattr(Budget, "of", lambda device: Budget(chunk, chunk))
     steer = steer_at(site)
     with tiny.edit(interp.Ablate("z.0.1")) if edited else nullcontext():
         plain, steered = PassageScorer(tiny, PASSAGES, [site], kl=True).score([None, steer])

@@ -68,13 +68,13 @@ class _Chat:
         self._model = model
 
     def describe(self, examples: Sequence[TokenPair]) -> str | None:
-        with OneDNNMatmul():
+        with OneDNNMatmul(self._model.device):
             return _description(self._model.generate(_turn(_request(examples)), max_new_tokens=_LONGEST).text[0])
 
     def judge(self, description: str, examples: Sequence[TokenPair]) -> list[bool | None]:
         """A small model says yes, or no, to nearly everything. So the half with the best odds of yes are taken."""
         yes, no = (self._model.vocabulary.encode_apart(word)[0] for word in ("Yes", "No"))
-        with OneDNNMatmul():
+        with OneDNNMatmul(self._model.device):
             logits = self._model.capture([_turn(_question(description, e)) for e in examples], "logits", at=-1)[
                 "logits"
             ]

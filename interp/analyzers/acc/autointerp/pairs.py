@@ -106,7 +106,7 @@ def _search(
 
     def search(start: int) -> None:
         batch = [Prompt(window.ids) for window in windows[start : start + step]]
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             acts = model.capture(batch, sorted({site for pair in sites for site in pair}), to="cpu")
         assert acts.mask is not None
         width = acts.mask.shape[1]

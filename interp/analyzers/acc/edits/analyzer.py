@@ -108,7 +108,7 @@ class SignalEdits:
         variants = [[(signal, self.scale) for signal in variant] for variant in ([], signals, *draws)]
         firing = signals[0].firing
         pattern = f"pattern.{firing.layer}.{firing.head}"
-        with model.edit(shifts(model, variants, self.scope, prompt.ids)), OneDNNMatmul():
+        with model.edit(shifts(model, variants, self.scope, prompt.ids)), OneDNNMatmul(model.device):
             at = sorted({firing.dest, len(prompt) - 1})
             acts = model.capture([prompt] * len(variants), [pattern, "logits"], at=at)
         log_probs = acts["logits"][:, -1].cpu().double().log_softmax(-1)

@@ -123,7 +123,7 @@ class CircuitFamilies:
             raise InterpError("circuit-families.correct='contrast' needs a contrast for every prompt.")
         traced = list(range(len(prompts)))
         if self.correct != "any" and (self.circuit is None or isinstance(self.circuit, ACC)):  # a pass costs less
-            with OneDNNMatmul():
+            with OneDNNMatmul(model.device):
                 batches = slices(len(prompts), at_once(model.vocabulary.logit_bytes))
                 predictions = [one for rows in batches for one in model.predict(prompts[rows])]
             traced = [index for index in traced if self._is_correct(predictions[index])]

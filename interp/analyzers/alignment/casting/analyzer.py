@@ -20,6 +20,7 @@ from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import HeldOut
 from interp.analyzers.alignment.whitening import Whitening, at_one_rank, checked_rank
 from interp.analyzers.base.settings import checked
+from interp.analyzers.fitting.training import training_device
 from interp.engine import Model, Pool
 from interp.errors import InterpError
 
@@ -70,7 +71,10 @@ class Cast:
         (theirs,) = at_one_rank([Whitening.of(u, rank)], [cache.source.name], None)
         theirs = theirs if self.whiten_source else replace(theirs, scale=torch.ones_like(theirs.scale))
         sizes = (self.hidden or 2 * h.shape[1], self.steps, self.batch_size, self.learning_rate)
-        train, generator = CastTraining(fusion, *sizes, task, self.seed), torch.Generator().manual_seed(self.seed)
+        train, generator = (
+            CastTraining(fusion, *sizes, task, self.seed, training_device(model)),
+            torch.Generator().manual_seed(self.seed),
+        )
 
         def shuffled(x: Matrix) -> Matrix:
             return x[torch.randperm(len(x), generator=generator)]

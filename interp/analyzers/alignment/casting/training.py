@@ -13,11 +13,12 @@ from interp.analyzers.alignment.reading.features import Matrix
 from interp.analyzers.alignment.whitening import Whitening
 from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.fitting.training import GradientDescent, warm_cosine
+from interp.engine import pick
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
 Task = Callable[[Matrix, Int[Tensor, "item"]], Tensor]
-"""A loss, from a batch's output features and its rows."""
+"""A loss, from a batch's output features and its rows. Both are on the CPU, as labels are."""
 _WARM_UP, _DECAY, _CLIP = 0.2, 0.05, 1.0
 """The paper's."""
 
@@ -33,6 +34,7 @@ class CastTraining:
     learning_rate: float
     task: Task | None
     seed: int
+    device: torch.device
 
     def __call__(self, h: Matrix, u: Matrix, own: Whitening, theirs: Whitening) -> tuple[Adapter, list[float]]:
         """The adapter for the target's `h` from the source's `u`, and the relational loss at each step.
@@ -42,7 +44,7 @@ class CastTraining:
         """
         spread, source_size = float(h.var(0).mean().sqrt()), float(u.square().mean().sqrt())
         size, generator = float(h.square().mean().sqrt()), torch.Generator().manual_seed(self.seed)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             weights = self._initial(h.shape[1], u.shape[1], own, spread, generator)
             # The gate is left out of the decay, as gains usually are, and so is the head, which starts as a whitening.
             groups = [
@@ -56,29 +58,29 @@ class CastTraining:
             )
             remedy = "Lower `learning_rate`, or check the `task`."
             descent = GradientDescent(optimiser, schedule=self._rate, clip=_CLIP, remedy=remedy)
-            unit = Adapter.stored(weights | {"mean": own.mean.float()})
-            teacher = theirs(u).float()
+            unit = Adapter.stored(weights | {"mean": own.mean.float().to(self.device)})
+            h, u, teacher = (features.to(self.device) for features in (h, u, theirs(u).float()))
             losses: list[float] = []
 
             def learn(step: int) -> None:
                 rows = torch.randperm(len(h), generator=generator)[: self.batch_size]
-                batch = h[rows]
-                change = unit.change(batch / size, u[rows] / source_size)
+                batch, source, taught = (pick(features, rows) for features in (h, u, teacher))
+                change = unit.change(batch / size, source / source_size)
                 output = ((batch - unit.mean) / spread + change) @ (weights["mixing"] @ unit.head).T
-                relational = relational_loss(output, teacher[rows])
+                relational = relational_loss(output, taught)
                 descent.step(self._total(relational, output, rows))
                 losses.append(float(relational.detach()))
                 bar.update(step + 1 - bar.n)
 
             with progress_bar(self.steps, "casting", "step") as bar:
                 resumable_loop(learn, range(self.steps), [*descent.state, generator, losses])
-        done = Adapter.stored({name: tensor.detach() for name, tensor in unit.tensors().items()})
+        done = Adapter.stored({name: tensor.detach().cpu() for name, tensor in unit.tensors().items()})
         value = None if done.value is None else done.value / source_size
         return replace(
             done,
             up=done.up / size,
             down=done.down * spread,
-            head=weights["mixing"].detach() @ done.head / spread,
+            head=weights["mixing"].detach().cpu() @ done.head / spread,
             value=value,
         ), losses
 
@@ -94,7 +96,7 @@ class CastTraining:
         weights |= {"gate": torch.zeros(width), "head": (own.basis * (spread / own.scale)).T.float().contiguous()}
         # The head is trained as `mixing @ head`. Steps in `head` alone hardly reach directions of small variance.
         weights["mixing"] = torch.eye(own.rank)
-        return {name: weight.requires_grad_() for name, weight in weights.items()}
+        return {name: weight.to(self.device).requires_grad_() for name, weight in weights.items()}
 
     def _rate(self, step: int) -> float:
         return warm_cosine(step, max(round(_WARM_UP * self.steps), 1), self.steps)
@@ -102,10 +104,10 @@ class CastTraining:
     def _total(self, relational: Tensor, output: Tensor, rows: Tensor) -> Tensor:
         loss = relational
         if self.task is not None:
-            own = self.task(output, rows)
+            own = self.task(output.cpu(), rows)
             if not isinstance(own, Tensor) or own.ndim or not own.requires_grad:
                 raise InterpError(
                     "`task(features, rows)` must return one number, as a tensor computed from `features`."
                 )
-            loss = loss + own
+            loss = loss + own.to(loss.device)
         return loss

@@ -149,7 +149,7 @@ class DCSAESteering:
 
         def generated(vector: torch.Tensor | None) -> tuple[list[str], list[list[int]]]:
             shaped = [] if vector is None else [vector.unflatten(-1, sae.found.shape)]
-            with model.edit([Add(sae.found.site, one, self.strength) for one in shaped]), OneDNNMatmul():
+            with model.edit([Add(sae.found.site, one, self.strength) for one in shaped]), OneDNNMatmul(model.device):
                 out = model.generate(prompts, **sampling)
             return out.text, out.token_ids
 

@@ -57,7 +57,7 @@ def layer_profiles(
         model.generate([prompts[index] for index in chunk], max_new_tokens=steps, stop_ids=[], monitor=reducer)
         return reducer.profiles
 
-    with progress_bar(len(prompts), "attention-profile", "prompt") as bar, OneDNNMatmul():
+    with progress_bar(len(prompts), "attention-profile", "prompt") as bar, OneDNNMatmul(model.device):
         for chunk in batches:
             profiles[chunk] = resumable_call(profiled, chunk)
             bar.update(len(chunk))

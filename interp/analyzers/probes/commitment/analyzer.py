@@ -114,7 +114,7 @@ class Commitment:
         if not prefixes:
             return []
         budgets = [self.max_new_tokens - (end - len(trace.spans.prompt)) for trace, end in prefixes]
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             out = generate_in_steps(
                 model,
                 [trace.tokenized(end) for trace, end in prefixes],

@@ -217,7 +217,7 @@ class Labelling:
         )
 
     def _generated(self, model: Model, reader: Transcriber, prompts: Sequence[Example]) -> list[Example]:
-        with OneDNNMatmul():
+        with OneDNNMatmul(model.device):
             out = generate_in_steps(
                 model,
                 [example.tokenized() for example in prompts],

@@ -42,7 +42,7 @@ def reply_logprobs(model: Model, prompts: Sequence[Tokenized]) -> list[list[floa
             logprobs.append(log_probabilities(rows[: len(ids)]).gather(1, ids[:, None])[:, 0].tolist())
         return logprobs
 
-    with progress_bar(len(prompts), "log-probabilities", "text") as bar, OneDNNMatmul():
+    with progress_bar(len(prompts), "log-probabilities", "text") as bar, OneDNNMatmul(model.device):
         for chunk in batches:
             found.update(zip(chunk, resumable_call(scored, [prompts[i].continued([]) for i in chunk]), strict=True))
             bar.update(len(chunk))

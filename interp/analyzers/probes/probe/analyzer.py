@@ -14,6 +14,7 @@ from interp.analyzers.base.data import Data
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import Names, checked, listed
 from interp.analyzers.fitting.activations import TokenActivations, TokenVectors
+from interp.analyzers.fitting.training import training_device
 from interp.analyzers.probes.data.examples import Example, activations_of, choose_sites, visible
 from interp.analyzers.probes.data.labelling import Labelling
 from interp.analyzers.probes.data.partition import Partition
@@ -129,7 +130,10 @@ class Probe(Labelling):
         states = activations_of(source, sites, examples, [self._read(example, skip) for example in examples])
         prior = float(partition.labels[training].mean())
 
-        with self._fitting(states, cross_validation, training, validation, pool) as (fit, blocks):
+        with self._fitting(states, cross_validation, training, validation, pool, training_device(model)) as (
+            fit,
+            blocks,
+        ):
             shown = test[np.random.default_rng(self.seed).permutation(len(test))[:_CURVED]]
             pooled = data.store and data.store.pooled
             drawn, samples = (None, None) if pooled else _pictures(model, states, cross_validation, fit, shown, blocks)
@@ -197,7 +201,13 @@ class Probe(Labelling):
 
     @contextmanager
     def _fitting(
-        self, states: TokenActivations, cross_validation: CrossValidation, training: Ints, validation: Ints, pool: Pool
+        self,
+        states: TokenActivations,
+        cross_validation: CrossValidation,
+        training: Ints,
+        validation: Ints,
+        pool: Pool,
+        device: torch.device,
     ) -> Iterator[tuple[_Fit, Callable[[int], TokenVectors] | None]]:
         """The fit and, while they are at hand, the states."""
         if torch.is_inference_mode_enabled():
@@ -206,7 +216,6 @@ class Probe(Labelling):
             yield self._swept(states, cross_validation, training, validation, pool), None
             return
         with states.by_index() as read:
-            device = states.source.device if isinstance(states.source, Model) else torch.device("cpu")
             schedule: dict[str, Any] = {name: getattr(self, name) for name in _OWN_SETTINGS["pooled"]}
             mean, scale = moments(read, training)
             trainer = ProbeTrainer(read, training, validation, mean, scale, pool, device=device, **schedule)

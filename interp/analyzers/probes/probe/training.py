@@ -15,7 +15,7 @@ from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.fitting.activations import TokenVectors
 from interp.analyzers.fitting.training import GradientDescent, warm_cosine
 from interp.analyzers.probes.probe.readouts import Pool, Readout, pool_all, random_network
-from interp.engine import slices
+from interp.engine import pick, slices, upload
 from interp.errors import InterpError
 from interp.stats import Ints
 
@@ -79,7 +79,11 @@ class ProbeTrainer:
         def epoch(_: int) -> None:
             for batch in self._batched(random.permutation(self.training)):
                 with torch.enable_grad():
-                    descent.step(binary_cross_entropy_with_logits(self._logits(network, batch), targets[batch]))
+                    descent.step(
+                        binary_cross_entropy_with_logits(
+                            self._logits(network, batch), pick(targets, torch.tensor(batch))
+                        )
+                    )
                 step()
             scores = self.scores(network, self.validation)
             losses.append(float(binary_cross_entropy_with_logits(scores, labels[self.validation].float())))
@@ -109,6 +113,8 @@ class ProbeTrainer:
         blocks = [self.read(index)[-1 if self.pool == "last" else 0 :] for index in batch]
         lengths = [len(block) for block in blocks]
         # Tokens go through the MLP packed, and are padded only once they are narrow.
-        encoded = pad_sequence(list(network.encode(torch.cat(blocks)).split(lengths)), batch_first=True)
+        encoded = pad_sequence(
+            list(network.encode(upload(torch.cat(blocks), self.device)).split(lengths)), batch_first=True
+        )
         read = torch.arange(encoded.shape[1]) < torch.tensor(lengths)[:, None]
-        return network.logit(pool_all(encoded, read.to(self.device), self.pool))
+        return network.logit(pool_all(encoded, upload(read, self.device), self.pool))

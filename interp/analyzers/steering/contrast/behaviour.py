@@ -87,7 +87,7 @@ def _own_metric(model: Model, pairs: Sequence[ContrastPair], metric: Callable[..
     def under(steer: Steer | None, side: str) -> Gaps:
         with model.edit([] if steer is None else steer.to(model.device)):
             logits = model.capture([getattr(pair, side) for pair in pairs], "logits", at=-1)["logits"]
-        if not (values := scorer.of_logits(logits).detach()).isfinite().all():
+        if not (values := scorer.of_logits(logits).detach().cpu()).isfinite().all():
             raise InterpError("The metric is NaN or infinite for some prompt. Check it, or give smaller `strengths`.")
         return values.numpy()
 

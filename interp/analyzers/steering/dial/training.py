@@ -14,7 +14,7 @@ from interp.analyzers.fitting.training import GradientDescent
 from interp.analyzers.steering.dial.pairs import PreferencePair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.steer import Steer
-from interp.engine import Model, OneDNNMatmul, upcast
+from interp.engine import Model, OneDNNMatmul, upcast, upload
 from interp.progress import progress_bar
 
 CONTROLS = (0.5, 1.0, 2.0)
@@ -61,7 +61,7 @@ def train(
     descent = GradientDescent(
         torch.optim.Adam(weights.values(), rate),
         schedule=lambda step: min(1, 2 - 2 * step / len(batches)),
-        remedy="Lower the rate, or load the model in float32.",
+        remedy="Lower the rate, or load the model with compute='float32'.",
     )
 
     def learn(step: int) -> None:
@@ -71,7 +71,7 @@ def train(
     with (
         progress_bar(len(batches), f"train {start.formula}", "step") as bar,
         torch.enable_grad(),
-        OneDNNMatmul(),
+        OneDNNMatmul(model.device),
     ):
         resumable_loop(learn, range(len(batches)), descent.state)
     return replace(start, **{name: weight.detach().cpu() for name, weight in weights.items()})  # type: ignore[arg-type]
@@ -103,4 +103,4 @@ def objective(model: Model, adapter: Steer, batch: TrainingBatch, temperature: f
 
 
 def _loss(logits: Float[Tensor, "token vocab"], passage: Passage) -> Tensor:
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(passage.targets, device=logits.device))
+    return torch.nn.functional.cross_entropy(logits, upload(torch.tensor(passage.targets), logits.device))

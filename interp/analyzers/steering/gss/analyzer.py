@@ -188,7 +188,10 @@ class GSS(Windowing):
         batches = list(activations(model, joined(clean["gate"]), sites))
         gates = {site: torch.cat([batch[site] for batch in batches]) for site in sites}
         settings = self.quantile, self.run_length
-        return {site: Subspace(site, memorised[site], background[site], gates[site], *settings) for site in sites}, high
+        return {
+            site: Subspace(site, memorised[site], background[site], gates[site], *settings, max(listed(self.ranks)))
+            for site in sites
+        }, high
 
     def _search(
         self, model: Model, memorised: Sequence[Passage], clean: Genres, subspaces: Mapping[str, Subspace]

@@ -14,7 +14,9 @@ Columns = Float[Tensor, "d rank"]
 
 def regularised(second_moment: Square) -> Square:
     width = len(second_moment)
-    return second_moment + RIDGE * second_moment.trace() / width * torch.eye(width, dtype=second_moment.dtype)
+    return second_moment + RIDGE * second_moment.trace() / width * torch.eye(
+        width, dtype=second_moment.dtype, device=second_moment.device
+    )
 
 
 def probes_and_steers(signal: Square, background: Square, rank: int) -> tuple[Columns, Columns]:
@@ -24,9 +26,14 @@ def probes_and_steers(signal: Square, background: Square, rank: int) -> tuple[Co
     """
     root, failed = torch.linalg.cholesky_ex(background)
     if failed or not signal.isfinite().all():
-        raise InterpError("The site's activations or gradients are zero or not finite. Load the model in float32.")
-    left, _, right = torch.linalg.svd(torch.linalg.solve_triangular(root, signal, upper=False))
-    return torch.linalg.solve_triangular(root.T, left[:, :rank], upper=True), right[:rank].T
+        raise InterpError(
+            "The site's activations or gradients are zero or not finite. Load the model with compute='float32'."
+        )
+    whitened = torch.linalg.solve_triangular(root, signal, upper=False)
+    # The leading singular vectors. In float64 the Gram matrix gives them as well as a full SVD, and much sooner.
+    right = torch.linalg.eigh(whitened.T @ whitened).eigenvectors[:, -rank:].flip(1)
+    left, triangle = torch.linalg.qr(whitened @ right)
+    return torch.linalg.solve_triangular(root.T, left * torch.where(triangle.diagonal() < 0, -1, 1), upper=True), right
 
 
 def unit_on(probes: Columns, background: Square) -> Columns:

@@ -12,7 +12,7 @@ from interp.analyzers.counterfactual.metrics import log_probabilities
 from interp.analyzers.steering.gss.closed_form import Square
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.passages import Passage, as_fed
-from interp.engine import Model, token_budget
+from interp.engine import Model, at_once, pick, token_budget, upload, widest
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -44,14 +44,15 @@ def memorised_moments(
     def add(first: int, batch: Sequence[Passage]) -> None:
         acts = model.capture([as_fed(passage.ids[:-1]) for passage in batch], [*sites, "logits"], grad=True)
         with torch.enable_grad():
-            targets = torch.tensor([passage.targets for passage in batch], device=acts["logits"].device)
+            targets = upload(torch.tensor([passage.targets for passage in batch]), acts["logits"].device)
             logprobs = log_probabilities(acts["logits"][:, 1:]).gather(2, targets[..., None])[..., 0].cpu()
             high = logprobs.detach() - expected[first : first + len(batch)] > margin
             gradients = torch.autograd.grad(-logprobs[high].sum(), [acts[site] for site in sites])
         for site, gradient in zip(sites, gradients, strict=True):
-            sums.add(site, acts[site].detach().cpu()[:, 1:][high], gradient.cpu()[:, 1:][high])
+            sums.add(site, pick(acts[site].detach()[:, 1:], high), pick(gradient[:, 1:], high))
 
-    _accumulate(add, whole, token_budget(model.device) // _GRADIENT_COST, "gradients", sums)
+    graph = model.n_layers * model.footprint.layer(1) + 2 * model.vocabulary.logit_bytes
+    _accumulate(add, whole, at_once(graph, token_budget(model.device) // _GRADIENT_COST), "gradients", sums)
     if not sums.counts[sites[0]]:
         raise InterpError(
             f"No token of the memorised windows is more likely than under the reference ({reference.name}) by "
@@ -65,7 +66,7 @@ def background_moments(model: Model, passages: Sequence[Passage], sites: Sequenc
     sums = _Sums(sites)
 
     def add(_: int, batch: Sequence[Passage]) -> None:
-        for site, hidden in _hidden(model, sites, batch).items():
+        for site, hidden in _hidden(model, sites, batch, model.device).items():
             sums.add(site, hidden, hidden)
 
     _accumulate(add, passages, token_budget(model.device), "background", sums)
@@ -78,13 +79,15 @@ def activations(
     """Batch by batch."""
     with progress_bar(len(passages), "background", "window") as bar:
         for _, batch in _batches(passages, token_budget(model.device)):
-            yield resumable_call(_hidden, model, sites, batch)
+            yield resumable_call(_hidden, model, sites, batch, "cpu")
             bar.update(len(batch))
 
 
-def _hidden(model: Model, sites: Sequence[str], batch: Sequence[Passage]) -> dict[str, Float[Tensor, "token d"]]:
+def _hidden(
+    model: Model, sites: Sequence[str], batch: Sequence[Passage], to: str | torch.device
+) -> dict[str, Float[Tensor, "token d"]]:
     """Without position 0."""
-    acts = model.capture([as_fed(passage.ids) for passage in batch], sites, to="cpu")
+    acts = model.capture([as_fed(passage.ids) for passage in batch], sites, to=to)
     return {site: acts[site][:, 1:].flatten(0, 1) for site in sites}
 
 
@@ -95,11 +98,12 @@ class _Sums:
 
     def add(self, site: str, hidden: Float[Tensor, "token d"], other: Float[Tensor, "token d"]) -> None:
         self.counts[site] += len(hidden)
-        self.first[site] = self.first[site] + hidden.double().sum(0)
-        self.second[site] = self.second[site] + hidden.double().T @ other.double()
+        hidden, other = widest(hidden), widest(other)
+        self.first[site] = hidden.sum(0).add_(self.first[site].to(hidden))  # a resumed sum starts on the host
+        self.second[site] = (hidden.T @ other).add_(self.second[site].to(hidden))
 
     def means(self) -> dict[str, Moments]:
-        return {site: Moments(self.first[site] / n, self.second[site] / n) for site, n in self.counts.items()}
+        return {site: Moments(self.first[site] / n, self.second.pop(site) / n) for site, n in self.counts.items()}
 
 
 def _batches(passages: Sequence[Passage], tokens: int) -> list[tuple[int, Sequence[Passage]]]:
