@@ -36,6 +36,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.dc_sae_cost step
 	$(BIN)/python -m benchmarks.alignment_costs
 	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.large_models cost
+	$(BIN)/python -m benchmarks.large_models waits
 	$(if $(DATA),$(BIN)/python -m benchmarks.corpora $(DATA))
 
 # These three install nothing. Without a .venv they use $(PYTHON) as it is.

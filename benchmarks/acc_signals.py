@@ -28,9 +28,14 @@ def edits(model: interp.Model, count: int, ways: list[str], controls: int, out: 
         result = interp.trace(model, prompts, "signal-edits", circuit=traced, **settings)
         summary = result.found.summary
         print(f"{way}, {len(result['trials'])} firings")
-        print(*(f"  {key}: {with_interval(getattr(summary, key), '.1%')}" for key in ("beats_mean", "beats_all")), sep="\n")
+        print(
+            *(f"  {key}: {with_interval(getattr(summary, key), '.1%')}" for key in ("beats_mean", "beats_all")),
+            sep="\n",
+        )
         for name in ("attention", "answer"):
-            signal, random = (with_interval(getattr(getattr(summary, name), key), "+.3f") for key in ("signal", "control"))
+            signal, random = (
+                with_interval(getattr(getattr(summary, name), key), "+.3f") for key in ("signal", "control")
+            )
             print(f"  {name}: {signal}; random {random}", flush=True)
         if out:
             result.save(out / f"edits-{way}.json")

@@ -60,7 +60,7 @@ def answers(work: Path) -> None:
         for start in range(0, len(waiting), BATCH):
             if not (path := work / f"replies-{length}-{start}.json").exists():
                 stories, prompts = zip(*waiting[start : start + BATCH], strict=True)
-                with OneDNNMatmul():
+                with OneDNNMatmul(model.device):
                     rows = [story | reply for story, reply in zip(stories, greedy(model, list(prompts)), strict=True)]
                 path.write_text(json.dumps(rows), encoding="utf-8")
                 print(f"{path.name}: {len(rows)} replies", flush=True)

@@ -1,5 +1,6 @@
 """Side-by-side timing, peak memory, and waits for the device."""
 
+import gc
 import resource
 import statistics
 import sys
@@ -8,9 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+
+from interp.engine import trim_heap
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,21 @@ def compare(ours: Callable[[], object], peer: Callable[[], object], pairs: int =
 def peak_gigabytes() -> float:
     """The most memory that this process has held, model and libraries included."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def extra_gigabytes(work: Callable[[], object]) -> float:
+    """How far the memory of this process rises during a call. Linux only."""
+
+    def resident(field: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e9
+
+    gc.collect()
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    work()
+    return resident("VmHWM") - before
 
 
 @contextmanager

@@ -17,10 +17,11 @@ from tokenizers import Tokenizer
 import interp
 from benchmarks.dash_generation import contestants, speeds
 from benchmarks.gpu.worker import Cases, Machine
-from benchmarks.timing import counting_syncs
+from benchmarks.timing import compare, counting_syncs
 from interp.analyzers.base.registry import _BUILT_IN
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
 from interp.analyzers.dash_attention import calibrate
+from interp.engine import product
 from tests.analyzers.needs import needs, run_small
 
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -31,11 +32,12 @@ _ANALYZER_SECONDS = 20
 
 @cache
 def large_model(machine: Machine) -> interp.Model:
-    """Its tokenizer is the sample model's, with made-up words for the rest of the vocabulary."""
-    sizes, described = (
-        SMALL if machine.rehearsal else LLAMA,
-        json.loads(sample_model().tokenizer.backend_tokenizer.to_str()),
-    )
+    return random_llama(SMALL if machine.rehearsal else LLAMA, machine.device)
+
+
+def random_llama(sizes: dict[str, int], device: str, **options: Any) -> interp.Model:
+    """In bfloat16. Its tokenizer is the sample model's, with made-up words for the rest of the vocabulary."""
+    described = json.loads(sample_model().tokenizer.backend_tokenizer.to_str())
     vocabulary = described["model"]["vocab"]
     vocabulary |= {token["content"]: token["id"] for token in described["added_tokens"]}
     vocabulary |= {f"Ġw{index}": index for index in range(len(vocabulary), sizes["vocab_size"])}
@@ -46,9 +48,25 @@ def large_model(machine: Machine) -> interp.Model:
         **sizes, max_position_embeddings=131072, rope_parameters=rope, bos_token_id=0, eos_token_id=0
     )
     torch.manual_seed(0)
-    with torch.device(machine.device):
+    with torch.device(device):
         module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return interp.load(module.eval(), tokenizer=tokenizer)
+    return interp.load(module.eval(), tokenizer=tokenizer, **options)
+
+
+def split_products(machine: Machine) -> dict[str, Any]:
+    """The float32 product over a half-precision weight: its error, and its time over the native product's."""
+    figures, width = {}, 64 if machine.rehearsal else 4096
+    for dtype in (torch.bfloat16, torch.float16):
+        x, weight = (
+            torch.randn(512, width, device=machine.device),
+            torch.randn(width, width, device=machine.device).to(dtype).T,
+        )
+        exact = x.double() @ weight.double()
+        error = float((product(x, weight) - exact).abs().max() / exact.abs().max())
+        assert error < 1e-4, error
+        ours, native = (lambda: product(x, weight).sum().item()), (lambda: (x.to(dtype) @ weight).sum().item())  # noqa: B023
+        figures[str(dtype)] = {"error": f"{error:.1e}", "time": round(compare(ours, native, 5).ratio, 2)}
+    return figures
 
 
 def cost(machine: Machine, work: Callable[[], object]) -> dict[str, Any]:
@@ -107,6 +125,7 @@ def long_generation(machine: Machine) -> dict[str, Any]:
 def cases(machine: Machine) -> Cases:
     found: Cases = {
         "load": lambda: cost(machine, partial(large_model, machine)),
+        "split products": partial(split_products, machine),
         "self-checks": lambda: cost(machine, lambda: large_model(machine).weights),
         "predict": lambda: cost(machine, partial(large_model(machine).predict, sample_prompts())),
         "short generation": partial(short_generation, machine),
