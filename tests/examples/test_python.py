@@ -26,7 +26,11 @@ def examples(path):
 def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
     load = interp.load
     real_model("gpt2"), real_model("pythia"), real_model("smollm2")  # before `load` is replaced
-    monkeypatch.setattr(interp, "load", lambda name: real_model(SHARED[name]) if name in SHARED else load(name), False)
+
+    def shared_or_loaded(name, **options):
+        return real_model(SHARED[name]) if name in SHARED and not options else load(name, **options)
+
+    monkeypatch.setattr(interp, "load", shared_or_loaded, False)
     monkeypatch.setattr(families, "_registered", {})
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # nnsight reads its caller's source, which Python caches by path
