@@ -15,6 +15,7 @@ from benchmarks.gpu.large_model import LLAMA, random_llama
 from benchmarks.timing import compare, extra_gigabytes, seconds, timed
 from interp.analyzers.conformance import sample_prompts
 from interp.engine import OneDNNMatmul
+from tests.analyzers.needs import needs
 from tests.findings import numbers
 from tests.pretend_devices import CountingWaits, spread
 
@@ -82,16 +83,13 @@ def _edges(circuit: Any) -> set[Any]:
 
 
 def cost(_: Path | None) -> None:
-    """The 1.7B model on one short pair. Each figure is of one call."""
+    """The 1.7B model on one short pair. Times are medians over interleaved pairs of calls."""
     half, full = (interp.load(LARGE, dtype=dtype, device="cpu") for dtype in ("bfloat16", "float32"))
     forward(half, [1])()  # the weights are mapped from disk, and count once they have been read
     print(f"the first call, with its self-checks: +{extra_gigabytes(partial(trace, half, PAIR, 'acc')):.2f} GB")
-    trace(full, PAIR, "acc")
     for work in WORK:
-        times: list[float] = []
-        peak = extra_gigabytes(lambda: times.append(seconds(partial(trace, half, PAIR, work))))  # noqa: B023
-        wide = seconds(partial(trace, full, PAIR, work))
-        print(f"{work}: +{peak:.2f} GB; {times[0]:.1f} s against {wide:.1f} s, {times[0] / wide:.2f}x", flush=True)
+        narrow, wide = (partial(trace, model, PAIR, work) for model in (half, full))
+        print(f"{work}: +{extra_gigabytes(narrow):.2f} GB; {compare(narrow, wide, 2 if 'patching' in work else 5)}")
     (pair,) = interp.task(full, "ioi", n=1)
     plain = forward(full, full.tokenize(pair)[0].ids)
     for label, model in (("float32", full), ("bfloat16", half)):
@@ -115,6 +113,22 @@ def depth(_: Path | None) -> None:
                 ", ".join(f"{work} {peak:.2f}" for work, peak in peaks.items()),
                 flush=True,
             )
+            del model
+
+def fits(_: Path | None) -> None:
+    """The same for `dial` and `gss` at the first block, with the fewest tokens of background that `gss` accepts."""
+    for label, sizes in (("Llama-8B", LLAMA), ("Gemma-27B", GEMMA)):
+        background = torch.randint(1, 1000, (52, sizes["hidden_size"] // 8), generator=torch.manual_seed(0)).tolist()
+        more: dict[str, dict[str, Any]] = {
+            "dial": {"site": "resid_post.0"},
+            "gss": {"sites": "resid_post.0", "background": background, "background_tokens": 4 * sizes["hidden_size"]},
+        }
+        for layers in (2, 4):
+            model = random_llama(sizes | {"num_hidden_layers": layers}, "cpu", compute="float32")
+            for name, own in more.items():
+                settings = needs(name, model) | own
+                peak = extra_gigabytes(partial(interp.fit, model, settings.pop("data"), name, **settings))
+                print(f"{label}, {layers} layers: {name} {peak:.2f}", flush=True)
             del model
 
 
@@ -162,7 +176,7 @@ def waits(_: Path | None) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (accuracy, cost, depth, long, waits)}
+    parts = {part.__name__: part for part in (accuracy, cost, depth, fits, long, waits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path, nargs="?", help="of the data, for `long`")

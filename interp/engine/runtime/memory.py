@@ -43,7 +43,7 @@ class Budget:
     @classmethod
     def of(cls, device: torch.device) -> "Budget":
         """Half of the free memory, rounded down to a power of two so that two runs form the same batches."""
-        free = min(_free_on(device), _free_on(_CPU))  # results and some sums are gathered on the host
+        free = min(map(_free_on, {device, _CPU}))  # results and some sums are gathered on the host
         most = min(2.0 ** math.floor(math.log2(max(free, 2))), memory_limit()) / 2
         return cls(most, min(most, _CPU_STEP_BYTES) if device.type == "cpu" else most)
 

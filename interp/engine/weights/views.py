@@ -213,7 +213,8 @@ class MLPWeights:
 
     @cached_property
     def output(self) -> Projection:
-        return Projection(self.norm.centre(self.raw_output.weight), self.norm.centre(self.raw_output.bias))
+        raw = self.raw_output
+        return Projection(self.norm.centre(raw.weight), self.norm.centre(raw.bias))
 
     @property
     def raw_output(self) -> Projection:
