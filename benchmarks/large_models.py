@@ -115,10 +115,11 @@ def depth(_: Path | None) -> None:
             )
             del model
 
+
 def fits(_: Path | None) -> None:
     """The same for `dial` and `gss` at the first block, with the fewest tokens of background that `gss` accepts."""
     for label, sizes in (("Llama-8B", LLAMA), ("Gemma-27B", GEMMA)):
-        background = torch.randint(1, 1000, (52, sizes["hidden_size"] // 8), generator=torch.manual_seed(0)).tolist()
+        background = torch.randint(1, 1000, (64, sizes["hidden_size"] // 8), generator=torch.manual_seed(0)).tolist()
         more: dict[str, dict[str, Any]] = {
             "dial": {"site": "resid_post.0"},
             "gss": {"sites": "resid_post.0", "background": background, "background_tokens": 4 * sizes["hidden_size"]},

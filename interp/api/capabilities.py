@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from interp.analyzers.dash_attention import DashAttention
-from interp.analyzers.edges import AblateEdges
+from interp.analyzers.edges import AblateEdges, EdgeGraph
 from interp.api.tracing import trace
-from interp.engine import Audio, Model, Prompt, relative_gap, tolerance
+from interp.engine import Ablate, Audio, Model, Prompt, relative_gap, tolerance
 from interp.engine.capture.fixed_input import has_sample, sample_input
-from interp.engine.checks import GUARDED_SITES
 from interp.errors import InterpError, InterpWarning
 
 _LENGTH = 8
@@ -76,8 +75,26 @@ def _sites(model: Model) -> tuple[str, str] | None:
     architecture = model.architecture
     if architecture.known_family is None:
         return "blocks" if architecture.blocks else "paths", architecture.refused["z"]
-    failed = [check for check in model.check() if not check.passed and check.name in GUARDED_SITES]
-    return ("blocks", str(failed[0])) if failed else None
+    if whole := [
+        i for i in range(model.n_layers) if not (architecture.has("attn_out", i) or architecture.has("mlp_out", i))
+    ]:
+        return "blocks", f"Layer {whole[0]}: {architecture.why_not('attn_out', whole[0])}."
+    return next((("some", f"No '{site}': {reason}.") for site, reason in architecture.failed.items()), None)
+
+
+def _lens(model: Model) -> None:
+    pair = _pair(model)
+    trace(model, pair, "lens")
+    last = model.capture(pair, "resid_post.-1", at=-1)["resid_post.-1"][0]
+    _same(model, model.weights.unembedding().logits(last), _logits(model, pair), "The last lens should be the logits")
+
+
+def _heads(model: Model) -> None:
+    pair = _pair(model)
+    site, *_ = model.resolve("pattern.*")
+    with model.edit(Ablate(site)):
+        z = model.capture(pair, f"z.{site.layer}")[f"z.{site.layer}"]
+    _same(model, z + 1, torch.ones_like(z), "Heads that attend to nothing should give nothing")
 
 
 def _generate(model: Model) -> None:
@@ -104,7 +121,9 @@ def _patching(model: Model) -> tuple[str, str] | None:
         return "paths", "It has no blocks that interp knows, so `site` must name modules."
     causal = model.modality == "text" and model.causal
     metric = "logit_diff" if causal else lambda output, *_: output.flatten(1)[:, :5].sum(1)
-    result = trace(model, _pair(model), "activation-patching", site="resid_post.0", metric=metric)
+    # Some blocks read the tokens themselves, as Gemma 4's do. Then only the last layer holds all that follows.
+    site = "resid_post.0" if model.layers_with("attn_out") and not model.layers_with("extra_out") else "resid_post.-1"
+    result = trace(model, _pair(model), "activation-patching", site=site, metric=metric)
     ends = [result["clean"], result["corrupt"]]
     _same(model, [*result["values"], ends[1]], torch.tensor(ends), "Patching a whole layer should give the clean run")
     return ("plain", f"One pass for each patch: {result['why_plain']}.") if result["why_plain"] else None
@@ -112,12 +131,12 @@ def _patching(model: Model) -> tuple[str, str] | None:
 
 def _edges(model: Model) -> None:
     pair = _pair(model)
-    layers = range(model.n_layers)
-    heads = [f"z.{layer}.{head}" for layer in layers for head in range(model.n_heads)] if model.weights else []
-    senders = ["embed", *heads, *(f"mlp_out.{layer}" for layer in layers)]
-    with model.edit(AblateEdges([f"{sender}->logits" for sender in senders], pair.corrupt)):
-        ablated = _logits(model, pair)
-    _same(model, ablated, _logits(model, pair.corrupt), "Ablating every edge to the logits should give the corrupt run")
+    graph = EdgeGraph.of(model)
+    for edges in ([f"{sender}->logits" for sender in graph.senders], graph.exists & graph.sources[:, None]):
+        with model.edit(AblateEdges(edges, pair.corrupt)):
+            ablated = _logits(model, pair)
+        claim = "Ablating every edge to the logits, or from the embedding, should give the corrupt run"
+        _same(model, ablated, _logits(model, pair.corrupt), claim)
 
 
 def _dash_attention(model: Model) -> None:
@@ -130,6 +149,8 @@ def _dash_attention(model: Model) -> None:
 _TRIALS: dict[str, Callable[[Model], tuple[str, str] | None]] = {
     "sites": _sites,
     "generate": _generate,
+    "lens": _lens,
+    "heads": _heads,
     "patching": _patching,
     "attribution": _attribution,
     "acc": _acc,

@@ -23,7 +23,7 @@ def check(
         bool,
         typer.Option(
             "--families",
-            help="A Markdown table of every family: on each MODEL given, and otherwise on a tiny random one.",
+            help="A Markdown table of what works on each type: on the MODELs given, or else on tiny random ones.",
         ),
     ] = False,
     model: options.ModelName = options.DEFAULT_MODEL,
@@ -66,33 +66,33 @@ def _report(model: "Model") -> bool:
 
 
 def _tabulate(pretrained: Iterable["Model"]) -> bool:
+    """One row for each set of verdicts, with the types that have it."""
     from interp.api.capabilities import capabilities
     from interp.engine import load, tiny_module
-    from interp.engine.architecture.families import family_names
-    from interp.engine.loading.random_models import tiny_processor
+    from interp.engine.architecture.tiny_models import tiny_processor
+    from interp.engine.inference.lookup import family_names
     from interp.progress import progress_bar
 
-    rows: dict[str, list[tuple[str, list[Capability]]]] = {name: [] for name in family_names()}
-    sound = True
+    rows: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    untried, columns, sound = family_names(), ["model types"], True
 
-    def add(model: "Model", weights: str) -> None:
+    def add(model: "Model", label: str) -> None:
         nonlocal sound
-        found, family = capabilities(model), model.describe()["family"] or f"none ({model.architecture.model_type})"
-        rows.setdefault(family, []).append((weights, found))
+        found = capabilities(model)
+        rows[tuple(one.verdict for one in found)].append(label)
+        columns[1:] = [one.name for one in found]
         sound &= _sound(model, found)
 
     for model in pretrained:
-        add(model, f"**{printable(model.name)}**")
-    untried = [name for name, tried in rows.items() if not tried]
+        add(model, f"**{model.architecture.model_type}** ({printable(model.name).rpartition('/')[2]})")
+        untried = [name for name in untried if name != model.architecture.model_type]
     with progress_bar(len(untried), "tiny models", " families") as bar:
         for name in untried:
-            add(load(tiny_module(name), processor=tiny_processor(name)), "tiny, random")
+            add(load(tiny_module(name), processor=tiny_processor(name)), name)
             bar.update()
-    columns = ["family", "weights", *(one.name for one in rows["gpt2"][0][1])]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for family, tried in rows.items():
-        for weights, found in tried:
-            print(f"| {' | '.join([family, weights, *(one.verdict for one in found)])} |")
+    for verdicts in sorted(rows, key=lambda verdicts: (verdicts.count("no"), -verdicts.count("yes"))):
+        print(f"| {' | '.join([', '.join(rows[verdicts]), *verdicts])} |")
     return sound
 
 
@@ -101,14 +101,21 @@ def _sound(model: "Model", found: list["Capability"]) -> bool:
 
 
 def _sites(model: "Model") -> list[Block]:
-    blocks: list[Block] = []
-    if model.architecture.known_family is not None:
-        heads = f"{model.n_heads} heads of width {model.d_head} ({model.n_kv_heads} for keys and values)"
-        blocks.append(Note(f"{model.n_layers} layers, {heads}, residual width {model.d_model}."))
-    kinds = dict.fromkeys(site.kind + ("" if site.layer is None else ".L") for site in model.architecture.all_sites())
+    from interp.engine.architecture.summary import block_rows, outline
+    from interp.engine.sites import UNCOMMON
+
+    architecture, blocks = model.architecture, list[Block]()
+    if architecture.known_family is not None:
+        title = "Inferred from one pass" if architecture.inferred else f"The record {architecture.family.name!r}"
+        blocks += [
+            Note(outline(architecture)),
+            Table(["layers", "mixer", "MLP", "norms"], block_rows(architecture), title),
+        ]
+    kinds = dict.fromkeys(site.kind + ("" if site.layer is None else ".L") for site in architecture.all_sites())
     layers = f", with L from 0 to {model.n_layers - 1}" if model.n_layers else ""
     blocks.append(Note(f"Sites{layers}: {', '.join([*kinds, 'any module path'])}."))
     by_reason = defaultdict(list)
-    for kind, reason in model.architecture.refused.items():
-        by_reason[reason].append(kind)
+    for kind, reason in architecture.refused.items():
+        if kind not in UNCOMMON or any(site.kind == kind for site in architecture.failed):
+            by_reason[reason].append(kind)
     return [*blocks, *(Note(f"No {', '.join(kinds)}: {reason}.") for reason, kinds in by_reason.items())]

@@ -3,17 +3,20 @@
 Analyzers import only from here. The names in `__all__` are promised to users; the others may change.
 """
 
-from interp.engine.architecture.families import family, register_family
+from interp.engine.architecture.families import register_family
 from interp.engine.architecture.family import Family
+from interp.engine.architecture.tiny_models import tiny_module
 from interp.engine.capture.media import audio_limits
 from interp.engine.capture.pooling import Pool
-from interp.engine.checks import Check, relative_gap, tolerance
+from interp.engine.checks.gaps import relative_gap, tolerance
+from interp.engine.checks.running import Check
 from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
 from interp.engine.fingerprint import Fingerprint
 from interp.engine.generation.decoding import Generation
 from interp.engine.generation.monitors import Monitor
+from interp.engine.inference.lookup import family
 from interp.engine.loading.load import load
-from interp.engine.loading.random_models import tiny_module, untrained_copy
+from interp.engine.loading.untrained import untrained_copy
 from interp.engine.model import Model
 from interp.engine.noise import NOISE
 from interp.engine.positions import At, checked_at, locate
@@ -44,11 +47,11 @@ from interp.engine.runtime.memory import (
 from interp.engine.runtime.passes import token_budget
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.runtime.transfers import indexes_for, pick, upload, widest
-from interp.engine.sites import Site
+from interp.engine.sites import NUMBERED, Site
 from interp.engine.weights.norms import Norm
 from interp.engine.weights.projections import Projection, upcast
 from interp.engine.weights.rotary import Rotary
-from interp.engine.weights.views import AttentionWeights, Unembedding
+from interp.engine.weights.views import AttentionWeights, Unembedding, Weights
 
 __all__ = [
     "Ablate",

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
@@ -79,7 +79,7 @@ class Fingerprint:
             return self._difference(model)
         try:
             sites = list(resolve_sites(model.architecture, list(self.activations))) if self.activations else []
-            other = self._measure(model, sites, len(self.stages or ()), rounded_to=0.0)
+            other = self._measure(model, sites, len(self.stages or ()), rounded_to=0.0, saved=self.stages or ())
         except InterpError as error:
             return f"its sites cannot be read here ({str(error).rstrip('.')})"
         reason = self._difference(replace(other, rounding=dict.fromkeys(other.activations, 0.0)))
@@ -106,7 +106,9 @@ class Fingerprint:
         return f"its weight {changed} differs" if changed else None
 
     @classmethod
-    def _measure(cls, model: Model, sites: list[Site], stages: int | None, rounded_to: float) -> "Fingerprint":
+    def _measure(
+        cls, model: Model, sites: list[Site], stages: int | None, rounded_to: float, saved: Sequence[Stage] = ()
+    ) -> "Fingerprint":
         """`rounded_to` is the epsilon whose effect is measured."""
         sites = sites or (list(resolve_sites(model.architecture, "resid_post.-1")) if model.n_layers else [])
         activations = _activations(model, sites) if sites and has_sample(model) else {}
@@ -115,7 +117,7 @@ class Fingerprint:
             torch.finfo(model.dtype).eps,
             activations,
             _sampled(model),
-            None if stages == 0 or model.processed else sketch_weights(model.architecture, stages),
+            None if stages == 0 or model.processed else sketch_weights(model.architecture, stages, saved),
             _rounding(model, sites, activations, rounded_to) if activations and rounded_to > _HALF else None,
             _settings(model),
         )

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp.engine.architecture.architecture import Architecture
 from interp.engine.architecture.site_names import SiteNames, output_path, resolve_sites
-from interp.engine.architecture.wrappers import describe_adapters
+from interp.engine.architecture.wrappers import describe_adapters, is_encoder_decoder, unwrapped
 from interp.engine.capture.fixed_input import has_sample, sample_input
 from interp.engine.capture.media import as_media_prompts
 from interp.engine.capture.pooling import Pool, default_pooling, resolve_pool
 from interp.engine.capture.recording import CaptureOptions
 from interp.engine.capture.tensors import capture_tensors
 from interp.engine.capture.text import capture_tokens
-from interp.engine.checks import GUARDED_SITES, Check, check_names, run_check
-from interp.engine.edits.applying import EditBlock, EditSource
+from interp.engine.checks.generation import sound_shortcuts
+from interp.engine.checks.running import Check, check_names, failed_views, refuse_failed, run_check
+from interp.engine.edits.applying import EditBlock, EditSource, flatten_edits
 from interp.engine.edits.edit import Edit
-from interp.engine.generation.decoding import Decoder, Generation
+from interp.engine.generation.decoding import Decoder, Generation, require_generation
 from interp.engine.generation.monitors import Monitoring, as_monitor
 from interp.engine.generation.sampling import Sampler
 from interp.engine.generation.watch import Watch
@@ -89,7 +91,11 @@ class Model(Runner):
 
         For a decoding loop of your own, give its `prompt`, or one for each row: later tokens count as generated.
         """
-        return EditBlock(self, edits, self._stated(prompt))
+        flat = list(flatten_edits(self, edits))
+        if not (inside := [edit for edit in flat if self._in_decoder(edit.site)]):
+            return EditBlock(self, flat, self._stated(prompt))
+        own = EditBlock(self, [edit for edit in flat if not self._in_decoder(edit.site)], self._stated(prompt))
+        return _together(own, self.decoder.edit(inside))
 
     @contextmanager
     def watch(self, sites: Any, *, prompt: Any = None) -> Iterator[Any]:
@@ -97,6 +103,10 @@ class Model(Runner):
 
         Given a `Monitor` such as a probe, it shows that every pass instead, and yields it. `prompt` is as in `edit`.
         """
+        if self._in_decoder(sites):
+            with self.decoder.watch(sites) as seen:
+                yield seen
+            return
         monitor = as_monitor(self, sites)
         reader = (
             Watch(self, resolve_sites(self.architecture, sites))
@@ -136,7 +146,11 @@ class Model(Runner):
                 raise InterpError(f"A {type(given).__name__} is not a monitor. To record sites, give `capture`.")
             monitors.append(Monitoring(self, found, ours=True))
         prompts = with_replies_marked(self.tokenize(inputs, chat=chat), self.hook_set.stated_prompts)
-        decoder = Decoder(self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache, monitors)
+        require_generation(self, prompts, max_new_tokens)
+        caches, pads = sound_shortcuts(self)
+        decoder = Decoder(
+            self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache and caches, pads, monitors
+        )
         options = CaptureOptions(self.device if to is None else find_device(to), batch_size=batch_size)
         return decoder.run(resolve_sites(self.architecture, capture) if capture else {}, seed, options)
 
@@ -201,9 +215,17 @@ class Model(Runner):
         """A block's number from the front: `model.layer(-1)` is the last. One that this model lacks is refused."""
         return self.architecture.check_layer(number)
 
+    def layers_with(self, kind: str) -> list[int]:
+        """The layers that have this kind of site: `model.layers_with("z")` are those with attention heads."""
+        return self.architecture.layers_with(kind)
+
+    def head_count(self, site: Site) -> int:
+        """How many heads a site has, or experts."""
+        return self.architecture.head_count(site)
+
     def window(self, layer: int) -> int | None:
         """How many of the latest tokens a layer's attention sees; None if that is all that the model can be given."""
-        window = self.architecture.window(self.layer(layer))
+        window = self.architecture.window(self.layer(layer)) or self.architecture.chunk(self.layer(layer))
         context = getattr(self.architecture.config, "max_position_embeddings", None)
         return None if window is None or (context is not None and window >= context) else window
 
@@ -227,16 +249,21 @@ class Model(Runner):
 
     @property
     def weights(self) -> Weights:
-        """Folded views of the weights. Refused unless the model passes every self-check."""
-        family = self.architecture.family
+        """Folded views of the weights. Each is refused unless the self-checks that it rests on have passed."""
+        self.architecture.family  # noqa: B018  (refuses a model without one)
         if "weights" not in check_names(self):
             raise InterpError(f"This needs folded weights, which only causal language models have, not {self.name}.")
-        for check in self.check():
-            if not check.passed:
-                hooked = user_hooks(self.architecture.module)
-                hint = " Hooks of your own are on it; use `model.edit` instead." if hooked else ""
-                raise InterpError(f"{self.name} cannot be taken apart as a {family.name!r} model: {check}.{hint}")
-        return Weights(self.architecture)
+        failed = [check for check in self.check() if not check.passed]
+        hooked = failed and user_hooks(self.architecture.module)
+        hint = ". Hooks of your own are on the model; use `model.edit` instead" if hooked else ""
+        return Weights(self.architecture, failed_views(self.architecture, failed, hint))
+
+    @cached_property
+    def decoder(self) -> "Model":
+        """Of an encoder-decoder. Its `edit` and `watch` act on your own calls of the whole model."""
+        if not is_encoder_decoder(unwrapped(self.module)):
+            raise InterpError(f"{self.name} is not an encoder-decoder.")
+        return _Decoder(self.module, tokenizer=self.tokenizer, bos=False, name=f"{self.name}'s decoder")
 
     @property
     def sites(self) -> list[str]:
@@ -313,17 +340,29 @@ class Model(Runner):
         layers = f", {self.n_layers} layers" if self.n_layers else ""
         return f"Model({self.name!r}{layers}, {_dtype_name(self.dtype)}, {self.device})"
 
+    def _in_decoder(self, sites: Any) -> bool:
+        """Whether these are names of the decoder's sites or modules, on a model that has an encoder too."""
+        names = sites if isinstance(sites, list | tuple) else [sites]
+        inside = [isinstance(name, str) and "decoder" in name.removeprefix("module:").split(".") for name in names]
+        if not any(inside) or self.architecture.is_decoder or not is_encoder_decoder(unwrapped(self.module)):
+            return False
+        if not all(inside):
+            raise InterpError(
+                "The encoder's and the decoder's sites have other positions. Name them in separate calls."
+            )
+        return True
+
     def _stated(self, prompt: Any) -> list[Tokenized]:
         return [] if prompt is None else self.tokenize(prompt)
 
     def _check_architecture(self) -> None:
         """Refuse the sites whose self-check fails."""
         self._checks: dict[tuple[Any, ...], Check] = {}
-        for name, kinds in GUARDED_SITES.items() if self._architecture.known_family is not None else ():
-            with preferring_float32():
-                check = self._verify(name, self._conditions())
-            if not check.passed:
-                self._architecture.refused = dict.fromkeys(kinds, str(check)) | self._architecture.refused
+        with preferring_float32():
+            names = [name for name in check_names(self) if name != "weights"]
+            conditions = self._conditions() if names else ()
+            for name in names:
+                refuse_failed(self._architecture, self._verify(name, conditions))
 
     def _conditions(self) -> tuple[Any, ...]:
         """The state of the model that a self-check's verdict depends on, besides its architecture."""
@@ -344,6 +383,19 @@ class Model(Runner):
         if check.error is not None:
             self._checks[name, conditions] = check
         return check
+
+
+class _Decoder(Model):
+    """The decoder of an encoder-decoder."""
+
+    def _find_architecture(self) -> Architecture:
+        return Architecture(self.module, decoder=True)
+
+
+@contextmanager
+def _together(first: AbstractContextManager[None], second: AbstractContextManager[None]) -> Iterator[None]:
+    with first, second:
+        yield
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

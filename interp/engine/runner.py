@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from interp.engine.architecture.architecture import Architecture
+from interp.engine.architecture.architecture import Architecture, setting
 from interp.engine.architecture.family import Family
 from interp.engine.hooks.call_arguments import parameter_names
 from interp.engine.hooks.hook_set import HookSet
+from interp.engine.inference.lookup import find_architecture
 from interp.engine.prompts.tokenization import Tokenized, Vocabulary
 from interp.engine.runtime.float32 import Compute, float32_arithmetic, prefers_float32, quantised_layers
 from interp.engine.runtime.footprint import Footprint
@@ -42,7 +43,7 @@ class Runner:
         """The arithmetic of all our passes. None is float32 in `trace` and `predict`, and the model's own elsewhere."""
         self.module, self.tokenizer, self.processor = module, tokenizer, processor
         self._family, self._bos = family, bos
-        architecture = Architecture(module, family)
+        architecture = self._find_architecture()
         self.name = name or getattr(architecture.module, "name_or_path", "") or type(module).__name__
         self.revision = revision
         """The commit that the weights came from, if interp fetched them."""
@@ -120,8 +121,7 @@ class Runner:
 
     @property
     def dtype(self) -> torch.dtype:
-        weights = self.architecture.module.parameters()
-        return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
+        return self.architecture.dtype
 
     @property
     def in_float32(self) -> bool:
@@ -170,9 +170,12 @@ class Runner:
         """The keyword arguments, among these, that the module's `forward` accepts."""
         return {name: value for name, value in arguments.items() if name in self._parameters}
 
+    def _find_architecture(self) -> Architecture:
+        return find_architecture(self.module, self._family)
+
     def _follow_module(self) -> None:
         if self._architecture.given is not self.module or self._architecture.outdated:
-            self._bind(Architecture(self.module, self._family))
+            self._bind(self._find_architecture())
 
     def _bind(self, architecture: Architecture) -> None:
         """Adopt a new architecture, with its vocabulary and hooks."""
@@ -186,10 +189,10 @@ class Runner:
             raise
 
     def _read_vocabulary(self, architecture: Architecture) -> Vocabulary:
-        size, context = (getattr(architecture.config, name, None) for name in ("vocab_size", "max_position_embeddings"))
+        size, context = (setting(architecture.config, name) for name in ("vocab_size", "max_position_embeddings"))
         if context and architecture.model_type in ("roberta", "xlm-roberta"):
             context -= 2  # their positions start after the padding index
-        return Vocabulary(self.tokenizer, self._bos, size, context)
+        return Vocabulary(self.tokenizer, self._bos, size, context if context and context > 0 else None)
 
     def _check_architecture(self) -> None:
         """Called with each new architecture, before it is used."""

@@ -5,14 +5,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 UNNUMBERED = ("embed", "pos_embed", "final_norm", "logits")
-PER_HEAD = ("q", "k", "v", "rot_q", "rot_k", "scores", "pattern", "z")
+PROJECTED = ("q", "k", "v", "attn_gate")
+"""Sites that are projections of attention's input."""
+PER_HEAD = (*PROJECTED, "rot_q", "rot_k", "scores", "pattern", "z")
 PER_KV_HEAD = ("k", "v", "rot_k")
 MAPS = ("scores", "pattern")
 """Sites with a key axis as well as a position (query) axis."""
-INSIDE_ATTENTION = ("rot_q", "rot_k", *MAPS)
-NUMBERED = ("resid_pre", *PER_HEAD, "attn_out", "resid_mid", "mlp_in", "mlp_pre", "mlp_post", "mlp_out", "resid_post")
+VALUES = "values"
+"""The values as attention gets them. Only the self-checks read them."""
+INSIDE_ATTENTION = ("rot_q", "rot_k", VALUES, *MAPS)
+ROUTING = ("router_logits", "experts", "expert_weights", "expert_out")
+INSIDE_MLP = (*ROUTING, "mlp_pre", "mlp_post")
+BRANCHES = ("attn_out", "mlp_out", "extra_out")
+"""What a block adds to the stream."""
+NUMBERED = (
+    *("resid_pre", "attn_in", *PER_HEAD, "attn_out", "resid_mid"),
+    *("mlp_in", *INSIDE_MLP, "mlp_out", "extra_in", "extra_out", "resid_post"),
+)
 """In the order a block computes them."""
-STREAM = ("embed", "pos_embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_out")
+UNCOMMON = ("attn_in", "attn_gate", *ROUTING, "extra_in", "extra_out")
+STREAM = ("embed", "pos_embed", "resid_pre", "resid_mid", "resid_post", "attn_in", "mlp_in", "extra_in", *BRANCHES)
 """Sites that are the residual stream, or are added to it."""
 
 OUTPUT = "output"
@@ -71,7 +83,8 @@ class Site:
 
     @property
     def has_head_axis(self) -> bool:
-        return self.kind in PER_HEAD and self.head is None
+        """In `expert_out`, experts stand where heads do."""
+        return self.kind in (*PER_HEAD, "expert_out") and self.head is None
 
 
 def unalias(name: str) -> str:

@@ -14,9 +14,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from interp.engine import Fingerprint, Model
-from interp.engine.architecture.families import find_family
-from interp.engine.architecture.site_names import moved_aliases
-from interp.engine.sites import usual_name
+from interp.engine.inference.lookup import aliases_of_type
+from interp.engine.sites import unalias, usual_name
 from interp.errors import InterpError, MissingError, suggest
 from interp.store import summary
 from interp.store.index import read_columns, read_entries
@@ -135,9 +134,7 @@ class Store:
     def site_name(self, site: str) -> str:
         """The name in `sites` of a site, which may be given by an alias or with a layer counted from the end."""
         name = str(site)
-        family = find_family(None, self.manifest.model.get("family"))
-        # A manifest does not say whether the logits were capped, as Gemma 2's are.
-        moved = moved_aliases(family, rescales_logits=family is None or family.mlp_post_norm is not None)
+        moved = aliases_of_type(self.manifest.model.get("family")) if unalias(name) != name else {}
         usual = usual_name(name, self.manifest.layers, moved, self.manifest.sites)
         for spelling in (name, usual, name.removeprefix("module:")):
             if spelling in self.manifest.sites:

@@ -9,7 +9,6 @@ from tests.analyzers.edges.cases import PAIRS, logit_diffs
 from tests.models import LONG_ROW, MORE_FAMILIES, assert_near, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gap between")
-WITH_EDGES = [family for family in MORE_FAMILIES if family != "gptj"]
 LONG_PAIR = interp.Prompt(LONG_ROW, 3, 4, [*LONG_ROW[:2], 50, *LONG_ROW[3:]])
 
 
@@ -42,7 +41,7 @@ def test_attribution_and_the_lens_end_at_the_models_own_output(family):
     )
 
 
-@pytest.mark.parametrize("family", WITH_EDGES)
+@pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_ablating_every_edge_gives_the_corrupt_run_and_a_senders_edges_equal_patching_it(family):
     model = tiny_model(family)
     graph, corrupt = EdgeGraph.of(model), [interp.Prompt(p.corrupt, p.answer, p.contrast) for p in PAIRS]
@@ -54,8 +53,3 @@ def test_ablating_every_edge_gives_the_corrupt_run_and_a_senders_edges_equal_pat
         ablated = logit_diffs(model, PAIRS)
     with model.edit(interp.Replace("z.1", model.capture(corrupt, "z.1"))):
         assert_near(ablated, logit_diffs(model, PAIRS))
-
-
-def test_edges_name_the_site_that_gptj_lacks():
-    with pytest.raises(interp.InterpError, match="share one norm"):
-        interp.trace(tiny_model("gptj"), PAIRS, "eap")

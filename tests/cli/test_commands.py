@@ -119,28 +119,31 @@ def test_a_mistake_exits_2_with_one_line(trace, arguments, message):
 def test_check_lists_sites_and_checks(run, tmp_path):
     tiny_module("gpt_neox").save_pretrained(tmp_path)
     code, out, _ = run("check", tmp_path, "--set", "model.attn_implementation=eager")
-    assert (code, out.count("passed")) == (0, 3)
+    assert (code, out.count("passed")) == (0, 4)
+    assert "Inferred from one pass" in out
+    assert "4 heads of width 8" in out
     assert "pattern.L" in out
     assert "No resid_mid" in out
     assert re.search(r"edges +yes", out)
 
 
 def test_check_tabulates_families_as_the_manual_shows_them(run, tmp_path):
+    def verdicts(table):
+        rows = (line.strip("| ").split(" | ") for line in table.splitlines() if line.count("|") > 9)
+        return {re.sub(r"\*| \(.*", "", name): own for names, *own in rows for name in names.split(", ")}
+
     tiny_module("granite").save_pretrained(tmp_path)
     code, out, _ = run("check", "--families", tmp_path)
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    documented = {re.sub(r"\*\*.*\*\*", "tiny, random", line) for line in manual.splitlines()}
-    *families, unknown = out.splitlines()
     assert code == 0
-    assert set(families) <= documented
-    assert unknown == f"| none (granite) | **{tmp_path}** | blocks | yes | plain | no | no | no | no |"
+    assert verdicts(out).items() <= verdicts(manual).items()
+    assert f"**granite** ({tmp_path.name})" in out
 
 
 def test_check_fails_for_a_model_that_is_not_what_its_family_says(run, tmp_path):
     tiny_module("granite").save_pretrained(tmp_path)
-    assert "not a family" in run("check", tmp_path)[1]
-    tiny_module("llama", is_causal=False).save_pretrained(tmp_path)
-    code, out, _ = run("check", tmp_path)
+    assert run("check", tmp_path)[0] == 0
+    code, out, _ = run("check", tmp_path, "--set", "model.family=llama")
     assert code == 1
     assert "FAILED" in out
 

@@ -106,7 +106,7 @@ def test_running_out_of_memory_in_a_self_check_is_no_verdict(monkeypatch, error)
 def test_a_record_with_gate_and_up_swapped_fails_a_check(family):
     swapped = replace(interp.family(family), mlp_pre="mlp.up_proj", mlp_linear="mlp.gate_proj")
     model = interp.load(tiny_module(family), family=swapped)
-    assert [check.passed for check in model.check()] == [True, True, False]
-    with pytest.raises(interp.InterpError, match="goes through the activation failed"):
+    assert [check.passed for check in model.check()] == [True, True, False, True]
+    with pytest.raises(interp.InterpError, match=r"goes through the activation.*failed"):
         model.capture(ROWS, "mlp_pre.1")
     assert_near(*(one.capture(ROWS, "mlp_post.1")["mlp_post.1"] for one in (model, tiny_model(family))))

@@ -6,6 +6,7 @@ import transformers
 
 import interp
 from interp.engine.architecture import families
+from tests import oracles
 from tests.models import LONG_ROW, MORE_FAMILIES, ROWS, assert_near, footprint, random_vector, tiny_model, tiny_module
 from tests.plain_families import PATHS, family_sites
 
@@ -20,12 +21,8 @@ TENSORS = {
 }
 
 
-def test_every_family_has_an_independent_table():
-    assert (
-        set(families.BUILT_IN)
-        == {*PATHS, "gpt2", "gpt_neox", "llama"}
-        == {*TEXT, *TENSORS, "gpt2", "gpt_neox", "llama"}
-    )
+def test_every_written_family_has_an_independent_table():
+    assert set(families.BUILT_IN) <= set(PATHS) == {*TEXT, *TENSORS}
 
 
 @pytest.mark.parametrize("family", TEXT)
@@ -46,7 +43,7 @@ def test_a_batch_of_text_equals_plain_hooks_on_each_prompt(family):
 @pytest.mark.parametrize("family", TENSORS)
 def test_images_sounds_and_codes_equal_plain_hooks(family):
     model, given = tiny_model(family), TENSORS[family]
-    assert [check.passed for check in model.check()] == [True, True]
+    assert [check.passed for check in model.check()] == [True, True, True]
     acts = model.capture(given, [*model.sites, "output"])
     run = lambda module: (module.encoder if family == "whisper" else module)(**given)  # noqa: E731
     for site, value in family_sites(tiny_module(family, attention="eager"), run).items():
@@ -119,37 +116,38 @@ def registry(monkeypatch):
 
 
 def test_a_family_can_be_registered_from_outside(registry):
-    module, prompt = tiny_module("smollm3", no_rope_layers=[1, 1, 1]), interp.Prompt(LONG_ROW, 5, 6, LONG_ROW[::-1])
-    assert "z.0" not in interp.load(module).sites
+    module, prompt = tiny_module("smollm3", no_rope_layers=[1] * 4), interp.Prompt(LONG_ROW, 5, 6, LONG_ROW[::-1])
+    assert interp.load(module).architecture.inferred
     interp.register_family(replace(interp.family("llama"), name="smollm3"))
     model = interp.load(module)
+    assert not model.architecture.inferred
     fast, plain = (interp.trace(model, prompt, "activation-patching", plain=plain) for plain in (False, True))
     assert fast["why_plain"] is None
     assert_near(torch.tensor(fast["values"]), torch.tensor(plain["values"]))
     with pytest.raises(interp.InterpError, match="built in"):
-        interp.register_family(replace(interp.family("llama"), name="gpt2"))
+        interp.register_family(replace(interp.family("llama"), name="bert"))
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "record", "failed"),
+    ("family", "options", "record", "failed", "refused"),
     [
-        ("smollm3", {"no_rope_layers": [1, 0, 1]}, "llama", "q, k and v reproduce"),
-        ("granite", {"residual_multiplier": 0.5}, "llama", "add up to the residual"),
-        ("qwen3", {}, "llama", "q, k and v reproduce"),
-        ("gemma", {"head_dim": 8}, "llama", "folded weights reproduce"),
-        ("opt", {"do_layer_norm_before": False}, None, "add up to the residual"),
+        ("smollm3", {}, "llama", "q, k and v reproduce", ["acc"]),
+        ("granite", {"logits_scaling": 1.0}, "llama", "add up to the residual", ["acc", "attribution", "eap"]),
+        ("qwen3", {}, "llama", "q, k and v reproduce", ["acc"]),
+        ("granite", {"residual_multiplier": 1.0}, "llama", "folded weights reproduce", ["lens", "attribution", "eap"]),
+        ("opt", {"do_layer_norm_before": False}, None, "not its input plus", ["acc", "attribution", "eap"]),
     ],
 )
-def test_a_record_that_does_not_fit_is_refused_with_the_check_that_failed(family, options, record, failed):
-    model, prompt = (
-        interp.load(tiny_module(family, **options), family=record),
-        interp.Prompt(LONG_ROW, 5, 6, LONG_ROW[::-1]),
-    )
-    for analyzer in ("acc", "attribution", "lens", "eap"):
+def test_a_record_that_does_not_fit_loses_only_what_rests_on_the_failed_check(family, options, record, failed, refused):
+    module, prompt = tiny_module(family, **options), interp.Prompt(LONG_ROW, 5, 6, LONG_ROW[::-1])
+    model = interp.load(module, family=record)
+    for analyzer in refused:
         with pytest.raises(interp.InterpError, match=failed):
             interp.trace(model, prompt, analyzer)
+    for oracle in (oracles.lens, oracles.attribution):
+        if oracle.__name__ not in refused:
+            oracle(model, module)
     result = interp.trace(model, prompt, "activation-patching", site="resid_post")
-    assert failed in result["why_plain"]
     assert result["values"][-1] == pytest.approx(result["clean"], abs=1e-5)
 
 

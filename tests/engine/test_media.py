@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import interp
-from interp.engine.loading.random_models import tiny_processor
+from interp.engine.architecture.tiny_models import tiny_processor
 from tests.models import assert_near, random_vector, tiny_module
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 20, 24, 3), dtype=np.uint8)

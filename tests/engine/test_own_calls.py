@@ -27,7 +27,7 @@ LONGROPE = {
 RECURRENT = {
     "mamba": {"state_size": 4},
     "rwkv": {"attention_hidden_size": 32, "context_length": 64},
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
 }
 
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 
 import interp
 from interp.engine.sites import aliases, unalias
@@ -166,16 +165,15 @@ def test_module_paths_are_sites():
         model.capture(ROWS, "transformer.h")
 
 
-def test_an_unknown_family_keeps_blocks_and_says_what_is_missing():
-    config = transformers.XGLMConfig(vocab_size=97, d_model=16, ffn_dim=24, num_layers=2, attention_heads=2)
-    module = transformers.XGLMForCausalLM(config).eval()
+def test_blocks_that_are_not_understood_keep_their_stream_and_say_what_is_missing():
+    module = tiny_module("opt", do_layer_norm_before=False)
     model = interp.load(module)
-    acts = model.capture(ROWS, ["resid_post.0", "model.layers.0.fc1"])
-    assert acts["model.layers.0.fc1"].shape == (3, 7, 24)
+    acts = model.capture(ROWS, ["resid_post.0", "model.decoder.layers.0.fc1"])
+    assert acts["model.decoder.layers.0.fc1"].shape == (3, 7, 48)
     expected = module(torch.tensor(ROWS[1:2]), output_hidden_states=True).hidden_states[1].detach()
     assert_near(acts["resid_post.0"][1:2, :3], expected)
     for refused in (lambda: model.capture(ROWS, "z.0"), lambda: interp.trace(model, ROWS[0], "acc")):
-        with pytest.raises(interp.InterpError, match="'xglm' is not a family"):
+        with pytest.raises(interp.InterpError, match="not its input plus what its branches add"):
             refused()
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from tests.plain_hooks import plain_sites
 
 def test_the_three_real_models_pass_every_check(real):
     assert [(check.name, check.passed) for check in real.check()] == [
-        (n, True) for n in ("residual", "attention", "weights")
+        (n, True) for n in ("attention", "residual", "neurons", "weights")
     ]
 
 
@@ -84,7 +86,7 @@ def test_a_model_that_fails_a_check_is_refused_by_name():
     module = tiny_module("llama")
     module.model.layers[1].register_forward_hook(lambda _, args, output: output * 1.1)
     model = interp.load(module)
-    assert [check.passed for check in model.check()][:2] == [False, True]
+    assert [check.passed for check in model.check()][:2] == [True, False]
     assert model.capture(ROWS, ["resid_post.1", "z.1"])["z.1"].any()
     for refused in (lambda: model.capture(ROWS, "attn_out.1"), lambda: interp.trace(model, ROWS, "acc")):
         with pytest.raises(interp.InterpError, match=r"add up to the residual stream failed.*resid_post\.1"):
@@ -92,14 +94,10 @@ def test_a_model_that_fails_a_check_is_refused_by_name():
 
 
 def test_a_wrong_record_fails_the_checks():
-    from dataclasses import replace
-
-    from interp.engine.architecture.families import GPT_NEOX, LLAMA
-
-    mislaid = interp.load(tiny_module("gpt_neox"), family=replace(GPT_NEOX, qkv_layout="stacked"))
-    assert not mislaid.check()[1].passed
-    wrong_norm = interp.load(tiny_module("llama"), family=replace(LLAMA, norm="layer"))
-    assert [check.passed for check in wrong_norm.check()] == [True, True, False]
+    mislaid = interp.load(tiny_module("gpt_neox"), family=replace(interp.family("gpt_neox"), qkv_layout="stacked"))
+    assert not mislaid.check()[0].passed
+    wrong_norm = interp.load(tiny_module("llama"), family=replace(interp.family("llama"), norm="layer"))
+    assert [check.passed for check in wrong_norm.check()] == [True, True, True, False]
     with pytest.raises(interp.InterpError, match="expects a submodule 'layers'"):
         interp.load(tiny_module("gpt2"), family="llama")
 

@@ -14,7 +14,7 @@ from interp.analyzers.acc.circuit import Node, PromptCircuit, RemovalSummary
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.sides import Frame
-from interp.analyzers.acc.stream import Stream, TracedBatch, stream_bytes
+from interp.analyzers.acc.stream import Stream, TracedBatch, stream_bytes, traced_layers
 from interp.analyzers.acc.tracer import GrowingCircuit, Tracer
 from interp.analyzers.acc.view import ACCResult, CircuitsFindings
 from interp.analyzers.base.guards import refuse_edits
@@ -89,6 +89,7 @@ class ACC:
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> ACCResult:
         refuse_edits(model, self.name)
+        traced_layers(model)
         tokenized = model.tokenize(prompts)
         answers = [model.answers(prompt) for prompt in tokenized]
         if (self.top_k or self.top_p) and any(given.answer for given in answers):

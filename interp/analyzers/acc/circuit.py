@@ -25,7 +25,7 @@ class Node(NamedTuple):
 
     layer: int
     kind: str
-    """`head`, `mlp`, `attn_bias`, `embed` or `qk_offset`."""
+    """`head`, `mlp`, `mixer` (one without heads), `attn_bias`, `embed` or `qk_offset`."""
     head: int | None
     dest: int
     src: int
@@ -92,6 +92,7 @@ class CircuitNode:
         """The part of the model behind it, whatever its tokens."""
         layer = self.layer
         names = {"head": f"{layer}.{self.head}", "mlp": f"MLP {layer}", "attn_bias": f"attention bias {layer}"}
+        names["mixer"] = f"mixer {layer}"
         return names.get(self.kind, "embedding" if self.kind == "embed" else "own bias")
 
 

@@ -60,6 +60,7 @@ class Firings:
         patterns, at = softmax(path, self._mask), self.sources[:, None, None].expand(-1, len(rule.points), 1)
         own = patterns.gather(2, at)
         self.attention: Float[Tensor, "firing"] = own[:, -1, 0]
+        self.pattern: Float[Tensor, "firing key"] = patterns[:, -1].clone()
         slopes = patterns.neg_().scatter_(2, at, 1 - own).mul_(softmax.slope(path))
         self.gradients: Float[Tensor, "firing key"] = ((rule.weights * own.mT) @ slopes)[:, 0]
         """Of each weight, averaged along the line from zero to its scores. A candidate that adds `m` to the scores

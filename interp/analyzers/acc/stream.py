@@ -1,6 +1,7 @@
 """The residual streams of some prompts as sums of components, with attention patterns and norm scales frozen.
 
 The components are every head's message from every token, then the embedding, and each attention bias and MLP.
+A mixer without heads stands where its layer's bias would, and that layer's heads carry nothing.
 Writers are not centred here: every reader is, which comes to the same.
 """
 
@@ -16,10 +17,12 @@ from interp.analyzers.acc.circuit import Node
 from interp.analyzers.acc.patterns import Patterns, Rows
 from interp.analyzers.acc.qk_circuit import QKCircuit
 from interp.engine import (
+    AttentionWeights,
     Model,
     OneDNNMatmul,
     Rotary,
     Tokenized,
+    Weights,
     at_once,
     product,
     relative_gap,
@@ -38,6 +41,32 @@ _VECTORS = 8
 def stream_bytes(model: Model, length: int) -> int:
     """What tracing one prompt holds."""
     return 4 * model.n_layers * (_VECTORS * model.d_model * length + Patterns.entries(model.n_heads, length))
+
+
+def traced_layers(model: Model, weights: Weights | None = None) -> dict[int, AttentionWeights]:
+    """The layers with heads. Refuses a model whose attention is not a sum of messages weighed by `softmax(q k)`."""
+    weights = weights or model.weights
+    weights.require_sums()
+    layers = {}
+    for layer in (site.layer or 0 for site in model.resolve("z.*")):
+        attention = layers[layer] = weights.attention(layer)
+        reason = weights.why_not("scores", layer) or _obstacle(attention, layers[min(layers)])
+        if model.layers_with("extra_out") or weights.stream_scale(layer) != 1:
+            reason = reason or "its block scales the stream, or adds a third branch"
+        if reason:
+            raise InterpError(
+                f"ACC++ cannot trace layer {layer} of {model.name}: {reason}. "
+                "`eap`, `attribution` and patching do not need that."
+            )
+    return layers
+
+
+def _obstacle(attention: AttentionWeights, first: AttentionWeights) -> str | None:
+    if attention.gated:
+        return "a gate that depends on the destination multiplies each message"
+    if attention.head_norm("v").eps is not None or attention.head_norm("q").shift is not None:
+        return "it normalises its values, or centres its queries"
+    return None if attention.heads == first.heads else "its heads differ in size or number from the first layer's"
 
 
 @dataclass(frozen=True)
@@ -62,12 +91,11 @@ class TracedBatch:
         # The solver works in float64, which Apple's MPS lacks.
         self.device = torch.device("cpu") if model.device.type == "mps" else model.device
         weights = self._weights = model.weights
-        self.layers = [weights.attention(layer) for layer in range(model.n_layers)]
+        self.layers = traced_layers(model, weights)
+        self._with_mlp = model.layers_with("mlp_out")
         self.unembedding, self.precision = weights.unembedding(), model.precision
-        self._norms_heads, self.norms_output = (
-            self.layers[0].head_norm("q").eps is not None,
-            self.layers[0].post_norm is not None,
-        )
+        self._norms_heads = any(layer.head_norm("q").eps is not None for layer in self.layers.values())
+        self.norms_output = any(layer.post_norm is not None for layer in self.layers.values())
         self._capture(prompts)
         self._split()
         self.is_large = at_once(stream_bytes(model, self.width), 2) == 1
@@ -132,7 +160,10 @@ class TracedBatch:
         if self._messages is not None:
             messages = product(self._messages[: layers * self.n_heads, rows], reader)
         else:
-            composed = torch.cat([layer.compose(reader).to(reader) for layer in self.layers[:layers]])
+            nothing = reader.new_zeros(self.n_heads, self.values.shape[3], reader.shape[1])
+            composed = torch.cat(
+                [self.layers[i].compose(reader).to(reader) if i in self.layers else nothing for i in range(layers)]
+            )
             values = self.values[: len(composed), rows]
             messages = (values.flatten(1, 2) @ composed).unflatten(1, values.shape[1:3])
         writers = product(self.writers[: layers + 1, rows], reader)
@@ -141,7 +172,16 @@ class TracedBatch:
         others[1::2] = (self.biases[:layers] @ reader)[:, None, None] * self.reach[
             : len(messages) : self.n_heads, rows, :, None
         ]
+        for layer, written in self.mixers.items():
+            if layer < layers:
+                others[1 + 2 * layer] = product(written[rows], reader)
         return messages, others
+
+    def exists(self, node: Node) -> bool:
+        """False for the components that only fill the place of a part that a layer lacks."""
+        if node.kind in ("head", "attn_bias"):
+            return node.layer in self.layers
+        return node.kind != "mlp" or node.layer in self._with_mlp
 
     def mixing(self, heads: int, rows: Rows, dests: Int[Tensor, "prompt n"]) -> Float[Tensor, "head prompt n source"]:
         """How much of each message of the first heads reaches the stream at these positions."""
@@ -160,61 +200,62 @@ class TracedBatch:
 
     def _capture(self, prompts: Sequence[Tokenized]) -> None:
         """A capture holds the patterns as whole squares, so those of a long prompt take several passes."""
-        model, count = self.model, len(self.layers)
-        self._embeddings = [site for site in ("embed", "pos_embed") if site in model.sites]
-        kinds = [
-            "resid_pre",
-            "rot_q",
-            "rot_k",
-            "v",
-            "mlp_out",
-            *["q", "k"] * self._norms_heads,
-            *["z"] * self.norms_output,
-        ]
+        model, count = self.model, self.model.n_layers
+        kinds = ["resid_pre", "rot_q", "rot_k", "v", *["q", "k"] * self._norms_heads, *["z"] * self.norms_output]
+        self._headless = [layer for layer in model.layers_with("attn_out") if layer not in self.layers]
         others = [
-            *(f"{kind}.{layer}" for kind in kinds for layer in range(count)),
-            *self._embeddings,
+            *(f"{kind}.{layer}" for kind in kinds[1:] for layer in self.layers),
+            *(f"resid_pre.{layer}" for layer in range(count)),
+            *(f"attn_out.{layer}" for layer in self._headless),
+            *(f"mlp_out.{layer}" for layer in self._with_mlp),
             f"resid_post.{count - 1}",
         ]
         exact = torch.promote_types(model.dtype, torch.float32)
         self.patterns = Patterns(count * self.n_heads, len(prompts), self.width, exact, self.device)
         for some in slices(count, at_once(3 * len(prompts) * self.n_heads * self.width**2 * exact.itemsize, count)):
             layers, sites = range(count)[some], others if some.stop == count else []
+            wanted = [*(f"pattern.{layer}" for layer in layers if layer in self.layers), *sites]
             with OneDNNMatmul(model.device):
-                acts = model.capture(list(prompts), [*(f"pattern.{layer}" for layer in layers), *sites], to=self.device)
+                acts = model.capture(list(prompts), wanted or "resid_pre.0", to=self.device)
             for layer in layers:
-                self.patterns.fill(layer * self.n_heads, acts[f"pattern.{layer}"].transpose(0, 1))
+                nothing = torch.zeros((), dtype=exact, device=self.device).expand(self.n_heads, 1, *[self.width] * 2)
+                pattern = acts[f"pattern.{layer}"].transpose(0, 1) if layer in self.layers else nothing
+                self.patterns.fill(layer * self.n_heads, pattern)
             self.sites = {site: upcast(acts[site]) for site in sites}
-            del acts
+            del acts, pattern
             if len(layers) < count:
                 trim_heap()
 
     def _split(self) -> None:
         """Lays the captured sites out by component."""
         layers, sites, d_head, d_model = self.layers, self.sites, self.model.d_head, self.model.d_model
-        residuals = [
-            *(sites.pop(f"resid_pre.{i}") for i in range(len(layers))),
-            sites.pop(f"resid_post.{len(layers) - 1}"),
-        ]
+        count = self.model.n_layers
+        residuals = [*(sites.pop(f"resid_pre.{i}") for i in range(count)), sites.pop(f"resid_post.{count - 1}")]
         ends = self.indexes(range(len(self.lengths)), [length - 1 for length in self.lengths])
         self.lasts: Float[Tensor, "layer+1 prompt d_model"] = torch.stack([stream[ends] for stream in residuals])
-        self.norm_scales = [
-            layer.norm.scale(stream).to(self.device) for layer, stream in zip(layers, residuals, strict=False)
-        ]
+        self.norm_scales = {i: layer.norm.scale(residuals[i]).to(self.device) for i, layer in layers.items()}
+        embedding, nothing = residuals[0], residuals[0].new_zeros(d_model)
         del residuals
-        embedding = torch.stack([sites.pop(site) for site in self._embeddings]).sum(0)
-        self.writers = torch.stack([embedding, *(sites.pop(f"mlp_out.{i}") for i in range(len(layers)))])
+        self.writers = torch.stack(
+            [embedding, *(sites.pop(f"mlp_out.{i}", nothing.expand_as(embedding)) for i in range(count))]
+        )
         """The embedding, then each MLP."""
-        self.biases = torch.stack([layer.output_bias().to(self.device) for layer in layers])
-        shape = len(layers) * self.n_heads, len(self.lengths), self.width
+        self.mixers = {layer: sites.pop(f"attn_out.{layer}") for layer in self._headless}
+        self.biases = torch.stack(
+            [layers[i].output_bias().to(self.device) if i in layers else nothing for i in range(count)]
+        )
+        shape = count * self.n_heads, len(self.lengths), self.width
         self.reach: Float[Tensor, "head prompt dest"] = embedding.new_ones(shape)
         """How much of a head's output reaches the stream: one over the scale of any norm after attention."""
-        self.values: Float[Tensor, "head prompt source d_head"] = embedding.new_empty(*shape, d_head)
+        self.values: Float[Tensor, "head prompt source d_head"] = embedding.new_zeros(
+            *shape, sites[f"v.{min(layers)}"].shape[-1]
+        )
         # Messages cost a product with each reader for each token. Composing `W_O` with the reader costs `d_head`,
         # once for the whole batch, whose prompts have about half of their heads in common.
         few = self.width <= d_head and sum(self.lengths) <= 2 * d_head and at_once(self.reach.nbytes * d_model, 2) > 1
-        self._messages = embedding.new_empty(*shape, d_model) if few else None
-        for i, layer in enumerate(layers):
+        blank = embedding.new_empty if len(layers) == count else embedding.new_zeros
+        self._messages = blank(*shape, d_model) if few else None
+        for i, layer in layers.items():
             own = slice(i * self.n_heads, (i + 1) * self.n_heads)
             values = (sites.pop(f"v.{i}") - layer.value_bias.to(self.device)).movedim(2, 0)
             self.values[own].unflatten(0, (-1, layer.group)).copy_(values[:, None])
@@ -247,6 +288,8 @@ class Stream:
     def written(self, node: Node) -> Float[Tensor, "position d_model"]:
         """What a node's component wrote at every position: for a head, its message from the node's source."""
         batch, first = self.batch, node.layer * self.batch.n_heads
+        if node.kind == "mixer":
+            return batch.mixers[node.layer][self.row, : self.length]
         reach = batch.reach[first, self.row, : self.length, None]
         if node.kind == "attn_bias":
             return batch.biases[node.layer] * reach
@@ -267,7 +310,9 @@ class Stream:
         other = component - layers * n_heads * width
         if other in (0, 1 + 2 * layers):
             return Node(0, "qk_offset" if other else "embed", None, position, position)
-        return Node((other - 1) // 2, "attn_bias" if other % 2 else "mlp", None, position, position)
+        layer = (other - 1) // 2
+        kind = "mlp" if not other % 2 else "mixer" if layer in self.batch.mixers else "attn_bias"
+        return Node(layer, kind, None, position, position)
 
     def rows(self, places: Sequence[tuple[int, int, int]]) -> list[list[float]]:
         """The attention of each (layer, head, destination) to the tokens up to it."""

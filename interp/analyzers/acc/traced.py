@@ -218,8 +218,8 @@ def _drawn_node(
         row = rows.get((layer, node.head, dest), ())
         label, level = head_label(circuit, index), 2 * layer + 1
         return drawn(label, level=level, style="strong", key=key, row=row, mark=node.src, notes=notes)
-    if kind == "mlp":
-        return drawn(key, level=2 * layer + 2, key=key)
+    if kind in ("mlp", "mixer"):
+        return drawn(key, level=2 * layer + 1 + (kind == "mlp"), key=key)
     minor = kind != "embed" and all(circuit.graph.edges[studied].upstream != index for studied in circuit.details)
     if kind == "attn_bias":
         return drawn(f"bias {layer}", level=2 * layer + 1, minor=minor)

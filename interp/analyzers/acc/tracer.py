@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import (
@@ -145,9 +145,8 @@ class Tracer:
         reader.check(dests, mixing)
         queries = reader.queries.gather(1, dests[..., None].expand(-1, -1, reader.queries.shape[2]))
         firings = Firings(dests, sources, queries @ reader.keys.mT, reader.softmax, self.rule)
-        found = torch.stack(
-            [firings.attention, firings.scores.abs().masked_fill_(firings.later, 0).amax(1)], dim=1
-        ).tolist()
+        largest = firings.scores.abs().masked_fill_(firings.later, 0).amax(1)
+        found = torch.stack([firings.attention, largest, self._on_hidden_keys(reader, firings)], dim=1).tolist()
         goals = {}
         for index, (_, circuit, node) in real.items():
             self._check_scores(node, circuit.attention[node] or 0.0, *found[index])
@@ -187,7 +186,7 @@ class Tracer:
         for (component, members), part in zip(groups.items(), parts, strict=True):
             upstream = circuit.stream.node(component, node.layer, node.dest if side.name == "dest" else node.src)
             channels, drops, lengths = map(list, zip(*members, strict=True))
-            if upstream.src > upstream.dest:
+            if upstream.src > upstream.dest or not self.batch.exists(upstream):
                 rivals_only += sum(drops)
                 continue
             vectors = (
@@ -196,8 +195,22 @@ class Tracer:
             edges.append(Edge(upstream, node, side.name, sum(drops), channels, math.hypot(*lengths), vectors))
         return edges, rivals_only
 
-    def _check_scores(self, node: Node, theirs: float, ours: float, largest_score: float) -> None:
-        if abs(ours - theirs) > 1e-2 + torch.finfo(self.batch.precision).eps * largest_score:
+    def _on_hidden_keys(self, reader: Reader, firings: Firings) -> Float[Tensor, "firing"]:
+        """The weight that our softmax gives to keys which the model's mask hides, or the reverse."""
+        batch, head = self.batch, reader.qk_circuit.layer * self.batch.n_heads + reader.qk_circuit.head
+        prompts, keys = (
+            batch.indexes(reader.prompts)[0][firings.owners, None],
+            torch.arange(batch.width, device=batch.device),
+        )
+        theirs = batch.patterns.weights(torch.full_like(prompts, head), prompts, firings.dests[:, None], keys)
+        ours = firings.pattern
+        return (ours + theirs).masked_fill_((ours != 0) & (theirs != 0), 0).sum(1)
+
+    def _check_scores(self, node: Node, theirs: float, ours: float, largest_score: float, hidden: float) -> None:
+        exact = torch.finfo(self.batch.precision).eps < 1e-6
+        if abs(ours - theirs) > 1e-2 + torch.finfo(self.batch.precision).eps * largest_score or (
+            exact and hidden > 1e-9
+        ):
             raise InterpError(
                 f"Head {node.layer}.{node.head} attends with weight {theirs:.3f}, but its queries and keys give "
                 f"{ours:.3f}. Its attention has a mask or a bias that its family does not declare."

@@ -21,6 +21,7 @@ from interp.engine import (
     Model,
     Projection,
     Prompt,
+    Site,
     Tokenized,
     Unembedding,
     at_once,
@@ -58,7 +59,8 @@ class Attribution:
                 "the contrasts in, or trace those prompts apart."
             )
         unembedding, cases = model.weights.unembedding(), list(zip(tokenized, answers, strict=True))
-        parts = 3 * 4 * model.n_layers * (model.n_heads + 2) * model.d_model  # three copies of each, in float32
+        heads = sum(model.head_count(Site("z", layer)) for layer in model.layers_with("z"))
+        parts = 3 * 4 * (heads + 2 * model.n_layers) * model.d_model  # three copies of each, in float32
         chunks = [
             cases[rows] for rows in slices(len(cases), at_once(parts + model.vocabulary.logit_bytes, _MOST_PROMPTS))
         ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from interp.analyzers.base.layer_map import layer_map
 from interp.analyzers.base.predictions import ExplainedPrediction, list_predictions, show_prediction
 from interp.analyzers.base.result import Result
 from interp.engine import Component
@@ -68,14 +69,12 @@ class AttributionResult(Result[AttributionFindings]):
         return [Verdict(p <= ALPHA, reason)]
 
     def _map(self) -> Heatmap:
-        value = dict(zip(self.found.components, self.found.mean, strict=True))
-        layers = [component.layer for component in value if component.kind == "mlp"]
-        heads = [component.head for component in value if component.kind == "head" and component.layer == 0]
-        grid = [
-            [*(value[Component("head", layer, head)] for head in heads), value[Component("mlp", layer)]]
-            for layer in layers
-        ]
-        return Heatmap(grid, layers, [*heads, "MLP"], "layer", "Direct effect of each head, in logits")
+        cells = {
+            (part.layer, part.head if part.kind == "head" else part.kind): value
+            for part, value in zip(self.found.components, self.found.mean, strict=True)
+            if part.layer is not None and part.kind != "attn_bias"
+        }
+        return layer_map(cells, "Direct effect of each head, in logits")
 
     def _largest(self) -> Table:
         found, interval = self.found, self.found.mean_interval

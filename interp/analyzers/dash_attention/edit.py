@@ -94,7 +94,8 @@ class DashAttention:
 
 def layer_numbers(model: Model, layers: Sequence[int] | int | None, setting: str = "`layers`") -> list[int]:
     """Counted from 0; a negative one counts from the end, and None means all that have no sliding window."""
-    whole = [layer for layer in range(model.n_layers) if model.window(layer) is None]
+    attending = [site.layer or 0 for site in model.resolve("z.*")]
+    whole = [layer for layer in attending if model.window(layer) is None]
     if model.n_layers and not whole:
         raise InterpError(f"Every layer of {model.name} has a sliding window, so DashAttention can replace none.")
     if layers is None:

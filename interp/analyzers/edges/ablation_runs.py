@@ -19,9 +19,9 @@ from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields
 from interp.analyzers.counterfactual.pairs import Dropped, Pairs, make_pairs
 from interp.analyzers.counterfactual.templates import template_sizes
 from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
-from interp.analyzers.edges.heads import Head, KeepHeads
+from interp.analyzers.edges.heads import Head, KeepHeads, require_heads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
-from interp.analyzers.edges.routing import EdgeRouter, layers_of
+from interp.analyzers.edges.routing import EdgeRouter
 from interp.engine import (
     At,
     Edit,
@@ -107,7 +107,7 @@ class AblationRuns:
         at: At | None = None,
     ) -> None:
         refuse_edits(model, name)
-        self.model, self.graph, self.layers = model, EdgeGraph.of(model), layers_of(model)
+        self.model, self.graph, self.layers = model, EdgeGraph.of(model), model.weights.attention_layers()
         self._metric, self._replacement = metric, replacement
         given = any(prompt.corrupt is not None for prompt in prompts)
         self._uses_corrupt = replacement == "corrupt" or (replacement == "mean" and given)
@@ -150,6 +150,7 @@ class AblationRuns:
         return lambda donors: EdgeRouter(self.model, self.graph, self.layers, mask, donors).edits()
 
     def keeping_heads(self, kept: Sequence[Head], inverted: bool = False) -> Ablation:
+        require_heads(self.model, self.graph)
         return lambda donors: [KeepHeads("z.*", tuple(kept), donors, inverted)]
 
     def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -207,7 +208,9 @@ class AblationRuns:
         logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
         scorer = MetricScorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
         if self._replacement == "corrupt":
-            donors = ReplacementValues.paired(self.model, [donor_of(pair, "corrupt") for pair in pairs])
+            donors = ReplacementValues.paired(
+                self.model, [donor_of(pair, "corrupt") for pair in pairs], self.graph.sender_sites
+            )
             donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
         else:
             donors = self._means.narrow(rows) if self._replacement == "mean" else ReplacementValues()
@@ -215,7 +218,9 @@ class AblationRuns:
 
     @cached_property
     def _means(self) -> ReplacementValues:
-        return ReplacementValues.averaged(self.model, [donor_of(pair, self._side) for pair in self.pairs.kept])
+        return ReplacementValues.averaged(
+            self.model, [donor_of(pair, self._side) for pair in self.pairs.kept], self.graph.sender_sites
+        )
 
     def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
         placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)

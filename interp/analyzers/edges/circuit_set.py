@@ -13,7 +13,7 @@ from interp.analyzers.edges.heads import Head, check_heads
 from interp.errors import InterpError
 
 Parts = NDArray[np.int64]
-"""Edges by their place in the graph, or heads as `layer * n_heads + head`."""
+"""Edges by their place in the graph, or heads by theirs among its heads."""
 
 
 class CircuitSet:
@@ -25,8 +25,8 @@ class CircuitSet:
         self._knockout = knockout
         self._runs, self._graph, self._candidate = runs, runs.graph, candidate
         self._edges = candidate.unit == "edge"
-        shape = self._graph.exists.shape if self._edges else (self._graph.n_layers, self._graph.n_heads)
-        self.total = len(self._graph) if self._edges else shape[0] * shape[1]
+        shape = self._graph.exists.shape if self._edges else (len(dict(self._graph.heads)), self._graph.n_heads)
+        self.total = len(self._graph) if self._edges else len(self._graph.heads)
         if candidate.importance is not None:
             scored = ~np.isnan(candidate.importance)
             if scored.shape != shape or (self._edges and not np.array_equal(scored, self._graph.exists)):
@@ -60,7 +60,7 @@ class CircuitSet:
         elif self._edges:
             parts = np.flatnonzero(self._graph.mask(self._candidate.edges)[self._graph.exists])
         else:
-            parts = np.array([head.layer * self._graph.n_heads + head.head for head in self._candidate.heads])
+            parts = np.array([self._graph.heads.index(head[:2]) for head in self._candidate.heads])
         if size is not None and size > len(parts):
             raise InterpError(f"faithfulness.size is {size}, but the result has {len(parts)} {self._candidate.unit}s.")
         return parts[:size]
@@ -107,4 +107,4 @@ class CircuitSet:
 
     def _heads(self, parts: Parts, placed: list[Head]) -> list[Head]:
         places = [head.at for head in placed] or [None] * len(parts)
-        return [Head(*divmod(int(part), self._graph.n_heads), at) for part, at in zip(parts, places, strict=False)]
+        return [Head(*self._graph.heads[int(part)], at) for part, at in zip(parts, places, strict=False)]

@@ -15,7 +15,7 @@ from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.heads import KeepHeads, check_heads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
-from interp.analyzers.edges.routing import EdgeRouter, Tokens, layers_of
+from interp.analyzers.edges.routing import EdgeRouter, Tokens
 from interp.engine import At, Edit, Model, OneDNNMatmul, as_prompts
 from interp.errors import InterpError
 
@@ -40,8 +40,10 @@ class AblateEdges:
     def edits(self, model: Model) -> list[Edit]:
         graph = EdgeGraph.of(model)
         mask = _as_mask(graph, self.edges)
-        donors = _donors(model, self.corrupt, self.replacement)
-        return EdgeRouter(model, graph, layers_of(model), mask, donors, "AblateEdges").edits(self.at, self.tokens)
+        donors = _donors(model, self.corrupt, self.replacement, graph.sender_sites)
+        return EdgeRouter(model, graph, model.weights.attention_layers(), mask, donors, "AblateEdges").edits(
+            self.at, self.tokens
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +73,12 @@ class Circuit:
                 )
             if candidate.unit == "head":
                 check_heads(model, candidate.heads)
-                donors = _donors(model, self.corrupt, self.replacement)
+                donors = _donors(model, self.corrupt, self.replacement, ["z.*"])
                 return [KeepHeads("z.*", tuple(candidate.heads), donors, tokens=self.tokens)]
             edges = candidate.edges
         graph = EdgeGraph.of(model)
-        outside, donors = 1 - _as_mask(graph, edges), _donors(model, self.corrupt, self.replacement)
-        return EdgeRouter(model, graph, layers_of(model), outside, donors).edits(tokens=self.tokens)
+        outside, donors = 1 - _as_mask(graph, edges), _donors(model, self.corrupt, self.replacement, graph.sender_sites)
+        return EdgeRouter(model, graph, model.weights.attention_layers(), outside, donors).edits(tokens=self.tokens)
 
 
 def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor, "sender receiver"]:
@@ -92,7 +94,7 @@ def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor,
     return edges if edges.is_floating_point() else edges.to(torch.float32)
 
 
-def _donors(model: Model, corrupt: Any, replacement: Replacement) -> ReplacementValues:
+def _donors(model: Model, corrupt: Any, replacement: Replacement, sites: list[str]) -> ReplacementValues:
     if replacement not in get_args(Replacement):
         raise InterpError(f"`replacement` is 'corrupt', 'mean' or 'zero', not {replacement!r}.")
     if replacement == "zero":
@@ -111,7 +113,7 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement) -> Replacement
         )
     with OneDNNMatmul(model.device):
         return (
-            ReplacementValues.paired(model, donors)
+            ReplacementValues.paired(model, donors, sites)
             if replacement == "corrupt"
-            else ReplacementValues.averaged(model, donors)
+            else ReplacementValues.averaged(model, donors, sites)
         )

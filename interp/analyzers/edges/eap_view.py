@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from interp.analyzers.base.layer_map import layer_map
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
@@ -15,6 +16,7 @@ from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Tab
 from interp.stats import Estimate, Floats
 
 _DRAWN = 40
+_BRANCHES = {"attn": "mixer", "mlp": "mlp", "extra": "extra"}
 _LINE_STYLES = {"q": 0, "k": 1}
 
 
@@ -108,7 +110,7 @@ class EAPResult(Result[EAPFindings]):
     def _check(self) -> list[Block]:
         largest, random = (
             np.array([[row.score.value, row.exact.value] for row in group if row.exact])
-            for group in (self.found.largest, self.found.control)
+            for group in (self.found.largest[: self.settings["verify"]], self.found.control)  # one may be in both
         )
         if not len(largest):
             return [Verdict(None, "No estimate was checked against an exact ablation (verify=0).")]
@@ -145,9 +147,14 @@ class EAPResult(Result[EAPFindings]):
                 found = GraphNode(name, heads, 0 if name == "embed" else 2 * layers + 1, "root")
             elif kind.startswith("mlp"):
                 found = GraphNode(f"MLP {numbers[0]}", heads, 2 * int(numbers[0]) + 2)
+            elif len(numbers) == 1:
+                branch, layer = _BRANCHES[kind.partition("_")[0]], int(numbers[0])
+                found = GraphNode(
+                    f"{branch} {layer}", *((heads, 2 * layer + 1) if branch == "mixer" else (0, 2 * layer + 2))
+                )
             else:
-                group = heads // sum(receiver.startswith("k.0.") for receiver in self.found.receivers)
                 layer, head = map(int, numbers)
+                group = heads // max(sum(one.startswith(f"k.{layer}.") for one in self.found.receivers), 1)
                 label = f"{layer}.{head}"
                 if kind in "kv" and group > 1:  # read by several heads, so it is a node of its own
                     label, head = f"kv {label}", head * group
@@ -166,18 +173,13 @@ class EAPResult(Result[EAPFindings]):
         return Graph([*map(str, range(heads)), "MLP"], levels, list(nodes), edges, legend, title, caption)
 
     def _map(self) -> Heatmap:
-        layers, heads = self._shape()
-        grid = np.nansum(self.found.scores[1:], axis=1).reshape(layers, heads + 1)
-        return Heatmap(
-            grid,
-            range(layers),
-            [*range(heads), "MLP"],
-            "layer",
-            "Estimated effect of ablating each head and MLP",
-            "The sum of the scores of its outgoing edges. Colours are scaled to the heads.",
-            limit=float(np.abs(grid[:, :-1]).max()) or None,
-        )
+        cells = {}
+        for name, total in zip(self.found.senders[1:], np.nansum(self.found.scores[1:], axis=1), strict=True):
+            kind, layer, *head = name.split(".")
+            cells[int(layer), int(head[0]) if head else _BRANCHES[kind.partition("_")[0]]] = float(total)
+        caption = "The sum of the scores of its outgoing edges. Colours are scaled to the heads."
+        return layer_map(cells, "Estimated effect of ablating each head and MLP", caption, scaled_to_heads=True)
 
     def _shape(self) -> tuple[int, int]:
-        layers = sum(name.startswith("mlp_out") for name in self.found.senders)
-        return layers, (len(self.found.senders) - 1) // layers - 1
+        numbers = [[*map(int, name.split(".")[1:])] for name in self.found.senders[1:]]
+        return numbers[-1][0] + 1, max((own[1] + 1 for own in numbers if own[1:]), default=0)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.edges.ablation_runs import LAST, AblationRuns, Chunk, at_ends
-from interp.analyzers.edges.replacements import SENDER_SITES
+from interp.analyzers.edges.graph import EdgeGraph
 from interp.engine import (
     Activations,
     AttentionWeights,
@@ -25,7 +25,6 @@ from interp.engine import (
 )
 from interp.errors import InterpError
 
-_RECEIVING = ("q", "k", "v", "mlp_in")
 Gradients = dict[str, Tensor]
 """From one run: the metric's gradient at each receiving site, and the value of each `resid_pre`."""
 
@@ -48,21 +47,23 @@ def path_points(steps: int) -> list[float]:
 
 def gradient_bytes(model: Model) -> int:
     """What the `Gradients` of one run take for each token."""
-    width = 2 * model.d_model + (model.n_heads + 2 * model.n_kv_heads) * model.d_head
+    heads = (model.n_heads + 2 * model.n_kv_heads) * model.d_head if model.layers_with("z") else 0
+    width = 2 * model.d_model + heads
     return model.n_layers * width * max(model.dtype.itemsize, 4)
 
 
 def edge_scores(runs: AblationRuns, rows: list[int], steps: int, on_step: Callable[[int], object]) -> EdgeScores:
-    model, prompts = runs.model, [runs.prompts[row] for row in rows]
+    model, graph, prompts = runs.model, runs.graph, [runs.prompts[row] for row in rows]
     length = max(map(len, prompts))
     layer_bytes = 1.4 * len(rows) * model.footprint.layer(length)
-    segments = slices(model.n_layers, at_once(layer_bytes, model.n_layers))
+    shares_kv = any(block.shares_kv for block in graph.layers)  # its gradient goes around the stream between layers
+    segments = slices(model.n_layers, model.n_layers if shares_kv else at_once(layer_bytes, model.n_layers))
     together = at_once(model.n_layers * layer_bytes + 2 * len(rows) * model.vocabulary.logit_bytes, steps)
     forward: list[Activations] = []
     if steps == 1 and len(segments) == 1:  # the pass that is differentiated is the clean one
-        forward.append(_forward(model, prompts, None, segments[0], SENDER_SITES))
+        forward.append(_forward(model, graph, prompts, None, segments[0], graph.sender_sites))
     chunk = runs.chunk(
-        rows, SENDER_SITES, {site: value.detach() for site, value in forward[0].items()} if forward else None
+        rows, graph.sender_sites, {site: value.detach() for site, value in forward[0].items()} if forward else None
     )
     embedding, moved = chunk.clean["resid_pre.0"], chunk.difference("resid_pre.0")
     # Positions before the first that differs in any prompt add nothing to a score.
@@ -72,7 +73,9 @@ def edge_scores(runs: AblationRuns, rows: list[int], steps: int, on_step: Callab
         passes = []
         for some in slices(len(points[group]), together):
             starts = [embedding + (1 - point) * moved for point in points[group][some]]
-            passes += _gradients(model, chunk, None if steps == 1 else torch.cat(starts), segments, tail, forward)
+            passes += _gradients(
+                model, graph, chunk, None if steps == 1 else torch.cat(starts), segments, tail, forward
+            )
             on_step(len(rows) * len(starts))
         last = chunk.clean[LAST].to(scores, copy=True)
         for tile in slices(length - tail.start, at_once(3 * len(rows) * runs.sender_bytes)):
@@ -128,11 +131,17 @@ def _add_scores(
     def stacked(site: str) -> Tensor:
         return torch.stack([run[site][:, tile] for run in passes]).flatten(1, 2).to(scores)
 
-    for layer, attention in enumerate(runs.layers):
-        streams = stacked(f"resid_pre.{layer}")
-        inputs = [input_gradients(attention, kind, streams, stacked(f"{kind}.{layer}")) for kind in "qkv"]
-        add(graph.attending(layer), torch.cat(inputs))
-        add(graph.received("mlp_in", layer), stacked(f"mlp_in.{layer}").sum(0)[None])
+    for layer, (attention, block) in enumerate(zip(runs.layers, graph.layers, strict=True)):
+        if attention is not None and "q" in block.receivers:
+            streams, kinds = stacked(f"resid_pre.{layer}"), (*"qkv", *["attn_gate"] * block.gated)
+            inputs = [input_gradients(attention, kind, streams, stacked(f"{kind}.{layer}")) for kind in kinds]
+            if block.gated:
+                inputs[0] += inputs.pop()
+            add(graph.attending(layer), torch.cat(inputs))
+        for kind in (kind for kind, heads in block.receivers.items() if heads is None):
+            add(graph.received(kind, layer), stacked(f"{kind}.{layer}").sum(0)[None])
+        if block.scale != 1:
+            differences[:, : graph.sent(list(block.senders)[-1], layer).stop] *= block.scale
     add(slice(len(graph.receivers) - 1, None), stacked(LAST).sum(0)[None])
     return differences.sum(1)
 
@@ -141,18 +150,27 @@ def _differences(runs: AblationRuns, chunk: Chunk, positions: slice) -> Float[Te
     embedding = chunk.difference("resid_pre.0", positions)
     differences = embedding.new_empty(len(embedding), len(runs.graph.senders), *embedding.shape[1:])
     differences[:, 0] = embedding
-    for layer, attention in enumerate(runs.layers):
-        z, by = chunk.clean[f"z.{layer}"][:, positions], chunk.difference(f"z.{layer}", positions)
-        differences[:, runs.graph.sent("z", layer)] = attention.change(z.to(by), by).transpose(1, 2)
-        differences[:, runs.graph.sent("mlp_out", layer)] = chunk.difference(f"mlp_out.{layer}", positions)[:, None]
+    for layer, (attention, block) in enumerate(zip(runs.layers, runs.graph.layers, strict=True)):
+        for kind in block.senders:
+            by, senders = chunk.difference(f"{kind}.{layer}", positions), runs.graph.sent(kind, layer)
+            if kind == "z" and attention is not None:
+                z = chunk.clean[f"z.{layer}"][:, positions]
+                differences[:, senders] = attention.change(z.to(by), by).transpose(1, 2)
+            else:
+                differences[:, senders] = by[:, None]
     return differences
 
 
 def _forward(
-    model: Model, prompts: Sequence[Tokenized], embedding: Tensor | None, layers: slice, also: Sequence[str] = ()
+    model: Model,
+    graph: EdgeGraph,
+    prompts: Sequence[Tokenized],
+    embedding: Tensor | None,
+    layers: slice,
+    also: Sequence[str] = (),
 ) -> Activations:
     """A pass whose graph covers only these layers, and which ends after them."""
-    sites = [f"{kind}.{layer}" for kind in ("resid_pre", *_RECEIVING) for layer in range(layers.start, layers.stop)]
+    sites = [site for i in range(layers.start, layers.stop) for site in (f"resid_pre.{i}", *graph.receiver_sites(i))]
     end = LAST if layers.stop == model.n_layers else f"resid_post.{layers.stop - 1}"
     edits = [] if embedding is None else [Replace("resid_pre.0", embedding)]
     with torch.enable_grad(), model.edit(edits), OneDNNMatmul(model.device):
@@ -160,7 +178,13 @@ def _forward(
 
 
 def _gradients(
-    model: Model, chunk: Chunk, embedding: Tensor | None, segments: list[slice], tail: slice, forward: list[Activations]
+    model: Model,
+    graph: EdgeGraph,
+    chunk: Chunk,
+    embedding: Tensor | None,
+    segments: list[slice],
+    tail: slice,
+    forward: list[Activations],
 ) -> list[Gradients]:
     """For each run whose embeddings are stacked here, from the last segment of layers to the first.
 
@@ -170,8 +194,8 @@ def _gradients(
     arriving, size = None, len(chunk.prompts)
     prompts = chunk.prompts * (1 if embedding is None else len(embedding) // size)
     for layers in reversed(segments):
-        acts = forward.pop() if forward else _forward(model, prompts, embedding, layers)
-        receivers = [f"{kind}.{layer}" for kind in _RECEIVING for layer in range(layers.start, layers.stop)]
+        acts = forward.pop() if forward else _forward(model, graph, prompts, embedding, layers)
+        receivers = [site for layer in range(layers.start, layers.stop) for site in graph.receiver_sites(layer)]
         if arriving is None:
             output, receivers = _total(chunk, acts), [*receivers, LAST]
         else:

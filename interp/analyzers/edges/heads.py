@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from interp.analyzers.edges.graph import EdgeGraph
 from interp.analyzers.edges.replacements import ReplacementValues
 from interp.engine import Edit, Feed, Model, Site, checked_at, upload
 from interp.errors import InterpError
@@ -44,10 +45,20 @@ def parse_heads(given: Iterable[Any] | Mapping[Any, Any]) -> list[Head]:
 
 def check_heads(model: Model, heads: Iterable[Head]) -> None:
     for head in heads:
-        if not (0 <= head.layer < model.n_layers and 0 <= head.head < model.n_heads):
+        if not (0 <= head.layer < model.n_layers and 0 <= head.head < model.head_count(Site("z", head.layer))):
             raise InterpError(
                 f"{model.name} has no head {head.layer}.{head.head}: its layers are 0 to {model.n_layers - 1} "
                 f"and its heads 0 to {model.n_heads - 1}."
+            )
+        model.resolve(f"z.{head.layer}")
+
+
+def require_heads(model: Model, graph: EdgeGraph) -> None:
+    """Refuses a circuit of heads unless every head is a sender."""
+    for site in model.resolve("z.*"):
+        if str(site) not in graph.sender_sites:
+            raise InterpError(
+                f"The heads of layer {site.layer} are one node: {model.weights.why_not('z', site.layer)}."
             )
 
 

@@ -16,7 +16,6 @@ from interp.stats import class_codes
 from interp.store.plain import json_checksum
 
 Replacement = Literal["corrupt", "mean", "zero"]
-SENDER_SITES = ("resid_pre.0", "z.*", "mlp_out.*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +32,16 @@ class ReplacementValues:
     """Of the donors' tokens and spans."""
 
     @classmethod
-    def paired(cls, model: Model, donors: Sequence[Tokenized]) -> "ReplacementValues":
+    def paired(cls, model: Model, donors: Sequence[Tokenized], sites: Sequence[str]) -> "ReplacementValues":
         """One donor for each prompt."""
-        acts = model.capture(list(donors), SENDER_SITES)
+        acts = model.capture(list(donors), sites)
         lengths = torch.tensor([len(donor) for donor in donors])
         return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_checksum(donors))
 
     @classmethod
-    def averaged(cls, model: Model, donors: Sequence[Tokenized]) -> "ReplacementValues":
+    def averaged(cls, model: Model, donors: Sequence[Tokenized], sites: Sequence[str]) -> "ReplacementValues":
         """For each prompt, the mean at each position over the donors of its template."""
-        means = Means.of(model, donors, SENDER_SITES)
+        means = Means.of(model, donors, sites)
         examples = list({template(donor): donor for donor in donors}.values())
         values = {site: means.laid_out(site, examples) for site in means.by_template[template(donors[0])]}
         of_prompt = torch.from_numpy(class_codes([template(donor) for donor in donors]))

@@ -5,6 +5,8 @@ A sender's output is that of the pass under way, so the sum is exact however man
 """
 
 import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,12 +38,20 @@ Tokens = Literal["all", "prompt", "generated"]
 # Mixing 80 senders into 36 receivers for 400 tokens of GPT-2 took 48 ms token by token in tiles of this size,
 # and 89 ms as one product over `[sender, token * d_model]`.
 _TILE = 100
-_MIXED_KINDS = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "resid_post", "module")
-
-
-def layers_of(model: Model) -> list[AttentionWeights]:
-    weights = model.weights
-    return [weights.attention(layer) for layer in range(model.n_layers)]
+_MIXED_KINDS = (
+    "resid_pre",
+    "q",
+    "k",
+    "v",
+    "attn_gate",
+    "attn_in",
+    "attn_out",
+    "resid_mid",
+    "mlp_in",
+    "extra_in",
+    "resid_post",
+    "module",
+)
 
 
 class Differences:
@@ -59,6 +69,12 @@ class Differences:
         else:
             self._buffer[:, self._filled : self._filled + block.shape[1]] = block
         self._filled += block.shape[1]
+
+    def scale(self, factor: float) -> None:
+        if factor != 1:
+            self._blocks = [block * factor for block in self._blocks]
+            if self._buffer is not None:
+                self._buffer[:, : self._filled] *= factor
 
     def added_to(
         self, stream: Float[Tensor, "token d_model"], mask: Float[Tensor, "sender receiver"], tokens: slice
@@ -78,7 +94,7 @@ class EdgeRouter:
         self,
         model: Model,
         graph: EdgeGraph,
-        layers: list[AttentionWeights],
+        layers: Sequence[AttentionWeights | None],
         mask: Float[Tensor, "sender receiver"],
         donors: ReplacementValues,
         name: str = "Circuit",
@@ -89,9 +105,19 @@ class EdgeRouter:
 
     def edits(self, at: At | None = None, tokens: Tokens = "all") -> list[Edit]:
         self._tokens = tokens
-        senders = [EdgeAblation(site, self) for site in ("resid_pre.*", "z.*", "mlp_out.*")]
-        receivers = ("q.*", "k.*", "v.*", "mlp_in.*", "resid_post.-1")
+        graph = self._graph
+        senders = [EdgeAblation(site, self) for site in self._shortened(["resid_pre.*", *graph.sender_sites[1:]])]
+        inputs = [site for layer in range(graph.n_layers) for site in graph.receiver_sites(layer)]
+        receivers = [*self._shortened(inputs), "resid_post.-1"]
         return [*senders, *(EdgeAblation(site, self, at=at, tokens=tokens) for site in receivers)]
+
+    def _shortened(self, sites: list[str]) -> list[str]:
+        """With `kind.*` for a kind that is named in every layer."""
+        by_kind = defaultdict(list)
+        for site in sites:
+            by_kind[site.partition(".")[0]].append(site)
+        whole = {kind for kind, own in by_kind.items() if len(own) == self._graph.n_layers}
+        return [site for kind, own in by_kind.items() for site in ([f"{kind}.*"] if kind in whole else own)]
 
     def describe(self) -> dict[str, Any]:
         ablated = (self._mask.detach().cpu() * self._graph.exists).double()
@@ -105,14 +131,17 @@ class EdgeRouter:
                 if site.layer == 0:
                     self._begin(value, feed)
                     self._send(value, site, slice(0, 1))
+                else:
+                    self._differences.scale(self._graph.layers[site.layer - 1].scale)
                 self._changes = self._read_by_heads(value, site.layer)
-            case "z" | "mlp_out":
+            case "z" | "attn_out" | "mlp_out" | "extra_out":
                 self._send(value, site, self._graph.sent(site.kind, site.layer))
-            case "q" | "k" | "v":
+            case "q" | "k" | "v" | "attn_gate":
                 return self._to_heads(value, site.kind)
-            case "mlp_in":
-                return self._to_stream(value, self._graph.received("mlp_in", site.layer))
+            case "attn_in" | "mlp_in" | "extra_in":
+                return self._to_stream(value, self._graph.received(site.kind, site.layer))
             case _:
+                self._differences.scale(self._graph.layers[-1].scale)
                 value = self._to_stream(value, slice(-1, None))
                 del self._differences, self._changes
         return value
@@ -147,7 +176,7 @@ class EdgeRouter:
             )
         for edit in (edit for edit in others if not isinstance(edit, Add)):
             for site in self._model.resolve(edit.site):
-                if site.kind in _MIXED_KINDS and site != Site("resid_pre", 0):
+                if site.kind in _MIXED_KINDS and str(site) not in self._graph.sender_sites:
                     raise InterpError(
                         f"{edit!r} rewrites a sum of several senders, so the edges from each can no longer be told "
                         "apart. With ablated edges, use Add there, or edit a sender ('z', 'mlp_out')."
@@ -159,7 +188,8 @@ class EdgeRouter:
             return
         output = value[self._live].to(self._exact)
         difference = self._donors.at(str(site), self._rows, self._positions, output) - output
-        block = self._layers[site.layer].change(output, difference) if site.kind == "z" else difference[:, None]
+        attention = self._layers[site.layer] if site.kind == "z" else None
+        block = attention.change(output, difference) if attention else difference[:, None]
         self._differences.append(block if sending.all() else pick(block, slice(None), sending))
 
     def _to_stream(self, value: Float[Tensor, "batch column d_model"], receiver: slice) -> Tensor:
@@ -171,13 +201,13 @@ class EdgeRouter:
     def _read_by_heads(self, stream: Tensor, layer: int) -> dict[str, Float[Tensor, "token head d_head"]]:
         """How a layer's queries, keys and values change. Each head normalises its own copy of the stream."""
         attention, stream, changes = self._layers[layer], stream[self._live].to(self._exact), {}
+        if attention is None or "q" not in self._graph.layers[layer].receivers:
+            return {}
         receiving = {kind: self._receiving[self._graph.received(kind, layer)] for kind in "qkv"}
         if not any(heads.any() for heads in receiving.values()):
             return {}
         receivers = self._graph.attending(layer)
         mask = pick(self._used[:, receivers], slice(None), self._receiving[receivers])
-        for kind, heads in receiving.items():
-            changes[kind] = stream.new_zeros(len(stream), len(heads), self._model.d_head)
         size = _TILE if stream.is_cpu else at_once(16 * mask.shape[1] * stream.shape[1], device=stream.device)
         for tile in slices(len(stream), size):
             inputs = self._differences.added_to(stream, mask, tile)
@@ -185,7 +215,11 @@ class EdgeRouter:
             by_kind = moved.transpose(0, 1).split([int(heads.sum()) for heads in receiving.values()])
             for (kind, heads), own in zip(receiving.items(), by_kind, strict=True):
                 chosen = slice(None) if heads.all() else heads
-                changes[kind][indexes_for(stream, tile, chosen)] = attention.read(kind, own, chosen).transpose(0, 1)
+                for reader in (kind, "attn_gate") if kind == "q" and attention.gated else (kind,):
+                    read = attention.read(reader, own, chosen).transpose(0, 1)
+                    if reader not in changes:
+                        changes[reader] = stream.new_zeros(len(stream), len(heads), read.shape[2])
+                    changes[reader][indexes_for(stream, tile, chosen)] = read
         return changes
 
     def _to_heads(self, value: Float[Tensor, "batch column head d_head"], kind: str) -> Tensor:

@@ -63,11 +63,15 @@ class PathPatching(SweepSettings):
             return map(Variant, replay.arrivals(first, receivers)) if receivers else first
 
         sweep = Sweep(self, model, prompts)
-        if (kind := sweep.grid.sites[0].kind) not in ("z", "mlp_out"):
+        if (kind := sweep.grid.sites[0].kind) not in ("z", "attn_out", "mlp_out"):
             raise InterpError(
-                f"The senders of path patching are heads (site='z') or MLPs (site='mlp_out'), not {kind!r}."
+                f"The senders of path patching are heads (site='z'), whole mixers (site='attn_out') or MLPs "
+                f"(site='mlp_out'), not {kind!r}."
             )
-        model.resolve(["z.*", "mlp_out.*"])
+        weights = model.weights
+        weights.require_sums()
+        for site in sweep.grid.sites if kind == "z" else ():
+            weights.attention(site.layer or 0)
         return sweep.run(variants, receivers, frozen, spread)
 
     def _receivers(self, model: Model) -> list[Site]:
@@ -75,8 +79,9 @@ class PathPatching(SweepSettings):
         sites = model.resolve(self.receivers)
         if sites == [Site("logits")]:
             return []
-        if wrong := [site for site in sites if site.kind not in ("q", "k", "v", "mlp_in")]:
+        if wrong := [site for site in sites if site.kind not in ("q", "k", "v", "attn_in", "mlp_in")]:
             raise InterpError(
-                f"'{wrong[0]}' cannot be a receiver. Give 'logits' alone, or any of q.L.H, k.L.H, v.L.H and mlp_in.L."
+                f"'{wrong[0]}' cannot be a receiver. Give 'logits' alone, or any of q.L.H, k.L.H, v.L.H and mlp_in.L; "
+                "or attn_in.L of a mixer without heads."
             )
         return sites

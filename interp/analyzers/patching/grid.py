@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.counterfactual.templates import moved_role
-from interp.engine import At, Model, Site, Tokenized, pick
+from interp.engine import NUMBERED, At, Model, Site, Tokenized, pick
 from interp.errors import InterpError
 
 
@@ -50,7 +50,7 @@ class Grid:
         labels: dict[str, list[Any]] = (
             {"layer": [s.layer for s in self.sites]} if layered else {"site": [*map(str, self.sites)]}
         )
-        labels |= {} if self.heads is None else {"head": self.heads}
+        labels |= {} if self.heads is None else {"expert" if self.sites[0].kind == "expert_out" else "head": self.heads}
         return labels | ({} if self.place_axis is None else {self.place_axis: self.place_labels})
 
     @property
@@ -62,13 +62,17 @@ class Grid:
 
 def find_senders(model: Model, name: str) -> tuple[list[Site], list[int] | None]:
     """The sites that `name` means, without heads, and the heads to go through."""
-    numbered = any(site.startswith(f"{name}.") for site in model.sites)
+    numbered = name in NUMBERED and (model.layers_with(name) or model.layers_with("resid_post"))
     sites = model.resolve(f"{name}.*" if numbered else name)
     first = sites[0]
     if first.head is not None:
         return [replace(site, head=None) for site in sites], [first.head]
     if first.has_head_axis:
-        return sites, list(range(model.n_kv_heads if first.kind in ("k", "v", "rot_k") else model.n_heads))
+        if len(counts := {model.head_count(site) for site in sites}) > 1:
+            raise InterpError(
+                f"The layers of {model.name} differ in their number of {name!r} heads. Sweep one, '{first}'."
+            )
+        return sites, list(range(counts.pop()))
     return sites, None
 
 

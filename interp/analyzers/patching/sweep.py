@@ -122,7 +122,23 @@ class Sweep:
             dropped=self._pairs.dropped,
             why_plain=why_plain,
         )
-        return PatchingResult.of(settings, self._model, prompts, findings, cautions=[*self._pairs.cautions, *cautions])
+        return PatchingResult.of(
+            settings,
+            self._model,
+            prompts,
+            findings,
+            cautions=[*self._pairs.cautions, *cautions, *self._headless_layers()],
+        )
+
+    def _headless_layers(self) -> list[str]:
+        model = self._model
+        others = sorted(set(model.layers_with("attn_out")) - set(model.layers_with("z")))
+        if not others or self.grid.sites[0].kind != "z" or len(self.grid.sites) < len(model.layers_with("z")):
+            return []
+        return [
+            f"The mixers of layers {', '.join(map(str, others))} have no heads, and are not in this map. "
+            "site='attn_out' patches every layer's mixer as one node."
+        ]
 
     def _run_chunk(
         self,

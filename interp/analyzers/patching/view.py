@@ -17,7 +17,7 @@ from interp.report import Block, Fold, Heatmap, Note, Table, between, number
 from interp.stats import Floats, Interval
 
 _LARGEST = 10
-_SITE_AXES = ("layer", "site", "head")
+_SITE_AXES = ("layer", "site", "head", "expert")
 
 
 class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
@@ -56,9 +56,11 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
 
     def _method(self) -> str:
         settings = self.settings
-        sender = {"z": "each head's output", "mlp_out": "each MLP's output"}.get(
-            self.found.kind, f"each {settings['site']}"
-        )
+        sender = {
+            "z": "each head's output",
+            "mlp_out": "each MLP's output",
+            "expert_out": "each expert's weighted output",
+        }.get(self.found.kind, f"each {settings['site']}")
         run, other = ("corrupt", "clean") if settings["direction"] == "denoising" else ("clean", "corrupt")
         value = {
             "corrupt": f"its value in the {other} run",

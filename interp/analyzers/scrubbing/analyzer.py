@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.guards import refuse_edits, require_plain_blocks
 from interp.analyzers.base.resuming import resumable_loop
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed, gap_is_negligible, metric_label
@@ -52,6 +52,7 @@ class Scrubbing:
     def run(self, model: Model, prompts: Sequence[Prompt]) -> ScrubbingResult:
         unembedding = model.weights.unembedding()
         refuse_edits(model, self.name)
+        require_plain_blocks(model, self.name)
         roots = bind(model, self.hypothesis)
         examples = make_pairs(model, prompts, needs=fields_needed(self.metric), aligned=False).kept
         groups = layouts(examples, roots)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from interp.analyzers.base.guards import refuse_edits
+from interp.analyzers.base.guards import refuse_edits, require_plain_blocks
 from interp.analyzers.base.parallel import can_spread
 from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.base.result import Result
@@ -54,7 +54,7 @@ class SecondOpinion:
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> SecondOpinionResult:
         refuse_edits(model, self.name)
-        model.weights  # noqa: B018  (refuses a model that cannot be taken apart)
+        require_plain_blocks(model, self.name)
         shape, total = (model.n_layers, model.n_heads), model.n_layers * model.n_heads
         if (size := self.size or max(min(_USUAL_SIZE, total // 4), 1)) >= total:
             raise InterpError(f"{self.name}.size is {size}, but {model.name} has only {total} heads to choose among.")

@@ -1,15 +1,16 @@
 """`Architecture`: a family record bound to one module."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from interp.engine.architecture.families import find_family
-from interp.engine.architecture.family import Family
+from interp.engine.architecture.family import Family, Heads
+from interp.engine.architecture.offered_sites import HAS_HEADS, absent_in_block, absent_outside_blocks
 from interp.engine.architecture.wrappers import as_bridged, core_of, is_bridged
 from interp.engine.sites import NUMBERED, OUTPUT, PER_HEAD, PER_KV_HEAD, UNNUMBERED, Site
 from interp.errors import InterpError
@@ -20,28 +21,37 @@ _MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_features": "
 class Architecture:
     """A module's sizes, submodules and available sites. Without a known family it still has module paths."""
 
-    def __init__(self, given: nn.Module, family: str | Family | None = None) -> None:
-        self.given = given
-        module = self.module = core_of(given)
+    def __init__(
+        self, given: nn.Module, family: Family | None = None, decoder: bool = False, why_unknown: str = ""
+    ) -> None:
+        self.inferred, self._why_unknown = False, why_unknown
+        self.given, self.is_decoder = given, decoder
+        """Whether this is the decoder of an encoder-decoder, which runs only in the user's own calls."""
+        module = self.module = core_of(given, decoder)
         """What our own passes call: `given` without its wrappers, or the encoder of an encoder-decoder."""
         self.bridged = is_bridged(module)
         self.modality = _MODALITIES.get(getattr(module, "main_input_name", ""), "tensor")
         config = getattr(module, "config", None) if self.modality != "tensor" else None
         self.model_type: str | None = getattr(config, "model_type", None)
-        found = self.known_family = self._find_family(family)
+        found = self.known_family = as_bridged(family) if family is not None and self.bridged else family
         self.reads_codes = found is not None and found.modality == "codes"
         if self.reads_codes:  # only the whole model has a codec to hear with
             self.modality = "audio" if hasattr(module, "audio_encoder") else "tensor"
         self.reads_tokens = self.modality == "text"
-        self.config: Any = getattr(config, found.config) if found and found.config else config
+        self.config: Any = attrgetter(found.config)(config) if found and found.config else config
         self.trunk: nn.Module = module if config is None else getattr(module, "base_model", module)
         if found is not None:
             self.trunk = self.part(found.trunk)
         unembed = getattr(module, "get_output_embeddings", lambda: None)() if self.reads_tokens else None
         self.unembed: nn.Module | None = unembed
         self.blocks = self._find_blocks()
-        self.refused = self._missing_kinds()
-        """For each kind of site that this model lacks, the reason. A failed self-check adds to it."""
+        self.layers = self._records()
+        """Each block's record."""
+        self._absent = self._absent_sites()
+        self.failed: dict[Site, str] = {}
+        """The sites that rest on a self-check that failed, each with that check."""
+        self.measured: dict[Any, Any] = {}
+        """Facts that were found out by running the module, and hold as long as its structure does."""
         self.outputs: Any = None
         """The `ModuleOutputs` that have been measured."""
         self._parents = [part._modules for part in given.modules() if part._modules]
@@ -64,6 +74,11 @@ class Architecture:
         return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
 
     @property
+    def dtype(self) -> torch.dtype:
+        weights = self.module.parameters()
+        return next((w.dtype for w in weights if w.is_floating_point() and w.element_size() > 1), torch.float32)
+
+    @property
     def follows_calls(self) -> bool:
         """Whether the user's own calls have masks and caches, from which positions are read."""
         return self.reads_tokens or self.reads_codes
@@ -71,8 +86,11 @@ class Architecture:
     @cached_property
     def causal(self) -> bool:
         if self.known_family is not None:
-            attention = self.find(self.known_family.attn, 0)
-            return bool(getattr(getattr(attention, "original_component", attention), "is_causal", True))
+            attention = self.find(self.layers[0].attn, 0)
+            says_so = getattr(getattr(attention, "original_component", attention), "is_causal", True)
+            return self.known_family.causal and bool(says_so)
+        if self.measured.get("causal") is False:
+            return False
         flags = [part.is_causal for part in self.module.modules() if hasattr(part, "is_causal")]
         return self.reads_tokens and (any(flags) if flags else getattr(self.module, "can_generate", bool)())
 
@@ -83,11 +101,11 @@ class Architecture:
 
     @cached_property
     def n_heads(self) -> int:
-        return self._size("num_attention_heads")
+        return self.heads(self._first_attention).queries
 
     @cached_property
     def n_kv_heads(self) -> int:
-        return getattr(self.config, "num_key_value_heads", None) or self.n_heads
+        return self.heads(self._first_attention).keys
 
     @cached_property
     def d_model(self) -> int:
@@ -95,16 +113,64 @@ class Architecture:
 
     @cached_property
     def d_head(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.d_model // self.n_heads
+        return self.heads(self._first_attention).width
+
+    def heads(self, layer: int | None) -> Heads:
+        """The sizes of a layer's attention."""
+        return (self.layers[layer].heads if layer is not None and self.layers else None) or self._configured_heads
+
+    def parallel(self, layer: int) -> bool:
+        flag = self.layers[layer].parallel
+        return bool(getattr(self.config, flag)) if isinstance(flag, str) else flag
+
+    def why_not(self, kind: str, layer: int | None = None) -> str | None:
+        """The reason that this model lacks a site; None if it has it."""
+        reason = self._absent[layer].get(kind) or self.failed.get(Site(kind, layer))
+        if reason is None and kind == "attn_in" and layer is not None and self.reads_by_head(layer):
+            return HAS_HEADS
+        return reason
+
+    def has(self, kind: str, layer: int | None = None) -> bool:
+        return self.why_not(kind, layer) is None
+
+    def offers(self, kind: str, layer: int | None = None) -> bool:
+        """Whether the record has this site, whatever the self-checks have said of it."""
+        return self.has(kind, layer) or Site(kind, layer) in self.failed
+
+    def layers_with(self, kind: str) -> list[int]:
+        return [layer for layer in range(len(self.blocks)) if self.has(kind, layer)]
+
+    def reads_by_head(self, layer: int) -> bool:
+        """Whether `q`, `k`, `v` and any gate are all that the layer's mixer reads."""
+        return self.has("q", layer) and len(self.layers[layer].outputs("attn_out")) == 1
+
+    def refuse(self, kinds: Iterable[str], layer: int | None, reason: str) -> None:
+        """Takes away those of these sites that the record offers."""
+        for kind in kinds:
+            if kind not in self._absent[layer]:
+                self.failed.setdefault(Site(kind, layer), reason)
 
     @property
-    def parallel(self) -> bool:
-        flag = self.family.parallel
-        return bool(getattr(self.config, flag)) if isinstance(flag, str) else flag
+    def refused(self) -> dict[str, str]:
+        """For each kind of site that no layer has, the reason."""
+        reasons = {kind: [self.why_not(kind)] for kind in UNNUMBERED}
+        reasons |= {kind: [self.why_not(kind, layer) for layer in range(len(self.blocks) or 1)] for kind in NUMBERED}
+        return {kind: str(own[-1]) for kind, own in reasons.items() if all(own)}
+
+    @property
+    def attends_plainly(self) -> bool:
+        """Whether every mixer is attention through a kernel, and positions are known to come from their ids."""
+        learned = self.has("pos_embed") and not self.family.positions_from_mask
+        placed = learned or any(block.rotary for block in self.layers)
+        return placed and all(self.reads_by_head(i) and not block.attn_inline for i, block in enumerate(self.layers))
+
+    def distinct_layers(self) -> list[int]:
+        """The first block of each kind."""
+        return sorted({record: layer for layer, record in reversed(list(enumerate(self.layers)))}.values())
 
     def rescales_positions(self, length: int) -> bool:
         """Whether a pass of this length rotates all its tokens differently from a short one (dynamic RoPE)."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
+        rope = setting(self.config, "rope_parameters") or {}
         if rope.get("rope_type") == "longrope":
             return length > rope["original_max_position_embeddings"]
         return rope.get("rope_type") == "dynamic" and length > self.config.max_position_embeddings
@@ -135,43 +201,60 @@ class Architecture:
                 return found
         return self.module if path == OUTPUT else None
 
-    def split_heads(self, kind: str, projected: Tensor) -> Tensor:
-        """A view `[..., head, d_head]` of q, k or v within its projection's output (or weight, or bias)."""
+    def split_heads(self, kind: str, layer: int, projected: Tensor) -> Tensor:
+        """A view `[..., head, d_head]` of q, k, v or the gate within its projection's output (or weight, or bias)."""
+        layout, (queries, keys, width) = self.layers[layer].qkv_layout, self.heads(layer)
+        if layout == "gated" and kind in ("q", "attn_gate"):
+            return projected.unflatten(-1, (queries, 2, width))[..., int(kind != "q"), :]
+        if layout in ("separate", "gated") or kind == "attn_gate":
+            return projected.unflatten(-1, (keys if kind in PER_KV_HEAD else queries, -1))
         index = "qkv".index(kind)
-        if self.family.qkv_layout == "per_head":
-            return projected.unflatten(-1, (self.n_heads, 3, self.d_head))[..., index, :]
-        heads = projected.unflatten(-1, (-1, self.d_head))
-        if self.family.qkv_layout == "separate":
-            return heads
-        start = (0, self.n_heads, self.n_heads + self.n_kv_heads)[index]
-        return heads.narrow(-2, start, self.n_kv_heads if index else self.n_heads)
+        if layout == "per_head":
+            return projected.unflatten(-1, (queries, 3, width))[..., index, :]
+        start = (0, queries, queries + keys)[index]
+        return projected.unflatten(-1, (-1, width)).narrow(-2, start, keys if index else queries)
 
     def all_sites(self) -> list[Site]:
         """Every named site, in the order of the forward pass."""
         per_block = [Site(kind, layer) for layer in range(len(self.blocks)) for kind in NUMBERED]
         sites = [*map(Site, UNNUMBERED[:2]), *per_block, *map(Site, UNNUMBERED[2:])]
-        return [site for site in sites if site.kind not in self.refused]
+        return [site for site in sites if self.has(site.kind, site.layer)]
 
-    def check_head(self, site: Site, head: int) -> None:
+    def head_count(self, site: Site) -> int:
+        """The length of a site's axis of heads, or of experts."""
+        if site.kind == "expert_out":
+            experts = self.part(self.layers[site.layer or 0].experts, site.layer)
+            return len(next(weight for weight in experts.parameters() if weight.ndim > 2))
         if site.kind not in PER_HEAD:
             raise InterpError(f"{site.kind!r} has no heads. These do: {', '.join(PER_HEAD)}.")
-        count = self.n_kv_heads if site.kind in PER_KV_HEAD else self.n_heads
-        if 0 <= head < count:
+        heads = self.heads(site.layer)
+        return heads.keys if site.kind in PER_KV_HEAD else heads.queries
+
+    def check_head(self, site: Site, head: int) -> None:
+        if 0 <= head < (count := self.head_count(site)):
             return
-        message = f"'{site.kind}.{site.layer}' has heads 0 to {count - 1}, not {head}."
-        if count <= head < self.n_heads:
-            group = self.n_heads // count
+        units = "experts" if site.kind == "expert_out" else "heads"
+        message = f"'{site.kind}.{site.layer}' has {units} 0 to {count - 1}, not {head}."
+        if site.kind in PER_KV_HEAD and count <= head < (queries := self.heads(site.layer).queries):
+            group = queries // count
             message += (
-                f" This model groups its queries: {self.n_heads} query heads share {count} key/value heads, "
+                f" This model groups its queries: {queries} query heads share {count} key/value heads, "
                 f"{group} to each, so query head {head} reads '{site.kind}.{site.layer}.{head // group}'."
             )
         raise InterpError(message)
 
-    def window(self, layer: int | None) -> int | None:
+    def window(self, layer: int) -> int | None:
         """The sliding window of a layer's attention, if it has one."""
-        attention = self.part(self.family.attn, layer)
+        attention = self.part(self.layers[layer].attn, layer)
         attention = getattr(attention, "original_component", attention)
-        return getattr(attention, "sliding_window", getattr(self.config, "sliding_window", None))
+        if getattr(attention, "attention_type", None) == "local":  # GPT-Neo
+            return setting(self.config, "window_size")
+        slides = "sliding" in self._layer_type(layer, "sliding")
+        return getattr(attention, "sliding_window", setting(self.config, "sliding_window")) if slides else None
+
+    def chunk(self, layer: int) -> int | None:
+        """The length of the chunks within which a layer attends, if it has them."""
+        return setting(self.config, "attention_chunk_size") if "chunked" in self._layer_type(layer, "") else None
 
     def check_layer(self, layer: int) -> int:
         """The layer counted from the front; negative numbers count from the back."""
@@ -189,16 +272,26 @@ class Architecture:
             None if weight is None else (weight.shape, weight.dtype),
         ]
 
-    def _find_family(self, given: str | Family | None) -> Family | None:
-        found = find_family(given, self.model_type)
-        if found is not None and {"codes": "text"}.get(found.modality, found.modality) != self.modality:
-            if given is None:  # such as Whisper's decoder on its own
-                return None
+    def _layer_type(self, layer: int, otherwise: str) -> str:
+        types = setting(self.config, "layer_types") or ()
+        return str(types[layer]) if layer < len(types) else otherwise
+
+    @cached_property
+    def _first_attention(self) -> int | None:
+        return next((layer for layer, record in enumerate(self.layers) if record.attn_proj), None)
+
+    @cached_property
+    def _configured_heads(self) -> Heads:
+        return configured_heads(self.config) or Heads(*[self._size("num_attention_heads")] * 3)
+
+    def _records(self) -> list[Family]:
+        family = self.known_family
+        if family is not None and family.layers and len(family.layers) != len(self.blocks):
             raise InterpError(
-                f"The family {found.name!r} is for Hugging Face {found.modality} models, and "
-                f"{type(self.module).__name__} is not one. Module paths work without a family."
+                f"The family {family.name!r} describes {len(family.layers)} layers, and this model has "
+                f"{len(self.blocks)}. Leave `family` out, to have it inferred."
             )
-        return as_bridged(found) if found is not None and self.bridged else found
+        return [] if family is None else list(family.layers or [family] * len(self.blocks))
 
     def _find_blocks(self) -> list[nn.Module]:
         if self.known_family is not None:
@@ -208,43 +301,56 @@ class Architecture:
         stacks = [m for m in stacks if not any(m in set(outer.modules()) for outer in stacks if outer is not m)]
         return list(stacks[0]) if len(stacks) == 1 else []
 
-    def _missing_kinds(self) -> dict[str, str]:
+    def _absent_sites(self) -> dict[int | None, dict[str, str]]:
+        """By layer, the kinds of site that the record does not offer, with reasons. None is outside the blocks."""
+        absent: dict[int | None, dict[str, str]]
         if self.known_family is None:
             kept = ("logits", "resid_pre", "resid_post") if self.blocks else ("logits",)
-            missing = {kind: self._unknown() for kind in (*UNNUMBERED, *NUMBERED) if kind not in kept}
+            lacking = {kind: self._unknown() for kind in (*UNNUMBERED, *NUMBERED) if kind not in kept}
+            absent = dict.fromkeys([None, *range(len(self.blocks) or 1)], lacking)
         else:
-            missing = self._missing_in_family(self.known_family)
+            absent = {layer: self._absent_in(layer, record) for layer, record in enumerate(self.layers)}
+            absent[None] = absent_outside_blocks(self.known_family)
+            for kind in UNNUMBERED[:3]:
+                if self.find(getattr(self.known_family, kind)) is None:
+                    absent[None].setdefault(kind, "it has no such part")
         if self.unembed is None:
-            missing["logits"] = f"{type(self.module).__name__} has no language-model head; {OUTPUT!r} is its output"
-        return missing
-
-    def _missing_in_family(self, family: Family) -> dict[str, str]:
-        missing = {kind: "it has no such part" for kind in UNNUMBERED[:3] if self.find(getattr(family, kind)) is None}
-        if family.embed is None:
-            missing |= dict.fromkeys(UNNUMBERED[:2], "all its embeddings together are 'resid_pre.0'")
-        elif family.rotary is not None and family.pos_embed is None:
-            missing["pos_embed"] = "it rotates queries and keys instead (see 'rot_q' and 'rot_k')"
-        if self.parallel:
-            missing["resid_mid"] = "its attention and MLP run in parallel, and both read 'resid_pre'"
-        if family.mlp_norm is not None and family.mlp_norm == family.attn_norm:
-            missing["mlp_in"] = "its attention and MLP share one norm, so the MLP has no input of its own"
-        if any(self.find(path, 0) is None for path in (family.mlp_pre, family.mlp_proj)):
-            why = (
-                "it has several experts in place of one MLP" if family.mlp_pre is None else "its MLP is of another kind"
+            absent[None]["logits"] = (
+                f"{type(self.module).__name__} has no language-model head; {OUTPUT!r} is its output"
             )
-            missing |= dict.fromkeys(("mlp_pre", "mlp_post"), why)
-        return missing
+        return absent
+
+    def _absent_in(self, layer: int, record: Family) -> dict[str, str]:
+        paths = {"mlp_pre": record.mlp_pre, "mlp_post": record.mlp_proj}
+        unfound = {kind: "its MLP is of another kind" for kind, path in paths.items() if self.find(path, layer) is None}
+        return unfound | absent_in_block(record, self.parallel(layer))
 
     def _unknown(self) -> str:
         return (
-            f"{self.model_type or type(self.module).__name__!r} is not a family that interp can take apart. "
+            f"{self.model_type or type(self.module).__name__!r} is not a family that interp can take apart"
+            f"{f' ({self._why_unknown})' if self._why_unknown else ''}. "
             "Module paths work on any model, and `interp.register_family` adds a family"
         )
 
     def _size(self, field: str) -> int:
-        if (size := getattr(self.config, field, None)) is None:
+        if (size := setting(self.config, field)) is None:
             raise InterpError(f"{type(self.module).__name__} has no configuration that gives its {field}.")
         return size
+
+
+def setting(config: Any, name: str) -> Any:
+    """None if the configuration lacks it, or has another for each layer, which transformers refuses to give."""
+    try:
+        return getattr(config, name, None)
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def configured_heads(config: Any) -> Heads | None:
+    if not isinstance(queries := setting(config, "num_attention_heads"), int) or not queries:
+        return None
+    width = setting(config, "head_dim") or (setting(config, "hidden_size") or 0) // queries
+    return Heads(queries, setting(config, "num_key_value_heads") or queries, width)
 
 
 def _descend(parent: nn.Module, path: str) -> nn.Module | None:

@@ -29,20 +29,29 @@ def users_module(source: Any) -> nn.Module:
     return source
 
 
-def core_of(module: nn.Module) -> nn.Module:
+def core_of(module: nn.Module, decoder: bool = False) -> nn.Module:
     """The module that interp's own passes call. The wrapper's calls go through it too, and so meet our hooks."""
+    whole: Any = unwrapped(module)
+    if not is_encoder_decoder(whole):
+        return whole
+    return whole.get_decoder() if decoder else whole.get_encoder()
+
+
+def is_encoder_decoder(module: nn.Module) -> bool:
+    config = getattr(module, "config", None)
+    reads_codes = getattr(getattr(config, "decoder", None), "num_codebooks", None)
+    return bool(getattr(config, "is_encoder_decoder", False)) and hasattr(module, "get_encoder") and not reads_codes
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
     given: Any = module
     if type(module).__module__.startswith("torch._dynamo"):
         raise InterpError("Compiled code can bypass interp's hooks. Pass the model that was compiled, `._orig_mod`.")
     if made_by(module, "transformer_lens") and hasattr(type(module), "original_model"):
-        return core_of(given.original_model)
+        return unwrapped(given.original_model)
     _refuse_adapters_outside(getattr(module, "peft_config", {}).values())
     if made_by(module, "peft") and hasattr(module, "get_base_model"):
-        return core_of(given.get_base_model())
-    config = getattr(module, "config", None)
-    reads_codes = getattr(getattr(config, "decoder", None), "num_codebooks", None)
-    if getattr(config, "is_encoder_decoder", False) and hasattr(module, "get_encoder") and not reads_codes:
-        return given.get_encoder()
+        return unwrapped(given.get_base_model())
     return module
 
 
@@ -78,6 +87,8 @@ def is_bridged(module: nn.Module) -> bool:
 
 def as_bridged(family: Family) -> Family:
     """A family record adjusted for a TransformerLens bridge, which splits fused projections."""
-    if family.qkv_layout != "separate":
+    if family.layers:
+        return replace(family, layers=tuple(map(as_bridged, family.layers)))
+    if family.qkv_layout in ("stacked", "per_head"):
         family = replace(family, qkv=("attn.q", "attn.k", "attn.v"), qkv_layout="separate", attn_proj="attn.o")
     return replace(family, mlp_pre="mlp.gate", mlp_linear="mlp.in") if family.fuses_gate else family

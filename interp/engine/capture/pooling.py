@@ -29,6 +29,8 @@ def resolve_pool(pool: Any, at: At | None, sites: list[Site], grad: bool) -> tup
         return (0 if pool == "first" else -1), False
     for site in (site for site in sites if site.kind in MAPS):
         raise InterpError(f"'{site}' has a key axis, so its rows cannot be averaged over positions.")
+    for site in (site for site in sites if site.kind in ("experts", "expert_weights")):
+        raise InterpError(f"'{site}' lists other experts for each token, so it has no mean. Pool 'router_logits'.")
     if grad:
         raise InterpError("The pass does not go on from a mean, so it gets no gradient. Capture without `pool`.")
     return [at] if isinstance(at, int | str) else at, True

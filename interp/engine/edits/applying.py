@@ -181,7 +181,7 @@ class EditBlock:
 def edit_hooks(model: Runner, edits: Iterable[Any]) -> list[EditHook]:
     """A hook for each site of each edit, in order, checked against the model."""
     placed = []
-    for edit in _flatten(model, edits):
+    for edit in flatten_edits(model, edits):
         for site in resolve_sites(model.architecture, edit.site):
             if edit.heads is not None and site.head is not None:
                 raise InterpError(f"{edit!r} names heads twice: in the site and in `heads`.")
@@ -193,14 +193,14 @@ def edit_hooks(model: Runner, edits: Iterable[Any]) -> list[EditHook]:
     return placed
 
 
-def _flatten(model: Runner, edits: Iterable[Any]) -> Iterator[Edit]:
+def flatten_edits(model: Runner, edits: Iterable[Any]) -> Iterator[Edit]:
     for edit in edits:
         if isinstance(edit, Edit):
             yield edit
         elif isinstance(edit, EditSource) and callable(edit.edits):
-            yield from _flatten(model, edit.edits(model))
+            yield from flatten_edits(model, edit.edits(model))
         elif isinstance(edit, list | tuple):
-            yield from _flatten(model, edit)
+            yield from flatten_edits(model, edit)
         else:
             raise InterpError(
                 f"A {type(edit).__name__} is not an edit. Use Add, Replace or Ablate, or give a function its "

@@ -13,6 +13,7 @@ from interp.engine.architecture.site_names import moved_on
 from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions, require_capture
 from interp.engine.generation.monitors import Monitoring
 from interp.engine.generation.sampling import Sampler, uniform_draws
+from interp.engine.hooks.call_arguments import find_cache
 from interp.engine.hooks.hook import Hook
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
@@ -57,11 +58,11 @@ class Decoder:
     sampler: Sampler
     stop_ids: list[int]
     use_cache: bool
+    may_pad: bool
     monitors: Sequence[Monitoring] = ()
 
     def run(self, sites: Mapping[Site, str], seed: int | None, options: CaptureOptions) -> Generation:
         model, prompts = self.model, self.prompts
-        self._check()
         if seed is None:  # drawn from torch, so that torch.manual_seed governs it
             seed = int(torch.randint(2**31, ())) if self.sampler.temperature else 0
         draws = uniform_draws(prompts, self.steps, seed)
@@ -71,7 +72,7 @@ class Decoder:
         recorders = [Recorder(site, targets, max(lengths) + self.steps, options) for site in sites]
         # Padding goes on the left, which only a model that takes `position_ids` can be told to ignore.
         pad = all(edit.allows_padding for edit in model.edits) and bool(model.accepted(position_ids=None))
-        pad = pad and not model.architecture.rescales_positions(max(lengths) + self.steps)
+        pad = pad and self.may_pad and not model.architecture.rescales_positions(max(lengths) + self.steps)
         batches = self._batches(lengths, sites, options, pad)
         hooks = [*recorders, *(one for monitor in self.monitors for one in monitor.hooks)]
         new_ids: list[list[int]] = [[] for _ in prompts]
@@ -153,7 +154,7 @@ class Decoder:
                 ended |= stopping
             if last or (self.monitors and ended.all()):
                 break
-            cache = getattr(output, "past_key_values", None) if self.use_cache else None
+            cache = find_cache(output) if self.use_cache else None
             chosen = self.sampler.choose(output.logits[:, -1], draws[rows, step]).masked_fill(ended, PADDING)
             ids = torch.cat([ids, chosen[:, None]], dim=1)
             ended |= torch.isin(chosen, stop_ids)
@@ -182,17 +183,21 @@ class Decoder:
     def _may_drop_rows(self, cache: Any) -> bool:
         """Not if anything relies on a row keeping its place, nor from a cache that may hold more than keys."""
         follows_rows = self.monitors or any(edit.keeps_state or not edit.allows_padding for edit in self.model.edits)
-        plain_cache = self.model.architecture.known_family is not None and hasattr(cache, "batch_select_indices")
+        plain_cache = self.model.architecture.attends_plainly and hasattr(cache, "batch_select_indices")
         return not follows_rows and (cache is None or plain_cache)
 
     def _inputs(self, ids: Tensor, feed: Feed, cache: Any) -> dict[str, Any]:
         device = self.model.device
+        # A model with nothing but a recurrent state takes a mask of the tokens that it is fed, not of all so far.
+        masked = ids if self.model.accepted(past_key_values=None) else ids[:, -feed.positions.shape[1] :]
+        # Some models count their positions from another number than 0, so these are given only with padding.
+        positions = {"position_ids": upload(feed.positions.clamp(min=0), device)} if self.may_pad else {}
         return {
             "input_ids": upload(ids[:, -feed.positions.shape[1] :].clamp(min=0), device),
-            "attention_mask": upload((ids != PADDING).long(), device),
+            "attention_mask": upload((masked != PADDING).long(), device),
             **self.model.accepted(
-                position_ids=upload(feed.positions.clamp(min=0), device),
-                past_key_values=cache,
+                **positions,
+                **dict.fromkeys(("past_key_values", "cache_params", "state"), cache),
                 use_cache=self.use_cache,
                 logits_to_keep=1,
             ),
@@ -219,11 +224,12 @@ class Decoder:
             moved=moved_on(model.architecture),
         )
 
-    def _check(self) -> None:
-        module: Any = self.model.architecture.module
-        if not self.model.architecture.causal or not module.can_generate():
-            raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
-        if not isinstance(self.steps, Integral) or self.steps < 1:
-            raise InterpError(f"`max_new_tokens` is a positive whole number, not {self.steps!r}.")
-        for prompt in self.prompts:
-            self.model.vocabulary.check_length(prompt, self.steps)
+
+def require_generation(model: Runner, prompts: Sequence[Tokenized], steps: int) -> None:
+    module: Any = model.architecture.module
+    if not model.architecture.causal or not module.can_generate():
+        raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
+    if not isinstance(steps, Integral) or steps < 1:
+        raise InterpError(f"`max_new_tokens` is a positive whole number, not {steps!r}.")
+    for prompt in prompts:
+        model.vocabulary.check_length(prompt, steps)

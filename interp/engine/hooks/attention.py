@@ -19,7 +19,7 @@ from interp.engine.hooks.kv_cache import CacheTakeover, KVCache
 from interp.engine.runtime.feed import PADDING, Feed
 from interp.engine.runtime.softmax import capped, with_sink
 from interp.engine.runtime.transfers import upload
-from interp.engine.sites import MAPS
+from interp.engine.sites import MAPS, VALUES
 from interp.errors import InterpError
 
 Deliver = Callable[[Hook, Tensor, Feed, bool], Tensor]
@@ -90,7 +90,7 @@ class AttentionHooks:
     def __init__(
         self,
         architecture: Architecture,
-        layer: int | None,
+        layer: int,
         hooks: Sequence[Hook],
         feed: FeedOf,
         deliver: Deliver,
@@ -99,7 +99,7 @@ class AttentionHooks:
         self._override = override_attention(architecture, layer, self.attend)
         self._takeover: CacheTakeover | None = None
         if (standing_in := self._at("z")) and standing_in[0].brings_cache:
-            attention = architecture.part(architecture.family.attn, layer)
+            attention = architecture.part(architecture.layers[layer].attn, layer)
             self._takeover = CacheTakeover(attention, standing_in[0].edit.new_cache, defers=not self._at("rot_k"))
 
     def remove(self) -> None:
@@ -120,6 +120,8 @@ class AttentionHooks:
                 key = self._deliver(hook, key.transpose(1, 2), keys, False).transpose(1, 2)
             else:
                 self._deliver(hook, key.narrow(2, first_key, query.shape[2]).transpose(1, 2), feed, False)
+        for hook in self._at(VALUES):
+            self._deliver(hook, value.transpose(1, 2), keys, False)
 
         scale = options.get("scaling") or query.shape[-1] ** -0.5
         feed = feed.with_keys(keys.positions)

@@ -71,8 +71,9 @@ class MethodOverride:
 AttentionOverride = InterfaceOverride | MethodOverride
 
 
-def override_attention(architecture: Architecture, layer: int | None, attend: Callable[..., Any]) -> AttentionOverride:
-    module, method = architecture.part(architecture.family.attn, layer), architecture.family.attn_method
+def override_attention(architecture: Architecture, layer: int, attend: Callable[..., Any]) -> AttentionOverride:
+    block = architecture.layers[layer]
+    module, method = architecture.part(block.attn, layer), block.attn_method
     return InterfaceOverride(module, attend) if method is None else MethodOverride(module, method, attend)
 
 

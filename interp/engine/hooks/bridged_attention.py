@@ -18,11 +18,11 @@ class BridgedAttentionHooks:
     """`AttentionHooks` for an attention module that TransformerLens has bridged."""
 
     def __init__(
-        self, architecture: Architecture, layer: int | None, hooks: Sequence[Hook], feed: FeedOf, deliver: Deliver
+        self, architecture: Architecture, layer: int, hooks: Sequence[Hook], feed: FeedOf, deliver: Deliver
     ) -> None:
         self._architecture, self._hooks, self._feed, self._deliver = architecture, hooks, feed, deliver
-        bridge: Any = architecture.part(architecture.family.attn, layer)
-        self._bridge, self._rotates = bridge, architecture.family.rotary is not None
+        bridge: Any = architecture.part(architecture.layers[layer].attn, layer)
+        self._bridge, self._layer, self._rotates = bridge, layer, architecture.layers[layer].rotary is not None
         self._window = architecture.window(layer)
         self._seen: dict[str, Any] = {}
         points = {
@@ -49,7 +49,9 @@ class BridgedAttentionHooks:
 
     def _vectors(self, kind: str, value: Tensor) -> Tensor:
         """Keys pass here before the cache, so each is edited once."""
-        tokens = value.transpose(1, 2) if self._rotates else self._architecture.split_heads(kind[-1], value)
+        tokens = (
+            value.transpose(1, 2) if self._rotates else self._architecture.split_heads(kind[-1], self._layer, value)
+        )
         for hook in self._at(kind):
             if (feed := self._feed(*tokens.shape[:2])) is not None:
                 tokens = self._deliver(hook, tokens, feed, False)

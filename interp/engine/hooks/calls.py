@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from interp.engine.architecture.architecture import Architecture
+from interp.engine.architecture.wrappers import unwrapped
 from interp.engine.hooks.call_arguments import (
     as_id_list,
     cached_length,
@@ -27,8 +28,6 @@ from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runtime.feed import BatchKey, Feed
 from interp.engine.runtime.threads import borrowed, in_owning_thread, require_thread
 from interp.errors import InterpError
-
-_COUNT_FROM_THE_MASK = ("opt", "roberta")
 
 
 @dataclass(eq=False)
@@ -123,6 +122,7 @@ class CallFollower:
         self._recent, self._block = host.recent_calls, object()
         self._awaiting_logits: Remembered | None = None
         self._parameters = parameter_names(architecture.trunk)
+        self._generator = unwrapped(architecture.given) if architecture.is_decoder else architecture.module
         self.latest: Pass | None = None
         self.logits_to_keep: Any = 0
         self.attach()
@@ -136,16 +136,16 @@ class CallFollower:
             architecture.trunk.register_forward_hook(self._end, always_call=True),
             architecture.module.register_forward_hook(self._note_prediction, always_call=True),
         ]
-        self._own_generate = vars(architecture.module).get("generate")
-        if hasattr(architecture.module, "generate"):
-            vars(architecture.module)["generate"] = self._following(architecture.module.generate)
+        self._own_generate = vars(self._generator).get("generate")
+        if hasattr(self._generator, "generate"):
+            vars(self._generator)["generate"] = self._following(self._generator.generate)
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        vars(self._architecture.module).pop("generate", None)
+        vars(self._generator).pop("generate", None)
         if self._own_generate is not None:
-            vars(self._architecture.module)["generate"] = self._own_generate
+            vars(self._generator)["generate"] = self._own_generate
 
     def _following(self, generate: Any) -> Callable[..., Any]:
         """Without a cache, only `generate`'s arguments tell where the prompt ends."""
@@ -154,7 +154,7 @@ class CallFollower:
         @functools.wraps(generate)
         def followed(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-            configs = (given.get("generation_config"), getattr(module, "generation_config", None))
+            configs = (given.get("generation_config"), getattr(self._generator, "generation_config", None))
 
             def setting(name: str) -> Any:
                 values = (getattr(config, name, None) for config in configs)
@@ -175,7 +175,9 @@ class CallFollower:
                 ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
                 widths = (given.get("attention_mask"), given.get("inputs_embeds"), ids)
                 columns = next((one.shape[1] for one in widths if one is not None and one.ndim in (2, 3)), None)
-                stop_ids, is_stock = as_id_list(setting("eos_token_id")), _generates_as_usual(module, given)
+                stop_ids, is_stock = as_id_list(setting("eos_token_id")), _generates_as_usual(self._generator, given)
+                if self._architecture.is_decoder:  # its prompt is its start token, after any that it was given
+                    ids, columns = None, _decoder_prompt_length(given, setting) if is_stock else None
                 generating = self._generating = _Generating(ids, columns, stop_ids, is_stock)
                 try:
                     output = generate(*args, **kwargs)
@@ -304,13 +306,21 @@ class CallFollower:
 
     def _refuse_shifted_positions(self, real: Bool[Tensor, "batch key"], position_ids: Any) -> None:
         family = self._architecture.known_family
-        if family is None or not family.pos_embed or family.name in _COUNT_FROM_THE_MASK:
+        if family is None or not family.pos_embed or family.positions_from_mask:
             return
         if position_ids is None and not real[:, 0].all():
             raise InterpError(
                 "This call is padded on the left without `position_ids`, so the model would give the shorter prompts "
                 "the wrong position embeddings. Pass position_ids=(mask.cumsum(1) - 1).clamp(min=0), or pad right."
             )
+
+
+def _decoder_prompt_length(given: dict[str, Any], setting: Callable[[str], Any]) -> int:
+    if (ids := given.get("decoder_input_ids")) is None:
+        return 1
+    start = setting("decoder_start_token_id")
+    start = as_id_list(setting("bos_token_id") if start is None else start)
+    return ids.shape[1] + all(first not in start for first in ids[:, 0].tolist())
 
 
 def _generates_as_usual(module: nn.Module, arguments: dict[str, Any]) -> bool:

@@ -1,71 +1,141 @@
 """Registers the PyTorch hook that reads and replaces each kind of site's tensor."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from interp.engine.architecture.architecture import Architecture
-from interp.engine.sites import OUTPUT, Site
+from interp.engine.architecture.family import Outputs
+from interp.engine.hooks.experts import hook_routing
+from interp.engine.hooks.user_hooks import let_collectors_run_last
+from interp.engine.sites import OUTPUT, PROJECTED, Site
 from interp.errors import InterpError
 
 Visit = Callable[[Tensor], Tensor]
 """Is shown a site's tensor. Returns that very tensor to leave it alone, and never changes it in place."""
 
 
-def hook_site(architecture: Architecture, site: Site, visit: Visit) -> RemovableHandle:
-    """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass."""
+_unnormalised: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
+"""For a module behind a shared norm: the stream as it reads it, after the hooks so far."""
+
+
+def hook_site(architecture: Architecture, site: Site, visit: Visit) -> ExitStack:
+    """Call `visit` with the site's tensor, `[batch, column, ...]` with all its heads, on every pass until closed."""
+    with ExitStack() as hooks:
+        for handle in _handles(architecture, site, visit):
+            hooks.enter_context(handle)
+            if hasattr(handle, "hooks_dict_ref"):
+                let_collectors_run_last(handle.hooks_dict_ref())
+        return hooks.pop_all()
+
+
+def _handles(architecture: Architecture, site: Site, visit: Visit) -> Iterator[Any]:
     if site.path is not None:
         module = architecture.submodule(site.path)
         assert module is not None
-        return _on_output(module, site, visit)
-    if site.kind == "logits":  # after any scaling or capping that follows the unembedding
-        return _on_output(architecture.module, site, visit)
-    if site.layer is None:
-        return _on_output(architecture.part(getattr(architecture.family, site.kind)), site, visit)
-    if site.kind == "resid_pre":
-        return _on_input(architecture.blocks[site.layer], visit)
-    if site.kind == "resid_post":
-        return _on_output(architecture.blocks[site.layer], site, visit)
-    return _within_block(architecture, site, visit)
+        yield _on_output(module, site, visit)
+    elif site.kind == "logits":  # after any scaling or capping that follows the unembedding
+        yield _on_output(architecture.module, site, visit)
+    elif site.layer is None:
+        scale = architecture.family.embed_scale if site.kind == "embed" else 1.0
+        yield from _on_sum(architecture, ((getattr(architecture.family, site.kind), scale),), site, visit)
+    elif site.kind == "resid_pre":
+        yield _on_input(architecture.blocks[site.layer], visit)
+    elif site.kind == "resid_post":
+        yield _on_output(architecture.blocks[site.layer], site, visit)
+    else:
+        yield from _within_block(architecture, site, site.layer, visit)
 
 
-def _within_block(architecture: Architecture, site: Site, visit: Visit) -> RemovableHandle:
-    family = architecture.family
+def _within_block(architecture: Architecture, site: Site, layer: int, visit: Visit) -> Iterator[Any]:
+    block = architecture.layers[layer]
 
     def part(path: str | None) -> nn.Module:
-        return architecture.part(path, site.layer)
+        return architecture.part(path, layer)
 
     def projection(path: str | None, point: str) -> nn.Module:
         """In compatibility mode a bridge does some products itself, and calls only the projection's hook points."""
         return getattr(part(path), point, part(path)) if architecture.bridged else part(path)
 
-    mlp_entry = family.mlp_chain[0] if family.norms_stream else family.mlp_norm or family.mlp_chain[0]
+    def mlp_entry() -> nn.Module:
+        return part(block.mlp_chain[0] if block.norms_stream else block.mlp_norm or block.mlp_chain[0])
+
     match site.kind:
-        case "q" | "k" | "v":
-            by_head = visit_view(lambda x: architecture.split_heads(site.kind, x), visit)
-            return _on_output(projection(family.qkv["qkv".index(site.kind)], "hook_out"), site, by_head)
+        case kind if kind in PROJECTED:
+            by_head = visit_view(partial(architecture.split_heads, kind, layer), visit)
+            yield _on_output(projection(block.projection(kind), "hook_out"), site, by_head)
         case "z":
-            by_head = visit_view(lambda x: x.unflatten(-1, (architecture.n_heads, -1)), visit)
-            return _on_input(projection(family.attn_proj, "hook_in"), by_head)
-        case "attn_out":
-            last = family.attn_proj if family.norms_stream else family.attn_post_norm or family.attn
-            return _on_output(part(last), site, visit)
-        case "resid_mid" if family.norms_stream:
-            return _on_output(part(family.attn_norm), site, visit)
+            by_head = visit_view(lambda x: x.unflatten(-1, (architecture.heads(layer).queries, -1)), visit)
+            yield _on_input(projection(block.attn_proj, "hook_in"), by_head)
+        case "attn_out" | "mlp_out" | "extra_out":
+            yield from _on_sum(architecture, block.outputs(site.kind), site, visit)
+        case "resid_mid" if block.norms_stream:
+            yield _on_output(part(block.attn_norm), site, visit)
         case "resid_mid":
-            return _on_input(part(mlp_entry), _in_place(visit))
+            yield _on_input(mlp_entry(), _in_place(visit))
+        case "attn_in" | "mlp_in" if block.shares_norm:
+            reader = part(block.attn if site.kind == "attn_in" else block.mlp_chain[0])
+            yield from _behind_shared_norm(part(block.attn_norm), reader, visit)
+        case "attn_in":
+            yield _on_input(part(block.attn_norm or block.attn), visit)
         case "mlp_in":
-            return _on_input(part(mlp_entry), visit)
+            yield _on_input(mlp_entry(), visit)
+        case "extra_in":
+            yield _on_input(part(block.extra_entry), visit)
         case "mlp_pre":
-            gate = visit_view(lambda x: x[..., : x.shape[-1] // 2], visit) if family.fuses_gate else visit
-            return _on_output(projection(family.mlp_pre, "hook_out"), site, gate)
+            gate = visit_view(lambda x: x[..., : x.shape[-1] // 2], visit) if block.fuses_gate else visit
+            yield _on_output(projection(block.mlp_pre, "hook_out"), site, gate)
         case "mlp_post":
-            return _on_input(projection(family.mlp_proj, "hook_in"), visit)
+            yield _on_input(projection(block.mlp_proj, "hook_in"), visit)
         case _:
-            return _on_output(part(family.mlp_post_norm or family.mlp_chain[-1]), site, visit)
+            yield hook_routing(architecture, site, visit)
+
+
+def _on_sum(architecture: Architecture, outputs: Outputs, site: Site, visit: Visit) -> Iterator[Any]:
+    """Visit the weighted sum of some modules' outputs. The last of them takes up any change."""
+    *earlier, (last, multiplier) = outputs
+    terms: list[Tensor] = []
+
+    def note(scale: float, first: bool, value: Tensor) -> Tensor:
+        terms[:] = [*([] if first else terms), value * scale]
+        return value
+
+    def total(value: Tensor) -> Tensor:
+        others = [term.view_as(value) for term in terms]
+        terms.clear()
+        whole = sum(others, value if multiplier == 1 else value * multiplier)
+        if (changed := visit(whole)) is whole:
+            return value
+        return (
+            changed - sum(others) if others else changed
+        ) / multiplier  # always a copy: some blocks add to it in place
+
+    for index, (path, scale) in enumerate(earlier):
+        yield _on_output(architecture.part(path, site.layer), site, partial(note, scale, not index))
+    yield _on_output(architecture.part(last, site.layer), site, total)
+
+
+def _behind_shared_norm(norm: nn.Module, reader: nn.Module, visit: Visit) -> Iterator[Any]:
+    """Visit the stream as one of a norm's two readers gets it. If it changes, it is normalised again for that one."""
+
+    def note(stream: Tensor) -> Tensor:
+        _unnormalised[reader] = stream
+        return stream
+
+    def read(normalised: Tensor) -> Tensor:
+        stream = _unnormalised[reader]
+        changed = _unnormalised[reader] = visit(stream)
+        return normalised if changed is stream else norm.forward(changed)
+
+    with_cleanup = ExitStack()
+    with_cleanup.callback(_unnormalised.pop, reader, None)
+    yield from (with_cleanup, _on_input(norm, note), _on_input(reader, read))
 
 
 def visit_view(view: Callable[[Tensor], Tensor], visit: Visit) -> Visit:

@@ -23,9 +23,9 @@ from interp.engine.hooks.calls import CallFollower, Pass
 from interp.engine.hooks.checkpointing import in_backward, in_checkpoint, not_checkpointed
 from interp.engine.hooks.hook import Hook
 from interp.engine.hooks.hook_points import hook_site, visit_view
+from interp.engine.hooks.inline_attention import InlineAttentionHooks
 from interp.engine.hooks.module_outputs import Arguments, ModuleOutputs
 from interp.engine.hooks.prompt_ends import RecentCalls
-from interp.engine.hooks.user_hooks import let_collectors_run_last
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.threads import claimed, in_owning_thread, require_thread
@@ -49,7 +49,7 @@ class HookSet:
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
         self._hooks: list[tuple[Architecture, Hook]] = []
-        self._handles: list[Any] = []
+        self._handles = ExitStack()
         self._follower: CallFollower | None = None
         self._feed: Feed | None = None
         self._logit_feed: Feed | None = None
@@ -139,6 +139,11 @@ class HookSet:
         self, feed: Feed | Layout | None, args: Sequence[Any], kwargs: dict[str, Any], until: Sequence[Hook] = ()
     ) -> Any:
         """Run one forward pass of our own. With `until`, it stops as soon as all those hooks have been called."""
+        if self._architecture.is_decoder:
+            raise InterpError(
+                "A decoder needs its encoder's output, so it runs only in your own calls. Put `model.watch` or "
+                "`model.edit` around `model.module.generate(...)`."
+            )
         if self.ours:
             raise InterpError("The model was called from inside one of its own passes (from an edit?).")
         if not self._architecture.follows_calls:
@@ -179,8 +184,7 @@ class HookSet:
     def _reattach(self, hooks: list[tuple[Architecture, Hook]]) -> None:
         self._hooks, self._in_module = hooks, False
         self._pass_scope.close()
-        while self._handles:
-            self._handles.pop().remove()
+        self._handles.close()
         if not hooks and self._follower is not None:
             self._follower.remove()
             self._follower, self._feed = None, None
@@ -194,17 +198,18 @@ class HookSet:
             if hook.attends or hook.site.kind in INSIDE_ATTENTION:
                 inside[hook.site.layer].append((architecture, hook))
             else:
-                self._handles.append(
-                    hook_site(architecture, hook.site, partial(self._on_tensor, _outputs_of(architecture), hook))
-                )
-                let_collectors_run_last(self._handles[-1].hooks_dict_ref())
+                visit = partial(self._on_tensor, _outputs_of(architecture), hook)
+                self._handles.enter_context(hook_site(architecture, hook.site, visit))
         if hooks and not self._architecture.follows_calls:
-            self._handles.append(self._architecture.module.register_forward_pre_hook(self._enter_module))
-            self._handles.append(self._architecture.module.register_forward_hook(self._leave_module, always_call=True))
+            module = self._architecture.module
+            self._handles.enter_context(module.register_forward_pre_hook(self._enter_module))
+            self._handles.enter_context(module.register_forward_hook(self._leave_module, always_call=True))
         for layer, entries in inside.items():
             architecture, waiting = entries[0][0], [hook for _, hook in entries]
-            kind = BridgedAttentionHooks if architecture.bridged else AttentionHooks
-            self._handles.append(kind(architecture, layer, waiting, self._feed_of_attention, self._deliver))
+            assert layer is not None
+            kind: Any = InlineAttentionHooks if architecture.layers[layer].attn_inline else AttentionHooks
+            kind = BridgedAttentionHooks if architecture.bridged else kind
+            self._handles.callback(kind(architecture, layer, waiting, self._feed_of_attention, self._deliver).remove)
 
     def _on_tensor(self, outputs: ModuleOutputs, hook: Hook, value: Tensor) -> Tensor:
         """Pass a site's tensor to a hook, as `[batch, column, ...]` if it has positions."""

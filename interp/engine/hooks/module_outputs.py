@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from interp.engine.architecture.architecture import Architecture
 from interp.engine.hooks.hook_points import first_tensor, hook_site
 from interp.engine.runtime.passes import evaluating, is_device_failure
-from interp.engine.sites import OUTPUT, Site
+from interp.engine.sites import OUTPUT, ROUTING, Site
 from interp.errors import InterpError
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -33,7 +33,7 @@ class Axes:
     def as_tokens(self, value: Tensor, rows: int, columns: int) -> Tensor | None:
         """A view `[batch, column, ...]`; None if this tensor does not hold the tokens of the pass."""
         if self.prompt == self.position:
-            return value.unflatten(0, (rows, columns)) if value.ndim == 2 and len(value) == rows * columns else None
+            return value.unflatten(0, (rows, columns)) if value.ndim > 1 and len(value) == rows * columns else None
         if value.ndim <= max(self.prompt, self.position, 2):
             return None
         if self == BATCH_FIRST and value.shape[:2] == (rows, columns):
@@ -92,7 +92,7 @@ class ModuleOutputs:
     def axes(self, site: Site, value: Tensor) -> Axes | None:
         """None if the site has no position axis, or did not run in the trial of a text model."""
         if self._axes is None or (module := self._module(site)) is None:
-            return FLAT if value.ndim == 2 and site.path is None else BATCH_FIRST
+            return FLAT if site.kind in ROUTING or (value.ndim == 2 and site.path is None) else BATCH_FIRST
         return self._axes.get(module, None if self._architecture.reads_tokens else BATCH_FIRST)
 
     def _module(self, site: Site) -> nn.Module | None:
@@ -101,8 +101,10 @@ class ModuleOutputs:
             if site.path not in self._by_path:  # finding it may walk the whole model
                 self._by_path[site.path] = self._architecture.submodule(site.path)
             return self._by_path[site.path]
-        unchecked = site.kind in ("resid_pre", "resid_post") and "attn_out" in self._architecture.refused
-        return self._architecture.blocks[site.layer or 0] if unchecked else None
+        if site.kind not in ("resid_pre", "resid_post"):
+            return None
+        checked = self._architecture.has("attn_out", site.layer) or self._architecture.has("mlp_out", site.layer)
+        return None if checked else self._architecture.blocks[site.layer or 0]
 
     def _is_doubtful(self, site: Site) -> bool:
         return site.path not in (None, OUTPUT) and site not in self._used and self._module(site) in self._several
@@ -112,7 +114,11 @@ class ModuleOutputs:
         batches: list[Arguments] = []
         for rows, columns in zip(_ROWS, _COLUMNS, strict=True):
             ids = ((torch.arange(columns) * 997 + 257) % size).repeat(rows, 1).to(self._architecture.device)
-            batches.append(((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)}))
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            if self._architecture.is_decoder:
+                like = next(self._architecture.module.parameters())
+                inputs["encoder_hidden_states"] = like.new_ones(rows, 4, self._architecture.d_model)
+            batches.append(((), inputs))
         return batches
 
     def _observe(self, arguments: Arguments, rows: int) -> dict[nn.Module, _Seen]:
@@ -147,8 +153,8 @@ class ModuleOutputs:
         if ignored:
             raise InterpError(
                 f"'{site}' returns several tensors, and the model's output does not depend on the first, which is the "
-                "one that an edit changes. A router, for one, has chosen its experts by then. Edit a module before, "
-                "inside or around it. It can still be captured."
+                "one that an edit changes. A router, for one, has chosen its experts by then; edit 'router_logits', or "
+                "a module before, inside or around it. It can still be captured."
             )
 
 

@@ -1,7 +1,8 @@
 """Finds hooks that are not interp's: the user's own, and those with which transformers collects outputs."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,20 @@ def user_hooks(module: nn.Module) -> dict[int, nn.Module]:
         for key, hook in hooks.items()
         if _package(hook) not in ("interp", "transformers") and not _home(hook).startswith(_BRIDGE)
     }
+
+
+@contextmanager
+def without_hooks(module: nn.Module) -> Iterator[None]:
+    """Sets every forward hook on the module and its parts aside, for the length of the block."""
+    names = ("_forward_hooks", "_forward_pre_hooks")
+    held = [(part, name, hooks) for part in module.modules() for name in names if (hooks := vars(part)[name])]
+    try:
+        for part, name, _ in held:
+            vars(part)[name] = OrderedDict()
+        yield
+    finally:
+        for part, name, hooks in held:
+            vars(part)[name] = hooks
 
 
 def replaced_forwards(module: nn.Module) -> tuple[int, ...]:

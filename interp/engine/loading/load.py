@@ -10,9 +10,9 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from interp.engine.architecture.families import find_family
 from interp.engine.architecture.family import Family
 from interp.engine.architecture.wrappers import core_of, users_module
+from interp.engine.inference.lookup import family as named_family
 from interp.engine.loading.checkpoints import HUB_ARGUMENTS, Home, from_pretrained
 from interp.engine.model import Model
 from interp.engine.runtime.float32 import Compute
@@ -61,7 +61,8 @@ def load(
         raise InterpError(f"`tokenizer` is a Hugging Face tokenizer, its name or its folder, not {tokenizer!r}.")
     older_name = loader_arguments.pop("torch_dtype", None)  # transformers takes both, and `dtype` wins
     dtype = older_name if dtype is None else dtype
-    find_family(family, None)  # a misspelt name should not cost a download
+    if isinstance(family, str):
+        named_family(family)  # a misspelt name should not cost a download
     hub = {name: loader_arguments[name] for name in HUB_ARGUMENTS if name in loader_arguments}
     homes: list[Home] = []
     name = wrapper = reload = None

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from interp.engine.architecture.architecture import Architecture
 from interp.engine.hooks.attention_override import AttentionOverride, override_attention
+from interp.engine.hooks.call_arguments import parameter_names
 from interp.engine.hooks.hook_points import hook_site
 from interp.engine.replay.variants import Patch, Variant, stage
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.transfers import indexes_for, pick, upload
-from interp.engine.sites import Site
+from interp.engine.sites import INSIDE_MLP, PROJECTED, ROUTING, Site
 from interp.engine.weights.norms import residual_like
 from interp.engine.weights.rotary import position_arguments
 
@@ -38,24 +39,25 @@ class LiveTokens:
         self.of_variant = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self.places = upload(self.prompt, device), upload(self.position, device)
         """Each token's prompt and position, on the model's device."""
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
 
     @cached_property
     def rows(self) -> tuple[Tensor, ...]:
         """For attention, each (variant, prompt) is a row again: the rows' prompts, and each token's row and slot."""
         return tuple(upload(index, self._device) for index in self._rows)
 
-    def mask(self, window: int | None) -> Bool[Tensor, "row 1 slot key"]:
+    def mask(self, window: int | None, chunk: int | None) -> Bool[Tensor, "row 1 slot key"]:
         """Which keys each live token sees."""
-        if window not in self._masks:
+        if (window, chunk) not in self._masks:
             prompt, row, slot = self._rows
             queries = torch.zeros(len(prompt), int(slot.max()) + 1, dtype=torch.long).index_put(
                 (row, slot), self.position
             )
             keys = torch.arange(int(self.position.max()) + 1, device=self._device)
             queries = upload(queries, self._device)[:, None, :, None]
-            self._masks[window] = (keys <= queries) & (keys > queries - (window or len(keys)))
-        return self._masks[window]
+            seen = (keys <= queries) & (keys > queries - (window or len(keys)))
+            self._masks[window, chunk] = seen & (keys // chunk == queries // chunk) if chunk else seen
+        return self._masks[window, chunk]
 
     @cached_property
     def _rows(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +72,7 @@ class PackedPass:
     def __init__(
         self, architecture: Architecture, base: Activations, variants: Sequence[Variant], live: Tensor
     ) -> None:
-        self._architecture, self._family, self._base = architecture, architecture.family, base
+        self._architecture, self._base = architecture, base
         self._frozen = next(variant.frozen for variant in variants if variant.patches)
         self.tokens = LiveTokens(live, architecture.device)
         self._patches: defaultdict[tuple[str, int | None], list[tuple[int, Patch]]] = defaultdict(list)
@@ -110,35 +112,50 @@ class PackedPass:
 
     def _attention_half(self, stream: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """What the MLP reads, and the stream with attention added."""
-        stream = self._visit("resid_pre", layer, stream)
+        block, stream = self._architecture.layers[layer], self._visit("resid_pre", layer, stream)
         self._entering_changed = self._changed
-        if (self._changed and "attention" not in self._frozen) or self._patched(layer, "q", "k", "v"):
-            added = self._attend(stream, layer)
+        if block.attn is None:
+            return stream, stream
+        entering = self._visit("attn_in", layer, stream)
+        if (self._changed and "attention" not in self._frozen) or self._patched(layer, "attn_in", *PROJECTED):
+            added = self._added("attn_out", layer, (self._attend if block.attn_proj else self._mix)(entering, layer))
         else:
             self._project(stream, layer)
             if self._patched(layer, "z"):
                 z = self._visit("z", layer, self._cached("z", layer))
-                added = self._call(layer, z.flatten(1), self._family.attn_proj, self._family.attn_post_norm)
+                added = self._call(layer, z.flatten(1), block.attn_proj, block.attn_post_norm)
+                added = self._added("attn_out", layer, added)
             else:
                 added = self._cached("attn_out", layer)
         middle = self._visit("resid_mid", layer, stream + self._visit("attn_out", layer, added))
-        return stream if self._architecture.parallel else middle, middle
+        return stream if self._architecture.parallel(layer) else middle, middle
 
     def _mlp_half(self, entering: Tensor, stream: Tensor, layer: int) -> Tensor:
-        changed = self._entering_changed if self._architecture.parallel else self._changed
+        block = self._architecture.layers[layer]
+        if not block.outputs("mlp_out"):
+            return self._visit("resid_post", layer, stream)
+        changed = self._entering_changed if self._architecture.parallel(layer) else self._changed
         entering = self._visit("mlp_in", layer, entering)
-        if (changed and "mlp" not in self._frozen) or self._patched(layer, "mlp_in", "mlp_pre", "mlp_post"):
-            family = self._family
-            with self._hooked(layer, "mlp_pre", "mlp_post"):
-                added = self._call(layer, entering, family.mlp_norm, *family.mlp_chain, family.mlp_post_norm)
+        if (changed and "mlp" not in self._frozen) or self._patched(layer, "mlp_in", *INSIDE_MLP):
+            with self._hooked(layer, *INSIDE_MLP):
+                entering = self._call(layer, entering, block.mlp_norm)
+                if block.mlp:
+                    added = self._added(
+                        "mlp_out", layer, self._call(layer, entering, *block.mlp_chain, block.mlp_post_norm)
+                    )
+                else:
+                    added = torch.stack([self._call(layer, entering, path) * by for path, by in block.mlp_outputs]).sum(
+                        0
+                    )
         else:
             added = self._cached("mlp_out", layer)
         return self._visit("resid_post", layer, stream + self._visit("mlp_out", layer, added))
 
     def _project(self, stream: Tensor, layer: int) -> None:
         """Queries, keys and values that are to be read although attention itself is skipped."""
-        if paths := {self._family.qkv[i] for i, kind in enumerate("qkv") if (kind, layer) in self._wanted}:
-            normalised = self._call(layer, stream, self._family.attn_norm)
+        block = self._architecture.layers[layer]
+        if paths := {block.projection(kind) for kind in "qkv" if (kind, layer) in self._wanted}:
+            normalised = self._call(layer, stream, block.attn_norm)
             with self._hooked(layer, "q", "k", "v"):
                 for path in paths:
                     self._call(layer, normalised, path)
@@ -149,23 +166,38 @@ class PackedPass:
         for path in filter(None, paths):
             row = self._architecture.part(path, layer)(row)
             row = row[0] if isinstance(row, tuple) else row  # experts come with their routing
+            row = row if row.ndim == 3 else row[None]
         return row[0].to(tokens.device)
 
+    def _added(self, kind: str, layer: int, output: Tensor) -> Tensor:
+        multiplier = self._architecture.layers[layer].outputs(kind)[0][1]
+        return output if multiplier == 1 else output * multiplier
+
+    def _mix(self, stream: Tensor, layer: int) -> Tensor:
+        """A mixer without heads needs every earlier token, so it runs on whole rows, unpatched up to the live ones."""
+        block, (prompt, row, _) = self._architecture.layers[layer], self.tokens.rows
+        position, width = self.tokens.places[1], int(self.tokens.position.max()) + 1
+        rows = pick(self._base[f"resid_pre.{layer}"][:, :width], prompt).index_put((row, position), stream)
+        for path in filter(None, (block.attn_norm, block.attn, block.attn_post_norm)):
+            rows = self._architecture.part(path, layer)(rows)
+            rows = rows[0] if isinstance(rows, tuple) else rows
+        return rows.to(stream.device)[row, position]
+
     def _attend(self, stream: Tensor, layer: int) -> Tensor:
-        architecture, family = self._architecture, self._family
+        architecture, family = self._architecture, self._architecture.layers[layer]
+        attention = architecture.part(family.attn, layer)
         like = residual_like(architecture, layer).to(stream.dtype)
         positions = position_arguments(architecture, layer, like, self.tokens.places[1][None])
+        positions = {name: value for name, value in positions.items() if name in parameter_names(attention)}
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
             return self._attend_over_cache(override, layer, query, key, value, options), None
 
         override = override_attention(architecture, layer, attend)
         try:
-            with self._hooked(layer, "q", "k", "v", "z"):
+            with self._hooked(layer, *PROJECTED, "z"):
                 normalised = self._call(layer, stream, family.attn_norm)[None].to(like.device)
-                output = architecture.part(family.attn, layer)(
-                    hidden_states=normalised, attention_mask=None, **positions
-                )
+                output = attention(hidden_states=normalised, attention_mask=None, **positions)
                 return self._call(layer, output[0][0], family.attn_post_norm).to(stream.device)
         finally:
             override.remove()
@@ -180,8 +212,9 @@ class PackedPass:
         options: dict[str, Any],
     ) -> Float[Tensor, "1 token head d_head"]:
         """Each row's live keys and values go in among the unpatched ones of its earlier positions."""
+        window = options.get("sliding_window") or self._architecture.window(layer)
         prompt, row, slot, position = indexes_for(key, *self.tokens.rows, self.tokens.places[1])
-        mask = self.tokens.mask(options.get("sliding_window")).to(query.device)
+        mask = self.tokens.mask(window, self._architecture.chunk(layer)).to(query.device)
         slots, width = mask.shape[2:]
         cached = (self._base[f"{kind}.{layer}"][:, :width] for kind in ("rot_k", "v"))
         keys, values = (pick(unpatched, prompt).to(key.device) for unpatched in cached)
@@ -219,10 +252,26 @@ class PackedPass:
     @contextmanager
     def _hooked(self, layer: int, *kinds: str) -> Iterator[None]:
         def visit(kind: str, row: Tensor) -> Tensor:
-            return self._visit(kind, layer, row[0])[None]
+            return self._visit(kind, layer, row) if kind in ROUTING else self._visit(kind, layer, row[0])[None]
 
         with ExitStack() as hooks:
             for kind in kinds:
                 if (kind, layer) in self._patches or (kind, layer) in self._wanted:
                     hooks.enter_context(hook_site(self._architecture, Site(kind, layer), partial(visit, kind)))
             yield
+
+
+def why_not_packed(architecture: Architecture) -> str | None:
+    """What in the blocks a packed pass cannot do."""
+    for layer, block in enumerate(architecture.layers):
+        if block.extra_outputs or block.stream_scale != 1:
+            return "its blocks do more than add a mixer and an MLP"
+        if block.attn_inline:
+            return "its attention modules do not take a kernel"
+        if block.attn is not None and (
+            block.v_norm or not architecture.has("q" if block.attn_proj else "attn_in", layer)
+        ):
+            return "its keys and values are not plain projections of the stream"
+        if block.outputs("attn_out")[1:]:
+            return "several mixers run side by side"
+    return None

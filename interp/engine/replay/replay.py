@@ -4,32 +4,33 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.engine.architecture.families import BUILT_IN
-from interp.engine.architecture.site_names import resolve_sites
-from interp.engine.checks import relative_gap, tolerance
+from interp.engine.architecture.architecture import Architecture
+from interp.engine.checks.gaps import relative_gap, tolerance
 from interp.engine.edits.edit import Edit
 from interp.engine.hooks.user_hooks import user_hooks
 from interp.engine.model import Model
 from interp.engine.prompts.tokenization import Tokenized
-from interp.engine.replay.packed_pass import CACHED, PackedPass
+from interp.engine.replay.packed_pass import CACHED, PackedPass, why_not_packed
 from interp.engine.replay.variants import STEPS, Patch, Variant, stage
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.matmul import OneDNNMatmul
 from interp.engine.runtime.memory import at_once
-from interp.engine.runtime.passes import token_budget
+from interp.engine.runtime.passes import is_device_failure, token_budget
 from interp.engine.runtime.transfers import indexes_for, pick, upload
-from interp.engine.sites import MAPS, Site
+from interp.engine.sites import BRANCHES, MAPS, Site
 from interp.errors import InterpError
 
 _HOOKED = "hooks of your own act on the model"
-_READABLE = ("resid_pre", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
+_READABLE = ("resid_pre", "attn_in", "q", "k", "v", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
 
+_MIXER_CHUNK = 256
 _FEW_TOKENS = 24
 """A pass over so few tokens costs little more than reading the weights."""
 
@@ -127,7 +128,8 @@ class Replay:
     @cached_property
     def _base(self) -> Activations:
         with OneDNNMatmul(self._model.device):
-            return self._model.capture(self._prompts, [*(f"{kind}.*" for kind in CACHED), "resid_post.-1"])
+            sites = [Site(kind, layer) for kind in CACHED for layer in self._model.layers_with(kind)]
+            return self._model.capture(self._prompts, [*sites, "resid_post.-1"])
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
@@ -152,7 +154,10 @@ class Replay:
         """Consecutive variants that fit the budgets, with the tokens that they can change. They start in one layer,
         unless they are very few tokens."""
         model = self._model
-        row_bytes = self._real.shape[1] * 4 * (4 * model.d_model + model.n_heads * self._real.shape[1])
+        heads = model.n_heads if model.layers_with("z") else 0
+        row_bytes = self._real.shape[1] * 4 * (4 * model.d_model + heads * self._real.shape[1])
+        if not model.architecture.attends_plainly:  # a mixer runs on whole rows, and may pad them to a chunk
+            row_bytes += model.footprint.layer(max(self._real.shape[1], _MIXER_CHUNK))
         # Half of the budget each for the rows' attention and the tokens' other work.
         most_rows = at_once(2 * row_bytes, token_budget(model.device), self._memory, model.device)
         most_tokens = at_once(2 * model.footprint.layer(1), token_budget(model.device), self._memory, model.device)
@@ -195,17 +200,26 @@ class Replay:
         if model.architecture.rescales_positions(self._real.shape[1]):
             return "at this length the model's rotation depends on the longest prompt"
         hooked = set(user_hooks(model.architecture.module).values())
-        if failed := [check for check in model.check() if not check.passed]:
+        checks = (check for check in model.check() if check.name in ("attention", "residual"))
+        if failed := [check for check in checks if not check.passed]:
             return _HOOKED if hooked else str(failed[0])
+        weights, blocks = model.weights, range(model.n_layers)
+        parts = [("logits", None), *(("resid_post", i) for i in blocks), *(("z", i) for i in model.layers_with("z"))]
+        if reason := why_not_packed(model.architecture) or next(filter(None, starmap(weights.why_not, parts)), None):
+            return _HOOKED if hooked else reason
         if model.edits:
             return "edits are active"
         if other := [site for site in self._sites if site.kind not in STEPS]:
             return f"'{other[0]}' is not one of a block's named sites"
         if hooked:
             return None if self._survives(hooked) else _HOOKED
-        # The self-checks see a few tokens, and a family from outside may treat longer prompts in ways of its own.
-        trusted = model.architecture.family == BUILT_IN.get(model.architecture.model_type or "")
-        return None if trusted or self._survives(set()) else "a packed pass does not reproduce this model's output"
+        # The self-checks see a few tokens, and a model may treat longer prompts in ways of its own.
+        measured, width = model.architecture.measured, self._real.shape[1]
+        if width > measured.get("packs up to", 0):
+            if not self._survives(set()):
+                return "a packed pass does not reproduce this model's output"
+            measured["packs up to"] = width
+        return None
 
     def _survives(self, hooked: set[torch.nn.Module]) -> bool:
         """A packed pass may go around a block and its attention module, but calls whatever else is in a block.
@@ -213,7 +227,7 @@ class Replay:
         architecture = self._model.architecture
         bypassed = {
             *architecture.blocks,
-            *(architecture.part(architecture.family.attn, i) for i in range(len(architecture.blocks))),
+            *(architecture.find(block.attn, layer) for layer, block in enumerate(architecture.layers)),
         }
         if not hooked <= {part for block in architecture.blocks for part in block.modules()} - bypassed:
             return False
@@ -224,10 +238,21 @@ class Replay:
                 final = PackedPass(self._model.architecture, self._base, [Variant([same])], live[None]).final(
                     self._readouts
                 )
-        except (RuntimeError, IndexError, TypeError):  # a hook or a module that expects the usual shapes
+        except Exception as error:  # a hook or a module that expects the usual shapes or arguments
+            if is_device_failure(error):
+                raise
             return False
         unpatched = self._base[f"resid_post.{self._model.n_layers - 1}"][self._readouts]
-        return relative_gap(final, unpatched) <= tolerance(self._model.precision)
+        excess = relative_gap(final, unpatched) - tolerance(self._model.precision)
+        return excess <= 0 or excess <= self._rounding_of_scores()
+
+    def _rounding_of_scores(self) -> float:
+        """Pythia's attention scores reach 1e5, where another order of sums alone moves a pattern by a percent."""
+        if not self._model.layers_with("scores"):
+            return 0.0
+        rows = self._model.capture(self._prompts, "scores.*", at=-1).values()
+        largest = torch.stack([row.abs().masked_fill(row < -1e30, 0).max() for row in rows]).max()
+        return 4 * torch.finfo(self._model.precision).eps * float(largest)
 
     def _plain_logits(self, variant: Variant) -> Tensor:
         prompts = [prompt.continued([]) for prompt in self._prompts]
@@ -236,17 +261,24 @@ class Replay:
         return acts["logits"][acts.mask]
 
     def _edits(self, variant: Variant) -> list[Edit]:
-        held = [{"attention": "z.*", "mlp": "mlp_out.*"}[component] for component in variant.frozen]
-        frozen = [
-            Patch(site, self._outputs[site], self._real)
-            for name in held
-            for site in resolve_sites(self._model.architecture, name)
-        ]
+        frozen = [Patch(site, self._outputs[site], self._real) for part in variant.frozen for site in self._held[part]]
         return [_Put(patch.site, patch) for patch in (*frozen, *variant.patches)]
 
     @cached_property
     def _outputs(self) -> Activations:
-        return self._model.capture(self._prompts, ["z.*", "mlp_out.*"])
+        return self._model.capture(self._prompts, [*self._held["attention"], *self._held["mlp"]])
+
+    @cached_property
+    def _held(self) -> dict[str, list[Site]]:
+        """Where each kind of component is frozen. A mixer that is not its heads alone is frozen whole."""
+        architecture, held = self._model.architecture, {"attention": [], "mlp": []}  # type: ignore[var-annotated]
+        for site in self._model.resolve([f"{kind}.*" for kind in BRANCHES if _has_any(architecture, kind)]):
+            by_head = architecture.has("z", site.layer) and not architecture.layers[site.layer or 0].attn_outputs[1:]
+            if site.kind != "attn_out":
+                held["mlp"].append(site)
+            else:
+                held["attention"].append(Site("z", site.layer) if by_head else site)
+        return held
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -257,6 +289,10 @@ class _Put(Edit):
         index = feed.rows[:, None], feed.positions.clamp(min=0)
         where = self.patch.where[index].view(*chosen.shape, *[1] * (value.ndim - 2))
         return torch.where(upload(where, value.device), pick(self.patch.values, *index).to(value), value)
+
+
+def _has_any(architecture: Architecture, kind: str) -> bool:
+    return any(architecture.offers(kind, layer) for layer in range(len(architecture.blocks)))
 
 
 def _start(variant: Variant) -> tuple[int, int]:

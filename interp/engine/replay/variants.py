@@ -7,23 +7,22 @@ from typing import Literal
 from jaxtyping import Bool
 from torch import Tensor
 
-from interp.engine.sites import Site
+from interp.engine.sites import INSIDE_MLP, PROJECTED, Site
 from interp.errors import InterpError
 
 STEPS = {
     "resid_pre": 0,
-    **dict.fromkeys("qkv", 1),
+    **dict.fromkeys(("attn_in", *PROJECTED), 1),
     "z": 2,
     "attn_out": 3,
     "resid_mid": 4,
     "mlp_in": 5,
-    "mlp_pre": 6,
-    "mlp_post": 6,
+    **dict.fromkeys(INSIDE_MLP, 6),
     "mlp_out": 7,
     "resid_post": 8,
 }
 """The order, within a block, of the kinds of site at which a replay can share work."""
-_INSIDE = {"attention": ("q", "k", "v", "rot_q", "rot_k"), "mlp": ("mlp_in", "mlp_pre", "mlp_post")}
+_INSIDE = {"attention": ("attn_in", *PROJECTED, "rot_q", "rot_k"), "mlp": ("mlp_in", *INSIDE_MLP)}
 
 
 def stage(site: Site) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Estimates, from a model's sizes, of the memory that its passes and captures take."""
 
-from interp.engine.architecture.architecture import Architecture
-from interp.engine.sites import MAPS, PER_HEAD, PER_KV_HEAD, Site
+from interp.engine.architecture.architecture import Architecture, setting
+from interp.engine.sites import MAPS, PER_HEAD, PER_KV_HEAD, ROUTING, Site
 
 
 class Footprint:
@@ -18,6 +18,9 @@ class Footprint:
             heads = self._kv_heads if site.kind in PER_KV_HEAD else self._size("num_attention_heads")
             each = 4 * keys if site.kind in MAPS else self.itemsize * self._d_head
             return each * (heads if site.head is None else 1)
+        if site.kind in ROUTING:
+            experts = self.architecture.head_count(site) if site.has_head_axis else 1
+            return self.itemsize * experts * self._size("hidden_size") if site.kind == "expert_out" else 0
         widths = {"logits": self._size("vocab_size"), "mlp_pre": self._neurons, "mlp_post": self._neurons, "module": 0}
         return self.itemsize * widths.get(site.kind, self._size("hidden_size"))
 
@@ -32,7 +35,7 @@ class Footprint:
         config, layers = self.architecture.config, self._size("num_hidden_layers")
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
         window = min(self._size("sliding_window") or tokens, tokens)
-        held = sum({"sliding_attention": window, "linear_attention": 0}.get(kind, tokens) for kind in kinds)
+        held = sum({"sliding_attention": window, "linear_attention": 0, "conv": 0}.get(kind, tokens) for kind in kinds)
         return 2 * held * self._kv_heads * self._d_head * self.itemsize
 
     @property
@@ -49,6 +52,6 @@ class Footprint:
 
     def _size(self, field: str) -> int:
         if field not in self._sizes:  # a configuration's attributes are slow to read
-            size = getattr(self.architecture.config, field, None)
+            size = setting(self.architecture.config, field)
             self._sizes[field] = size if isinstance(size, int) else 0
         return self._sizes[field]

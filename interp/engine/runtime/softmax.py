@@ -27,6 +27,8 @@ class Softmax:
     window: int | None = None
     """How many of the latest keys it sees."""
     sink: Float[Tensor, ""] | None = None
+    chunk: int | None = None
+    """The length of the chunks within which it attends."""
 
     def __call__(self, products: Float[Tensor, "... key"], mask: Tensor | None = None) -> Float[Tensor, "... key"]:
         """Without a `mask`, the query is at the last key."""
@@ -37,11 +39,12 @@ class Softmax:
     def mask(self, queries: Int[Tensor, "..."], keys: int) -> Float[Tensor, "... key"]:
         """0 at the keys that queries at these positions see, and -inf at the others."""
         behind = queries[..., None] - torch.arange(keys, device=queries.device)
-        return torch.where((behind >= 0) & (behind < self.visible(keys)), 0.0, -torch.inf)
+        seen = (behind >= 0) & (behind < (self.window or keys))
+        return torch.where(seen & (behind <= queries[..., None] % self.chunk) if self.chunk else seen, 0.0, -torch.inf)
 
     def slope(self, products: Float[Tensor, "... key"]) -> Tensor | float:
         """The derivative of the cap."""
         return 1.0 if self.cap is None else 1 - (products / self.cap).tanh().square()
 
     def visible(self, keys: int) -> int:
-        return min(keys, self.window or keys)
+        return min((keys - 1) % (self.chunk or keys) + 1, self.window or keys)

@@ -60,6 +60,14 @@ def is_read_in_place(module: Any, device: torch.device) -> bool:
     return _is_plain(module) and module.weight.device == device
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is a linear layer and no more, be it adapted or quantised. Llama 4's router, for one, is more."""
+    if not hasattr(module, "in_features") and not hasattr(module, "nf"):
+        return False
+    returns = type(module).forward.__code__.co_names if hasattr(type(module).forward, "__code__") else ()
+    return "topk" not in returns
+
+
 def _is_plain(module: Any) -> bool:
     from transformers.pytorch_utils import Conv1D
 

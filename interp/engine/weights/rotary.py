@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from interp.engine.architecture.architecture import Architecture
 from interp.engine.runtime.transfers import upload
@@ -42,28 +43,39 @@ class Rotary:
 def position_arguments(
     architecture: Architecture, layer: int, like: Tensor, positions: Int[Tensor, "1 token"]
 ) -> dict[str, Any]:
-    """What a layer's attention module must be given to rotate tokens at these positions."""
-    family, positions = architecture.family, upload(positions, like.device)
-    if family.rotary is None:
-        return {}
-    if family.rotary_style == "pairs":
-        return {"position_ids": positions}
-    kind = [architecture.config.layer_types[layer]] if family.rotary_style == "by_layer_type" else []
-    module = architecture.part(family.rotary)
-    tables = getattr(module, "original_component", module).forward(like, positions, *kind)
-    return {"position_embeddings": tuple(table.to(like.device) for table in tables)}
+    """What a layer's attention module may need to rotate tokens at these positions."""
+    block, positions = architecture.layers[layer], upload(positions, like.device)
+    if block.rotary is None:  # it may be given the other layers' tables, and ignore them
+        block = next((other for other in architecture.layers if other.rotary), block)
+    if block.rotary is None or block.rotary_style == "pairs":
+        return {"position_ids": positions, "position_embeddings": None}
+    kind = [architecture.config.layer_types[layer]] if block.rotary_style == "by_layer_type" else []
+    module = architecture.part(block.rotary)
+    by_axis = positions.expand(block.position_axes, -1, -1) if block.position_axes else positions
+    tables = getattr(module, "original_component", module).forward(like, by_axis, *kind)
+    return {
+        "position_ids": positions,
+        "position_embeddings": tree_map_only(Tensor, lambda x: x.to(like.device), tables),
+    }
 
 
 def read_rotary(architecture: Architecture, layer: int, length: int, like: Tensor) -> Rotary | None:
-    family = architecture.family
-    if family.rotary is None:
+    block = architecture.layers[layer]
+    if block.rotary is None:
         return None
-    if family.rotary_style == "pairs":
-        table = getattr(architecture.part(family.attn, layer), family.rotary)[:length].to(like)
+    if block.rotary_style == "pairs":
+        table = getattr(architecture.part(block.attn, layer), block.rotary)[:length].to(like)
         sin, cos = detached_float(table).repeat_interleave(2, dim=-1).chunk(2, dim=-1)
         return Rotary(cos, sin, pairs=True)
     tables = position_arguments(architecture, layer, like, torch.arange(length)[None])["position_embeddings"]
-    cos, sin = (
-        detached_float(table[0]).repeat(1, 2 if family.rotary_style == "half_tables" else 1) for table in tables
-    )
-    return Rotary(cos, sin)
+
+    def laid_out(table: Float[Tensor, "position r"]) -> Tensor:
+        if block.rotary_style == "interleaved":
+            table = table[:, ::2]
+        elif block.rotary_style in ("halves", "by_layer_type"):
+            table = table[:, : table.shape[1] // 2]
+        return table.repeat_interleave(2, dim=-1) if block.rotates_neighbours else table.repeat(1, 2)
+
+    tables = (tables.real, tables.imag) if block.rotary_style == "complex" else tables
+    cos, sin = (laid_out(detached_float(table[0])) for table in tables)
+    return Rotary(cos, sin, block.rotates_neighbours) if cos.numel() else None

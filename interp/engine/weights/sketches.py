@@ -31,8 +31,12 @@ _SMALLEST_FLOAT16 = 1e-4
 _sketched = WeakTensorKeyDictionary()
 
 
-def sketch_weights(architecture: Architecture, count: int | None) -> list[Stage]:
-    """The first `count` stages, or all: what comes before the blocks, each block, and what comes after them."""
+def sketch_weights(architecture: Architecture, count: int | None, saved: Sequence[Stage] = ()) -> list[Stage]:
+    """The first `count` stages, or all: what comes before the blocks, each block, and what comes after them.
+
+    A tensor that is in the `saved` stages goes where it is there, since they may have been made with another record.
+    """
+    saved_at = {key: index for index, stage in enumerate(saved) for key in stage}
     last = len(architecture.blocks) + 1
     stage_of = dict.fromkeys(architecture.trunk.modules(), 0)
     for index, block in enumerate(architecture.blocks):
@@ -47,15 +51,14 @@ def sketch_weights(architecture: Architecture, count: int | None) -> list[Stage]
     trunk = next(path for path, part in architecture.module.named_modules() if part is architecture.trunk)
     seen: set[int] = set()
     for path, part in _acting_modules(architecture.module, ""):
-        if (stage := stage_of.get(part, last)) >= len(stages):
-            continue
         for name, stored in (*part._parameters.items(), *part._buffers.items()):
             if stored is None or id(stored) in seen or name in part._non_persistent_buffers_set:
                 continue
             seen.add(id(stored))
             if type(stored.data) is Tensor and stored.is_floating_point() and stored.numel():
                 key = f"{path}{name}".removeprefix(f"{trunk}.") + str(list(stored.shape)).replace(" ", "")
-                stages[stage][key] = _current_sketch(read_parameter(part, name))
+                if (stage := saved_at.get(key, stage_of.get(part, last))) < len(stages):
+                    stages[stage][key] = _current_sketch(read_parameter(part, name))
     return stages
 
 

@@ -7,7 +7,9 @@ Views are at least float32. Nothing is kept between calls, so they follow a mode
 that multiply by weights do so on the model's own, and hold no wide copy of them.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +17,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.architecture.architecture import Architecture
+from interp.engine.architecture.architecture import Architecture, setting
+from interp.engine.architecture.family import Heads
 from interp.engine.runtime.matmul import batched_product, product
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.runtime.transfers import pick, upload, widest
@@ -37,26 +40,32 @@ _TOKENS_AT_ONCE = 256
 
 _KEPT_BYTES = 50e6
 
+Failures = Mapping[Site, str]
+"""The sites that the views do not reproduce, each with the self-check that showed it."""
+
 
 class AttentionWeights:
     """One layer's attention: `weights.attention(9).query(6).weight` is head 9.6's folded `W_Q`."""
 
-    def __init__(self, architecture: Architecture, layer: int) -> None:
-        self._architecture, self._layer = architecture, layer
+    def __init__(self, architecture: Architecture, layer: int, why_no_readers: str | None = None) -> None:
+        self._architecture, self._layer, self._why_no_readers = architecture, layer, why_no_readers
+        block = self._block = architecture.layers[layer]
+        self.heads = architecture.heads(layer)
         self._head_norms: dict[str, HeadNorm] = {}
         self._kept: dict[str | None, Projection] = {}
-        self.norm = read_norm(architecture, architecture.family.attn_norm, layer)
-        attention: Any = architecture.part(architecture.family.attn, layer)
+        self._multiplier = block.outputs("attn_out")[0][1]
+        self.norm = read_norm(architecture, block.attn_norm, layer)
+        attention: Any = architecture.part(block.attn, layer)
         attention = getattr(attention, "original_component", attention)
-        self.scale: float = (
-            1.0 if architecture.family.scales_queries else getattr(attention, "scaling", architecture.d_head**-0.5)
-        )
+        self.scale: float = block.attn_scale or (1.0 if block.scales_queries else usual_scale(attention, self.heads))
         """What `rot_q @ rot_k` is multiplied by."""
         self._cap = getattr(attention, "attn_logit_softcapping", None)
-        self._window = architecture.window(layer)
         self._sinks = read_parameter(attention, "sinks")
-        self.group = architecture.n_heads // architecture.n_kv_heads
+        self._window, self._chunk = architecture.window(layer), architecture.chunk(layer)
+        self.group = self.heads.queries // self.heads.keys
         """Query head h reads key/value head `h // group`."""
+        self.gated = block.attn_gate is not None
+        self._moves_value_bias = self._sinks is None and not (self.gated or block.v_norm or why_no_readers)
 
     def query(self, head: int | None = None) -> Projection:
         """`[head, d_model, d_head]`, or one head's `[d_model, d_head]`."""
@@ -66,9 +75,9 @@ class AttentionWeights:
         return self.norm.fold(self._reader("k", kv_head))
 
     def value(self, kv_head: int | None = None) -> Projection:
-        """Its bias is zero, unless there are sinks: see `value_bias`."""
+        """Its bias is zero wherever that can be moved: see `value_bias`."""
         folded = self.norm.fold(self._reader("v", kv_head))
-        return Projection(folded.weight, torch.zeros_like(folded.bias)) if self._sinks is None else folded
+        return Projection(folded.weight, torch.zeros_like(folded.bias)) if self._moves_value_bias else folded
 
     def head_norm(self, kind: str) -> HeadNorm:
         """What turns the site `q` or `k` into `rot_q` or `rot_k`, but for the rotation."""
@@ -76,27 +85,28 @@ class AttentionWeights:
             self._head_norms[kind] = read_head_norm(self._architecture, kind, self._layer)
         return self._head_norms[kind]
 
-    def softmax(self, head: int) -> Softmax:
+    def softmax(self, head: int | slice) -> Softmax:
         return Softmax(
             self._cap,
             self._window,
             None if self._sinks is None else detached_float(self._sinks[head]).to(self.norm.gain),
+            self._chunk,
         )
 
     def output(self) -> Projection:
         """`W_O` as `[head, d_head, d_model]`, and the layer's one bias. Both include the gain of any post-norm."""
         weight = self._after_gain(detached_float(self._raw_output.weight))
-        return Projection(self.norm.centre(weight).unflatten(0, (self._architecture.n_heads, -1)), self.output_bias())
+        return Projection(self.norm.centre(weight).unflatten(0, (self.heads.queries, -1)), self.output_bias())
 
     @cached_property
     def value_bias(self) -> Float[Tensor, "kv_head d_head"]:
         """The constant part of the site `v`, which has been moved into the output bias.
 
-        That rests on weights that sum to one, so with sinks nothing is moved.
+        That rests on weights that sum to one, so with sinks, a gate or a norm of the values nothing is moved.
         """
+        if not self._moves_value_bias:
+            return self.norm.gain.new_zeros(self.heads.keys, len(self._raw_output.weight) // self.heads.queries)
         bias = detached_float(self._reader("v", None).bias)
-        if self._sinks is not None:
-            return torch.zeros_like(bias)
         return bias + self.read("v", self.norm.shift[None, None])[:, 0] if self.norm.centres else bias
 
     def output_bias(self, folded: bool = True) -> Float[Tensor, "d_model"]:
@@ -107,9 +117,10 @@ class AttentionWeights:
         return self.norm.centre(self._after_gain(product(constant, raw.weight, raw.bias)))
 
     def project(self, kind: str, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... head d_head"]:
-        """The site `q`, `k` or `v`, from the normalised stream."""
-        raw = self._raw(self._architecture.family.qkv["qkv".index(kind)])
-        return self._architecture.split_heads(kind, product(self.norm.affine(normalised), raw.weight, raw.bias))
+        """The site `q`, `k`, `v` or `attn_gate`, from the normalised stream."""
+        raw = self._raw(self._block.projection(kind))
+        projected = product(self.norm.affine(normalised), raw.weight, raw.bias)
+        return self._architecture.split_heads(kind, self._layer, projected)
 
     def read(
         self, kind: str, inputs: Float[Tensor, "#head row d_model"], heads: Tensor | slice = slice(None)
@@ -139,7 +150,7 @@ class AttentionWeights:
         """How each head's part of `attn_out` changes when `z` moves `by` so much. The parts add up to the whole."""
         if self.post_norm is None:
             return self.write(by)
-        share = self.output_bias(folded=False) / self._architecture.n_heads  # a post-norm scales the bias too
+        share = self.output_bias(folded=False) / self.heads.queries  # a post-norm scales the bias too
         after, before = (
             (self.write(x) + share) / self.output_scale(x)[..., None, None]  # type: ignore[index]
             for x in (z + by, z)
@@ -149,19 +160,20 @@ class AttentionWeights:
     def compose(self, reader: Float[Tensor, "d_model d_out"]) -> Float[Tensor, "head d_head d_out"]:
         """`W_O @ reader`: how a later, folded reader sees each head's `z`."""
         composed = product(self._after_gain(reader.to(self.norm.gain).T), self._raw_output.weight.T)
-        return composed.T.unflatten(0, (self._architecture.n_heads, -1))
+        return composed.T.unflatten(0, (self.heads.queries, -1))
 
     @cached_property
     def post_norm(self) -> Norm | None:
         """What the layer's output goes through before it is added."""
-        path = self._architecture.family.attn_post_norm
+        path = self._block.attn_post_norm
         return None if path is None else read_norm(self._architecture, path, self._layer)
 
     @property
     def _raw_output(self) -> Projection:
-        return self._raw(self._architecture.family.attn_proj)
+        return self._raw(self._block.attn_proj)
 
     def _after_gain(self, written: Float[Tensor, "... d_model"]) -> Tensor:
+        written = written if self._multiplier == 1 else written * self._multiplier
         return written if self.post_norm is None else written * self.post_norm.gain
 
     def _raw(self, path: str | None) -> Projection:
@@ -177,10 +189,12 @@ class AttentionWeights:
     def _reader(self, kind: str, head: int | None) -> Projection:
         """In the model's own dtype."""
         architecture = self._architecture
-        raw = self._raw(architecture.family.qkv["qkv".index(kind)])
+        if self._why_no_readers:
+            raise InterpError(f"Layer {self._layer} has no query, key and value weights: {self._why_no_readers}.")
+        raw = self._raw(self._block.projection(kind))
         weight, bias = (
-            architecture.split_heads(kind, raw.weight).transpose(0, 1),
-            architecture.split_heads(kind, raw.bias),
+            architecture.split_heads(kind, self._layer, raw.weight).transpose(0, 1),
+            architecture.split_heads(kind, self._layer, raw.bias),
         )
         if head is None:
             return Projection(weight, bias)
@@ -192,9 +206,8 @@ class MLPWeights:
     """One layer's MLP weights, with its norm folded in."""
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
-        self._architecture, self._family, self._layer = architecture, architecture.family, layer
-        if self._family.mlp_pre is None:
-            raise InterpError(f"This model has no MLP weights to view: {architecture.refused['mlp_pre']}.")
+        self._architecture, self._family, self._layer = architecture, architecture.layers[layer], layer
+        self._multiplier = self._family.outputs("mlp_out")[0][1]
         self.norm = read_norm(architecture, self._family.mlp_norm, layer)
         path = self._family.mlp_post_norm
         self.post_norm = None if path is None else read_norm(architecture, path, layer)
@@ -220,7 +233,9 @@ class MLPWeights:
     def raw_output(self) -> Projection:
         """The same, not centred."""
         raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
-        return Projection(detached_float(raw.weight), detached_float(raw.bias))
+        weight, bias = detached_float(raw.weight), detached_float(raw.bias)
+        scales = self._multiplier != 1 and self.post_norm is None
+        return Projection(weight * self._multiplier, bias * self._multiplier) if scales else Projection(weight, bias)
 
     def project(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... neuron"]:
         """The site `mlp_pre`, from the normalised stream."""
@@ -231,7 +246,8 @@ class MLPWeights:
         """The site `mlp_out`, from `mlp_post`."""
         raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
         total = product(neurons.to(self.norm.gain), raw.weight, raw.bias)
-        return total if self.post_norm is None else self.post_norm.affine(self.post_norm.normalise(total))
+        total = total if self.post_norm is None else self.post_norm.affine(self.post_norm.normalise(total))
+        return total * self._multiplier
 
     def _branch(self, path: str | None, half: int) -> Projection:
         raw = _linear(self._architecture, path, self._layer)
@@ -245,12 +261,18 @@ class Unembedding:
 
     def __init__(self, architecture: Architecture) -> None:
         if architecture.unembed is None:
-            raise InterpError(f"This needs logits, but {architecture.refused['logits']}.")
-        self.norm = read_norm(architecture, architecture.family.final_norm, None)
+            raise InterpError(f"This needs logits, but {architecture.why_not('logits')}.")
+        family = architecture.family
+        self.norm = read_norm(architecture, family.final_norm, None)
+        """Its gain and shift include the model's multipliers of the logits."""
         self._raw = read_linear(architecture.unembed, residual_like(architecture, -1))
+        if (family.final_scale, family.logit_scale) != (1, 1):
+            scale = family.final_scale * family.logit_scale
+            self.norm = replace(self.norm, gain=self.norm.gain * scale, shift=self.norm.shift * scale)
+            self._raw = replace(self._raw, bias=upcast(self._raw.bias) * family.logit_scale)
         self.vocab_size = self._raw.weight.shape[1]
-        # Gemma 3's multimodal head ignores the cap in its text configuration.
-        self.cap: float | None = getattr(architecture.module.config, "final_logit_softcapping", None)
+        cap = family.logit_cap or setting(architecture.module.config, "final_logit_softcapping")
+        self.cap: float | None = None if cap == math.inf else cap
         """A soft cap on the logits. `logits` applies it; the other methods are linear, and do not."""
 
     def folded(self, tokens: Sequence[int] | Tensor | None = None) -> Projection:
@@ -311,19 +333,71 @@ class Unembedding:
 class Weights:
     """`model.weights`: views of a model's weights, each computed when it is asked for."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
+    def __init__(self, architecture: Architecture, failures: Failures) -> None:
+        self._architecture, self._failures = architecture, failures
+
+    def why_not(self, kind: str, layer: int | None = None) -> str | None:
+        """Why the views cannot be used for a site: `z` for the heads' outputs, `q` for their inputs, `scores` for
+        their softmax, `mlp_pre`, or `logits`. Of `resid_post`: why a block is not the sum of its branches."""
+        architecture = self._architecture
+        if reason := self._failures.get(Site(kind, layer)) or architecture.why_not(kind, layer):
+            return reason
+        if layer is None:
+            return dict(architecture.family.missing).get("unembedding")
+        block = architecture.layers[layer]
+        if kind == "resid_post" and not (architecture.has("attn_out", layer) or architecture.has("mlp_out", layer)):
+            return architecture.why_not("mlp_out" if block.outputs("mlp_out") else "attn_out", layer)
+        if kind == "z" and block.outputs("attn_out")[1:]:
+            return "another mixer runs beside its attention"
+        if kind == "scores" and block.biased_scores:
+            return "its scores have a bias by position, such as ALiBi"
+        rests_on = {"scores": "q", "q": "z", "z": "resid_post", "mlp_pre": "resid_post"}.get(kind)
+        return rests_on and self.why_not(rests_on, layer)
+
+    def require_sums(self) -> None:
+        """Refuses unless the stream is the sum of what the embedding and the blocks' branches add to it."""
+        for layer in range(len(self._architecture.blocks)):
+            self._require("resid_post", layer, "The residual stream cannot be taken apart at layer {}")
 
     def attention(self, layer: int) -> AttentionWeights:
-        return AttentionWeights(self._architecture, self._architecture.check_layer(layer))
+        layer = self._architecture.check_layer(layer)
+        self._require("z", layer, "The attention of layer {} cannot be taken apart by head")
+        return AttentionWeights(self._architecture, layer, self.why_not("q", layer))
+
+    def attention_layers(self) -> list[AttentionWeights | None]:
+        """For each layer. None where the mixer cannot be taken apart by head, and so is one node."""
+        self.require_sums()
+        layers = range(len(self._architecture.blocks))
+        return [None if self.why_not("z", layer) else self.attention(layer) for layer in layers]
 
     def mlp(self, layer: int) -> MLPWeights:
-        return MLPWeights(self._architecture, self._architecture.check_layer(layer))
+        layer = self._architecture.check_layer(layer)
+        self._require("mlp_pre", layer, "Layer {} has no MLP weights to view")
+        return MLPWeights(self._architecture, layer)
 
     def unembedding(self) -> Unembedding:
+        self._require("logits", None, "This needs logits that are read from the last residual, but they cannot be")
         return Unembedding(self._architecture)
 
+    def shares_kv(self, layer: int) -> bool:
+        """Whether a layer attends with the keys and values of an earlier one."""
+        return self._architecture.layers[layer].shares_kv
+
+    def parallel(self, layer: int) -> bool:
+        """Whether a layer's MLP runs beside its mixer, and so does not read it."""
+        return self._architecture.parallel(layer)
+
+    def stream_scale(self, layer: int) -> float:
+        """What multiplies the stream at the end of a block."""
+        return self._architecture.layers[layer].stream_scale
+
+    def _require(self, kind: str, layer: int | None, refusal: str) -> None:
+        if reason := self.why_not(kind, layer):
+            raise InterpError(f"{refusal.format(layer)}: {reason}.")
+
     def final_norm(self) -> Norm:
+        if self._architecture.unembed is not None:
+            self._require("logits", None, "The final norm cannot be read")
         return read_norm(self._architecture, self._architecture.family.final_norm, None)
 
     def rotary(self, length: int, layer: int) -> Rotary | None:
@@ -335,6 +409,12 @@ class Weights:
             length,
             upcast(residual_like(self._architecture, layer)).to(self._architecture.device),
         )
+
+
+def usual_scale(attention: Any, heads: Heads) -> float:
+    """Of the scores, where the record states none."""
+    scaling = getattr(attention, "scaling", None)
+    return scaling if isinstance(scaling, int | float) else heads.width**-0.5
 
 
 def _linear(architecture: Architecture, path: str | None, layer: int) -> Projection:

@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from interp.engine import Model, Site, upcast
-from interp.engine.architecture.families import find_family
+from interp.engine import Model, Site, family, upcast
 from interp.engine.architecture.site_names import resolve_sites
 from interp.engine.sites import MAPS, STREAM, split_alias, unalias
 from interp.errors import InterpError
@@ -84,7 +83,7 @@ def from_hf_name(model: Model, name: str) -> str:
         return f"module:{path}"
     if inside is not None:
         layer, part = model.layer(int(inside[1])), inside[2] or ""
-        if known := _sites_by_module(model).get((part, end)):
+        if known := _sites_by_module(model, layer).get((part, end)):
             return known.format(layer)
         if end == "output":
             block = model.architecture.blocks[layer]
@@ -92,29 +91,29 @@ def from_hf_name(model: Model, name: str) -> str:
     raise InterpError(f"The input of the module {path!r} is not a site. Name the module before it.")
 
 
-def _sites_by_module(model: Model) -> dict[tuple[str | None, str], str]:
+def _sites_by_module(model: Model, layer: int) -> dict[tuple[str | None, str], str]:
     """The inputs and outputs of a block's parts that have names, so that processed weights are allowed for."""
     found: dict[tuple[str | None, str], str] = {("", "input"): "resid_pre.{}", ("", "output"): "resid_post.{}"}
     architecture = model.architecture
-    family = find_family(None, architecture.model_type) if architecture.bridged else architecture.known_family
-    if family is None:
+    if architecture.known_family is None:
         return found
-    found[family.attn_proj, "input"], found[family.mlp_proj, "input"] = "z.{}", "mlp_post.{}"
-    found[family.attn_post_norm or family.attn_proj, "output"] = "attn_out.{}"
-    found[family.mlp_post_norm or family.mlp_chain[-1], "output"] = "mlp_out.{}"
-    if not family.norms_stream:
-        found[family.attn_norm, "input"], found[family.mlp_norm, "input"] = "resid_pre.{}", "mlp_in.{}"
-        found[family.mlp_chain[0], "input"] = "blocks.{}.mlp.hook_in"
-        if (
-            "mlp_pre" not in architecture.refused and "mlp_in" not in architecture.refused
-        ):  # or else its own output serves
-            found[family.mlp_norm, "output"] = "blocks.{}.mlp.hook_in"
+    block = family(architecture.family.name) if architecture.bridged else architecture.layers[layer]
+    found[block.attn_proj, "input"], found[block.mlp_proj, "input"] = "z.{}", "mlp_post.{}"
+    if not block.attn_outputs:  # or else the site is not that module's output as it is
+        found[block.attn_post_norm or block.attn_proj, "output"] = "attn_out.{}"
+    if block.mlp and not block.mlp_outputs:
+        found[block.mlp_post_norm or block.mlp_chain[-1], "output"] = "mlp_out.{}"
+    if not block.norms_stream:
+        found[block.mlp_norm, "input"], found[block.attn_norm, "input"] = "mlp_in.{}", "resid_pre.{}"
+        found[next(iter(block.mlp_chain), None), "input"] = "blocks.{}.mlp.hook_in"
+        if architecture.has("mlp_pre", layer) and not block.shares_norm:  # or else its own output serves
+            found[block.mlp_norm, "output"] = "blocks.{}.mlp.hook_in"
     return found
 
 
 def _one_site(model: Model, name: str, head: int | None) -> Site:
-    family = model.architecture.known_family
-    if family is not None and family.norms_stream and split_alias(name)[1].startswith("hook_"):
+    record = model.architecture.known_family
+    if record is not None and record.norms_stream and split_alias(name)[1].startswith("hook_"):
         name = unalias(name)  # a DC-SAE's export names an encoder's sites so
     site, *others = resolve_sites(model.architecture, name)
     if others:
@@ -161,11 +160,15 @@ def _without_value_bias(model: Model, site: Site, fold_ln: bool) -> Port:
 
 def _after_norm(model: Model, layer: int, point: str, fold_ln: bool) -> Port:
     """Transcoders read the output of a norm, which is no site of ours but follows from the one before it."""
-    before_attention, family = point.startswith("ln1"), model.architecture.family
-    if point.startswith("ln") and (family.attn_norm if before_attention else family.mlp_norm) is None:
+    weights, before_attention, block = (
+        model.weights,
+        point.startswith("ln1"),
+        model.architecture.layers[model.layer(layer)],
+    )
+    if point.startswith("ln") and (block.attn_norm if before_attention else block.mlp_norm) is None:
         raise InterpError(f"This model has no norm before its sublayers, so it has no {point!r}.")
     site = _one_site(model, f"{'resid_pre' if before_attention else 'mlp_in'}.{layer}", None)
-    norm = (model.weights.attention(layer) if before_attention else model.weights.mlp(layer)).norm
+    norm = (weights.attention(layer) if before_attention else weights.mlp(layer)).norm
     if fold_ln or point.endswith("hook_normalized"):
         return Port(site, norm.normalise, "normalised", writable=False)
     if model.processed:

@@ -102,7 +102,7 @@ class CapturedActivationCache(ActivationCache):
             return model.weights.attention(layer).norm.scale(self["resid_pre", layer])[..., None]
         read = Site("mlp_in", layer)
         if hook_name(read) not in self.cache_dict and read not in self._edited:
-            read = Site("resid_pre" if model.architecture.parallel else "resid_mid", layer)
+            read = Site("resid_pre" if model.architecture.parallel(layer) else "resid_mid", layer)
         return model.weights.mlp(layer).norm.scale(self[hook_name(read)])[..., None]
 
     def _refuse_edited(self, *kinds: str) -> None:

@@ -78,7 +78,7 @@ class _Block:
 
     @property
     def mlp_input_includes_attn(self) -> bool:
-        return not self._model.architecture.parallel
+        return not self._model.architecture.parallel(self._layer)
 
     @property
     def ln2(self) -> Any:
@@ -86,7 +86,7 @@ class _Block:
 
     @property
     def attn(self) -> Any:
-        self._refuse_post_norm(self._model.architecture.family.attn_post_norm, "heads")
+        self._refuse_post_norm(self._model.architecture.layers[self._layer].attn_post_norm, "heads")
         weights = self._model.weights.attention(self._layer)
         return SimpleNamespace(
             b_O=weights.output_bias(folded=False),
@@ -95,8 +95,8 @@ class _Block:
 
     @property
     def mlp(self) -> Any:
-        self._refuse_post_norm(self._model.architecture.family.mlp_post_norm, "neurons")
-        if reason := self._model.architecture.refused.get("mlp_post"):
+        self._refuse_post_norm(self._model.architecture.layers[self._layer].mlp_post_norm, "neurons")
+        if reason := self._model.architecture.why_not("mlp_post", self._layer):
             raise InterpError(f"This model's MLPs cannot be split into neurons: {reason}.")
         output = self._model.weights.mlp(self._layer).raw_output
         return SimpleNamespace(W_out=output.weight, b_out=output.bias)

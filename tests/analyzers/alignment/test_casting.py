@@ -13,7 +13,7 @@ import interp
 from interp.analyzers.alignment.casting.adapter import relational_loss
 from interp.analyzers.conformance import sample_data, sample_model
 from interp.engine import tiny_module
-from interp.engine.loading.random_models import tiny_processor
+from interp.engine.architecture.tiny_models import tiny_processor
 from tests.analyzers.alignment.cases import command, halves, pictures, token_rows
 from tests.analyzers.alignment.conforming import other_model
 from tests.models import ROWS, assert_near, random_vector, tiny_model

@@ -10,7 +10,7 @@ import interp
 from interp.analyzers.alignment.reading.sources import Request, open_features
 from interp.analyzers.alignment.reading.splitting import split_items
 from interp.engine import tiny_module, untrained_copy
-from interp.engine.loading.random_models import tiny_processor
+from interp.engine.architecture.tiny_models import tiny_processor
 from tests.analyzers.alignment.cases import QUICK, align, command, pictures, plain_means, token_rows, views
 from tests.analyzers.alignment.conforming import other_model
 from tests.models import footprint, tiny_model

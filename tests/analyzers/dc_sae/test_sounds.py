@@ -8,7 +8,7 @@ import soundfile
 import torch
 
 import interp
-from interp.engine.loading.random_models import tiny_processor
+from interp.engine.architecture.tiny_models import tiny_processor
 from tests.analyzers.dc_sae.cases import fit, tones
 from tests.models import assert_near, tiny_module
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import interp
-from interp.engine.loading.random_models import tiny_processor
+from interp.engine.architecture.tiny_models import tiny_processor
 from tests.models import assert_near, random_vector, tiny_model, tiny_module
 
 

@@ -189,14 +189,14 @@ def test_what_cannot_be_shared_falls_back_and_says_why(tiny):
         assert interp.trace(tiny, PAIRS, "activation-patching")["why_plain"] is None
 
 
-def test_an_unknown_family_is_swept_by_block_or_by_module_path():
-    unknown, known = (interp.load(tiny_module("granite"), family=family) for family in (None, "llama"))
+def test_blocks_that_fail_their_check_are_swept_by_block_or_by_module_path():
+    unknown, known = (interp.load(tiny_module("granite"), family=family) for family in ("llama", None))
     assert per_prompt(unknown, site="resid_post", at=-1) == pytest.approx(
         per_prompt(known, site="resid_post", at=-1), abs=1e-4
     )
     assert per_prompt(unknown, site="model.layers.*.mlp") == pytest.approx(per_prompt(known, site="mlp_out"), abs=1e-4)
-    with pytest.raises(interp.InterpError, match="not a family"):
-        per_prompt(unknown)
+    with pytest.raises(interp.InterpError, match="add up to the residual stream failed"):
+        per_prompt(unknown, site="mlp_out")
 
 
 def test_an_interrupted_sweep_resumes_where_it_was(tmp_path):

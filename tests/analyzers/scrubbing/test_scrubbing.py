@@ -95,11 +95,11 @@ def scrubbed_with_shifts(model, claims, claimed, rest):
 
 
 def test_claiming_every_path_with_the_prompt_as_its_own_donor_gives_the_model(tiny):
-    before_mlp = "resid_pre.2" if tiny.architecture.parallel else "resid_mid.2"
+    before_mlp = "resid_pre.2" if tiny.weights.parallel(1) else "resid_mid.2"
     claims = [
         Claim("resid_post.0", []),
         Claim(
-            ["attn_out.1", "mlp_out.1"], [], [Claim("resid_pre.1" if tiny.architecture.parallel else "resid_mid.1", [])]
+            ["attn_out.1", "mlp_out.1"], [], [Claim("resid_pre.1" if tiny.weights.parallel(1) else "resid_mid.1", [])]
         ),
         Claim("z.2", [], [Claim("resid_pre.2", [], into=into) for into in "qkv"]),
         Claim("mlp_out.2", [], [Claim(before_mlp, [], at=[0, 1]), Claim(before_mlp, [], at=[2, 3])]),

@@ -15,9 +15,9 @@ GRAINS: tuple[Grain, ...] = ("components", "edges", "channels")
 
 
 def counted_edges(circuit: CircuitGraph) -> list[int]:
-    """Those from heads and MLPs. Embeddings and biases are left out."""
+    """Those from heads, other mixers and MLPs. Embeddings and biases are left out."""
     kinds = [node.kind for node in circuit.nodes]
-    return [index for index, edge in enumerate(circuit.edges) if kinds[edge.upstream] in ("head", "mlp")]
+    return [index for index, edge in enumerate(circuit.edges) if kinds[edge.upstream] in ("head", "mlp", "mixer")]
 
 
 def as_set(circuit: CircuitGraph, grain: Grain) -> set[str]:

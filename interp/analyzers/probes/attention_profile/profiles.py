@@ -45,6 +45,8 @@ def layer_profiles(
 ) -> Float[Tensor, "prompt layer step role"]:
     """The strongest head's attention from each greedy step to a prompt token, averaged over a role's tokens."""
     sites = [str(site) for site in model.resolve("pattern.*")]
+    if len(sites) < model.n_layers:
+        raise InterpError(f"An attention profile needs a pattern in every layer, and {model.name} has {len(sites)}.")
     profiles = torch.zeros(len(prompts), len(sites), steps, masks[0].shape[1])
     pattern_bytes = 8 * len(sites) * model.n_heads  # a prompt's own pass holds every layer's whole pattern
     batches = longest_first([*map(len, prompts)], lambda length: at_once(pattern_bytes * length**2, _MOST_PROMPTS))
