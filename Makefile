@@ -25,6 +25,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.acc
+	$(BIN)/python -m benchmarks.graphs speed
+	$(BIN)/python -m benchmarks.graphs large
+	$(BIN)/python -m benchmarks.architectures load
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.patching --memory

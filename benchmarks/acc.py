@@ -37,8 +37,8 @@ def main() -> None:
     print(f"set-up (self-checks, SVDs) and the first trace: {setup:.2f} s")
     for prompt in PROMPTS:
         ids = tokenizer(prompt.text, return_tensors="pt").input_ids
-        (circuit,) = trace(model, prompt)["circuits"]
-        timing = compare(lambda prompt=prompt: trace(model, prompt), lambda ids=ids: module(ids))
+        (circuit,) = trace(model, prompt, "acc")["circuits"]
+        timing = compare(lambda prompt=prompt: trace(model, prompt, "acc"), lambda ids=ids: module(ids))
         print(f"{ids.shape[1]} tokens, {circuit['seeding']}, {len(circuit['edges'])} edges: {timing}")
 
     torch.backends.mkldnn.enabled = False
@@ -48,7 +48,7 @@ def main() -> None:
 
     ids = tokenizer(FILLER * 6 + PROMPTS[0].text).input_ids[-200:]
     for contrast in (" John", None):
-        took, result = timed(trace, model, interp.Prompt(ids, " Mary", contrast))
+        took, result = timed(trace, model, interp.Prompt(ids, " Mary", contrast), "acc")
         (circuit,) = result["circuits"]
         print(
             f"200 tokens, {circuit['seeding']}, {len(circuit['edges'])} edges: {took:.1f} s, {peak_gigabytes():.2f} GB"

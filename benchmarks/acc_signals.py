@@ -17,7 +17,7 @@ def circuits(model: interp.Model, count: int) -> tuple[list[interp.Prompt], inte
     """Of the first prompts that the model answers correctly."""
     drawn = interp.task(model, "ioi", n=4 * count, seed=1)
     prompts = [p for p, made in zip(drawn, model.predict(drawn), strict=True) if made.answer_rank == 1][:count]
-    return prompts, interp.trace(model, prompts)
+    return prompts, interp.trace(model, prompts, "acc")
 
 
 def edits(model: interp.Model, count: int, ways: list[str], controls: int, out: Path | None) -> None:

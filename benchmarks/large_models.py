@@ -140,15 +140,15 @@ def long(folder: Path | None) -> None:
     model = interp.load("openai-community/gpt2", device="cpu")
     ids = model.tokenizer(text).input_ids[:1001]
     pair = interp.Prompt(ids[:-1], ids[-1], ids[-2], [ids[0], ids[1] + 1, *ids[2:-1]])
-    interp.trace(model, ids[:20])
+    interp.trace(model, ids[:20], "acc")
     for work, settings in (("acc", {}), ("lens", {"last": 1000}), ("eap", {})):
         took, peak = timed(extra_gigabytes, partial(trace, model, pair, work, **settings))
         print(f"{work}: +{peak:.2f} GB, {took:.0f} s", flush=True)
     model = interp.load(next(iter(SMALL)), device="cpu")
     ids = model.tokenizer(text).input_ids
-    interp.trace(model, ids[:20])
+    interp.trace(model, ids[:20], "acc")
     for start in (0, 1000, 3000, 4000):
-        took, result = timed(interp.trace, model, ids[start : start + 300])
+        took, result = timed(interp.trace, model, ids[start : start + 300], "acc")
         passes = took / min(seconds(forward(model, ids[start : start + 300])) for _ in range(2))
         print(f"from token {start}: {len(result['circuits'][0]['firings'])} firings, {took:.1f} s, {passes:.1f} passes")
 

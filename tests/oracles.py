@@ -156,4 +156,14 @@ def acc(model, wide):
     raise interp.InterpError("No head fires on this prompt, so there is nothing to compare.")
 
 
-ORACLES = (residual, generation, lens, attribution, patching, patterns, path_patching, eap, acc)
+def attribution_graph(model, wide):
+    """Its parts add up to the model's own logit difference."""
+    graph, logits = (
+        interp.trace(model, PAIRS[2], "graph", verify=3).found.graphs[0],
+        own_pass(wide, ROWS[2]).logits[0, -1],
+    )
+    near([sum(graph.tokens) + graph.rest, logits.abs().max()], [logits[5] - logits[6], logits.abs().max()])
+    assert graph.links
+
+
+ORACLES = (residual, generation, lens, attribution, patching, patterns, path_patching, eap, acc, attribution_graph)

@@ -112,6 +112,13 @@ def _attribution(model: Model) -> None:
     _same(model, with_sum, logits, "Attributions should add up to the logit difference")
 
 
+def _graph(model: Model) -> tuple[str, str] | None:
+    """It refuses by itself what does not add up."""
+    (graph,) = trace(model, _pair(model), "graph", edges=False, verify=0)["graphs"]
+    whole = sorted({node["site"] for node in graph["nodes"] if node["kind"] == "error"})
+    return ("some", f"In some layers {' and '.join(whole)} cannot be made linear, and is one node.") if whole else None
+
+
 def _acc(model: Model) -> None:
     trace(model, _pair(model), "acc")
 
@@ -153,6 +160,7 @@ _TRIALS: dict[str, Callable[[Model], tuple[str, str] | None]] = {
     "heads": _heads,
     "patching": _patching,
     "attribution": _attribution,
+    "graph": _graph,
     "acc": _acc,
     "edges": _edges,
     "dash-attention": _dash_attention,

@@ -1,7 +1,7 @@
 """`interp.prompts`, `interp.task` and `interp.trace`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
@@ -56,7 +56,7 @@ def task(model: Any, name: str, *, n: int = 32, seed: int = 0, **options: Any) -
 def trace(
     model: Any,
     prompts: Any,
-    analyzer: str | Analyzer = "acc",
+    analyzer: str | Analyzer | None = None,
     *,
     score: Score | None = None,
     workers: int | None = None,
@@ -65,10 +65,11 @@ def trace(
 ) -> Result:
     """`interp.trace(model, prompt, "acc", seeding="prob")` runs an analyzer, given by name or as an object.
 
+    By default that is "acc" for prompts with a contrast, and "graph" for those without.
     `model` is anything that `load` takes. `score` is set on every prompt, and `workers` spreads the prompts over a
     local Ray or the cluster at the address `ray`. Further keywords are the analyzer's settings.
 
-    To start with: "acc", "lens", "attribution", "activation-patching", "path-patching", "eap" and "faithfulness".
+    To start with: "graph", "acc", "lens", "attribution", "activation-patching", "path-patching" and "eap".
     `interp list`, in a terminal, shows all the analyzers with their settings.
     """
     if isinstance(prompts, Model) or (isinstance(prompts, str) and _in_place_of_prompts(prompts, analyzer)):
@@ -76,6 +77,12 @@ def trace(
             "The order is interp.trace(model, prompts, analyzer). To trace a word that is also an analyzer's name, "
             "give it as an `interp.Prompt`."
         )
+    if names_a_file(prompts):
+        raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
+    if analyzer is None:
+        model = load(model)
+        prompts = _read(model, prompts)
+        analyzer = default_analyzer(prompts, settings)
     chosen = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
     name = analyzer if isinstance(analyzer, str) else name_of(chosen)
     check_traces(chosen, name)
@@ -91,14 +98,19 @@ def trace(
     check_workers(workers, ray)
     configured = configure(chosen, name, settings)
 
-    if names_a_file(prompts):
-        raise InterpError(f"{prompts!r} would be traced as text. To read it, use interp.prompts({prompts!r}).")
     handle: Model = load(model)
-    given = read_prompts(prompts) if _is_table(prompts, handle) else handle.prompts(prompts)
+    given = _read(handle, prompts)
     given = given if score is None else [replace(prompt, score=score) for prompt in given]
     with spreading(handle, workers, ray) as spread:
         result = run_analyzer(configured, name, handle, given, spread)
     return replace(result, analyzer=name) if isinstance(analyzer, str) else result
+
+
+def default_analyzer(prompts: Sequence[Prompt], settings: Iterable[str]) -> str:
+    """ACC++ where there is a contrast to start from, or where settings are given that only it has."""
+    own = defaults(find_analyzer("acc")).keys() - defaults(find_analyzer("graph")).keys()
+    asked = any(key in own or key.startswith("acc.") for key in settings)
+    return "acc" if asked or any(prompt.contrast is not None for prompt in prompts) else "graph"
 
 
 def check_traces(analyzer: Any, name: str) -> None:
@@ -131,10 +143,14 @@ def run_analyzer(analyzer: Any, name: str, model: Model, prompts: list[Prompt], 
 
 def _in_place_of_prompts(word: str, analyzer: Any) -> bool:
     """As in `trace(model, "lens")` and `trace(model, "lens", prompts)`."""
-    if not isinstance(analyzer, str):
+    if not isinstance(analyzer, str | None):
         return isinstance(analyzer, list | tuple | Prompt)
     names = analyzer_names()
-    return word in names and (analyzer == "acc" or analyzer not in names)
+    return word in names and analyzer not in names
+
+
+def _read(model: Model, prompts: Any) -> list[Prompt]:
+    return read_prompts(prompts) if _is_table(prompts, model) else model.prompts(prompts)
 
 
 def _is_table(source: Any, model: Model) -> bool:

@@ -53,7 +53,8 @@ def trace(
         list[str] | None,
         typer.Option(
             "--with",
-            help="An analyzer from `interp list`, or a fitted one's ./folder; repeat for several. By default acc.",
+            help="An analyzer from `interp list`, or a fitted one's ./folder; repeat for several. "
+            "By default acc for prompts with a contrast, and graph for those without.",
         ),
     ] = None,
     settings: options.Settings = None,
@@ -75,10 +76,10 @@ def trace(
     bos: options.Bos = None,
     revision: options.Revision = None,
 ) -> None:
-    """Explain a prediction: its circuit, or what another analyzer finds."""
+    """Explain a prediction: its attribution graph, its circuit, or what another analyzer finds."""
     asked = Invocation("trace", dict(locals()))
     from interp.analyzers import resumable_call
-    from interp.api.tracing import run_analyzer
+    from interp.api.tracing import default_analyzer, run_analyzer
     from interp.engine.prompts.prompt import names_a_file
     from interp.inputs.prompt_files import with_spaces
     from interp.interop.ray_pool import spreading
@@ -107,7 +108,8 @@ def trace(
     given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]
     loading, typed = options.split_settings(settings)
     drawn, typed = _task(task, typed)
-    jobs = _jobs(analyzers or ["acc"], typed, options.typed_settings(settings))
+    analyzers = analyzers or ["acc" if drawn else default_analyzer(given, [key.replace("-", "_") for key in typed])]
+    jobs = _jobs(analyzers, typed, options.typed_settings(settings))
     inputs += labelled("--model", model) + labelled("a prompt", given, words=False)
     command = Command(asked, jobs, inputs, results.files)
     options.check_spreading(workers, ray)

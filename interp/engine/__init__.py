@@ -12,6 +12,8 @@ from interp.engine.checks.gaps import relative_gap, tolerance
 from interp.engine.checks.running import Check
 from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
 from interp.engine.fingerprint import Fingerprint
+from interp.engine.frozen.freezing import FrozenBlock, FrozenPass, freeze
+from interp.engine.frozen.maps import Biases, Chain, FrozenMLP, FrozenNorm, Linear, Units
 from interp.engine.generation.decoding import Generation
 from interp.engine.generation.monitors import Monitor
 from interp.engine.inference.lookup import family
@@ -20,7 +22,14 @@ from interp.engine.loading.untrained import untrained_copy
 from interp.engine.model import Model
 from interp.engine.noise import NOISE
 from interp.engine.positions import At, checked_at, locate
-from interp.engine.prediction import Prediction, doubtful_answers, refuse_mistyped, score_sequences, summarise
+from interp.engine.prediction import (
+    Prediction,
+    doubtful_answers,
+    refuse_mistyped,
+    score_sequences,
+    score_tokens,
+    summarise,
+)
 from interp.engine.prompts.answers import Answers
 from interp.engine.prompts.audio import Audio, read_audio
 from interp.engine.prompts.prompt import AssumedId, Prompt, Score, as_prompts

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import torch
 from jaxtyping import Float
@@ -18,6 +19,7 @@ from interp.errors import InterpError
 _TOP = 5
 _TEN_TIMES = 2.3
 """In logits."""
+_Readout = Callable[[Activations], Float[Tensor, "*readout 1 position vocab"]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,14 +80,23 @@ def score_sequences(
     prompt: Tokenized,
     answers: Answers,
     sites: Sequence[str] = ("logits",),
-    read: Callable[[Activations], Float[Tensor, "*readout 1 position vocab"]] = lambda acts: acts["logits"],
+    read: _Readout = itemgetter("logits"),
 ) -> Float[Tensor, "*readout option"]:
     """The log-probability of each answer, then each contrast, under teacher forcing."""
-    totals = []
-    for option in (*answers.answer, *answers.contrast):  # one by one: to an edit, the rows of a batch are prompts
-        log_probs = read(capture_at(model, prompt.continued(option[:-1]), sites, ["predicting"])).cpu().double()
-        totals.append(log_probs.log_softmax(-1)[..., 0, range(len(option)), option].sum(-1))
-    return torch.stack(totals, dim=-1)
+    options = (*answers.answer, *answers.contrast)  # one by one: to an edit, the rows of a batch are prompts
+    return torch.stack([score_tokens(model, prompt, option, sites, read).sum(-1) for option in options], dim=-1)
+
+
+def score_tokens(
+    model: Runner,
+    prompt: Tokenized,
+    ids: list[int],
+    sites: Sequence[str] = ("logits",),
+    read: _Readout = itemgetter("logits"),
+) -> Float[Tensor, "*readout token"]:
+    """The log-probability of each token of a continuation."""
+    logits = read(capture_at(model, prompt.continued(ids[:-1]), sites, ["predicting"])).cpu().double()
+    return logits.log_softmax(-1)[..., 0, range(len(ids)), ids]
 
 
 def doubtful_answers(prompt: Tokenized) -> list[str | int]:

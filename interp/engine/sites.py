@@ -13,6 +13,8 @@ MAPS = ("scores", "pattern")
 """Sites with a key axis as well as a position (query) axis."""
 VALUES = "values"
 """The values as attention gets them. Only the self-checks read them."""
+LINEAR = "mlp_linear"
+"""The branch of a gated MLP that the activation multiplies. Only a frozen pass reads it."""
 INSIDE_ATTENTION = ("rot_q", "rot_k", VALUES, *MAPS)
 ROUTING = ("router_logits", "experts", "expert_weights", "expert_out")
 INSIDE_MLP = (*ROUTING, "mlp_pre", "mlp_post")

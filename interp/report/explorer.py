@@ -9,9 +9,6 @@ from typing import Any, ClassVar
 from interp.report.graph import Graph, GraphEdge, GraphNode
 from interp.report.text import printable
 
-_FIRST_EDGES = 70
-"""About as many as can be told apart, at the threshold that a view opens with."""
-
 
 @dataclass(frozen=True)
 class NetworkNode(GraphNode):
@@ -26,6 +23,8 @@ class NetworkNode(GraphNode):
     """The token to point out in `row`."""
     notes: Sequence[str] = ()
     """A line about its incoming edges of each style."""
+    details: Sequence[tuple[str, str]] = ()
+    """Named lines, shown when it is clicked."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class NetworkEdge:
     source: int
     target: int
     size: float
-    """From 0 to 1: what the threshold is compared with."""
+    """What the threshold is compared with."""
     strength: float
     """From 0 to 1: how heavily it is drawn."""
     style: int
@@ -42,11 +41,13 @@ class NetworkEdge:
     summary: str = ""
     details: Sequence[tuple[str, str]] = ()
     """Named lines, shown under the edge when its target is clicked."""
+    label: str = ""
+    """Written on the edge."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """A graph for the explorer. Every edge leads to a higher level, and in the end to the first node."""
+    """A graph for the explorer. Every edge leads to a higher level, or within one to a later token."""
 
     name: str
     tokens: Sequence[str]
@@ -54,12 +55,18 @@ class Network:
     nodes: Sequence[NetworkNode]
     edges: Sequence[NetworkEdge]
     legend: Sequence[str]
+    hint: str = "Click a node for its attention, and for the edges into it."
+    first_edges: int = 70
+    """How many it opens with: by default about as many as can be told apart."""
+    padding: int = 0
+    """More pixels between its rows and columns, to leave room for labels on edges."""
 
     @cached_property
     def reach(self) -> list[float]:
         """For each edge, the highest threshold at which it still has a way to the first node."""
         of_nodes, of_edges = [math.inf] + [0.0] * (len(self.nodes) - 1), [0.0] * len(self.edges)
-        for index, edge in sorted(enumerate(self.edges), key=lambda item: -self.nodes[item[1].target].level):
+        places = [(-node.level, -node.position) for node in self.nodes]
+        for index, edge in sorted(enumerate(self.edges), key=lambda item: places[item[1].target]):
             of_edges[index] = min(edge.size, of_nodes[edge.target])
             of_nodes[edge.source] = max(of_nodes[edge.source], of_edges[index])
         return of_edges
@@ -68,9 +75,9 @@ class Network:
     def first_threshold(self) -> float:
         major = (reach for reach, edge in zip(self.reach, self.edges, strict=True) if not self.nodes[edge.source].minor)
         ordered = sorted(major, reverse=True)
-        if len(ordered) <= _FIRST_EDGES:
+        if len(ordered) <= self.first_edges:
             return 0.0
-        return min((reach for reach in ordered if reach > ordered[_FIRST_EDGES]), default=ordered[0])
+        return min((reach for reach in ordered if reach > ordered[self.first_edges]), default=ordered[0])
 
     def still(self, threshold: float | None = None, minor: bool = False) -> Graph:
         """The picture at one threshold, for where no script runs."""
@@ -84,17 +91,17 @@ class Network:
 
         def drawn(edge: NetworkEdge) -> GraphEdge:
             tooltip = f"{self.nodes[edge.source].tooltip} to {self.nodes[edge.target].tooltip}: {edge.weight}"
-            return GraphEdge(place[edge.source], place[edge.target], edge.strength, edge.style, tooltip)
+            return GraphEdge(place[edge.source], place[edge.target], edge.strength, edge.style, tooltip, edge.label)
 
         caption = f"{len(edges)} of {len(self.edges)} edges, at a threshold of {threshold:.3f}."
         nodes = [self.nodes[node] for node in place]
-        return Graph(self.tokens, self.levels, nodes, [*map(drawn, edges)], self.legend, caption=caption)
+        return Graph(self.tokens, self.levels, nodes, [*map(drawn, edges)], self.legend, "", caption, self.padding)
 
     def payload(self) -> dict[str, Any]:
         """What the page's script reads."""
         return _printable(
             {
-                **{key: getattr(self, key) for key in ("name", "tokens", "levels", "legend")},
+                **{key: getattr(self, key) for key in ("name", "tokens", "levels", "legend", "hint", "padding")},
                 "threshold": self.first_threshold,
                 "nodes": [vars(node) | {"row": [round(weight, 3) for weight in node.row]} for node in self.nodes],
                 "edges": [vars(edge) | {"reach": reach} for edge, reach in zip(self.edges, self.reach, strict=True)],

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import Any, ClassVar
 
 from interp.report.text import printable
 
 _CHARACTER, _CHIP_HEIGHT, _GAP, _ROW_GAP, _MARGIN = 6.7, 18, 5, 20, 64
 _PER_LINE = 3
-_LONGEST_LABEL = 18
+_LONGEST_LABEL = 22
+_ALONG = (0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class GraphEdge:
     style: int = 0
     """An index into the graph's `legend`."""
     tooltip: str = ""
+    label: str = ""
 
     @property
     def width(self) -> float:
@@ -60,6 +63,7 @@ class GraphLayout:
     rows: list[Chip]
     width: float
     height: float
+    padded: bool = False
 
     def curve(self, edge: GraphEdge) -> list[tuple[float, float]]:
         """The four points of a cubic Bézier curve, from the top of the source to the bottom of the target."""
@@ -68,7 +72,23 @@ class GraphLayout:
         if abs(a.x - b.x) < 30 and a.y - b.y > 70:  # behind the nodes stacked between, they would read as a chain
             bow = min(34 + (a.y - b.y) / 12, 80)
             middle = [(a.x - bow, a.y - 20), (b.x - bow, b.y + 20)]
+        elif self.padded and b.x - a.x > 60 and a.y - b.y > 70:  # it arrives from the side, clear of that stack
+            middle = [(a.x + (b.x - a.x) / 4, (a.y + b.y) / 2), ((a.x + b.x) / 2, b.y + half)]
         return [(round(x, 1), round(y, 1)) for x, y in ((a.x, a.y - half), *middle, (b.x, b.y + half))]
+
+    def labels(self, edges: Sequence[GraphEdge]) -> list[Chip]:
+        """Each on its edge, as near the middle as it fits. One that would cover something is left out."""
+        placed: list[Chip] = []
+        for edge in sorted((edge for edge in edges if edge.label), key=lambda edge: -edge.strength):
+            points, label = self.curve(edge), printable(edge.label)
+            for t in _ALONG:
+                weights = ((1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t**3)
+                x, y = (round(sum(map(mul, weights, axis)), 1) for axis in zip(*points, strict=True))
+                width = _width(label) - 10
+                if all(abs(x - o.x) > (width + o.width) / 2 or abs(y - o.y) > 14 for o in (*self.chips, *placed)):
+                    placed.append(Chip(label, x, y, width))
+                    break
+        return placed
 
 
 @dataclass(frozen=True)
@@ -83,6 +103,7 @@ class Graph:
     legend: Sequence[str]
     title: str = ""
     caption: str = ""
+    padding: int = 0
     template: ClassVar[str] = "graph"
 
     def terminal(self) -> None:
@@ -114,7 +135,7 @@ class Graph:
         right = float(_MARGIN)
         for position, label in self._column_labels().items():
             spans = [span(line) for (_, at), found in lines.items() if at == position for line in found]
-            width = max([_width(label) - 4, *spans])
+            width = max([_width(label) - 4, *spans]) + self.padding * bool(spans)
             columns[position] = Chip(label, right + width / 2, 0, width)
             right += width
 
@@ -130,8 +151,9 @@ class Graph:
                         chips[index] = Chip(labels[index], x + width / 2, y + _CHIP_HEIGHT / 2, width)
                         x += width + _GAP
             rows.append(Chip(self.levels[level], _MARGIN - 8, top + _CHIP_HEIGHT / 2, 0))
-            top += max(map(len, here.values())) * (_CHIP_HEIGHT + _GAP) + _ROW_GAP
-        return GraphLayout([chips[i] for i in range(len(labels))], list(columns.values()), rows, right + 8, top + 22)
+            top += max(map(len, here.values())) * (_CHIP_HEIGHT + _GAP) + _ROW_GAP + self.padding * bool(level)
+        ordered = [chips[i] for i in range(len(labels))]
+        return GraphLayout(ordered, list(columns.values()), rows, right + 8, top + 22, bool(self.padding))
 
     def _column_labels(self) -> dict[int, str]:
         used = {node.position for node in self.nodes}
@@ -189,6 +211,9 @@ def _draw(graph: Graph, figure: Any) -> None:
             FancyBboxPatch(corner, chip.width, 18, "round,pad=0,rounding_size=4", fc=face, ec=rim, lw=points)
         )
         write(chip.x, chip.y, chip.label, color="#ffffff" if node.style == "root" else "#1c1c1c")
+    for chip in layout.labels(graph.edges):
+        halo = {"boxstyle": "round,pad=0.1", "fc": "#ffffff", "ec": "none", "alpha": 0.85}
+        axes.text(chip.x, chip.y, chip.label, ha="center", va="center", size=9.5 * points, bbox=halo, in_layout=False)
     keys = [
         Line2D([], [], color=colour, label=printable(name)) for colour, name in zip(_LINES, graph.legend, strict=False)
     ]

@@ -9,8 +9,8 @@ from sklearn.metrics import r2_score
 
 import interp
 from interp.analyzers.features import SAEFeatures
-from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.fitting import windows
+from interp.analyzers.fitting.gallery import Gallery
 from tests.interop.peers import TEXTS, random_sae, raw
 
 pytestmark = pytest.mark.filterwarnings("ignore:The SAE's explained variance")

@@ -55,6 +55,15 @@ def test_the_terminal_shows_a_short_summary_in_the_prompts_tokens(run):
     assert len(out.splitlines()) < 75
 
 
+@pytest.mark.real
+def test_a_prompt_without_a_contrast_gets_a_graph_on_one_screen(trace):
+    code, out, _ = trace(SHORT)
+    assert (code, out.split()[0]) == (0, "graph")
+    assert all(part in out for part in ("Zeroing the top 30 neurons", "Predicts", SHORT, "main paths"))
+    assert len(out.splitlines()) <= 30
+    assert trace(SHORT, "--set", "head=9.8")[1].startswith("acc")
+
+
 def test_json_alone_has_the_documented_shape(trace):
     code, out, _ = trace(*MARY, "--with", "acc", "--with", "lens", "--json", "-")
     document = json.loads(out)

@@ -38,7 +38,7 @@ def test_every_type_passes_its_checks_and_equals_its_own_outputs(kind):
     assert footprint(module) == before
 
 
-@pytest.mark.parametrize("oracle", oracles.ORACLES[4:], ids=lambda oracle: oracle.__name__)
+@pytest.mark.parametrize("oracle", oracles.ORACLES[4:9], ids=lambda oracle: oracle.__name__)
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_analyses_equal_plain_passes_or_are_refused(kind, oracle):
     module = tiny_module(kind)
@@ -47,6 +47,11 @@ def test_analyses_equal_plain_passes_or_are_refused(kind, oracle):
             oracle(interp.load(module), module)
     else:
         oracle(interp.load(module), module)
+
+
+def test_a_graph_adds_up_where_a_gate_is_one_number_for_each_head():
+    module = tiny_module("lfm3")
+    oracles.attribution_graph(interp.load(module), module)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", "gemma4_text", "granitemoehybrid", "bloom", "deepseek_v3"])

@@ -228,3 +228,15 @@ def test_hostile_tokens_stay_text_in_every_part_and_in_the_saved_picture(visit, 
     assert {part.tag.partition("}")[2] for part in picture.iter()} == {"svg", "rect", "text", "path", "g", "title"}
     assert HOSTILE[0] in picture.itertext()
     assert len(picture.findall("{*}path")) == page.locator(".pane").first.locator("path").count()
+
+
+@pytest.mark.real
+def test_an_attribution_graph_opens_with_its_groups_and_names_their_heads(visit, smollm2):
+    result = interp.trace(smollm2, "The Eiffel Tower is in the city of")
+    graph, page = result.found.graphs[0], visit(result.to_html())
+    hop = next(link.hops[0] for link in graph.links if link.hops)
+    assert 15 <= page.locator(".explorer .node").count() <= 25
+    assert f"head {hop.layer}.{hop.head}" in page.locator(".explorer .label").all_text_contents()
+    assert "its query reads" in page.locator(".panel").inner_text()
+    page.locator(".node.strong").first.click()
+    assert "promotes" in page.locator(".panel").inner_text()

@@ -2,7 +2,7 @@
 
 from interp.analyzers.acc.analyzer import ACC
 from interp.analyzers.acc.autointerp.analyzer import Signals
-from interp.analyzers.acc.circuit import CircuitGraph, head_counts, head_shares
+from interp.analyzers.acc.circuit import CircuitGraph, PromptCircuit, head_counts, head_shares
 from interp.analyzers.acc.edits.analyzer import SignalEdits
 from interp.analyzers.acc.edits.edit import SignalEdit
 from interp.analyzers.acc.families.analyzer import CircuitFamilies

@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node, PromptCircuit, RemovalSummary
+from interp.analyzers.acc.named_heads import named_firings
 from interp.analyzers.acc.removal import Quadrature
 from interp.analyzers.acc.seeds import Seeds, likeliest_tokens, linear_seeds, probability_seeds
 from interp.analyzers.acc.sides import Frame
@@ -20,7 +21,7 @@ from interp.analyzers.acc.view import ACCResult, CircuitsFindings
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.parallel import ParallelMap, spread_width
 from interp.analyzers.base.predictions import ExplainedPrediction, record_prediction
-from interp.analyzers.base.settings import checked
+from interp.analyzers.base.settings import Names, checked, listed
 from interp.engine import Answers, Model, Prompt, Tokenized, at_once, capped, longest_first, require_memory, upload
 from interp.errors import InterpError
 from interp.progress import progress_bar
@@ -29,6 +30,12 @@ from interp.stats import estimate_mean
 _CONTROL_DRAWS = 8
 _MOST_PROMPTS = 32
 _Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def _as_text(given: object) -> object:
+    if isinstance(given, float):
+        raise ValueError("Write it as text, since as a number 9.10 would be 9.1")
+    return given
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,10 @@ class ACC:
     """Start from this direction of the residual stream, such as a probe's, instead of the logits."""
     layer: int = -1
     """The layer after which `vector` is read."""
+    head: Annotated[Names, BeforeValidator(_as_text)] | None = None
+    """Start from these heads instead: "9.1" at the last token, "9.1@5" at another, or "9.1@5->2" for one source."""
+    depth: PositiveInt | None = None
+    """Explain only this many heads in a row, counted from the seeds."""
     threshold_scale: PositiveFloat = 2.5
     """A firing is explained once its weight is under this many times uniform attention."""
     threshold: _Share | Callable[[int], float] | None = None
@@ -84,6 +95,8 @@ class ACC:
             raise InterpError("acc.top_k and top_p need seeding='prob'.")
         if self.vector is not None and self.seeding == "prob":
             raise InterpError("acc.vector needs seeding='linear'.")
+        if self.head is not None and (self.seeding or self.top_k or self.top_p or self.vector is not None):
+            raise InterpError("acc.head says where to start, so it takes no seeding, top_k, top_p or vector.")
         if self.vector is None and self.layer != -1:
             raise InterpError("acc.layer needs a vector.")
 
@@ -91,6 +104,10 @@ class ACC:
         refuse_edits(model, self.name)
         traced_layers(model)
         tokenized = model.tokenize(prompts)
+        return ACCResult.of(self, model, tokenized, CircuitsFindings(self.circuits(model, tokenized, spread)))
+
+    def circuits(self, model: Model, tokenized: list[Tokenized], spread: ParallelMap = map) -> list[PromptCircuit]:
+        """The findings alone, for an analyzer that builds on them."""
         answers = [model.answers(prompt) for prompt in tokenized]
         if (self.top_k or self.top_p) and any(given.answer for given in answers):
             raise InterpError("acc.top_k and acc.top_p choose the tokens to explain, so give no answer with them.")
@@ -101,7 +118,7 @@ class ACC:
             for rows, found in zip(batches, spread(lambda batch: self._circuits(model, batch), cases), strict=True):
                 circuits.update(zip(rows, found, strict=True))
                 bar.update(len(rows))
-        return ACCResult.of(self, model, tokenized, CircuitsFindings([circuits[row] for row in sorted(circuits)]))
+        return [circuits[row] for row in sorted(circuits)]
 
     def _batches(self, model: Model, lengths: list[int], workers: int) -> list[list[int]]:
         def size_for(length: int) -> int:
@@ -123,10 +140,11 @@ class ACC:
         ]
         random = np.random.default_rng(self.seed)
         shuffles = torch.as_tensor(np.stack([random.permutation(model.d_head) for _ in range(_CONTROL_DRAWS)], axis=1))
-        grown, frame = (
-            [GrowingCircuit(stream, self._threshold) for stream in streams],
-            self.signal_frame if self.signals else None,
-        )
+        grown = [
+            GrowingCircuit(stream, self._threshold, start.nodes if self.head else {}, self.depth)
+            for stream, start in zip(streams, starts, strict=True)
+        ]
+        frame = self.signal_frame if self.signals else None
         tracer = Tracer(batch, grown, rule, self.max_removals, upload(shuffles, batch.device), frame)
         tracer.grow((row, *seed) for row, start in enumerate(starts) for seed in start.nodes.items())
         return [self._circuit(case[0], start, one) for case, start, one in zip(cases, starts, grown, strict=True)]
@@ -153,6 +171,9 @@ class ACC:
         if self.top_k or self.top_p:
             answers = Answers([[token] for token in likeliest_tokens(logits, self.top_k, self.top_p)], [])
         answers, prediction = record_prediction(model, prompt, answers, logits)
+        if self.head is not None:
+            named = named_firings(model, stream, prompt, listed(self.head))
+            return _Start(answers, prediction, "head", Seeds({}, sum(named.values())), named)
         seeding = self.seeding or ("linear" if answers.contrast or self.vector is not None else "prob")
         layers = model.layer(self.layer) + 1
 
@@ -229,7 +250,13 @@ class ACC:
     def _notes(self, seeds: Seeds, seeding: str, answers: Answers, grown: GrowingCircuit) -> list[str]:
         notes = []
         kinds = {node.kind for node in grown.attention}
-        if not seeds.weights:
+        if seeding == "head":
+            if not all(map(grown.could_fire, grown.named)):
+                notes.append(
+                    "A head of layer 0 has only embeddings upstream, and the first token only itself to attend "
+                    "to, so neither is expanded."
+                )
+        elif not seeds.weights:
             favoured = "the direction" if self.vector is not None else "the answer"
             favoured += " over the contrast" if answers.contrast and seeding == "linear" and self.vector is None else ""
             notes.append(

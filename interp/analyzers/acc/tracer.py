@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,11 @@ class GrowingCircuit:
     stream: Stream
     threshold: Callable[[int, int], float]
     """Of the destination, and of how many keys it sees."""
+    named: Mapping[Node, float] = field(default_factory=dict)
+    """Firings that the user asked for, with their weights. They are explained however weak they are."""
+    depth: int | None = None
+    distances: dict[Node | None, int] = field(default_factory=lambda: {None: 0})
+    """The fewest edges from each node to the output."""
     attention: dict[Node, float | None] = field(default_factory=dict)
     """Every node."""
     edges: list[Edge] = field(default_factory=list)
@@ -45,7 +50,19 @@ class GrowingCircuit:
 
     def add_node(self, node: Node, attention: float) -> None:
         self.attention[node] = None if node.head is None else attention
-        if self.could_fire(node) and attention >= self.threshold_at(node):
+        if self.depth is None or self.distances[node] <= self.depth:
+            self._queue(node)
+
+    def add_edge(self, edge: Edge) -> None:
+        self.edges.append(edge)
+        before, now = self.distances.get(edge.upstream, math.inf), self.distances[edge.downstream] + 1
+        if now < before:
+            self.distances[edge.upstream] = now
+            if edge.upstream in self.attention and self.depth is not None and now <= self.depth < before:
+                self._queue(edge.upstream)
+
+    def _queue(self, node: Node) -> None:
+        if self.could_fire(node) and (self.attention[node] or 0.0) >= self.threshold_at(node):
             assert node.head is not None
             self.waiting[node.layer, node.head].append(node)
 
@@ -55,7 +72,8 @@ class GrowingCircuit:
         return node.head is not None and node.layer > 0 and node.dest > 0
 
     def threshold_at(self, node: Node) -> float:
-        return self.threshold(node.dest, self.stream.batch.layers[node.layer].softmax(0).visible(node.dest + 1))
+        usual = self.threshold(node.dest, self.stream.batch.layers[node.layer].softmax(0).visible(node.dest + 1))
+        return usual if self.named.get(node, usual) >= usual else self.named[node] / 2
 
     def rows(self) -> list[AttentionRow]:
         """The whole attention row of each head node."""
@@ -121,7 +139,7 @@ class Tracer:
     def _add(self, edges: list[tuple[int, Edge]]) -> None:
         """Each with its prompt."""
         for row, edge in edges:
-            self.circuits[row].edges.append(edge)
+            self.circuits[row].add_edge(edge)
         batch = self.batch
         new = {(row, edge.upstream): None for row, edge in edges if edge.upstream not in self.circuits[row].attention}
         places = [(node.layer * batch.n_heads + (node.head or 0), row, node.dest, node.src) for row, node in new]

@@ -63,7 +63,8 @@ def traced(circuit: PromptCircuit, tokens: list[str], label: str, details: Detai
     output = name_options(prediction.answer) + (f" over {name_options(prediction.contrast)}" if versus else "")
     text = join_tokens(tokens)
     title = label + (text if len(text) <= 90 else f"…{text[-89:]}")
-    return TracedCircuit(circuit, tokens, title, "the direction" if circuit.directed else output, details or {})
+    output = "the direction" if circuit.directed else "the named heads" if circuit.seeding == "head" else output
+    return TracedCircuit(circuit, tokens, title, output, details or {})
 
 
 class ACCResult(CircuitsResult[CircuitsFindings]):
@@ -109,7 +110,7 @@ class _CircuitView:
         return [*show_prediction(self.tokens, self.circuit.prediction), *notes]
 
     def tables(self) -> list[Block]:
-        blocks: list[Block] = [self._seeds()] if self.edges else []
+        blocks: list[Block] = [self._seeds()] if self.edges and self.circuit.seeding != "head" else []
         if self.circuit.firings:
             blocks += [self._firings(), Note(self._totals()), self._all_edges()]
         return blocks

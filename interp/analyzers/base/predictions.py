@@ -48,6 +48,11 @@ def name_options(options: Sequence[str]) -> str:
 
 
 def show_prediction(tokens: Sequence[str], prediction: ExplainedPrediction) -> list[Block]:
+    cautions = (Note(caution, caution=True) for caution in prediction.cautions)
+    return [Tokens(tokens), Note(describe_prediction(prediction)), *cautions]
+
+
+def describe_prediction(prediction: ExplainedPrediction) -> str:
     top = zip(prediction.top_tokens[:3], prediction.top_probs, strict=False)
     text = "Predicts " + ", ".join(f"{quoted(token)} {percent(prob)}" for token, prob in top) + "."
     if prediction.answer_given:
@@ -58,7 +63,7 @@ def show_prediction(tokens: Sequence[str], prediction: ExplainedPrediction) -> l
     if prediction.contrast:
         text += f" Contrast {name_options(prediction.contrast)}: {percent(prediction.contrast_prob)}."
         text += f" Logit difference {number(prediction.logit_diff, '+.2f')}."
-    return [Tokens(tokens), Note(text), *(Note(caution, caution=True) for caution in prediction.cautions)]
+    return text
 
 
 def show_each(

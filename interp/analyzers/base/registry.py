@@ -13,6 +13,7 @@ _BUILT_IN = {
     "activation-patching": "interp.analyzers.patching:ActivationPatching",
     "eap": "interp.analyzers.edges:EAP",
     "faithfulness": "interp.analyzers.edges:Faithfulness",
+    "graph": "interp.analyzers.graph:AttributionGraph",
     "localisation": "interp.analyzers.recall:Localisation",
     "path-patching": "interp.analyzers.patching:PathPatching",
     "probe": "interp.analyzers.probes:Probe",

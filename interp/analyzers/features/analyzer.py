@@ -9,9 +9,9 @@ from torch import Tensor
 
 from interp.analyzers.base.resuming import depends_on, resumable_call
 from interp.analyzers.base.settings import checked
-from interp.analyzers.features.gallery import Gallery
 from interp.analyzers.features.quality import Quality, Reconstruction
 from interp.analyzers.features.view import CorpusFeatures, FeaturesFindings, FeaturesResult, PromptFeature
+from interp.analyzers.fitting.gallery import Gallery
 from interp.analyzers.fitting.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
-from interp.analyzers.features.gallery import FeatureGallery
 from interp.analyzers.features.quality import Reconstruction
+from interp.analyzers.fitting.gallery import FeatureGallery
 from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
 

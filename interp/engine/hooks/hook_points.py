@@ -14,7 +14,7 @@ from interp.engine.architecture.architecture import Architecture
 from interp.engine.architecture.family import Outputs
 from interp.engine.hooks.experts import hook_routing
 from interp.engine.hooks.user_hooks import let_collectors_run_last
-from interp.engine.sites import OUTPUT, PROJECTED, Site
+from interp.engine.sites import LINEAR, OUTPUT, PROJECTED, Site
 from interp.errors import InterpError
 
 Visit = Callable[[Tensor], Tensor]
@@ -91,6 +91,9 @@ def _within_block(architecture: Architecture, site: Site, layer: int, visit: Vis
         case "mlp_pre":
             gate = visit_view(lambda x: x[..., : x.shape[-1] // 2], visit) if block.fuses_gate else visit
             yield _on_output(projection(block.mlp_pre, "hook_out"), site, gate)
+        case kind if kind == LINEAR:
+            linear = visit_view(lambda x: x[..., x.shape[-1] // 2 :], visit) if block.fuses_gate else visit
+            yield _on_output(projection(block.mlp_linear, "hook_out"), site, linear)
         case "mlp_post":
             yield _on_input(projection(block.mlp_proj, "hook_in"), visit)
         case _:

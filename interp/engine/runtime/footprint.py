@@ -1,7 +1,7 @@
 """Estimates, from a model's sizes, of the memory that its passes and captures take."""
 
 from interp.engine.architecture.architecture import Architecture, setting
-from interp.engine.sites import MAPS, PER_HEAD, PER_KV_HEAD, ROUTING, Site
+from interp.engine.sites import LINEAR, MAPS, PER_HEAD, PER_KV_HEAD, ROUTING, Site
 
 
 class Footprint:
@@ -21,7 +21,8 @@ class Footprint:
         if site.kind in ROUTING:
             experts = self.architecture.head_count(site) if site.has_head_axis else 1
             return self.itemsize * experts * self._size("hidden_size") if site.kind == "expert_out" else 0
-        widths = {"logits": self._size("vocab_size"), "mlp_pre": self._neurons, "mlp_post": self._neurons, "module": 0}
+        widths = dict.fromkeys(("mlp_pre", LINEAR, "mlp_post"), self._neurons)
+        widths |= {"logits": self._size("vocab_size"), "module": 0}
         return self.itemsize * widths.get(site.kind, self._size("hidden_size"))
 
     def layer(self, tokens: int, patterns: bool = False) -> int:

@@ -53,7 +53,7 @@ class AttentionWeights:
         self.heads = architecture.heads(layer)
         self._head_norms: dict[str, HeadNorm] = {}
         self._kept: dict[str | None, Projection] = {}
-        self._multiplier = block.outputs("attn_out")[0][1]
+        self.multiplier = block.outputs("attn_out")[0][1]
         self.norm = read_norm(architecture, block.attn_norm, layer)
         attention: Any = architecture.part(block.attn, layer)
         attention = getattr(attention, "original_component", attention)
@@ -95,7 +95,7 @@ class AttentionWeights:
 
     def output(self) -> Projection:
         """`W_O` as `[head, d_head, d_model]`, and the layer's one bias. Both include the gain of any post-norm."""
-        weight = self._after_gain(detached_float(self._raw_output.weight))
+        weight = self._after_gain(detached_float(self.own_output().weight))
         return Projection(self.norm.centre(weight).unflatten(0, (self.heads.queries, -1)), self.output_bias())
 
     @cached_property
@@ -105,12 +105,12 @@ class AttentionWeights:
         That rests on weights that sum to one, so with sinks, a gate or a norm of the values nothing is moved.
         """
         if not self._moves_value_bias:
-            return self.norm.gain.new_zeros(self.heads.keys, len(self._raw_output.weight) // self.heads.queries)
+            return self.norm.gain.new_zeros(self.heads.keys, len(self.own_output().weight) // self.heads.queries)
         bias = detached_float(self._reader("v", None).bias)
         return bias + self.read("v", self.norm.shift[None, None])[:, 0] if self.norm.centres else bias
 
     def output_bias(self, folded: bool = True) -> Float[Tensor, "d_model"]:
-        raw = self._raw_output
+        raw = self.own_output()
         if not folded:
             return self._after_gain(detached_float(raw.bias))
         constant = self.value_bias.repeat_interleave(self.group, dim=0).flatten()
@@ -136,14 +136,14 @@ class AttentionWeights:
     def write(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... head d_model"]:
         """Each head's output through `W_O`, before `output_scale` divides it: no bias, and not centred."""
         heads = z.to(self.norm.gain).reshape(-1, *z.shape[-2:]).transpose(0, 1)
-        written = batched_product(heads, self._raw_output.weight.unflatten(0, z.shape[-2:]))
+        written = batched_product(heads, self.own_output().weight.unflatten(0, z.shape[-2:]))
         return self._after_gain(written).transpose(0, 1).reshape(*z.shape[:-1], written.shape[-1])
 
     def output_scale(self, z: Float[Tensor, "... head d_head"]) -> Float[Tensor, "..."] | None:
         """What a norm after attention divides the layer's output by; None where there is no such norm."""
         if self.post_norm is None:
             return None
-        raw = self._raw_output
+        raw = self.own_output()
         return self.post_norm.scale(product(z.flatten(-2).to(self.norm.gain), raw.weight, raw.bias))
 
     def change(self, z: Float[Tensor, "... head d_head"], by: Tensor) -> Float[Tensor, "... head d_model"]:
@@ -159,7 +159,7 @@ class AttentionWeights:
 
     def compose(self, reader: Float[Tensor, "d_model d_out"]) -> Float[Tensor, "head d_head d_out"]:
         """`W_O @ reader`: how a later, folded reader sees each head's `z`."""
-        composed = product(self._after_gain(reader.to(self.norm.gain).T), self._raw_output.weight.T)
+        composed = product(self._after_gain(reader.to(self.norm.gain).T), self.own_output().weight.T)
         return composed.T.unflatten(0, (self.heads.queries, -1))
 
     @cached_property
@@ -168,12 +168,17 @@ class AttentionWeights:
         path = self._block.attn_post_norm
         return None if path is None else read_norm(self._architecture, path, self._layer)
 
-    @property
-    def _raw_output(self) -> Projection:
+    def own_output(self) -> Projection:
+        """`W_O` as the model holds it, with all heads together: not folded, and in its dtype."""
         return self._raw(self._block.attn_proj)
 
+    def own_value(self) -> Projection:
+        """`W_V`, likewise."""
+        by_head = self._reader("v", None)
+        return Projection(by_head.weight.transpose(0, 1).flatten(1), by_head.bias.flatten())
+
     def _after_gain(self, written: Float[Tensor, "... d_model"]) -> Tensor:
-        written = written if self._multiplier == 1 else written * self._multiplier
+        written = written if self.multiplier == 1 else written * self.multiplier
         return written if self.post_norm is None else written * self.post_norm.gain
 
     def _raw(self, path: str | None) -> Projection:
@@ -207,7 +212,8 @@ class MLPWeights:
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         self._architecture, self._family, self._layer = architecture, architecture.layers[layer], layer
-        self._multiplier = self._family.outputs("mlp_out")[0][1]
+        self.multiplier = self._family.outputs("mlp_out")[0][1]
+        self.gated = self._family.mlp_linear is not None
         self.norm = read_norm(architecture, self._family.mlp_norm, layer)
         path = self._family.mlp_post_norm
         self.post_norm = None if path is None else read_norm(architecture, path, layer)
@@ -232,10 +238,10 @@ class MLPWeights:
     @property
     def raw_output(self) -> Projection:
         """The same, not centred."""
-        raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
+        raw = self.own_output()
         weight, bias = detached_float(raw.weight), detached_float(raw.bias)
-        scales = self._multiplier != 1 and self.post_norm is None
-        return Projection(weight * self._multiplier, bias * self._multiplier) if scales else Projection(weight, bias)
+        scales = self.multiplier != 1 and self.post_norm is None
+        return Projection(weight * self.multiplier, bias * self.multiplier) if scales else Projection(weight, bias)
 
     def project(self, normalised: Float[Tensor, "... d_model"]) -> Float[Tensor, "... neuron"]:
         """The site `mlp_pre`, from the normalised stream."""
@@ -244,10 +250,18 @@ class MLPWeights:
 
     def write(self, neurons: Float[Tensor, "... neuron"]) -> Float[Tensor, "... d_model"]:
         """The site `mlp_out`, from `mlp_post`."""
-        raw = _linear(self._architecture, self._family.mlp_proj, self._layer)
+        raw = self.own_output()
         total = product(neurons.to(self.norm.gain), raw.weight, raw.bias)
         total = total if self.post_norm is None else self.post_norm.affine(self.post_norm.normalise(total))
-        return total * self._multiplier
+        return total * self.multiplier
+
+    def own_output(self) -> Projection:
+        """The output projection as the model holds it: not folded, and in its dtype."""
+        return _linear(self._architecture, self._family.mlp_proj, self._layer)
+
+    def own_input(self, linear: bool = False) -> Projection:
+        """Likewise the projection that gives `mlp_pre`, or the `linear` branch."""
+        return self._branch(self._family.mlp_linear if linear else self._family.mlp_pre, int(linear))
 
     def _branch(self, path: str | None, half: int) -> Projection:
         raw = _linear(self._architecture, path, self._layer)

@@ -12,7 +12,7 @@ from interp.engine import At, Edit, checked_at, locate
 from interp.engine.positions import is_single
 from interp.engine.runtime.feed import PADDING, padded
 from interp.errors import InterpError, warn
-from interp.interop.saes.edits import PlacedSAE, SetFeatures, Splice, SteerFeatures, placed
+from interp.interop.saes.edits import PlacedSAE, ScaleFeatures, SetFeatures, Splice, SteerFeatures, placed
 from interp.interop.saes.features import FeatureActivations, encode, explained_variance
 from interp.store import to_plain
 
@@ -104,6 +104,12 @@ class AttachedSAE(PlacedSAE):
     ) -> Edit | list[Edit]:
         """`sae.set(123, 20.0)` clamps a feature. The other features and the error stay as they were."""
         return placed(SetFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, value))
+
+    def scale(
+        self, features: Indexes, factor: Amounts, *, at: At | None = None, tokens: Tokens = "all"
+    ) -> Edit | list[Edit]:
+        """`sae.scale(123, 2.0)` doubles a feature's activation."""
+        return placed(ScaleFeatures, self, {"at": at, "tokens": tokens}, **self._paired(features, factor))
 
     def ablate(self, features: Indexes, *, at: At | None = None, tokens: Tokens = "all") -> Edit | list[Edit]:
         """`sae.ablate([123, 456])` sets features to zero."""

@@ -136,6 +136,14 @@ class SteerFeatures(SetFeatures):
         return value + (self.values.to(rows) @ rows).view(value.shape[2:]).to(value)
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ScaleFeatures(SetFeatures):
+    """Multiplies some features' activations."""
+
+    def new(self, old: Tensor, values: Tensor) -> Tensor:
+        return old * values
+
+
 def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
     """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
     if sae.sums_layers:

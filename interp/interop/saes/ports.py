@@ -6,12 +6,13 @@ and apply to the activation what the processing would have done to it, or refuse
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from interp.engine import Model, Site, family, upcast
+from interp.engine import Model, Norm, Site, family, upcast
 from interp.engine.architecture.site_names import resolve_sites
 from interp.engine.sites import MAPS, STREAM, split_alias, unalias
 from interp.errors import InterpError
@@ -42,6 +43,8 @@ class Port:
     """What `convert` does, in words."""
     writable: bool = True
     """Whether `convert` only shifts the activation, so that a change to its result is the same change to the site."""
+    norm: Norm | None = None
+    """The norm that `convert` applies, if it is one."""
 
     def read(self, value: Tensor) -> Tensor:
         """`[..., width]` in at least float32, with heads side by side."""
@@ -170,7 +173,8 @@ def _after_norm(model: Model, layer: int, point: str, fold_ln: bool) -> Port:
     site = _one_site(model, f"{'resid_pre' if before_attention else 'mlp_in'}.{layer}", None)
     norm = (weights.attention(layer) if before_attention else weights.mlp(layer)).norm
     if fold_ln or point.endswith("hook_normalized"):
-        return Port(site, norm.normalise, "normalised", writable=False)
+        bare = replace(norm, gain=torch.ones_like(norm.gain), shift=torch.zeros_like(norm.shift))
+        return Port(site, norm.normalise, "normalised", writable=False, norm=bare)
     if model.processed:
         raise InterpError(_PROCESSED.format(point))
-    return Port(site, lambda x: norm.normalise(x) * norm.gain + norm.shift, "after the norm", writable=False)
+    return Port(site, lambda x: norm.normalise(x) * norm.gain + norm.shift, "after the norm", writable=False, norm=norm)

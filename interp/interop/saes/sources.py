@@ -45,6 +45,19 @@ def open_sae(source: Any, sae_id: str | None, device: torch.device) -> LoadedSAE
         return _from_release(source, sae_id, device)._replace(source=f"{source} {sae_id}")
 
 
+def sae_ids(source: str | os.PathLike[str]) -> list[str]:
+    """Those in a folder of SAEs, or in one of SAELens's releases."""
+    from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+
+    if (folder := Path(source).expanduser()).is_dir():
+        return sorted(str(path.parent.relative_to(folder)) for path in folder.rglob(_FILES[0]))
+    if source not in (releases := get_pretrained_saes_directory()):
+        raise InterpError(
+            f"{str(source)!r} is neither a folder nor one of SAELens's releases.{suggest(str(source), releases, 0.8)}"
+        )
+    return list(releases[str(source)].saes_map)
+
+
 def _from_folder(folder: Path, device: torch.device) -> Any:
     from sae_lens import SAE
 

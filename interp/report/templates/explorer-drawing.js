@@ -1,7 +1,7 @@
 // Tokens across and levels up. Text only ever enters as a text node.
 
 const SVG = "http://www.w3.org/2000/svg";
-const CHARACTER = 6.7, CHIP = 18, GAP = 4, ROW_GAP = 15, MARGIN = 64, SLANTED = 15, LONGEST = 18;
+const CHARACTER = 6.7, CHIP = 18, GAP = 4, ROW_GAP = 15, MARGIN = 64, SLANTED = 15, LONGEST = 22;
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -25,7 +25,7 @@ function visible(network, threshold, minor) {
 }
 
 function arrange(network, nodes, perLine, slanted) {
-  const cells = new Map(), spans = new Map(), depths = new Map();
+  const cells = new Map(), spans = new Map(), depths = new Map(), padding = slanted ? 0 : network.padding;
   for (const index of nodes) {
     const { level, position } = network.nodes[index], key = `${level} ${position}`;
     if (!cells.has(key)) cells.set(key, { level, position, lines: [[]] });
@@ -44,11 +44,11 @@ function arrange(network, nodes, perLine, slanted) {
     const named = network.tokens.length <= 24 || spans.has(position);
     if (!named && position > 0 && !spans.has(position - 1)) return;
     const label = named ? shortened(token.trim() || '" "') : "\u2026", needed = textWidth(label) + 6;
-    const width = Math.max(slanted ? SLANTED : needed, spans.get(position) ?? 0);
+    const width = Math.max(slanted ? SLANTED : needed, spans.has(position) ? spans.get(position) + padding : 0);
     columns.set(position, { label, x: right + width / 2, width, slanted: needed > width + 3 });
     right += width;
   });
-  return { cells, columns, depths, span, width: right + 8 };
+  return { cells, columns, depths, span, width: right + 8, gap: ROW_GAP + network.padding };
 }
 
 // The widest arrangement that fits the room, or else the narrowest there is.
@@ -69,16 +69,20 @@ function frameOf(plans) {
   let bottom = 8;
   for (const level of levels) {
     tops.set(level, bottom);
-    bottom += Math.max(...plans.map((plan) => plan.depths.get(level) ?? 0)) * (CHIP + GAP) + ROW_GAP;
+    bottom += Math.max(...plans.map((plan) => plan.depths.get(level) ?? 0)) * (CHIP + GAP) + (level ? plans[0].gap : ROW_GAP);
   }
   const slanted = plans.flatMap((plan) => [...plan.columns.values()]).filter((column) => column.slanted);
   const foot = Math.max(20, ...slanted.map((column) => textWidth(column.label) * 0.9 + 14));
   return { tops, bottom, height: bottom + foot, width: Math.max(...plans.map((plan) => plan.width)) };
 }
 
-function curve(from, to) {
+function curve(from, to, padded) {
+  const across = to.x - from.x, up = from.y - to.y;
+  if (padded && across > 60 && up > 70) { // it arrives from the side, clear of the nodes stacked under its end
+    return `M${from.x} ${from.y - 9} C${from.x + across / 4} ${to.y + up / 2} ${from.x + across / 2} ${to.y + 9} ${to.x} ${to.y + 9}`;
+  }
   // An edge that would run behind the nodes stacked between its ends bows out, or they would read as a chain.
-  const bow = Math.abs(from.x - to.x) < 30 && from.y - to.y > 60 ? Math.min(46 + (from.y - to.y) / 12, 90) : 0;
+  const bow = Math.abs(across) < 30 && up > 70 ? Math.min(46 + up / 12, 90) : 0;
   const middle = (from.y + to.y) / 2, [first, second] = bow ? [from.y - 20, to.y + 20] : [middle, middle];
   return `M${from.x} ${from.y - 9} C${from.x - bow} ${first} ${to.x - bow} ${second} ${to.x} ${to.y + 9}`;
 }
@@ -113,7 +117,7 @@ function draw(network, shown, plan, frame, shared) {
   for (const edge of [...shown.edges].sort((a, b) => a.strength - b.strength)) {
     const [from, to] = [edge.source, edge.target].map((i) => network.nodes[i].tooltip);
     const look = { "stroke-width": 0.8 + 3.2 * edge.strength, opacity: 0.25 * faint + 0.65 * edge.strength };
-    const d = curve(places.get(edge.source), places.get(edge.target));
+    const d = curve(places.get(edge.source), places.get(edge.target), network.padding);
     const title = shape("title", {}, `${from} to ${to}: ${edge.weight}`);
     paths.set(edge, svg.appendChild(shape("path", { class: `line${edge.style}`, d, ...look }, title)));
   }
@@ -128,13 +132,26 @@ function draw(network, shown, plan, frame, shared) {
     );
     chips.set(index, svg.appendChild(chip));
   }
-  return { svg, paths, chips };
+  return { svg, paths, chips, places };
+}
+
+// Each on its edge, as near the middle as it fits. One that would cover something is left out.
+function labelEdges({ svg, paths, places }) {
+  const taken = [...places.values()];
+  for (const [edge, path] of [...paths].reverse().filter(([edge]) => edge.label)) {
+    const width = textWidth(edge.label), length = path.getTotalLength();
+    const free = ({ x, y }) => taken.every((o) => Math.abs(x - o.x) > (width + o.width) / 2 || Math.abs(y - o.y) > 14);
+    const point = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8].map((t) => path.getPointAtLength(t * length)).find(free);
+    if (!point) continue;
+    taken.push({ x: point.x, y: point.y, width });
+    svg.append(shape("text", { class: "label", x: point.x, y: point.y }, edge.label));
+  }
 }
 
 // The picture as it stands, with its styles written into it.
 function standalone(svg) {
   const copy = svg.cloneNode(true), copies = copy.querySelectorAll("*");
-  const names = ["fill", "stroke", "stroke-width", "opacity", "font", "text-anchor", "dominant-baseline"];
+  const names = ["fill", "stroke", "stroke-width", "opacity", "font", "text-anchor", "dominant-baseline", "paint-order"];
   svg.querySelectorAll("*").forEach((element, index) => {
     const style = getComputedStyle(element);
     for (const name of names) copies[index].style.setProperty(name, style.getPropertyValue(name));

@@ -11,6 +11,8 @@ function attentionRow(network, node) {
   return html("div", { class: "attention" }, ...cells);
 }
 
+const fact = ([name, text]) => html("div", { class: "fact" }, name ? html("b", {}, name) : "", text);
+
 function entry(network, edge, end, drawn, full) {
   const facts = full ? [...(edge.summary ? [["", edge.summary]] : []), ...edge.details] : [];
   return html(
@@ -18,16 +20,17 @@ function entry(network, edge, end, drawn, full) {
     { class: drawn.has(edge) ? "entry" : "entry undrawn" },
     html("span", { class: "weight" }, edge.weight),
     html("button", { type: "button", "data-node": edge[end] }, network.nodes[edge[end]].tooltip),
-    ...facts.map(([name, text]) => html("div", { class: "fact" }, name ? html("b", {}, name) : "", text)),
+    ...facts.map(fact),
   );
 }
 
 function describe(network, index, drawn) {
   const node = network.nodes[index], bySize = (a, b) => b.size - a.size;
   const parts = [html("h4", {}, node.tooltip)];
-  if (index === 0) parts.push(html("p", {}, "Click a node for its attention, and for the edges into it."));
+  if (index === 0) parts.push(html("p", {}, network.hint));
   if (node.remark) parts.push(html("p", {}, node.remark));
   if (node.row.length) parts.push(attentionRow(network, node));
+  parts.push(...node.details.map(fact));
   const incoming = network.edges.filter((edge) => edge.target === index).sort(bySize);
   network.legend.forEach((name, style) => {
     const edges = incoming.filter((edge) => edge.style === style), note = node.notes[style];

@@ -36,6 +36,7 @@ class Pane {
     const { edges, nodes } = this.network;
     this.drawn = draw(this.network, shown, plan, frame, shared);
     this.canvas.replaceChildren(this.drawn.svg);
+    labelEdges(this.drawn);
     const drawnNodes = `${shown.nodes.length - 1} of ${nodes.length - 1} nodes`;
     this.count.textContent = `${shown.edges.length} of ${edges.length} edges, ${drawnNodes}`;
     this.choose(this.chosen);
@@ -110,7 +111,7 @@ function explore(root) {
     slider.value = steps.indexOf(threshold);
     const folded = panes.flatMap((pane) => pane.network.nodes).filter((node) => node.minor).length;
     minorName.textContent = `bias nodes (${folded})`;
-    minor.disabled = !folded;
+    minor.parentElement.style.display = folded ? "" : "none";
     const keys = panes[0].network.legend.map((name, style) => [`line${style}`, name]);
     if (panes.length > 1) keys.push(["own", "a head or MLP that the other circuit lacks"]);
     legend.replaceChildren(...keys.map(([style, name]) => html("span", {}, html("i", { class: style }), name)));
