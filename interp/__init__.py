@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         load,
         register_family,
     )
-    from interp.interop.saes import attach_sae
+    from interp.interop.saes import attach_sae, train_sae
     from interp.store import Store
 
 __all__ = [
@@ -78,6 +78,7 @@ __all__ = [
     "register_family",
     "task",
     "trace",
+    "train_sae",
 ]
 
 _HOMES = {
@@ -86,7 +87,7 @@ _HOMES = {
     "Circuit": "analyzers.edges",
     "SignalEdit": "analyzers.acc",
     "Store": "store",
-    "attach_sae": "interop.saes",
+    **dict.fromkeys(("attach_sae", "train_sae"), "interop.saes"),
     "capture": "api.capturing",
     "check_analyzer": "analyzers.conformance",
     "fit": "api.fitting",

@@ -15,12 +15,17 @@ from interp.store.artifacts import MANIFEST, is_artifact
 def open(path: str | os.PathLike[str], *, check_model: bool = True) -> Any:
     """`interp.open("probe/")` reads a saved `Artifact`, `Store` or `Result`; a list, if a file has several results.
 
-    With `check_model=False` an artifact accepts any model, and its results record that.
+    A `.pt` file is read as a published Jacobian lens. With `check_model=False` an artifact accepts any model, and its
+    results record that.
     """
     if not isinstance(path, str | os.PathLike):
         raise InterpError(f"`interp.open` takes the path of a file or a folder, not a {type(path).__name__}.")
     if is_artifact(path):
         return replace(Artifact.open(path), check_model=check_model)
+    if Path(path).suffix.lower() in (".pt", ".pth"):
+        from interp.analyzers.lens import FittedJacobianLens
+
+        return replace(FittedJacobianLens.published(path), check_model=check_model)
     if is_store(path):
         return Store(path)
     if Path(path).expanduser().is_dir():

@@ -74,6 +74,8 @@ class Command:
         files = [(option, path) for option, path in outputs if option != "--out"]
         check_apart(files, [named for job in jobs for named in job.checkpoints])
         self._options = {key: value for key, value in asked.options.items() if key not in _NO_EFFECT}
+        if not self._options.get("span"):  # saved work is found by these, and that of format 1 has no such option
+            self._options.pop("span", None)
         self._verb, self._started = asked.verb, asked.started
         self._inputs, self._outputs = inputs, {path.expanduser().resolve() for _, path in outputs}
         self._known: dict[str, Any] = {}

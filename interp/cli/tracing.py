@@ -30,6 +30,10 @@ def trace(
     ] = None,
     contrast: Annotated[list[str] | None, typer.Option(help="The token to compare the answer with.")] = None,
     corrupt: Annotated[str | None, typer.Option(help="A counterpart of the prompt, for analyzers that patch.")] = None,
+    span: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=TEXT", help='Name a part of the prompt: --span subject="Eiffel Tower".'),
+    ] = None,
     prompts: Annotated[
         Path | None,
         typer.Option(
@@ -97,12 +101,15 @@ def trace(
         )
     if prompts is not None and (answer or contrast or corrupt):
         raise InterpError("With --prompts, the answer, contrast and corrupt text come from the file's columns.")
+    if span and (text is None or not all("=" in one for one in span)):
+        raise InterpError('--span NAME=TEXT names a part of the one prompt. In a file, add a column "span:NAME".')
     if columns and prompts is None:
         raise InterpError("--column names the columns of a file, but there is no --prompts FILE.")
     # Whatever can be wrong without the model is found before it is loaded.
     results, inputs = Results(json, html, csv, figure), labelled("--prompts", prompts)
     check_apart(results.files, inputs)
-    given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt)]
+    spans: dict[str, Any] = dict(one.split("=", 1) for one in span or ())
+    given = [] if text is None else [interp.Prompt(text, _one(answer), _one(contrast), corrupt, spans)]
     given += [] if prompts is None else interp.prompts(prompts, columns=options.split_columns(columns))
     given = list(map(with_spaces, given)) if add_spaces else given
     given = [replace(options.as_turn(prompt) if chat else prompt, score=score, verbatim=verbatim) for prompt in given]  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ from interp.engine.prompts.audio import Audio, read_audio
 from interp.engine.prompts.prompt import AssumedId, Prompt, Score, as_prompts
 from interp.engine.prompts.tokenization import Tokenized, Vocabulary, token_windows
 from interp.engine.replay.replay import Replay
-from interp.engine.replay.variants import Patch, Variant
+from interp.engine.replay.variants import Knockout, Patch, Variant
 from interp.engine.residual import Component
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
@@ -56,7 +56,7 @@ from interp.engine.runtime.memory import (
 from interp.engine.runtime.passes import token_budget
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.runtime.transfers import indexes_for, pick, upload, widest
-from interp.engine.sites import NUMBERED, Site
+from interp.engine.sites import NUMBERED, PER_NEURON, Site
 from interp.engine.weights.norms import Norm
 from interp.engine.weights.projections import Projection, upcast
 from interp.engine.weights.rotary import Rotary

@@ -195,6 +195,14 @@ class Model(Runner):
             self, self.weights, inputs, site, at, folded, [capture] if isinstance(capture, str) else list(capture)
         )
 
+    def embeddings(self, tokens: Sequence[int] | None = None) -> Tensor:
+        """`W_E`, as `[token, d_model]`: what these tokens, or all, add to the stream, with any scaling."""
+        ids = list(range(self.vocabulary.size or 0) if tokens is None else tokens)
+        rows = [Prompt(ids[some]) for some in slices(len(ids), min(self.vocabulary.context or 256, 256))]
+        with self.unedited(), preferring_float32():
+            acts = self.capture(rows, "embed")
+        return torch.cat([own[: len(row.text)] for own, row in zip(acts["embed"], rows, strict=True)])
+
     def prompts(self, inputs: Any) -> list[Prompt]:
         """One `Prompt` for each input, of whatever kind this model reads."""
         if self.architecture.reads_tokens:
@@ -220,7 +228,7 @@ class Model(Runner):
         return self.architecture.layers_with(kind)
 
     def head_count(self, site: Site) -> int:
-        """How many heads a site has, or experts."""
+        """How many heads a site has, or experts or neurons."""
         return self.architecture.head_count(site)
 
     def window(self, layer: int) -> int | None:

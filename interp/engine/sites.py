@@ -17,7 +17,8 @@ LINEAR = "mlp_linear"
 """The branch of a gated MLP that the activation multiplies. Only a frozen pass reads it."""
 INSIDE_ATTENTION = ("rot_q", "rot_k", VALUES, *MAPS)
 ROUTING = ("router_logits", "experts", "expert_weights", "expert_out")
-INSIDE_MLP = (*ROUTING, "mlp_pre", "mlp_post")
+PER_NEURON = ("mlp_pre", "mlp_post")
+INSIDE_MLP = (*ROUTING, *PER_NEURON)
 BRANCHES = ("attn_out", "mlp_out", "extra_out")
 """What a block adds to the stream."""
 NUMBERED = (
@@ -66,7 +67,10 @@ _BLOCK_ALIASES = {
 
 @dataclass(frozen=True)
 class Site:
-    """One place in a model: `Site("z", 9, 6)` is `"z.9.6"`. A module's output has the kind `module`."""
+    """One place in a model: `Site("z", 9, 6)` is `"z.9.6"`. A module's output has the kind `module`.
+
+    In `mlp_pre` and `mlp_post`, `head` is the number of a neuron.
+    """
 
     kind: str
     layer: int | None = None
@@ -87,6 +91,17 @@ class Site:
     def has_head_axis(self) -> bool:
         """In `expert_out`, experts stand where heads do."""
         return self.kind in (*PER_HEAD, "expert_out") and self.head is None
+
+    @property
+    def whole(self) -> "Site":
+        """With all its heads or neurons."""
+        return Site(self.kind, self.layer, path=self.path)
+
+    @property
+    def unit(self) -> str:
+        """What its `head` counts."""
+        named = {"expert_out": "expert", "feature": "feature"} | dict.fromkeys(PER_NEURON, "neuron")
+        return named.get(self.kind, "head")
 
 
 def unalias(name: str) -> str:

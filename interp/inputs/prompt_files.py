@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.engine import Prompt
-from interp.errors import located, warn
+from interp.errors import InterpError, located, warn
 from interp.inputs.fact_files import FACT_COLUMNS, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
 from interp.inputs.records import read_records
@@ -75,7 +75,7 @@ def _warn_of_unread(rows: list[Row]) -> None:
     filled = {name for row in rows for name in row.values}
     guesses: dict[str, str] = {}
     for theirs in dict.fromkeys(name for row in rows for name in row.others):
-        words = set(column_key(theirs).split("_"))
+        words = set() if ":" in theirs else set(column_key(theirs).split("_"))
         meant = [name for name in ("contrast", "corrupt", "answer") if words & {name, *PROMPT_COLUMNS[name]}]
         if meant and meant[:2] != ["corrupt", "answer"] and meant[0] not in filled:  # a `corrupt_answer` is no prompt
             guesses.setdefault(meant[0], theirs)
@@ -88,5 +88,15 @@ def _warn_of_unread(rows: list[Row]) -> None:
 
 
 def _prompt(row: Row) -> Prompt:
+    """A column `span:subject` holds that span's substring, and `corrupt_span:subject` the corrupt text's."""
+    values = dict(row.values)
     with located(row.where):
-        return Prompt(**row.values)
+        for column, substring in row.others.items():
+            kind, _, name = column.partition(":")
+            if (field := f"{column_key(kind).removesuffix('s')}s") in ("spans", "corrupt_spans") and name.strip():
+                given = values.get(field, {})
+                if not isinstance(given, Mapping) or name.strip() in given:
+                    raise InterpError(f"The column {column!r} clashes with another that gives spans.")
+                span = substring if isinstance(substring, list | tuple) else str(substring)
+                values[field] = {**given, name.strip(): span}
+        return Prompt(**values)

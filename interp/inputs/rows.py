@@ -209,7 +209,7 @@ class ColumnMatcher:
                     f"{where}: the column {cell!r} would be ignored. If it is the prompt, give --column text={cell}, "
                     f"or columns={{'text': {cell!r}}} in Python. If not, rename it."
                 )
-            if self._typos and found is None and (hint := suggest(key, absent, cutoff=0.75)):
+            if self._typos and found is None and ":" not in key and (hint := suggest(key, absent, cutoff=0.75)):
                 if names_ids(key) and (meant := _ID_SUFFIX.sub("", key)) in ANSWER_COLUMNS:
                     hint = f" Does it hold token ids? Then give --column {meant}={cell}, or `columns` in Python."
                 raise InterpError(f"{where}: the column {cell!r} would be ignored.{hint} If not, rename it.")

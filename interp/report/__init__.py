@@ -3,6 +3,7 @@
 Every string in a block is text: nothing in it is read as HTML, as markup or as a terminal's escape code.
 """
 
+from interp.report.attention import AttentionPatterns
 from interp.report.blocks import Block, Fold, Heading, Note, Table, Tokens
 from interp.report.curves import Curve, Curves
 from interp.report.dendrogram import Dendrogram

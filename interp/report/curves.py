@@ -3,13 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from interp.report.figures import figure_url
-from interp.report.text import printable
-
-if TYPE_CHECKING:
-    from interp.stats import Estimate
+from interp.report.text import Bounded, printable
 
 _LISTED_INSIDE = 4
 """Curves, above which a legend would cover some of them."""
@@ -34,7 +31,7 @@ class Curve:
         cls,
         name: str,
         x: Sequence[float],
-        estimates: "Iterable[Estimate | None]",
+        estimates: Iterable[Bounded | None],
         control: bool = False,
         scale: float = 1,
     ) -> "Curve":

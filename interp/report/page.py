@@ -1,4 +1,4 @@
-"""Blocks as HTML that needs no network. The only script is the explorer's, and only where there is one."""
+"""Blocks as HTML that needs no network. It has a script only where a block is interactive."""
 
 import base64
 import hashlib
@@ -8,6 +8,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from interp.report.attention import AttentionPatterns
 from interp.report.blocks import Block, Fold
 from interp.report.explorer import Explorer
 from interp.report.figures import svg_url
@@ -15,7 +16,7 @@ from interp.report.graph import Graph
 from interp.report.text import number, printable
 
 PAGE_SUFFIXES = (".html", ".htm")
-_SCRIPTS = ("explorer-drawing.js", "explorer-panel.js", "explorer.js")
+_SCRIPTS = ("explorer-drawing.js", "explorer-panel.js", "explorer.js", "attention.js")
 
 
 @cache
@@ -56,5 +57,7 @@ def svg_file(graph: Graph) -> str:
 
 
 def _script(blocks: Sequence[Block]) -> str:
-    explores = any(isinstance(b, Explorer) or (isinstance(b, Fold) and _script(b.blocks)) for b in blocks)
+    explores = any(
+        isinstance(b, Explorer | AttentionPatterns) or (isinstance(b, Fold) and _script(b.blocks)) for b in blocks
+    )
     return explorer_script() if explores else ""

@@ -2,10 +2,7 @@
 
 import math
 import unicodedata
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from interp.stats import Estimate
+from typing import Protocol
 
 
 def printable(text: object) -> str:
@@ -40,7 +37,18 @@ def between(low: float | None, high: float | None, spec: str = ".2f") -> str:
     return f"{number(low, spec)} to {number(high, spec)}"
 
 
-def with_interval(estimate: "Estimate | None", spec: str = ".2f") -> str:
+class Bounded(Protocol):
+    """A figure with the ends of its interval, as an `Estimate` has them."""
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def low(self) -> float | None: ...
+    @property
+    def high(self) -> float | None: ...
+
+
+def with_interval(estimate: Bounded | None, spec: str = ".2f") -> str:
     """`0.87 (0.81 to 0.92)`."""
     if estimate is None:
         return "-"

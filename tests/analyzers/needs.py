@@ -16,6 +16,20 @@ def needs(name, model=None):
     match name:
         case "faithfulness":
             return {"circuit": ["z.1.0", "z.2.3"], "controls": 2}
+        case "attention-knockout":
+            return {"keys": "subject", "window": 2}
+        case "attribution-patching":
+            return {"site": "mlp_post", "verify": 2}
+        case "heads":
+            return {"length": 6, "draws": 1}
+        case "neurons":
+            return {"top": 2, "corpus": [p.text for p in sample_prompts()]}
+        case "jacobian-lens":
+            return {"texts": 2, "skip": 1, "test_windows": 3}
+        case "tuned-lens":
+            return {"steps": 3, "test_windows": 3}
+        case "patchscopes":
+            return {"target": " a a it it to", "max_new_tokens": 2}
         case "second-opinion":
             return {"controls": 2, "steps": 2}
         case "scrubbing":

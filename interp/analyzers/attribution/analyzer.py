@@ -51,7 +51,7 @@ class Attribution:
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> AttributionResult:
         tokenized = model.tokenize(prompts)
-        answers = [model.answers(prompt) for prompt in tokenized]
+        answers = [model.answers(prompt, sequences=True) for prompt in tokenized]
         if 0 < len(bare := [index for index, one in enumerate(answers) if not one.contrast]) < len(answers):
             raise InterpError(
                 f"{len(bare)} of {len(answers)} prompts have no contrast, the first being prompt {bare[0]}, "
@@ -64,9 +64,10 @@ class Attribution:
         chunks = [
             cases[rows] for rows in slices(len(cases), at_once(parts + model.vocabulary.logit_bytes, _MOST_PROMPTS))
         ]
-        found = []
+        found, sequences = [], any(one.are_sequences for one in answers)
+        attributed = self._sequences if sequences else self._chunk
         with progress_bar(len(tokenized), "attribution", "prompt") as bar:
-            for chunk in spread(lambda chunk: self._chunk(model, unembedding, chunk), chunks):
+            for chunk in spread(lambda chunk: attributed(model, unembedding, chunk), chunks):
                 found += chunk
                 bar.update(len(chunk))
         components, predictions, values, totals, controls = map(list, zip(*found, strict=True))
@@ -79,13 +80,14 @@ class Attribution:
                 *components[0],
                 *[Component("soft_cap")] * (unembedding.cap is not None),
                 Component("unembed_bias"),
+                *[Component("entropy")] * sequences,
             ],
             values=by_prompt,
             totals=totals,
             mean=by_prompt.mean(0),
             mean_interval=mean_interval(by_prompt, self.seed),
             control=percentile_interval(control),
-            p=p_of_largest(by_prompt.mean(0), control),
+            p=p_of_largest(by_prompt.mean(0)[written := slice(-1 if sequences else None)], control[:, written]),
         )
         return AttributionResult.of(self, model, tokenized, findings)
 
@@ -98,16 +100,47 @@ class Attribution:
         found = []
         for (prompt, given), share, logits in zip(cases, shares, parts.activations["logits"], strict=True):
             target, prediction = record_prediction(model, prompt, given, logits)
-            value, total = _attribute(model, unembedding, share, logits, target)
-            found.append((parts.components, prediction, value, total, _control(unembedding, share, target, self.seed)))
+            value, total = _attribute(model, unembedding, share, logits, weights := target.readout(len(logits)))
+            control = _control(unembedding, share, target, weights, self.seed)
+            found.append((parts.components, prediction, value, total, control))
+        return found
+
+    def _sequences(
+        self, model: Model, unembedding: Unembedding, cases: list[tuple[Tokenized, Answers]]
+    ) -> list[tuple[Any, ...]]:
+        """The same for log-probabilities. A token's is its logit, less the expected logit and the entropy, so with the
+        probabilities held fixed it is linear too. At the first token, an answer and its contrast share those two."""
+        found = []
+        for prompt, given in cases:
+            logits = model.capture(prompt, "logits", at=-1)["logits"][0]
+            target, prediction = record_prediction(model, prompt, given, logits)
+            sides = ((target.answer, 1), (target.contrast, -1))
+            values, controls, total = [], [], 0.0
+            for option, weight in ((option, sign / len(side)) for side, sign in sides for option in side):
+                row, folded = prompt.continued(option[:-1]), self.fold_value_biases
+                parts = model.decompose([row], at=["predicting"], folded=folded, capture=["logits"])
+                shares = parts.vectors[0] / unembedding.norm.scale(parts.total[0])[:, None, None]
+                for step, (token, logits) in enumerate(zip(option, parts.activations["logits"][0], strict=True)):
+                    log_probs, shared = logits.cpu().double().log_softmax(-1), bool(target.contrast) and not step
+                    weights = -log_probs.exp()
+                    weights[token] += 1
+                    value, linear = _attribute(model, unembedding, shares[step], logits, weights)
+                    values.append(weight * torch.cat([value, log_probs[[token]] - linear]))
+                    total += weight * float(log_probs[token])
+                    if not shared:
+                        own = _control(unembedding, shares[step], Answers([[token]], []), weights, self.seed)
+                        controls.append(weight * own)
+            if target.contrast:
+                controls.append(_control(unembedding, shares[0], target, target.readout(len(logits)), self.seed))
+            control = torch.nn.functional.pad(torch.stack(controls).sum(0), (0, 1))
+            found.append((parts.components, prediction, torch.stack(values).sum(0), total, control))
         return found
 
 
 def _attribute(
-    model: Model, unembedding: Unembedding, shares: Float[Tensor, "component d_model"], logits: Tensor, target: Answers
+    model: Model, unembedding: Unembedding, shares: Float[Tensor, "component d_model"], logits: Tensor, weights: Tensor
 ) -> tuple[Float[Tensor, "component+1"], float]:
     """Each share's part of the logit difference, then the bias's; and the difference itself."""
-    weights = target.readout(len(logits))
     values = _parts(unembedding, shares, weights)
     total = float(logits.cpu().double() @ weights)
     missing = total - float(values.sum())
@@ -133,7 +166,7 @@ def _parts(
 
 
 def _control(
-    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], target: Answers, seed: int
+    unembedding: Unembedding, shares: Float[Tensor, "component d_model"], target: Answers, weights: Tensor, seed: int
 ) -> Float[Tensor, "draw component+1"]:
     """The same attribution with random tokens in place of the answer and the contrast.
 
@@ -154,7 +187,7 @@ def _control(
     else:
         evenly = torch.full((size,), 1 / size, dtype=torch.float64)
         theirs, against = _parts(unembedding, shares, evenly), unembedding.direction(evenly)
-    lengths, real = (directions - against).norm(dim=1), unembedding.direction(target.readout(size)).norm()
+    lengths, real = (directions - against).norm(dim=1), unembedding.direction(weights).norm()
     return (ours - theirs) * torch.where(lengths > 0, real / lengths, 0).cpu()[:, None]
 
 

@@ -43,6 +43,9 @@ class AttributionResult(Result[AttributionFindings]):
     def findings(self) -> list[Block]:
         predictions, several = self.found.predictions, len(self.prompts) > 1
         against = "the contrast's" if predictions[0].contrast else "the vocabulary's mean"
+        against = f"logit minus {against}"
+        if self.found.components[-1].kind == "entropy":
+            against = "log-probability" + " minus the contrast's" * bool(predictions[0].contrast)
         total = number(float(np.mean(self.found.totals)), "+.2f") + (" on average" if several else "")
         if several:
             intro: list[Block] = [list_predictions(self.prompts, predictions)]
@@ -51,7 +54,7 @@ class AttributionResult(Result[AttributionFindings]):
         return [
             *self._verdict(),
             *intro,
-            Note(f"The parts add up to the answer's logit minus {against}: {total}."),
+            Note(f"The parts add up to the answer's {against}: {total}."),
             self._map(),
             self._largest(),
         ]

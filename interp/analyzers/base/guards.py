@@ -1,9 +1,10 @@
 """Checks that several analyzers make of a model before they use it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from interp.engine import Model
+from interp.engine import Model, load
 from interp.errors import InterpError
 
 
@@ -41,3 +42,21 @@ def refuse_other_model(recorded: Mapping[str, Any] | None, model: Model, remedy:
         raise InterpError(
             f"The circuit was found on the model {recorded.get('name')!r}, not on {ours['name']!r}. {remedy}"
         )
+
+
+def other_version(model: Model, other: Any, setting: str) -> Model:
+    """A setting that names another version of the model, such as its base: anything that `load` takes."""
+    if isinstance(other, str | os.PathLike):
+        other = load(other, device=model.device, dtype=model.dtype, bos=model.vocabulary.bos)
+    found = load(other)
+    sizes = [(one.n_layers, one.d_model, one.vocabulary.size) for one in (model, found)]
+    if sizes[0] != sizes[1]:
+        raise InterpError(
+            f"`{setting}` must be another version of {model.name}, with its layers, width and vocabulary {sizes[0]}. "
+            f"{found.name} has {sizes[1]}."
+        )
+    if None not in (model.tokenizer, found.tokenizer) and model.tokenizer is not found.tokenizer:
+        theirs = found.tokenizer.get_vocab()
+        if any(theirs.get(token, number) != number for token, number in model.tokenizer.get_vocab().items()):
+            raise InterpError(f"{found.name} numbers its tokens differently from {model.name}.")
+    return found

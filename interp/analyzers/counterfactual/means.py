@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.counterfactual.pairs import Dropped, Pair, Pairs
 from interp.analyzers.counterfactual.templates import Template, lone_prompts, template
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.engine import Model, Site, Tokenized, upcast, upload, widest
 from interp.errors import InterpError
 
@@ -29,7 +30,7 @@ class Means:
     @classmethod
     def of(
         cls,
-        model: Model,
+        model: Model | UnitReader,
         donors: Sequence[Tokenized],
         sites: Sequence[str | Site],
         weights: Sequence[float] | None = None,
@@ -47,7 +48,7 @@ class Means:
 
 
 def _mean(
-    model: Model, members: Sequence[tuple[Tokenized, float]], sites: Sequence[str | Site], at_once: int
+    model: Model | UnitReader, members: Sequence[tuple[Tokenized, float]], sites: Sequence[str | Site], at_once: int
 ) -> dict[str, Tensor]:
     lengths = torch.tensor([len(donor) for donor, _ in members])
     weights = torch.tensor([weight for _, weight in members], dtype=torch.float64)

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.engine import Answers, Model, Unembedding, capped, upcast, upload, widest
+from interp.engine import Answers, Model, Unembedding, capped, pick, upcast, upload, widest
 from interp.errors import InterpError
 
 Metric = Literal["logit_diff", "prob", "kl"] | Callable[..., Tensor]
@@ -119,3 +119,37 @@ class MetricScorer:
         ids = self._tokens[0]
         folded = self._unembedding.folded(ids.flatten())
         return widest(folded.weight).unflatten(1, ids.shape), widest(folded.bias).view(ids.shape)
+
+
+class SequenceScorer:
+    """Scores answers of several tokens. Each alternative of an answer or a contrast is one teacher-forced row, and a
+    prompt's metric is the sum over its rows."""
+
+    def __init__(self, model: Model, metric: Metric, options: Sequence[tuple[list[int], float]]) -> None:
+        """`options` come from `options_of`."""
+        self._model, self._metric = model, metric
+        self._tokens = torch.tensor([token for ids, _ in options for token in ids])
+        rows = torch.tensor([row for row, (ids, _) in enumerate(options) for _ in ids])
+        self._rows = (rows[:, None] == torch.arange(len(options))).double()
+        self._weights = torch.tensor([weight for _, weight in options], dtype=torch.float64)
+
+    @staticmethod
+    def options_of(answers: Answers, metric: Metric) -> list[tuple[list[int], float]]:
+        """Each alternative's tokens, with its weight in the metric."""
+        if metric not in ("logit_diff", "prob"):
+            raise InterpError("An answer scored as a sequence needs the metric 'logit_diff' or 'prob'.")
+        ours, theirs = (1.0, 0.0) if metric == "prob" else (1 / len(answers.answer), -1 / len(answers.contrast))
+        return [*((ids, ours) for ids in answers.answer), *((ids, theirs) for ids in answers.contrast)]
+
+    def of_logits(self, logits: Float[Tensor, "*run readout vocab"]) -> Float[Tensor, "*run row"]:
+        by_readout = log_probabilities(logits).movedim((-2, -1), (0, 1))
+        picked = pick(by_readout, torch.arange(len(self._tokens)), self._tokens).movedim(0, -1)
+        totals = picked.cpu().double() @ self._rows
+        return self._weights * (totals.exp() if self._metric == "prob" else totals)
+
+    def of_residual(self, residual: Float[Tensor, "*run readout d_model"]) -> Float[Tensor, "*run row"]:
+        return self.of_logits(self._unembedding.logits(residual))
+
+    @cached_property
+    def _unembedding(self) -> Unembedding:
+        return self._model.weights.unembedding()

@@ -15,17 +15,17 @@ from torch import Tensor
 from interp.analyzers.base.guards import refuse_edits
 from interp.analyzers.base.resuming import resumable, resumable_call
 from interp.analyzers.counterfactual.means import donor_of, mean_label, without_lone
-from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
-from interp.analyzers.counterfactual.pairs import Dropped, Pairs, make_pairs
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, SequenceScorer, fields_needed
+from interp.analyzers.counterfactual.pairs import Dropped, Pair, Pairs, make_pairs
 from interp.analyzers.counterfactual.templates import template_sizes
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.analyzers.edges.graph import EdgeGraph, EdgeSet
-from interp.analyzers.edges.heads import Head, KeepHeads, require_heads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
 from interp.analyzers.edges.routing import EdgeRouter
+from interp.analyzers.edges.units import Unit, keeping, require_heads, sites_of
 from interp.engine import (
     At,
     Edit,
-    Model,
     OneDNNMatmul,
     Prompt,
     Site,
@@ -66,16 +66,32 @@ class AblationFindings:
 
 
 @dataclass(frozen=True)
+class FedRow:
+    """A pair as it is fed: with an answer of several tokens, followed by all but the last of them."""
+
+    column: int
+    """Its prompt's place among those kept."""
+    pair: Pair
+    option: tuple[list[int], float]
+    """Those tokens, and their weight in the metric."""
+
+
+@dataclass(frozen=True)
 class Chunk:
     """Prompts that fit in memory together, with their clean activations and replacement values."""
 
     rows: list[int]
     prompts: list[Tokenized]
+    scored: list[int]
+    """How many of each one's last positions predict its answer."""
     donors: ReplacementValues
-    scorer: MetricScorer
+    scorer: MetricScorer | SequenceScorer
     clean: Mapping[str, Tensor]
     full: NDArray[np.float64]
     """Each prompt's metric with nothing ablated."""
+
+    def at_ends(self, values: Float[Tensor, "prompt position d"]) -> Float[Tensor, "readout d"]:
+        return _at_ends(values, self.prompts, self.scored)
 
     @cached_property
     def live(self) -> Bool[Tensor, "prompt position"]:
@@ -99,14 +115,17 @@ class AblationRuns:
     def __init__(
         self,
         name: str,
-        model: Model,
+        reader: UnitReader,
         prompts: Sequence[Prompt],
         metric: Metric,
         replacement: Replacement,
         drop_bad: bool,
-        at: At | None = None,
+        at: Sequence[int | str] = (),
+        kinds: Sequence[str] = (),
     ) -> None:
-        refuse_edits(model, name)
+        """`kinds` are those of the units that will be ablated, if not edges."""
+        refuse_edits(model := reader.model, name)
+        self.reader, self._kinds = reader, kinds
         self.model, self.graph, self.layers = model, EdgeGraph.of(model), model.weights.attention_layers()
         self._metric, self._replacement = metric, replacement
         given = any(prompt.corrupt is not None for prompt in prompts)
@@ -115,12 +134,23 @@ class AblationRuns:
         if not self._uses_corrupt:
             prompts = [replace(prompt, corrupt=None, corrupt_spans={}) for prompt in prompts]
         needs = (*fields_needed(metric), *(["corrupt"] if self._uses_corrupt else []))
-        self.pairs = make_pairs(model, prompts, needs=needs, drop_bad=drop_bad)
+        # An answer's own tokens lengthen a row, and have no mean in its template.
+        self._sequences = replacement != "mean" and not any(isinstance(place, int) and place < 0 for place in at)
+        self.pairs = make_pairs(model, prompts, needs=needs, sequences=self._sequences, drop_bad=drop_bad)
         if at:  # whole prompts must line up, as checked above, and must also have these places
             self.pairs = self._having(prompts, at, needs, drop_bad)
         if replacement == "mean" and not self._uses_corrupt:
             self.pairs = without_lone(self.pairs, drop_bad)
         self.prompts = [pair.clean for pair in self.pairs.kept]
+        self._sequences = any(pair.answers.are_sequences for pair in self.pairs.kept)
+        self.fed = [row for column, pair in enumerate(self.pairs.kept) for row in self._rows_of(column, pair)]
+        """One row for each prompt or, when answers are sequences, for each of their alternatives."""
+        self._sites = sites_of(kinds) or self.graph.sender_sites
+
+    def by_prompt(self, values: NDArray[Any], axis: int = -1) -> NDArray[Any]:
+        """From an axis of the `fed` rows, whose metrics add up to their prompt's."""
+        firsts = np.flatnonzero(np.diff([row.column for row in self.fed], prepend=-1))
+        return np.add.reduceat(values, firsts, axis) if self._sequences else values
 
     def record(self, full: float, empty: float) -> AblationFindings:
         averaged = self._replacement == "mean"
@@ -149,13 +179,14 @@ class AblationRuns:
         mask = (~kept & self.graph.heard(kept)).float()
         return lambda donors: EdgeRouter(self.model, self.graph, self.layers, mask, donors).edits()
 
-    def keeping_heads(self, kept: Sequence[Head], inverted: bool = False) -> Ablation:
-        require_heads(self.model, self.graph)
-        return lambda donors: [KeepHeads("z.*", tuple(kept), donors, inverted)]
+    def keeping_units(self, kept: Sequence[Unit], inverted: bool = False) -> Ablation:
+        if "z" in self._kinds:
+            require_heads(self.model, self.graph)
+        return lambda donors: keeping(self.reader, self._kinds, kept, donors, inverted)
 
     def measure(self, ablations: Sequence[Ablation], label: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The metric without ablation, `[prompt]`, and under each, `[ablation, prompt]`."""
-        full, values = np.empty(len(self.prompts)), np.empty((len(ablations), len(self.prompts)))
+        full, values = np.empty(len(self.fed)), np.empty((len(ablations), len(self.fed)))
 
         def measured(rows: list[int]) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
             chunk, scores = self.chunk(rows), []
@@ -169,26 +200,30 @@ class AblationRuns:
                 with advancing(bar, len(rows) * len(ablations)):
                     full[rows], scores = resumable_call(measured, rows)
                 values[:, rows] = np.reshape(scores, (len(ablations), len(rows)))
-        return full, values
+        return self.by_prompt(full), self.by_prompt(values)
 
     def score(self, chunk: Chunk, ablation: Ablation) -> NDArray[np.float64]:
         with OneDNNMatmul(self.model.device), torch.no_grad(), self.model.edit(ablation(chunk.donors)):
-            last = self.model.capture(chunk.prompts, LAST, at=-1, batch_size=len(chunk.rows))[LAST]
-            return finite(chunk.scorer.of_residual(last), "The metric")
+            last = self.model.capture(chunk.prompts, LAST, batch_size=len(chunk.rows))[LAST]
+            return finite(chunk.scorer.of_residual(chunk.at_ends(last)), "The metric")
 
     @property
     def sender_bytes(self) -> int:
         """What every sender's output takes for one token."""
-        return len(self.graph.senders) * self.model.d_model * max(self.model.dtype.itemsize, 4)
+        model = self.model
+        neurons = model.n_layers * model.footprint.site(Site("mlp_post"), 0) * ("mlp_post" in self._kinds)
+        senders = len(self.graph.senders) * model.d_model * max(model.dtype.itemsize, 4)
+        return max(senders, neurons) + 2 * self.reader.feature_bytes
 
     def batches(self, weight: float = 1.0, holds: float = 0) -> list[list[int]]:
         """Rows of similar length that fit in memory together. `weight` is the memory that a token will need, relative
         to an ablated pass, which holds each sender's difference and as much again. It `holds` at least so many bytes.
         """
-        lengths, model = [len(prompt) for prompt in self.prompts], self.model
+        lengths, model = [len(row.pair.clean) for row in self.fed], self.model
         what = f"Following the edges of a prompt of {max(lengths):,} tokens"
         require_memory(holds * max(lengths), model.device, what, "Use shorter prompts.")
-        logits = 2 * model.vocabulary.logit_bytes * (self._metric != "logit_diff")
+        logits = 2 * model.vocabulary.logit_bytes * (self._metric != "logit_diff" or self._sequences)
+        logits *= max(len(row.option[0]) for row in self.fed)
         return longest_first(
             lengths, lambda length: at_once(2 * self.sender_bytes * weight * length + logits, len(lengths))
         )
@@ -201,37 +236,57 @@ class AblationRuns:
             return self._chunk(rows, sites, clean)
 
     def _chunk(self, rows: list[int], sites: Sequence[str | Site], clean: Mapping[str, Tensor] | None) -> Chunk:
-        pairs = [self.pairs.kept[row] for row in rows]
+        pairs, options = [self.fed[row].pair for row in rows], [self.fed[row].option for row in rows]
         prompts = [pair.clean for pair in pairs]
         clean = self.model.capture(prompts, [LAST, *sites]) if clean is None else clean
-        last = at_ends(clean[LAST], prompts)
+        scored = [len(ids) for ids, _ in options]
+        last = _at_ends(clean[LAST], prompts, scored)
         logits = self.model.weights.unembedding().logits(last) if self._metric == "kl" else None
-        scorer = MetricScorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
+        scorer = (
+            SequenceScorer(self.model, self._metric, options)
+            if self._sequences
+            else MetricScorer(self.model, self._metric, [pair.answers for pair in pairs], logits)
+        )
         if self._replacement == "corrupt":
-            donors = ReplacementValues.paired(
-                self.model, [donor_of(pair, "corrupt") for pair in pairs], self.graph.sender_sites
-            )
+            donors = ReplacementValues.paired(self.reader, [donor_of(pair, "corrupt") for pair in pairs], self._sites)
             donors = replace(donors, unchanged=torch.tensor([pair.shared_prefix for pair in pairs]))
         else:
             donors = self._means.narrow(rows) if self._replacement == "mean" else ReplacementValues()
-        return Chunk(rows, prompts, donors, scorer, clean, finite(scorer.of_residual(last), "The metric"))
+        return Chunk(rows, prompts, scored, donors, scorer, clean, finite(scorer.of_residual(last), "The metric"))
 
     @cached_property
     def _means(self) -> ReplacementValues:
         return ReplacementValues.averaged(
-            self.model, [donor_of(pair, self._side) for pair in self.pairs.kept], self.graph.sender_sites
+            self.reader, [donor_of(pair, self._side) for pair in self.pairs.kept], self._sites
         )
 
+    def _rows_of(self, column: int, pair: Pair) -> list[FedRow]:
+        if not self._sequences:
+            return [FedRow(column, pair, ([0], 1.0))]
+
+        def longer(prompt: Tokenized | None, ids: list[int]) -> Any:
+            return prompt and replace(prompt, ids=[*prompt.ids, *ids[:-1]])
+
+        return [
+            FedRow(
+                column, replace(pair, clean=longer(pair.clean, ids), corrupt=longer(pair.corrupt, ids)), (ids, weight)
+            )
+            for ids, weight in SequenceScorer.options_of(pair.answers, self._metric)
+        ]
+
     def _having(self, prompts: Sequence[Prompt], at: At, needs: Sequence[str], drop_bad: bool) -> Pairs:
-        placed = make_pairs(self.model, prompts, needs=needs, at=at, aligned=False, drop_bad=drop_bad)
+        placed = make_pairs(
+            self.model, prompts, needs=needs, at=at, aligned=False, sequences=self._sequences, drop_bad=drop_bad
+        )
         dropped = {row.index: row for row in (*placed.dropped, *self.pairs.dropped)}
         if not (kept := [pair for pair in self.pairs.kept if pair.index not in dropped]):
             raise InterpError(f"No prompt can be used. The first: {dropped[0].reason}")
         return replace(self.pairs, kept=kept, dropped=[dropped[index] for index in sorted(dropped)])
 
 
-def at_ends(values: Float[Tensor, "prompt position d"], prompts: Sequence[Tokenized]) -> Float[Tensor, "prompt d"]:
-    return pick(values, torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts]))
+def _at_ends(values: Tensor, prompts: Sequence[Tokenized], counts: Sequence[int]) -> Float[Tensor, "readout d"]:
+    places = [(row, at) for row, one in enumerate(prompts) for at in range(len(one) - counts[row], len(one))]
+    return pick(values, *torch.tensor(places).unbind(1))
 
 
 def finite(values: Tensor, what: str) -> NDArray[Any]:

@@ -11,11 +11,12 @@ from torch import Tensor
 from interp.analyzers.counterfactual.means import donor_of
 from interp.analyzers.counterfactual.pairs import make_pairs
 from interp.analyzers.counterfactual.templates import lone_prompts
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.analyzers.edges.candidates import read_candidate
 from interp.analyzers.edges.graph import EdgeGraph
-from interp.analyzers.edges.heads import KeepHeads, check_heads
 from interp.analyzers.edges.replacements import Replacement, ReplacementValues
 from interp.analyzers.edges.routing import EdgeRouter, Tokens
+from interp.analyzers.edges.units import keeping, sites_of
 from interp.engine import At, Edit, Model, OneDNNMatmul, as_prompts
 from interp.errors import InterpError
 
@@ -40,7 +41,7 @@ class AblateEdges:
     def edits(self, model: Model) -> list[Edit]:
         graph = EdgeGraph.of(model)
         mask = _as_mask(graph, self.edges)
-        donors = _donors(model, self.corrupt, self.replacement, graph.sender_sites)
+        donors = _donors(UnitReader(model), self.corrupt, self.replacement, graph.sender_sites)
         return EdgeRouter(model, graph, model.weights.attention_layers(), mask, donors, "AblateEdges").edits(
             self.at, self.tokens
         )
@@ -50,34 +51,38 @@ class AblateEdges:
 class Circuit:
     """`with model.edit(Circuit(result.top(300), corrupt)):` ablates everything outside a circuit.
 
-    Of edges, every other edge is ablated. Of heads, every other head is, and the MLPs are left alone.
+    Of edges, every other edge is ablated. Of heads, MLPs, neurons or features, every other one of those kinds is.
     """
 
     kept: Any
-    """Edges, as names or as a mask that is 1 where kept; heads, such as `["9.9", "5.5@S2"]`; or the heads of an
-    ACC++ result, its file, or one of its circuits."""
+    """Edges, as names or as a mask that is 1 where kept; units, such as `["9.9", "5.5@S2", "mlp_out.0"]`; or the
+    heads of an ACC++ result, its file, or one of its circuits."""
     corrupt: Any = field(default=None, repr=False)
     _: KW_ONLY
     replacement: Replacement = "corrupt"
     tokens: Tokens = "all"
+    sae: Any = None
+    """Whose features are meant."""
 
     def edits(self, model: Model) -> list[Edit]:
-        edges = self.kept
+        edges, reader = self.kept, UnitReader.of(model, self.sae)
         empty = isinstance(edges, list | tuple | set | frozenset | dict) and not edges
         if not (empty or isinstance(edges, Tensor)):
-            candidate = read_candidate(self.kept)
+            candidate = read_candidate(self.kept).on(reader)
             if candidate.importance is not None:
                 raise InterpError(
                     f"This result ranks every {candidate.unit}, and a Circuit needs those to keep. Give a list of "
                     "them, such as `result.top(300)` of eap."
                 )
-            if candidate.unit == "head":
-                check_heads(model, candidate.heads)
-                donors = _donors(model, self.corrupt, self.replacement, ["z.*"])
-                return [KeepHeads("z.*", tuple(candidate.heads), donors, tokens=self.tokens)]
+            if candidate.kinds:
+                donors = _donors(reader, self.corrupt, self.replacement, sites_of(candidate.kinds))
+                return keeping(reader, candidate.kinds, candidate.units, donors, tokens=self.tokens)
             edges = candidate.edges
         graph = EdgeGraph.of(model)
-        outside, donors = 1 - _as_mask(graph, edges), _donors(model, self.corrupt, self.replacement, graph.sender_sites)
+        outside, donors = (
+            1 - _as_mask(graph, edges),
+            _donors(reader, self.corrupt, self.replacement, graph.sender_sites),
+        )
         return EdgeRouter(model, graph, model.weights.attention_layers(), outside, donors).edits(tokens=self.tokens)
 
 
@@ -94,7 +99,8 @@ def _as_mask(graph: EdgeGraph, edges: Collection[str] | Tensor) -> Float[Tensor,
     return edges if edges.is_floating_point() else edges.to(torch.float32)
 
 
-def _donors(model: Model, corrupt: Any, replacement: Replacement, sites: list[str]) -> ReplacementValues:
+def _donors(reader: UnitReader, corrupt: Any, replacement: Replacement, sites: list[str]) -> ReplacementValues:
+    model = reader.model
     if replacement not in get_args(Replacement):
         raise InterpError(f"`replacement` is 'corrupt', 'mean' or 'zero', not {replacement!r}.")
     if replacement == "zero":
@@ -113,7 +119,7 @@ def _donors(model: Model, corrupt: Any, replacement: Replacement, sites: list[st
         )
     with OneDNNMatmul(model.device):
         return (
-            ReplacementValues.paired(model, donors, sites)
+            ReplacementValues.paired(reader, donors, sites)
             if replacement == "corrupt"
-            else ReplacementValues.averaged(model, donors, sites)
+            else ReplacementValues.averaged(reader, donors, sites)
         )

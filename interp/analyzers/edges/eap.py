@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric, gap_is_negligible
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.analyzers.edges.ablation_runs import AblationRuns, finite
 from interp.analyzers.edges.eap_view import EAPFindings, EAPResult, ScoredEdge
 from interp.analyzers.edges.gradients import edge_scores, gradient_bytes
@@ -55,7 +56,7 @@ class EAP:
             )
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> EAPResult:
-        runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad)
+        runs = AblationRuns(self.name, UnitReader(model), prompts, self.metric, self.replacement, self.drop_bad)
         graph, (estimates, full, empty) = runs.graph, self._estimates(runs)
         mean = estimates.mean(0, dtype=np.float64)
         # A large model has millions of edges, whose whole order is needed only to draw the control from.
@@ -100,7 +101,7 @@ class EAP:
 
     def _estimates(self, runs: AblationRuns) -> tuple[NDArray[Any], float, float]:
         """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
-        count, exists = len(runs.prompts), runs.graph.exists
+        count, exists = len(runs.fed), runs.graph.exists
         dtype = np.float64 if runs.model.dtype == torch.float64 else np.float32
         what = f"Scoring {len(runs.graph):,} edges for each of {count:,} prompt(s)"
         require_memory(2 * count * len(runs.graph) * dtype().itemsize, torch.device("cpu"), what, "Use fewer prompts.")
@@ -116,5 +117,5 @@ class EAP:
             for rows in runs.batches(weight=1.5 + self.steps / 10, holds=2 * gradient_bytes(runs.model)):
                 with advancing(bar, len(rows) * self.steps):
                     estimates[rows], with_all, with_none = resumable_call(estimated, rows)
-                full, empty = full + with_all / count, empty + with_none / count
-        return estimates, full, empty
+                full, empty = full + with_all / len(runs.prompts), empty + with_none / len(runs.prompts)
+        return runs.by_prompt(estimates, axis=0), full, empty

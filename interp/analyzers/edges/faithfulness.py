@@ -11,6 +11,7 @@ from interp.analyzers.base.guards import refuse_other_model
 from interp.analyzers.base.result import Result
 from interp.analyzers.base.settings import checked
 from interp.analyzers.counterfactual.metrics import Metric
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.analyzers.edges.ablation_runs import AblationRuns
 from interp.analyzers.edges.candidates import CandidateCircuit, read_candidate, refuse_numbers
 from interp.analyzers.edges.circuit_set import CircuitSet
@@ -22,6 +23,7 @@ from interp.analyzers.edges.faithfulness_view import (
 )
 from interp.analyzers.edges.replacements import Replacement
 from interp.analyzers.edges.scores import SHARES, CircuitScore, Scale, cmd, cpr, score_circuits, sizes
+from interp.analyzers.edges.units import KINDS
 from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.stats import Controlled, Floats, Ints
@@ -38,9 +40,9 @@ class Faithfulness:
     """How much of the behaviour a circuit keeps when all else is ablated, beside random circuits of its size."""
 
     circuit: Annotated[Any, AfterValidator(refuse_numbers)]
-    """Heads (`"9.9"`, `(9, 9)`, `"5.5@S2"`), edges, or a result of eap, acc or a sweep over heads, or its path."""
+    """Heads (`"9.9"`, `"5.5@S2"`), MLPs, neurons, features or edges; or a result that ranks them, or its path."""
     size: PositiveInt | None = None
-    """Score only this many of a result's largest edges or heads. By default a ranking gets curves, CPR and CMD."""
+    """Score only this many of a result's largest parts. By default a ranking gets curves, CPR and CMD."""
     knockout: bool = False
     """Ablate the circuit and keep the rest, to ask whether the behaviour needs it."""
     metric: Metric = "logit_diff"
@@ -51,6 +53,9 @@ class Faithfulness:
     """Of the function that a ranking was scored by. It is needed only if that ranking had no corrupt prompts."""
     check_model: bool = True
     """Whether to refuse a circuit that was found on another model."""
+    sae: Any = None
+    """The SAE whose features the circuit names."""
+    sae_id: str | None = None
     drop_bad: bool = False
     seed: NonNegativeInt = 0
 
@@ -69,8 +74,11 @@ class Faithfulness:
             object.__setattr__(self, "circuit", sorted(self.circuit, key=str))
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> FaithfulnessResult:
-        candidate = self._oriented(read_candidate(self.circuit))
-        runs = AblationRuns(self.name, model, prompts, self.metric, self.replacement, self.drop_bad, candidate.places)
+        reader = UnitReader.of(model, self.sae, self.sae_id)
+        candidate = self._oriented(read_candidate(self.circuit).on(reader))
+        runs = AblationRuns(
+            self.name, reader, prompts, self.metric, self.replacement, self.drop_bad, candidate.places, candidate.kinds
+        )
         circuits, source = CircuitSet(runs, candidate, self.knockout), candidate.source
         if self.check_model and source:
             refuse_other_model(source.model, model, "To see whether it carries over, set check_model=False.")
@@ -88,6 +96,7 @@ class Faithfulness:
             return scale, FaithfulnessRun(
                 **vars(runs.record(scale.full.mean(), scale.floor.mean())),
                 unit=candidate.unit,
+                kinds=[KINDS[kind] for kind in candidate.kinds] if candidate.kinds[1:] else None,
                 total=circuits.total,
                 source={key: getattr(source, key) or None for key in ("analyzer", "settings", "model")}
                 if source
@@ -111,7 +120,7 @@ class Faithfulness:
 
     def _single(self, circuits: CircuitSet, orders: list[Ints], measured: _Measure) -> tuple[Scale, CircuitFindings]:
         parts = circuits.chosen(self.size)
-        given, draws = circuits.enter(parts), [circuits.enter(order[: len(parts)]) for order in orders]
+        given, draws = circuits.enter(parts), [circuits.enter(circuits.like(parts, order)) for order in orders]
         scale, run = measured()
         ours, control = (score_circuits(circuits.values(one), circuits.kept(one), scale) for one in (given, draws))
         ours = replace(ours, size=len(parts))

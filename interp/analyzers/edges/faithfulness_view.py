@@ -1,7 +1,7 @@
 """The findings of faithfulness: one circuit beside random ones, or a ranking's curves with CPR and CMD."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import metric_label
@@ -14,13 +14,17 @@ from interp.stats import Controlled, Estimate, estimate_columns
 _ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "control": "random"}
 _INTERVALS = "Intervals are 95%: over prompts for the circuit, and over the draws for random ones."
 _LISTED_MEMBERS = 500
+_LEFT_ALONE = {"head": "; MLPs are left alone", "feature": "; the SAE's error is left alone"}
+_LEFT_ALONE |= dict.fromkeys(("MLP", "neuron"), "; heads are left alone")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FaithfulnessRun(AblationFindings):
     """What was scored, whether one circuit or a ranking."""
 
-    unit: Literal["head", "edge"]
+    unit: str
+    """`edge`, `head`, `MLP`, `neuron` or `feature`; or `unit`, with several `kinds` of them."""
+    kinds: list[str] | None = None
     total: int
     """How many such parts the model has."""
     source: dict[str, Any] | None
@@ -62,8 +66,9 @@ class FaithfulnessResult(Result[RankingFindings | CircuitFindings]):
     def findings(self) -> list[Block]:
         found, unit = self.found, self.found.unit
         summary = (
-            f"Every {unit} {'in' if self.settings['knockout'] else 'outside'} the circuit is "
-            f"{found.replaced_by(self.settings['replacement'])}{'; MLPs are left alone' if unit == 'head' else ''}. "
+            f"Every {' and '.join(found.kinds or [unit])} "
+            f"{'in' if self.settings['knockout'] else 'outside'} the circuit is "
+            f"{found.replaced_by(self.settings['replacement'])}{_LEFT_ALONE.get(unit, '')}. "
             f"On {len(self.prompts)} prompt(s) the mean {self._metric} is {number(found.full, '+.3g')} for the whole "
             f"model and {number(found.empty, '+.3g')} with no {unit}."
         )

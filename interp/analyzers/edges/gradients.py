@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyzers.edges.ablation_runs import LAST, AblationRuns, Chunk, at_ends
+from interp.analyzers.edges.ablation_runs import LAST, AblationRuns, Chunk
 from interp.analyzers.edges.graph import EdgeGraph
 from interp.engine import (
     Activations,
@@ -53,7 +53,7 @@ def gradient_bytes(model: Model) -> int:
 
 
 def edge_scores(runs: AblationRuns, rows: list[int], steps: int, on_step: Callable[[int], object]) -> EdgeScores:
-    model, graph, prompts = runs.model, runs.graph, [runs.prompts[row] for row in rows]
+    model, graph, prompts = runs.model, runs.graph, [runs.fed[row].pair.clean for row in rows]
     length = max(map(len, prompts))
     layer_bytes = 1.4 * len(rows) * model.footprint.layer(length)
     shares_kv = any(block.shares_kv for block in graph.layers)  # its gradient goes around the stream between layers
@@ -83,7 +83,7 @@ def edge_scores(runs: AblationRuns, rows: list[int], steps: int, on_step: Callab
             last[:, positions] += _add_scores(scores, runs, chunk, passes, positions, tile)
             if segments[1:]:
                 trim_heap()
-    return EdgeScores(scores / steps, chunk, chunk.scorer.of_residual(at_ends(last, prompts)))
+    return EdgeScores(scores / steps, chunk, chunk.scorer.of_residual(chunk.at_ends(last)))
 
 
 def input_gradients(
@@ -215,7 +215,7 @@ def _gradients(
 def _total(chunk: Chunk, acts: Mapping[str, Tensor]) -> Float[Tensor, ""]:
     with torch.enable_grad():
         runs = acts[LAST].split(len(chunk.prompts))
-        total = torch.stack([chunk.scorer.of_residual(at_ends(run, chunk.prompts)) for run in runs]).sum()
+        total = torch.stack([chunk.scorer.of_residual(chunk.at_ends(run)) for run in runs]).sum()
     if not total.requires_grad:
         raise InterpError("eap needs the metric's gradient, but this metric has none. Compute it with torch alone.")
     return total

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.means import Means
 from interp.analyzers.counterfactual.templates import template
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.engine import Feed, Model, Tokenized, pick
 from interp.errors import InterpError
 from interp.stats import class_codes
@@ -32,14 +33,18 @@ class ReplacementValues:
     """Of the donors' tokens and spans."""
 
     @classmethod
-    def paired(cls, model: Model, donors: Sequence[Tokenized], sites: Sequence[str]) -> "ReplacementValues":
+    def paired(
+        cls, model: Model | UnitReader, donors: Sequence[Tokenized], sites: Sequence[str]
+    ) -> "ReplacementValues":
         """One donor for each prompt."""
         acts = model.capture(list(donors), sites)
         lengths = torch.tensor([len(donor) for donor in donors])
         return cls(dict(acts), lengths, torch.arange(len(donors)), replacement="corrupt", sha256=_checksum(donors))
 
     @classmethod
-    def averaged(cls, model: Model, donors: Sequence[Tokenized], sites: Sequence[str]) -> "ReplacementValues":
+    def averaged(
+        cls, model: Model | UnitReader, donors: Sequence[Tokenized], sites: Sequence[str]
+    ) -> "ReplacementValues":
         """For each prompt, the mean at each position over the donors of its template."""
         means = Means.of(model, donors, sites)
         examples = list({template(donor): donor for donor in donors}.values())

@@ -18,7 +18,7 @@ from interp.progress import progress_bar
 
 def exact_changes(runs: AblationRuns, edges: Sequence[str]) -> NDArray[np.float64]:
     """`[edge, prompt]`: the change in the metric when each edge alone is ablated."""
-    model, changes = runs.model, np.empty((len(edges), len(runs.prompts)))
+    model, changes = runs.model, np.empty((len(edges), len(runs.fed)))
     ends = [[_site(name, model.n_layers) for name in edge.split(ARROW)] for edge in edges]
     order = sorted(range(len(ends)), key=lambda edge: ends[edge][1].layer or 0)  # a replay packs those of one layer
     receivers = [site for _, receiver in ends for site in _with_gate(runs, receiver)]
@@ -28,7 +28,8 @@ def exact_changes(runs: AblationRuns, edges: Sequence[str]) -> NDArray[np.float6
 
     def changed(rows: list[int]) -> NDArray[np.float64]:
         chunk = runs.chunk(rows, sorted(needed - {f"resid_post.{model.n_layers - 1}"}))
-        replay = Replay(model, chunk.prompts, receivers)
+        forced = [replace(prompt, forced=count - 1) for prompt, count in zip(chunk.prompts, chunk.scored, strict=True)]
+        replay = Replay(model, forced, receivers)
         score = chunk.scorer.of_logits if replay.why_plain else chunk.scorer.of_residual
         variants = chain([Variant()], (Variant(_patches(runs, chunk, *ends[edge])) for edge in order))
         scores = finite(torch.stack([*map(score, replay.outputs(variants))]), "The metric")
@@ -38,7 +39,7 @@ def exact_changes(runs: AblationRuns, edges: Sequence[str]) -> NDArray[np.float6
         for rows in runs.batches(holds=Replay.bytes_per_token(model)) if edges else ():
             changes[:, rows] = resumable_call(changed, rows)
             bar.update(len(edges) * len(rows))
-    return changes
+    return runs.by_prompt(changes)
 
 
 def _patches(runs: AblationRuns, chunk: Chunk, sender: Site, receiver: Site) -> list[Patch]:

@@ -15,7 +15,7 @@ from interp.analyzers.fitting.gallery import Gallery
 from interp.analyzers.fitting.windows import Corpus
 from interp.engine import Model, Prompt, Tokenized, checked_at, locate
 from interp.errors import InterpError
-from interp.interop.saes import AttachedSAE, FeatureActivations, attach_sae
+from interp.interop.saes import AttachedSAE, FeatureActivations, given_sae
 from interp.progress import progress_bar
 
 _USUAL_CONTEXT = 128
@@ -76,13 +76,7 @@ class SAEFeatures:
 
     def _attached(self, model: Model) -> AttachedSAE:
         options = {key: getattr(self, key) for key in ("sae_id", "site", "centre", "check_model", "check_site")}
-        if not isinstance(self.sae, AttachedSAE):
-            return attach_sae(model, self.sae, **options)
-        if self.sae.model is not model:
-            raise InterpError("This SAE is attached to another model. Trace that one, or give `sae.sae`.")
-        if changed := [key for key, value in options.items() if value != getattr(SAEFeatures, key)]:
-            raise InterpError(f"This SAE is attached already, so {changed[0]!r} belongs in `attach_sae`.")
-        return self.sae
+        return given_sae(model, self.sae, **options)
 
     def _strongest(
         self, sae: AttachedSAE, prompt: Tokenized, values: Tensor, given: list[int] | None

@@ -5,7 +5,7 @@ from typing import Any
 
 from interp.analyzers.base.result import Result
 from interp.analyzers.features.quality import Reconstruction
-from interp.analyzers.fitting.gallery import FeatureGallery
+from interp.analyzers.fitting.gallery import CorpusExample, FeatureGallery
 from interp.report import Block, Fold, Heading, Note, Table, Verdict, join_tokens, number, quoted, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
 
@@ -69,8 +69,8 @@ class FeaturesResult(Result[FeaturesFindings]):
             *self._verdict(),
             self._introduction(),
             self._fit(),
-            *_folded(prompts, "prompts"),
-            *_folded(galleries, "features"),
+            *folded(prompts, "prompts"),
+            *folded(galleries, "features"),
         ]
 
     @property
@@ -139,16 +139,21 @@ def _gallery(gallery: FeatureGallery) -> list[Block]:
     if not gallery.top:
         return [*blocks, Note("It is never active in this corpus.")]
     control = "Control: a random sample of the tokens where it is active"
-    for title, examples in (("Strongest", gallery.top), (control, gallery.random)):
+    return [*blocks, *example_blocks(gallery.top, gallery.random, control)]
+
+
+def example_blocks(top: list[CorpusExample], random: list[CorpusExample], control: str) -> list[Block]:
+    blocks: list[Block] = []
+    for title, examples in (("Strongest", top), (control, random)) if top else ():
         rows = [
             ShadedRow(one.tokens, one.values, f"row {one.row:<6} {number(one.activation):>6}", one.index)
             for one in examples
         ]
-        blocks.append(ShadedTokens(rows, title, limit=abs(gallery.top[0].activation)))
+        blocks.append(ShadedTokens(rows, title, limit=abs(top[0].activation)))
     return blocks
 
 
-def _folded(groups: list[list[Block]], what: str) -> list[Block]:
+def folded(groups: list[list[Block]], what: str) -> list[Block]:
     first, rest = ([block for group in part for block in group] for part in (groups[:_SHOWN], groups[_SHOWN:]))
     if not rest:
         return first

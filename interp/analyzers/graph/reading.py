@@ -43,8 +43,7 @@ def _promoted(model: Model, unembedding: Unembedding, writes: Float[Tensor, "nod
     """The tokens whose logits each vector raises most, directly."""
     tops = [torch.zeros(0, min(_PROMOTED, unembedding.vocab_size), dtype=torch.long)]
     for some in slices(len(writes), at_once(model.vocabulary.logit_bytes)):
-        logits = unembedding.read(torch.cat([unembedding.norm.normalise(writes[some]), 0 * writes[:1]]))
-        tops.append(logits[:-1].sub_(logits[-1]).topk(tops[0].shape[1]).indices.cpu())
+        tops.append(unembedding.promoted(unembedding.norm.normalise(writes[some])).topk(tops[0].shape[1]).indices.cpu())
     ids = torch.cat(tops)
     texts = dict(zip(known := ids.unique().tolist(), model.vocabulary.tokens(known, alone=True), strict=True))
     return [[texts[token] for token in row] for row in ids.tolist()]

@@ -1,6 +1,6 @@
 """Reads each layer's residual through the final norm and the unembedding (nostalgebraist, 2020)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -19,7 +19,6 @@ from interp.engine import (
     Model,
     Prompt,
     Tokenized,
-    Unembedding,
     at_once,
     score_sequences,
     slices,
@@ -41,23 +40,41 @@ class Lens:
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> LensResult:
         tokenized = model.tokenize(prompts)
-        answers = [model.answers(prompt, sequences=True) for prompt in tokenized]
-        unembedding = model.weights.unembedding()
-        # The last row is the model's own output, which sees edits of the final norm and the logits too.
-        sites = ["resid_pre.0", *(f"resid_post.{layer}" for layer in range(model.n_layers - 1)), "logits"]
-        lenses = []
-        with progress_bar(len(tokenized), "lens", "prompt") as bar:
-            cases = zip(tokenized, answers, strict=True)
-            for lens in spread(lambda case: self._lens(model, unembedding, sites, *case), cases):
+        reader = LensReader(model, range(-1, model.n_layers - 1), model.weights.unembedding().logits, self.last)
+        return LensResult.of(self, model, tokenized, LensFindings(reader.labels, reader.read(tokenized, spread)))
+
+
+def site_after(layer: int) -> str:
+    """Layer -1 is the embedding."""
+    return "resid_pre.0" if layer < 0 else f"resid_post.{layer}"
+
+
+@dataclass(frozen=True)
+class LensReader:
+    """Reads the stream after some layers. The last row is the model's own output, which sees every edit."""
+
+    model: Model
+    layers: Sequence[int]
+    decode: Callable[[Float[Tensor, "layer prompt position d_model"]], Float[Tensor, "layer prompt position vocab"]]
+    last: int
+
+    @property
+    def labels(self) -> list[str]:
+        return ["embed" if layer < 0 else str(layer) for layer in (*self.layers, self.model.n_layers - 1)]
+
+    def read(self, prompts: Sequence[Tokenized], spread: ParallelMap) -> list[PromptLens]:
+        cases, lenses = [(prompt, self.model.answers(prompt, sequences=True)) for prompt in prompts], []
+        with progress_bar(len(cases), "lens", "prompt") as bar:
+            for lens in spread(lambda case: self._lens(*case), cases):
                 lenses.append(lens)
                 bar.update()
-        return LensResult.of(self, model, tokenized, LensFindings(["embed", *map(str, range(model.n_layers))], lenses))
+        return lenses
 
-    def _lens(
-        self, model: Model, unembedding: Unembedding, sites: list[str], prompt: Tokenized, answers: Answers
-    ) -> PromptLens:
+    def _lens(self, prompt: Tokenized, answers: Answers) -> PromptLens:
+        model, sites = self.model, [*map(site_after, self.layers), "logits"]
+
         def read(acts: Activations, at: slice = slice(None)) -> Float[Tensor, "layer prompt position vocab"]:
-            early = unembedding.logits(torch.stack([acts[site][:, at].to(model.device) for site in sites[:-1]]))
+            early = self.decode(torch.stack([acts[site][:, at].to(model.device) for site in sites[:-1]]))
             return torch.cat([early, acts["logits"][None, :, at].to(early)])
 
         positions, tops = list(range(len(prompt)))[-self.last :], []

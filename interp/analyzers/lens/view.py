@@ -11,6 +11,13 @@ from interp.engine import Prediction
 from interp.report import Block, Curve, Curves, Heatmap, Table, number, percent, quoted, token_at
 from interp.stats import Floats, mean_interval
 
+_METHODS = {
+    "lens": "Each layer's residual is normalised by its own scale.",
+    "tuned-lens": "Each layer's residual goes through its trained translator, and is then read as the last one is.",
+    "jacobian-lens": "Each layer's residual goes through its mean Jacobian: this shows what it would come to say.",
+    "patchscopes": "Each layer's residual is put in the target prompt, whose next token is shown.",
+}
+
 
 @dataclass(frozen=True)
 class PromptLens:
@@ -31,7 +38,16 @@ class LensFindings:
     lenses: list[PromptLens]
 
 
-class LensResult(Result[LensFindings]):
+@dataclass(frozen=True)
+class ComparedLensFindings(LensFindings):
+    """Of another lens than the logit lens, which is its control."""
+
+    logit_lens: list[PromptLens]
+    continuations: list[list[str]] | None
+    """Of Patchscopes: `[prompt][layer]`, what the target goes on to say."""
+
+
+class LensResult(Result[ComparedLensFindings | LensFindings]):
     """`lenses[prompt]["layers"][i]` is the prediction after `layers[i]`."""
 
     def records(self) -> list[dict[str, Any]]:
@@ -45,6 +61,14 @@ class LensResult(Result[LensFindings]):
     def findings(self) -> list[Block]:
         predictions = [lens.prediction for lens in self.found.lenses]
         return [*show_each(self.prompts, predictions, self._prompt), self._curves()]
+
+    @property
+    def _control(self) -> list[PromptLens] | None:
+        return getattr(self.found, "logit_lens", None)
+
+    def _continuations(self, index: int) -> list[str]:
+        texts = getattr(self.found, "continuations", None)
+        return [*texts[index], ""] if texts else []
 
     def _prompt(self, index: int) -> list[Block]:
         lens, tokens = self.found.lenses[index], self.prompts[index]["tokens"]
@@ -60,7 +84,12 @@ class LensResult(Result[LensFindings]):
             }
             for layer, row in zip(self.found.layers, lens.layers, strict=True)
         ]
-        caption = "Each layer's residual is normalised by its own scale. The last row is the model's output."
+        if control := self._control:
+            for row, plain in zip(rows, control[index].layers, strict=True):
+                row["logit lens"] = f"{quoted(plain.top_tokens[0])}, answer {percent(plain.answer_prob)}"
+        for row, text in zip(rows, self._continuations(index), strict=False):
+            row["continues"] = quoted(text)
+        caption = f"{_METHODS.get(self.analyzer, _METHODS['lens'])} The last row is the model's output."
         blocks = [*show_prediction(tokens, lens.prediction), Table.of(rows, caption=caption)]
         if len(lens.positions) > 1:
             names = [token_at(tokens, position) for position in lens.positions]
@@ -71,18 +100,19 @@ class LensResult(Result[LensFindings]):
         return blocks
 
     def _curves(self) -> Curves:
-        curves = []
-        for role in ("answer", "contrast"):
+        curves, first = [], int(self.found.layers[0] == "embed")
+        layers, lenses = [*map(int, self.found.layers[first:])], self.found.lenses
+        lines = {"answer": lenses, "contrast": lenses, "answer, by the logit lens": self._control or []}
+        for name, own in lines.items():
+            role = name.partition(",")[0]
             probs = [
-                [getattr(row, f"{role}_prob") for row in lens.layers[1:]]
-                for lens in self.found.lenses
+                [getattr(row, f"{role}_prob") for row in lens.layers[first:]]
+                for lens in own
                 if getattr(lens.prediction, role)
             ]
             if probs:
                 interval = mean_interval(probs)
                 low, high = (None, None) if interval is None else (interval.low.tolist(), interval.high.tolist())
-                curves.append(
-                    Curve(role, range(len(probs[0])), np.mean(probs, 0).tolist(), low, high, role == "contrast")
-                )
+                curves.append(Curve(name, layers, np.mean(probs, 0).tolist(), low, high, name != "answer"))
         caption = "Means over the prompts, with 95% bootstrap intervals." if len(self.prompts) > 1 else ""
         return Curves(curves, "after layer", "probability", caption=caption)

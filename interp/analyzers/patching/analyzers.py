@@ -1,16 +1,23 @@
 """The two sweeps. They differ only in the reruns that one patch stands for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
+from pydantic import PositiveFloat, PositiveInt
+
+from interp.analyzers.base.guards import other_version
 from interp.analyzers.base.parallel import ParallelMap
 from interp.analyzers.base.settings import Names, checked
+from interp.analyzers.counterfactual.units import UnitReader
+from interp.analyzers.patching.grid import find_senders
 from interp.analyzers.patching.outputs import patch_outputs
-from interp.analyzers.patching.settings import SweepSettings
+from interp.analyzers.patching.plan import SweepPlan
+from interp.analyzers.patching.same_prompt import Noise, NoisePlan, SourcePlan
+from interp.analyzers.patching.settings import SweepSettings, chosen_metric
 from interp.analyzers.patching.sweep import Sweep
 from interp.analyzers.patching.view import PatchingResult
-from interp.engine import Model, Patch, Prompt, Replay, Site, Variant
+from interp.engine import Model, Patch, Prompt, Replay, Site, Variant, checked_at
 from interp.errors import InterpError
 
 
@@ -19,19 +26,63 @@ from interp.errors import InterpError
 class ActivationPatching(SweepSettings):
     """Activation patching: the total effect of each head, MLP or residual layer, with everything after it rerun."""
 
+    replacement: Literal["corrupt", "mean", "zero", "noise"] = "corrupt"  # type: ignore[assignment]
+    """Mean and zero are ablations. Noise is causal tracing: by default of `resid_post`, by position."""
+    window: PositiveInt = 1
+    """Patch so many neighbouring layers together."""
+    noise_at: int | str | list[int | str] | None = None
+    """The tokens that get the noise: by default the span `subject`."""
+    noise_scale: PositiveFloat = 3.0
+    """In standard deviations of the embeddings."""
+    draws: PositiveInt = 10
+    """Of the noise."""
+    sae: Any = None
+    """An SAE, whose features are then the sites `feature` and `feature.123`."""
+    sae_id: str | None = None
+    source: Any = None
+    """Another version of the model, whose activations on the same prompts are patched into this one."""
+
     name: ClassVar[str] = "activation-patching"
     result_type: ClassVar[type] = PatchingResult
 
     def __post_init__(self) -> None:
-        self._settle("denoising")
+        noisy, compared = self.replacement == "noise", self.source is not None
+        self._settle("denoising", "feature" if self.sae is not None else "resid_post" if noisy else "z")
+        if noisy:
+            object.__setattr__(self, "noise_at", checked_at("subject" if self.noise_at is None else self.noise_at))
+        elif (self.noise_at, self.noise_scale, self.draws) != (None, 3, 10):
+            raise InterpError(f"{self.name}: noise_at, noise_scale and draws need replacement='noise'.")
+        if compared and (self.replacement != "corrupt" or self.sae is not None):
+            raise InterpError(
+                f"{self.name}: with a `source`, that gives the values, so there is no replacement or sae."
+            )
+        if (noisy or compared) and self.direction != "denoising":
+            remedy = "Noise is what gets undone" if noisy else "For the other way, swap the two models"
+            raise InterpError(f"{self.name}: this needs direction='denoising'. {remedy}.")
 
     def run(self, model: Model, prompts: Sequence[Prompt], spread: ParallelMap = map) -> PatchingResult:
-        def variants(_: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
-            return (Variant([patch]) for patch in patches)
-
+        if self.source is not None and self.metric is None and all(prompt.answer is None for prompt in prompts):
+            return replace(self, metric="kl").run(model, prompts, spread)
+        own = replace(self, metric=chosen_metric(self.metric, prompts))
         if model.modality != "text" or not model.causal:
-            return patch_outputs(self, model, prompts)
-        return Sweep(self, model, prompts).run(variants, receivers=[], frozen=(), spread=spread)
+            return patch_outputs(own, model, prompts)
+        reader = UnitReader.of(model, self.sae, self.sae_id)
+        grid = find_senders(reader, self.site)
+        if self.source is not None:
+            source = other_version(model, self.source, "source")
+            return Sweep(own, SourcePlan(own, model, grid, prompts, self.window, source)).run(spread)
+        if self.noise_at is None:
+            return Sweep(own, SweepPlan(own, reader, grid, prompts, self.window)).run(spread)
+        own, noise = own._by_token(prompts), Noise(self.noise_at, self.noise_scale, self.draws)
+        return Sweep(own, NoisePlan(own, reader, grid, prompts, self.window, noise)).run(spread)
+
+    def _by_token(self, prompts: Sequence[Prompt]) -> "ActivationPatching":
+        """The usual places of causal tracing: every position, or the roles that prompts of any wording share."""
+        if self.at is not None or self.by is not None:
+            return self
+        if len(prompts) == 1 or not isinstance(span := self.noise_at, str) or "[" in span:
+            return replace(self, by="position")
+        return replace(self, by="position", at=[f"{span}[0]", f"{span}[-1]", -1])
 
 
 @checked
@@ -58,21 +109,24 @@ class PathPatching(SweepSettings):
         receivers = self._receivers(model)
         frozen = ("attention",) if self.through_mlps else ("attention", "mlp")
 
-        def variants(replay: Replay, patches: Iterable[Patch]) -> Iterator[Variant]:
-            first = (Variant([patch], frozen) for patch in patches)  # type: ignore[arg-type]
+        def variants(replay: Replay, patches: Iterable[list[Patch]]) -> Iterator[Variant]:
+            first = (Variant(own, frozen) for own in patches)  # type: ignore[arg-type]
             return map(Variant, replay.arrivals(first, receivers)) if receivers else first
 
-        sweep = Sweep(self, model, prompts)
-        if (kind := sweep.grid.sites[0].kind) not in ("z", "attn_out", "mlp_out"):
+        own, reader = replace(self, metric=chosen_metric(self.metric, prompts)), UnitReader(model)
+        plan = SweepPlan(own, reader, find_senders(reader, self.site), prompts)
+        for kind in (site.kind for site in plan.sites if site.kind not in ("z", "attn_out", "mlp_out", "mlp_post")):
             raise InterpError(
                 f"The senders of path patching are heads (site='z'), whole mixers (site='attn_out') or MLPs "
-                f"(site='mlp_out'), not {kind!r}."
+                f"(site='mlp_out') and their neurons, not {kind!r}."
             )
         weights = model.weights
         weights.require_sums()
-        for site in sweep.grid.sites if kind == "z" else ():
+        if not self.through_mlps and any(site.kind == "mlp_post" for site in plan.sites):
+            raise InterpError("A neuron is inside an MLP, so as a sender it needs through_mlps=True.")
+        for site in (site for site in plan.sites if site.kind == "z"):
             weights.attention(site.layer or 0)
-        return sweep.run(variants, receivers, frozen, spread)
+        return Sweep(own, plan, variants, receivers, frozen).run(spread)
 
     def _receivers(self, model: Model) -> list[Site]:
         """Empty for the logits."""

@@ -57,6 +57,9 @@ class PromptPatchingFindings(PatchingFindings):
 
     templates: list[int] | None
     """How many prompts each mean is over."""
+    explained: list[str | None] | None = None
+    """Where some prompts had no answer: the top prediction of each of those, which stood in for it."""
+    noise_std: float | None = None
 
 
 def summarise_effects(settings: SweepSettings, scores: PromptScores) -> tuple[SweepEffects, list[str]]:
@@ -91,7 +94,7 @@ def _normalised(
     gaps, name = clean - corrupt, metric_label(settings.metric)
     each = settings.aggregate == "mean of ratios"
     compared = zip(clean, corrupt, strict=True) if each else [(clean.mean(), corrupt.mean())]
-    if flat := [(a, b) for a, b in compared if gap_is_negligible(a, b, settings.metric)]:
+    if flat := [(a, b) for a, b in compared if gap_is_negligible(a, b, settings.metric or "logit_diff")]:
         which = f"For {len(flat)} prompt(s) the" if each else "The"
         no_gap = (
             f"{which} clean and corrupt {name} are nearly equal ({flat[0][0]:.4g} and {flat[0][1]:.4g}), so there is "

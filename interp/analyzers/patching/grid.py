@@ -1,7 +1,7 @@
 """The cells of a sweep, each a sender at a place, and where a place lies in the receiving and the donor prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.counterfactual.templates import moved_role
-from interp.engine import NUMBERED, At, Model, Site, Tokenized, pick
+from interp.analyzers.counterfactual.units import UnitReader
+from interp.engine import NUMBERED, PER_NEURON, At, Model, Site, Tokenized, pick
 from interp.errors import InterpError
 
 
@@ -29,8 +30,10 @@ class Cell:
         return self.site if self.head is None else replace(self.site, head=self.head)
 
     def own(self, activations: Tensor) -> Tensor:
-        """This cell's head of the site's activations."""
-        return activations if self.head is None else activations[..., self.head, :]
+        """This cell's head, neuron or feature of the site's activations."""
+        return (
+            activations if self.head is None else activations.select(-2 if self.site.has_head_axis else -1, self.head)
+        )
 
 
 @dataclass(frozen=True)
@@ -39,41 +42,74 @@ class Grid:
 
     sites: list[Site]
     heads: list[int] | None
-    places: list[At | None]
-    place_axis: str | None
-    place_labels: list[str]
+    """Or experts, neurons or features."""
+    listed: list[Site] | None = None
+    """The senders, where they were named one by one and so form no grid of layers and heads."""
+    places: list[At | None] = field(default_factory=lambda: [None])
+    place_axis: str | None = None
+    place_labels: list[str] = field(default_factory=lambda: [""])
 
     @property
     def labels(self) -> dict[str, list[Any]]:
         """Each axis of the result, with its entries."""
-        layered = self.sites[0].layer is not None
-        labels: dict[str, list[Any]] = (
-            {"layer": [s.layer for s in self.sites]} if layered else {"site": [*map(str, self.sites)]}
-        )
-        labels |= {} if self.heads is None else {"expert" if self.sites[0].kind == "expert_out" else "head": self.heads}
+        first, labels = self.sites[0], dict[str, list[Any]]()
+        if first.layer is None or self.listed:
+            labels["site"] = [*map(str, self.listed or self.sites)]
+        else:
+            labels["layer"] = [site.layer for site in self.sites]
+        labels |= {} if self.heads is None else {first.unit: self.heads}
         return labels | ({} if self.place_axis is None else {self.place_axis: self.place_labels})
 
     @property
+    def kind(self) -> str:
+        return self.sites[0].kind if len({site.kind for site in self.sites}) == 1 else "site"
+
+    def __len__(self) -> int:
+        return len(self.listed or self.sites) * len(self.heads or [0]) * len(self.places)
+
+    def cell(self, index: int) -> Cell:
+        """Counted as in the flattened result."""
+        sender, place = divmod(index, len(self.places))
+        if self.listed:
+            return Cell(self.listed[sender].whole, self.listed[sender].head, place)
+        site, head = divmod(sender, len(self.heads or [0]))
+        return Cell(self.sites[site], self.heads[head] if self.heads else None, place)
+
+    @property
     def cells(self) -> list[Cell]:
-        """In the order of the flattened result."""
-        heads: Sequence[int | None] = self.heads or [None]
-        return [Cell(site, head, place) for site in self.sites for head in heads for place in range(len(self.places))]
+        return [*map(self.cell, range(len(self)))]
+
+    def split(self, by: str, places: Sequence[Any], labels: Sequence[str] | None = None) -> "Grid":
+        """With each of these places patched by itself."""
+        return replace(self, places=list(places), place_axis=by, place_labels=list(labels or map(str, places)))
 
 
-def find_senders(model: Model, name: str) -> tuple[list[Site], list[int] | None]:
-    """The sites that `name` means, without heads, and the heads to go through."""
+def find_senders(reader: UnitReader, names: str | Sequence[str] | None, by_neuron: bool = False) -> Grid:
+    """The senders that these names mean. A layer's neurons are patched together, unless the name ends in a `*` for
+    them, as `mlp_post.9.*` does, or `by_neuron`."""
+    listed = [names] if isinstance(names, str) else list(names or ())
+    grids = [_senders(reader, name, by_neuron) for name in listed]
+    if len(grids) == 1:
+        return grids[0]
+    senders = list(dict.fromkeys(cell.sender for grid in grids for cell in grid.cells))
+    return Grid(list(dict.fromkeys(sender.whole for sender in senders)), None, senders)
+
+
+def _senders(reader: UnitReader, name: str, by_neuron: bool) -> Grid:
+    model = reader.model
     numbered = name in NUMBERED and (model.layers_with(name) or model.layers_with("resid_post"))
-    sites = model.resolve(f"{name}.*" if numbered else name)
+    sites = reader.resolve(f"{name}.*" if numbered else name)
     first = sites[0]
     if first.head is not None:
-        return [replace(site, head=None) for site in sites], [first.head]
-    if first.has_head_axis:
-        if len(counts := {model.head_count(site) for site in sites}) > 1:
-            raise InterpError(
-                f"The layers of {model.name} differ in their number of {name!r} heads. Sweep one, '{first}'."
-            )
-        return sites, list(range(counts.pop()))
-    return sites, None
+        return Grid([site.whole for site in sites], [first.head])
+    neurons = first.kind in PER_NEURON and (by_neuron or name.split(".")[2:] == ["*"])
+    if not (first.has_head_axis or neurons or first.unit == "feature"):
+        return Grid(sites, None)
+    if len(counts := {reader.count(site) for site in sites}) > 1:
+        raise InterpError(
+            f"The layers of {model.name} differ in their number of {name!r} {first.unit}s. Sweep one, '{first}'."
+        )
+    return Grid(sites, list(range(counts.pop())))
 
 
 def span_names(prompts: Sequence[Any]) -> list[int | str]:
@@ -94,14 +130,13 @@ def check_roles(pairs: Sequence[Pair], places: Sequence[int | str] | None = None
         )
 
 
-def make_grid(model: Model, name: str, pairs: Sequence[Pair], at: At | None, by: str | None) -> Grid:
-    sites, heads = find_senders(model, name)
+def with_places(model: Model, grid: Grid, pairs: Sequence[Pair], at: At | None, by: str | None) -> Grid:
     if by is None:
-        return Grid(sites, heads, [at], None, [""])
+        return replace(grid, places=[at])
     if at is not None:
         places: list[Any] = [at] if isinstance(at, int | str) else list(at)
         check_roles(pairs, places)
-        return Grid(sites, heads, places, by, list(map(str, places)))
+        return grid.split(by, places)
     lengths = sorted({len(pair.clean) for pair in pairs})
     if len(lengths) > 1:
         raise InterpError(
@@ -112,7 +147,7 @@ def make_grid(model: Model, name: str, pairs: Sequence[Pair], at: At | None, by:
     tokens = model.vocabulary.tokens(pairs[0].clean.ids)
     shared = [len(set(ids)) == 1 for ids in zip(*(pair.clean.ids for pair in pairs), strict=True)]
     labels = [f"{token.strip() if shared[i] else '…'}[{i}]" for i, token in enumerate(tokens)]
-    return Grid(sites, heads, list(range(lengths[0])), by, labels)
+    return grid.split(by, range(lengths[0]), labels)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Activation patching of a model that predicts no next token: a classifier, an encoder, or a module of one's own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from interp.analyzers.base.resuming import resumable, resumable_loop
 from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, fields_needed
 from interp.analyzers.counterfactual.pairs import Pair
 from interp.analyzers.counterfactual.templates import template_sizes
+from interp.analyzers.counterfactual.units import UnitReader
 from interp.analyzers.patching.effects import PatchingFindings, PromptScores, summarise_effects
 from interp.analyzers.patching.grid import Cell, Grid, check_roles, find_senders
-from interp.analyzers.patching.settings import SweepSettings, mean_sides, needs_corrupt
+from interp.analyzers.patching.settings import SweepSettings, chosen_metric, mean_sides, needs_corrupt
 from interp.analyzers.patching.view import PatchingResult
 from interp.engine import Ablate, Activations, Answers, Apply, Edit, Model, Prompt, Replace, Site, slices
 from interp.errors import InterpError, suggest
@@ -36,7 +38,7 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
     patched = np.empty((len(prompts), len(grid.cells)))
 
     def patch_batch(rows: slice) -> None:
-        score = _Score(model, settings.metric, prompts[rows], sides["clean"][rows])
+        score = _Score(model, chosen_metric(settings.metric, prompts), prompts[rows], sides["clean"][rows])
         for side, inputs in sides.items():
             scores[side][rows] = score(inputs[rows])
         donor = _donor(model, grid, sides[donating][rows]) if settings.replacement == "corrupt" else means
@@ -58,7 +60,7 @@ def patch_outputs(settings: SweepSettings, model: Model, prompts: Sequence[Promp
         **vars(effects),
         axes=list(grid.labels),
         labels=grid.labels,
-        kind=grid.sites[0].kind,
+        kind=grid.kind,
         frozen=[],
         mean_over=mean_over,
         corrupt_token_ids=None,
@@ -76,10 +78,15 @@ def _batches(model: Model, grid: Grid, inputs: list[Prompt]) -> Iterator[slice]:
 
 
 def _sides(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> dict[str, list[Prompt]]:
-    for name in ("checkpoint", "drop_bad"):
-        if getattr(settings, name):
+    for name in ("checkpoint", "drop_bad", "sae", "source", "noise_at"):
+        if getattr(settings, name, None):
             raise InterpError(f"`{name}` works only with causal language models, and {model.name} is not one.")
-    for field in (*fields_needed(settings.metric), *["corrupt"] * needs_corrupt(settings, prompts)):
+    if getattr(settings, "window", 1) > 1:
+        raise InterpError(f"`window` works only with causal language models, and {model.name} is not one.")
+    for field in (
+        *fields_needed(chosen_metric(settings.metric, prompts)),
+        *["corrupt"] * needs_corrupt(settings, prompts),
+    ):
         if lacking := [index for index, prompt in enumerate(prompts) if getattr(prompt, field) is None]:
             raise InterpError(
                 f"Input {lacking[0]} has no {field}. Give each as interp.Prompt(clean, answer, contrast, corrupt), "
@@ -92,18 +99,18 @@ def _sides(settings: SweepSettings, model: Model, prompts: Sequence[Prompt]) -> 
 
 
 def _grid(settings: SweepSettings, model: Model, inputs: list[Prompt]) -> Grid:
-    sites, heads = find_senders(model, settings.site)
+    grid = find_senders(UnitReader(model), settings.site)
     if settings.by is None:
-        return Grid(sites, heads, [settings.at], None, [""])
+        return replace(grid, places=[settings.at])
     if settings.at is not None:
         places: list[Any] = [settings.at] if isinstance(settings.at, int | str) else list(settings.at)
     elif settings.by == "span":
         raise InterpError("With this model, by='span' needs the spans named in `at`.")
-    elif (mask := model.capture(inputs, sites[0]).mask) is None or not mask.all():
-        raise InterpError(f"by='position' needs '{sites[0]}' to have the same positions for every input.")
+    elif (mask := model.capture(inputs, grid.sites[0]).mask) is None or not mask.all():
+        raise InterpError(f"by='position' needs '{grid.sites[0]}' to have the same positions for every input.")
     else:
         places = list(range(mask.shape[1]))
-    return Grid(sites, heads, places, settings.by, list(map(str, places)))
+    return grid.split(settings.by, places)
 
 
 def _check_templates(settings: SweepSettings, model: Model, prompts: Sequence[Prompt], grid: Grid) -> None:

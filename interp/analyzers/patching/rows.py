@@ -8,10 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.counterfactual.means import donor_of
-from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, log_probabilities
+from interp.analyzers.counterfactual.metrics import Metric, MetricScorer, SequenceScorer
 from interp.analyzers.counterfactual.pairs import Pair
-from interp.engine import Model, Tokenized, Unembedding, at_once, pick
-from interp.errors import InterpError
+from interp.engine import Model, Tokenized, Unembedding, at_once
 
 _MOST_RUNS = 64
 
@@ -20,10 +19,12 @@ class Rows:
     """One row for each pair or, when answers are sequences, for each of their alternatives (teacher forcing)."""
 
     def __init__(self, model: Model, pairs: Sequence[Pair], metric: Metric, sequences: bool) -> None:
-        if sequences and metric not in ("logit_diff", "prob"):
-            raise InterpError("An answer scored as a sequence needs the metric 'logit_diff' or 'prob'.")
         self._model, self.pairs, self._metric, self._sequences = model, pairs, metric, sequences
-        self._options = [[*p.answers.answer, *p.answers.contrast] if sequences else [[0]] for p in pairs]
+        weighted = [SequenceScorer.options_of(p.answers, metric) if sequences else [([0], 1.0)] for p in pairs]
+        self._options = [[ids for ids, _ in own] for own in weighted]
+        self._by_row = SequenceScorer(model, metric, [one for own in weighted for one in own]) if sequences else None
+        self.columns = torch.tensor([column for column, own in enumerate(weighted) for _ in own])
+        """For each row, its pair's place among these."""
         self.owners = [pair for pair, options in zip(pairs, self._options, strict=True) for _ in options]
         """The pair behind each row."""
         self._scorer: MetricScorer | None = None
@@ -38,8 +39,9 @@ class Rows:
         """Each run's scores, which may still be on the device. For `kl`, the clean run must be scored first."""
         if is_residual and (self._metric != "logit_diff" or self._sequences):
             outputs, is_residual = self._unembedding.logits(outputs), False
-        if self._sequences:
-            return iter(self._score_sequences(outputs))
+        if self._by_row is not None:
+            scores = self._by_row.of_logits(outputs)
+            return iter(scores.new_zeros(len(scores), len(self.pairs)).index_add(1, self.columns, scores))
         if self._scorer is None:
             self._scorer = MetricScorer(self._model, self._metric, [pair.answers for pair in self.pairs], outputs[0])
         score = self._scorer.of_residual if is_residual else self._scorer.of_logits
@@ -56,14 +58,3 @@ class Rows:
     @cached_property
     def _unembedding(self) -> Unembedding:
         return self._model.weights.unembedding()
-
-    def _score_sequences(self, logits: Float[Tensor, "run readout vocab"]) -> Float[Tensor, "run pair"]:
-        flat = [option for options in self._options for option in options]
-        tokens = torch.tensor([token for option in flat for token in option])
-        picked = pick(log_probabilities(logits), slice(None), torch.arange(len(tokens)), tokens).cpu().double().T
-        totals = torch.stack([part.sum(0) for part in picked.split([len(option) for option in flat])])
-        scores = []
-        for pair, own in zip(self.pairs, totals.split([len(options) for options in self._options]), strict=True):
-            answer, contrast = own.tensor_split([len(pair.answers.answer)])
-            scores.append(answer.exp().sum(0) if self._metric == "prob" else answer.mean(0) - contrast.mean(0))
-        return torch.stack(scores, dim=1)

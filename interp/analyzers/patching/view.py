@@ -1,7 +1,7 @@
 """A sweep as what was done, a heat map, and the largest effects with their intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,11 +13,12 @@ from interp.analyzers.counterfactual.means import mean_label
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.analyzers.patching.effects import PatchingFindings, PromptPatchingFindings
-from interp.report import Block, Fold, Heatmap, Note, Table, between, number
+from interp.report import Block, Fold, Heatmap, Note, Table, between, number, quoted
 from interp.stats import Floats, Interval
 
 _LARGEST = 10
-_SITE_AXES = ("layer", "site", "head", "expert")
+_MOST_COLUMNS = 128
+SITE_AXES = ("layer", "site", "head", "expert", "neuron", "feature")
 
 
 class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
@@ -39,69 +40,34 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
     def findings(self) -> list[Block]:
         found, metric = self.found, metric_label(self.settings["metric"])
         if found.effects is None:
-            maps = self._maps(f"Change in {metric}", found.changes)
+            maps = heatmaps(found.kind, found.labels, f"Change in {metric}", found.changes)
             largest = self._largest("change", found.changes, found.changes_interval)
         else:
-            maps = self._maps("Effect: the change as a share of clean minus corrupt", found.effects)
+            gap = "the gap between the models" if self.settings.get("source") else "clean minus corrupt"
+            maps = heatmaps(found.kind, found.labels, f"Effect: the change as a share of {gap}", found.effects)
             largest = self._largest("effect", found.effects, found.effects_interval)
-        blocks: list[Block] = [Note(self._method()), Note(self._baselines()), *maps, largest]
+        explained = getattr(found, "explained", None)
+        baselines = describe_baselines(self.settings, len(self.prompts), found.clean, found.corrupt, explained)
+        blocks: list[Block] = [Note(self._method()), Note(baselines), *maps, largest]
         if self.found.why_plain:
             blocks.append(Note(f"Each patch took a whole pass, because {self.found.why_plain}."))
         return [*blocks, *show_dropped(self.found.dropped)]
 
     def _site(self, cell: Sequence[Any]) -> str:
-        """The sender of a cell, as an edit would name it."""
-        entries = [str(entry) for axis, entry in zip(self.found.axes, cell, strict=True) if axis in _SITE_AXES]
-        return ".".join([self.found.kind, *entries] if self.found.axes[0] == "layer" else entries)
+        return sender_name(self.found.kind, self.found.axes, cell)
 
     def _method(self) -> str:
-        settings = self.settings
-        sender = {
-            "z": "each head's output",
-            "mlp_out": "each MLP's output",
-            "expert_out": "each expert's weighted output",
-        }.get(self.found.kind, f"each {settings['site']}")
-        run, other = ("corrupt", "clean") if settings["direction"] == "denoising" else ("clean", "corrupt")
-        value = {
-            "corrupt": f"its value in the {other} run",
-            "mean": mean_label(self.found.mean_over, getattr(self.found, "templates", None)),
-            "zero": "zero",
-        }[settings["replacement"]]
-        place = f"one {settings['by']} at a time" if settings["by"] else "at all positions"
-        place = place if settings["by"] or settings["at"] is None else f"at {settings['at']!r}"
-        text = f"{settings['direction'].capitalize()}: in the {run} run, {sender} is set to {value}, {place}."
-        if not self.found.frozen:
+        settings, found = self.settings, self.found
+        text = describe_patch(settings, found.kind, found.axes, found.mean_over, getattr(found, "templates", None))
+        if std := getattr(found, "noise_std", None):
+            text += (
+                f" The corrupt run has Gaussian noise of {std:.3g} on the embeddings at {settings['noise_at']!r}; "
+                f"figures are means over {settings['draws']} draws."
+            )
+        if not found.frozen:
             return f"{text} Nothing is frozen."
-        held = (
-            "Other heads and MLPs are frozen"
-            if "mlp" in self.found.frozen
-            else "Other heads are frozen and MLPs respond"
-        )
-        receivers = (
-            settings["receivers"] if isinstance(settings["receivers"], str) else ", ".join(settings["receivers"])
-        )
-        return f"{text} {held}; only what then arrives at {receivers} is changed."
-
-    def _baselines(self) -> str:
-        count = len(self.prompts)
-        text = f"{metric_label(self.settings['metric']).capitalize()}, {count} prompt{'s' * (count != 1)}: "
-        text = text.replace("Kl", "KL") + f"clean {number(self.found.clean, '.3f')}"
-        return text + ("." if self.found.corrupt is None else f", corrupt {number(self.found.corrupt, '.3f')}.")
-
-    def _maps(self, title: str, values: Floats) -> list[Block]:
-        axes, labels = self.found.axes, self.found.labels
-        limit = float(np.nanmax(np.abs(values), initial=0.0)) or None
-
-        def heatmap(grid: NDArray[np.float64], name: str) -> Heatmap:
-            if len(axes) == 1:
-                return Heatmap(grid, [self.found.kind], labels[axes[0]], axes[0], name, limit=limit)
-            return Heatmap(grid, labels[axes[0]], labels[axes[1]], f"{axes[0]}\\{axes[1]}", name, limit=limit)
-
-        if len(axes) < 3:
-            return [heatmap(np.atleast_2d(values), title)]
-        strongest = int(np.nan_to_num(np.abs(values)).max((0, 1)).argmax())
-        maps = [heatmap(values[..., i], f"{title}, at {place}") for i, place in enumerate(labels[axes[2]])]
-        return [maps[strongest], Fold(f"Every {axes[2]}", maps)]
+        held = "Other heads and MLPs are frozen" if "mlp" in found.frozen else "Other heads are frozen and MLPs respond"
+        return f"{text} {held}; only what then arrives at {_listed(settings['receivers'])} is changed."
 
     def _largest(self, name: str, values: Floats, interval: Interval | None) -> Table:
         axes = self.found.axes
@@ -110,7 +76,7 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
         for flat in np.argsort(-np.abs(values), axis=None, kind="stable")[:_LARGEST]:
             index: Any = np.unravel_index(flat, values.shape)
             cell = [self.found.labels[axis][i] for axis, i in zip(axes, index, strict=True)]
-            place = "" if axes[-1] in _SITE_AXES else f" at {cell[-1]}"
+            place = "" if axes[-1] in SITE_AXES else f" at {cell[-1]}"
             ends = between(interval.low[index], interval.high[index], spec) if interval else None
             rows.append({"patched": self._site(cell) + place, name: number(values[index], spec), "95% interval": ends})
         median = number(float(np.ma.median(np.ma.masked_invalid(np.abs(values)))), spec[1:])
@@ -120,3 +86,80 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
         if interval:
             caption += "Intervals come from resampling the prompts, and are not corrected for picking the largest."
         return Table.of(rows, "Largest", caption.strip())
+
+
+class KnockoutResult(PatchingResult):
+    """A sweep whose cells are the middle layers of windows, and perhaps the keys that were hidden."""
+
+    def _site(self, cell: Sequence[Any]) -> str:
+        return f"layer {cell[0]}"
+
+    def _method(self) -> str:
+        settings = self.settings
+        keys = f"one {settings['by']} at a time" if settings["by"] else _listed(settings["keys"])
+        asking = "The last token" if settings["at"] == -1 else f"The tokens at {_listed(settings['at'])}"
+        layers = "one layer" if settings["window"] == 1 else f"the {settings['window']} layers around each"
+        return f"{asking} may not attend to {keys}, in any head of {layers}."
+
+
+def sender_name(kind: str, axes: Sequence[str], cell: Sequence[Any]) -> str:
+    """The sender of a cell, as an edit would name it."""
+    entries = [str(entry) for axis, entry in zip(axes, cell, strict=False) if axis in SITE_AXES]
+    return ".".join([kind, *entries] if axes[0] == "layer" else entries)
+
+
+def describe_patch(
+    settings: Mapping[str, Any], kind: str, axes: list[str], mean_over: list[str], templates: list[int] | None = None
+) -> str:
+    named = {"z": "head's output", "mlp_out": "MLP's output", "expert_out": "expert's weighted output"}
+    sender = "neuron" if "neuron" in axes else named.get(kind, _listed(settings["site"]) if kind != "site" else "site")
+    run, other = ("corrupt", "clean") if settings["direction"] == "denoising" else ("clean", "corrupt")
+    values = {"mean": mean_label(mean_over, templates), "zero": "zero"}
+    place = f"one {settings['by']} at a time" if settings["by"] else "at all positions"
+    place = place if settings["by"] or settings["at"] is None else f"at {settings['at']!r}"
+    place += f", in the {settings['window']} layers around it" if settings.get("window", 1) > 1 else ""
+    if source := settings.get("source"):
+        name = source["name"] if isinstance(source, dict) and "name" in source else source
+        return f"Each {sender} is set to its value in the source, {str(name)[:80]}, {place}."
+    value = values.get(settings["replacement"], f"its value in the {other} run")
+    return f"{settings['direction'].capitalize()}: in the {run} run, each {sender} is set to {value}, {place}."
+
+
+def describe_baselines(
+    settings: Mapping[str, Any], count: int, clean: float, corrupt: float | None, explained: list[str | None] | None
+) -> str:
+    names, label = (
+        ("source", "this model") if settings.get("source") else ("clean", "corrupt"),
+        metric_label(settings["metric"]),
+    )
+    label = label.replace("clean", names[0])
+    text = f"{label[0].upper()}{label[1:]}, {count} prompt{'s' * (count != 1)}: {names[0]} {number(clean, '.3f')}"
+    text += "." if corrupt is None else f", {names[1]} {number(corrupt, '.3f')}."
+    if tops := [quoted(token) for token in explained or () if token is not None]:
+        text += f" No answer was given, so the top prediction is explained: {', '.join(tops[:5])}"
+        text += ", ..." if tops[5:] else "."
+    return text
+
+
+def heatmaps(kind: str, labels: Mapping[str, list[Any]], title: str, values: Floats) -> list[Block]:
+    """Thousands of neurons or features are too many to draw, so each cell then holds the largest of its own."""
+    axes = list(labels)
+    if len(axes) > 1 and len(labels[axes[1]]) > _MOST_COLUMNS and axes[1] in SITE_AXES:
+        largest = np.nan_to_num(np.abs(values)).argmax(1, keepdims=True)
+        values, title = np.take_along_axis(values, largest, 1)[:, 0], f"{title}: the largest {axes.pop(1)}"
+    limit = float(np.nanmax(np.abs(values), initial=0.0)) or None
+
+    def heatmap(grid: NDArray[np.float64], name: str) -> Heatmap:
+        if len(axes) == 1:
+            return Heatmap(grid, [kind], labels[axes[0]], axes[0], name, limit=limit)
+        return Heatmap(grid, labels[axes[0]], labels[axes[1]], f"{axes[0]}\\{axes[1]}", name, limit=limit)
+
+    if len(axes) < 3:
+        return [heatmap(np.atleast_2d(values), title)]
+    strongest = int(np.nan_to_num(np.abs(values)).max((0, 1)).argmax())
+    maps = [heatmap(values[..., i], f"{title}, at {place}") for i, place in enumerate(labels[axes[2]])]
+    return [maps[strongest], Fold(f"Every {axes[2]}", maps)]
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(str, names)) if isinstance(names, list) else str(names)

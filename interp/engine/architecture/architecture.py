@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from interp.engine.architecture.family import Family, Heads
 from interp.engine.architecture.offered_sites import HAS_HEADS, absent_in_block, absent_outside_blocks
 from interp.engine.architecture.wrappers import as_bridged, core_of, is_bridged
-from interp.engine.sites import NUMBERED, OUTPUT, PER_HEAD, PER_KV_HEAD, UNNUMBERED, Site
+from interp.engine.sites import NUMBERED, OUTPUT, PER_HEAD, PER_KV_HEAD, PER_NEURON, UNNUMBERED, Site
 from interp.errors import InterpError
 
 _MODALITIES = {"input_ids": "text", "pixel_values": "image", "input_features": "audio", "input_values": "audio"}
@@ -221,20 +221,25 @@ class Architecture:
         return [site for site in sites if self.has(site.kind, site.layer)]
 
     def head_count(self, site: Site) -> int:
-        """The length of a site's axis of heads, or of experts."""
+        """The length of a site's axis of heads, experts or neurons."""
+        if site.kind in PER_NEURON:
+            projection: Any = self.part(self.layers[site.layer or 0].mlp_proj, site.layer)
+            projection = getattr(projection, "original_component", projection)
+            return getattr(projection, "in_features", None) or len(projection.weight)  # GPT-2's is [in, out]
         if site.kind == "expert_out":
             experts = self.part(self.layers[site.layer or 0].experts, site.layer)
             return len(next(weight for weight in experts.parameters() if weight.ndim > 2))
         if site.kind not in PER_HEAD:
-            raise InterpError(f"{site.kind!r} has no heads. These do: {', '.join(PER_HEAD)}.")
+            raise InterpError(
+                f"{site.kind!r} has no heads. These do: {', '.join(PER_HEAD)}. Neurons are in 'mlp_post'."
+            )
         heads = self.heads(site.layer)
         return heads.keys if site.kind in PER_KV_HEAD else heads.queries
 
     def check_head(self, site: Site, head: int) -> None:
         if 0 <= head < (count := self.head_count(site)):
             return
-        units = "experts" if site.kind == "expert_out" else "heads"
-        message = f"'{site.kind}.{site.layer}' has {units} 0 to {count - 1}, not {head}."
+        message = f"'{site.kind}.{site.layer}' has {site.unit}s 0 to {count - 1}, not {head}."
         if site.kind in PER_KV_HEAD and count <= head < (queries := self.heads(site.layer).queries):
             group = queries // count
             message += (

@@ -77,7 +77,8 @@ class EditHook(Hook):
         changed = self.edit.change(value, self.site, feed, chosen)
         keep = chosen.view(*chosen.shape, *[1] * (value.ndim - 2))
         if self.edit.heads is not None:
-            keep = keep & torch.isin(torch.arange(value.shape[2]), torch.tensor(self.edit.heads))[:, None]
+            named = torch.isin(torch.arange(value.shape[2]), torch.tensor(self.edit.heads))
+            keep = keep & named.view(-1, *[1] * (value.ndim - 3))
         return changed.contiguous() if keep.all() else torch.where(upload(keep, value.device), changed, value)
 
     def visit_whole(self, value: Tensor, rows: Feed) -> Tensor:

@@ -34,6 +34,7 @@ class Edit(ABC):
     at: At | None = None
     """Positions or spans. Negative ones count from the end of the prompt, also while generating."""
     heads: Sequence[int] | None = None
+    """Some of the site's heads, experts or neurons."""
     tokens: Literal["all", "prompt", "generated"] = "all"
 
     keeps_state: ClassVar[bool] = False
@@ -131,6 +132,8 @@ class Ablate(Edit):
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         if self.direction is None:
             return torch.zeros_like(value)
+        if value.ndim < 3:
+            raise InterpError(f"'{site}' is one number for each token, so it has no direction to project out.")
         if self.direction.shape[-1] != value.shape[-1] or site.kind in MAPS:
             raise InterpError(
                 f"A direction of width {self.direction.shape[-1]} does not fit '{site}', "

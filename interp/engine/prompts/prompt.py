@@ -1,6 +1,7 @@
 """`Prompt`, and the conversion of strings, ids, chats and tokenizer outputs into prompts."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
@@ -34,7 +35,8 @@ class Prompt:
     corrupt: Content | None = None
     """A counterpart in which the answer no longer follows."""
     spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """Named ranges `(start, end)` of characters: of the last message in a chat, of tokens among ids."""
+    """Named ranges `(start, end)` of characters: of the last message in a chat, of tokens among ids. A substring,
+    as in `{"subject": "Eiffel Tower"}`, stands for its range."""
     _: KW_ONLY
     corrupt_spans: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Where the spans lie in `corrupt`. Needed only where comparing the two texts cannot tell."""
@@ -56,8 +58,8 @@ class Prompt:
         if self.contrast is not None and self.answer is None:
             raise InterpError(f"The contrast {self.contrast!r} needs an answer to be compared with.")
         object.__setattr__(self, "chat", checked_chat(self.chat))
-        for name in ("spans", "corrupt_spans"):
-            object.__setattr__(self, name, _spans(getattr(self, name) or {}))
+        for name, content in (("spans", self.text), ("corrupt_spans", self.corrupt)):
+            object.__setattr__(self, name, _spans(getattr(self, name) or {}, content))
 
 
 def as_prompts(inputs: Any, pad_id: int | None = None) -> list[Prompt]:
@@ -205,10 +207,33 @@ def _answer(name: str, value: Any) -> Answer | None:
     return options if several else options[0]
 
 
-def _spans(spans: Any) -> dict[str, tuple[int, int]]:
+def _spans(spans: Any, content: Content) -> dict[str, tuple[int, int]]:
     if not isinstance(spans, Mapping):
-        raise InterpError(f"`spans` maps names to (start, end), such as {{'S2': (38, 42)}}, not {spans!r:.80}.")
+        raise InterpError(
+            f"`spans` maps names to substrings or to (start, end), such as {{'S2': (38, 42)}}, not {spans!r:.80}."
+        )
+    spans = {name: _find(name, span, content) if isinstance(span, str) else span for name, span in spans.items()}
     for name, span in spans.items():
         if not (isinstance(name, str) and _is_ids(span) and len(span) == 2 and 0 <= span[0] < span[1]):
             raise InterpError(f"The span {name!r} must be (start, end) with 0 <= start < end, not {span!r}.")
     return {name: (int(start), int(end)) for name, (start, end) in spans.items()}
+
+
+def _find(name: str, substring: str, content: Content) -> tuple[int, int]:
+    """Where it stands as whole words, or else anywhere. It must be there once."""
+    last = content[-1] if content is not None and _is_chat(content) else None
+    text = last.get("content") if isinstance(last, Mapping) else content
+    if not isinstance(text, str) or not substring.strip():
+        raise InterpError(f"The span {name!r} is a substring, {substring!r}, so it needs some text to be found in.")
+    literal = re.escape(substring)
+    before, after = r"(?<!\w)" * substring[0].isalnum(), r"(?!\w)" * substring[-1].isalnum()
+    for pattern in (f"{before}{literal}{after}", literal):
+        found = [match.span(1) for match in re.finditer(f"(?=({pattern}))", text)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InterpError(
+                f"The span {name!r}, {substring!r}, is in {text!r:.80} {len(found)} times. Give the one that you mean "
+                f"as its characters: {' or '.join(map(str, found[:4]))}."
+            )
+    raise InterpError(f"The span {name!r}, {substring!r}, is not in {text!r:.80}.")

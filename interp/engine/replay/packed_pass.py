@@ -59,6 +59,16 @@ class LiveTokens:
             self._masks[window, chunk] = seen & (keys // chunk == queries // chunk) if chunk else seen
         return self._masks[window, chunk]
 
+    def blocked(self, knockouts: Sequence[tuple[int, Patch]]) -> Bool[Tensor, "row 1 slot key"]:
+        """Which keys these variants' knockouts hide."""
+        (prompts, row, slot), width = self._rows, int(self.position.max()) + 1
+        hidden = torch.zeros(len(prompts), 1, int(slot.max()) + 1, width, dtype=torch.bool)
+        for variant, knockout in knockouts:
+            own = self.of_variant[variant]
+            asking = knockout.where[self.prompt[own], self.position[own]]
+            hidden[row[own], 0, slot[own]] |= knockout.values[self.prompt[own], :width] & asking[:, None]
+        return upload(hidden, self._device)
+
     @cached_property
     def _rows(self) -> tuple[Tensor, Tensor, Tensor]:
         count = self.live.shape[1]
@@ -117,7 +127,7 @@ class PackedPass:
         if block.attn is None:
             return stream, stream
         entering = self._visit("attn_in", layer, stream)
-        if (self._changed and "attention" not in self._frozen) or self._patched(layer, "attn_in", *PROJECTED):
+        if (self._changed and "attention" not in self._frozen) or self._patched(layer, "attn_in", *PROJECTED, "scores"):
             added = self._added("attn_out", layer, (self._attend if block.attn_proj else self._mix)(entering, layer))
         else:
             self._project(stream, layer)
@@ -214,7 +224,10 @@ class PackedPass:
         """Each row's live keys and values go in among the unpatched ones of its earlier positions."""
         window = options.get("sliding_window") or self._architecture.window(layer)
         prompt, row, slot, position = indexes_for(key, *self.tokens.rows, self.tokens.places[1])
-        mask = self.tokens.mask(window, self._architecture.chunk(layer)).to(query.device)
+        mask = self.tokens.mask(window, self._architecture.chunk(layer))
+        if knockouts := self._patches.get(("scores", layer)):
+            mask, self._changed = mask & ~self.tokens.blocked(knockouts), True
+        mask = mask.to(query.device)
         slots, width = mask.shape[2:]
         cached = (self._base[f"{kind}.{layer}"][:, :width] for kind in ("rot_k", "v"))
         keys, values = (pick(unpatched, prompt).to(key.device) for unpatched in cached)

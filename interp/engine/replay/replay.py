@@ -11,13 +11,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.engine.architecture.architecture import Architecture
+from interp.engine.architecture.site_names import SiteNames
 from interp.engine.checks.gaps import relative_gap, tolerance
 from interp.engine.edits.edit import Edit
 from interp.engine.hooks.user_hooks import user_hooks
 from interp.engine.model import Model
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.replay.packed_pass import CACHED, PackedPass, why_not_packed
-from interp.engine.replay.variants import STEPS, Patch, Variant, stage
+from interp.engine.replay.variants import STEPS, Knockout, Patch, Variant, stage
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.matmul import OneDNNMatmul
@@ -40,7 +41,8 @@ class Replay:
 
     `sites` are those that will be patched or read. Where work cannot be shared, each variant is one ordinary
     pass with edits, which is also the tests' oracle: `why_plain` gives the reason, and `plain=True` asks for it.
-    `memory_gb` is what the variants that run together may take, in place of the usual budget.
+    `memory_gb` is what the variants that run together may take, in place of the usual budget. `embeddings` is a
+    patch before the first block that every run has, the unpatched one too.
     """
 
     def __init__(
@@ -51,11 +53,15 @@ class Replay:
         *,
         plain: bool = False,
         memory_gb: float | None = None,
+        embeddings: Patch | None = None,
     ) -> None:
+        self._under = [] if embeddings is None else [_Put(embeddings.site, embeddings)]
         self._model, self._prompts, self._memory = model, list(prompts), memory_gb and memory_gb * 1e9
-        self._sites = {Site(site.kind, site.layer, path=site.path) for site in sites}
+        self._sites = {site.whole for site in sites}
         for site in (site for site in self._sites if site.kind in MAPS):
-            raise InterpError(f"'{site}' has a key axis, and cannot be swept. Patch 'q' and 'k', or use `model.edit`.")
+            raise InterpError(
+                f"'{site}' has a key axis, and cannot be swept. Patch 'q' and 'k', or use `attention-knockout`."
+            )
         lengths = torch.tensor([len(prompt) for prompt in prompts])[:, None]
         columns = torch.arange(int(lengths.max()))
         self._real = columns < lengths
@@ -123,13 +129,17 @@ class Replay:
             if site.kind in (*CACHED, "resid_post"):
                 return self._base[site]
         with OneDNNMatmul(self._model.device):
-            return self._model.capture(self._prompts, site)[site]
+            return self._capture(site)[site]
 
     @cached_property
     def _base(self) -> Activations:
         with OneDNNMatmul(self._model.device):
             sites = [Site(kind, layer) for kind in CACHED for layer in self._model.layers_with(kind)]
-            return self._model.capture(self._prompts, [*sites, "resid_post.-1"])
+            return self._capture([*sites, "resid_post.-1"])
+
+    def _capture(self, sites: SiteNames) -> Activations:
+        with self._model.edit(self._under):
+            return self._model.capture(self._prompts, sites)
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
@@ -140,7 +150,7 @@ class Replay:
         for variant in variants:
             for patch in variant.patches:
                 site = patch.site
-                if Site(site.kind, site.layer, path=site.path) not in self._sites:
+                if site.whole not in self._sites and not isinstance(patch, Knockout):
                     raise InterpError(f"'{site}' was not among the sites that this replay was made for.")
                 if not patch.values.shape[:2] == patch.where.shape == self._real.shape:
                     raise InterpError(
@@ -262,11 +272,12 @@ class Replay:
 
     def _edits(self, variant: Variant) -> list[Edit]:
         frozen = [Patch(site, self._outputs[site], self._real) for part in variant.frozen for site in self._held[part]]
-        return [_Put(patch.site, patch) for patch in (*frozen, *variant.patches)]
+        patches = (*frozen, *variant.patches)
+        return [*self._under, *((_Hide if isinstance(one, Knockout) else _Put)(one.site, one) for one in patches)]
 
     @cached_property
     def _outputs(self) -> Activations:
-        return self._model.capture(self._prompts, [*self._held["attention"], *self._held["mlp"]])
+        return self._capture([*self._held["attention"], *self._held["mlp"]])
 
     @cached_property
     def _held(self) -> dict[str, list[Site]]:
@@ -289,6 +300,17 @@ class _Put(Edit):
         index = feed.rows[:, None], feed.positions.clamp(min=0)
         where = self.patch.where[index].view(*chosen.shape, *[1] * (value.ndim - 2))
         return torch.where(upload(where, value.device), pick(self.patch.values, *index).to(value), value)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Hide(Edit):
+    knockout: Patch
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        asking = self.knockout.where[feed.rows[:, None], feed.positions.clamp(min=0)]
+        keys = self.knockout.values[feed.rows[:, None], feed.key_positions.clamp(min=0)]
+        hidden = upload(asking[:, :, None, None] & keys[:, None, None], value.device)
+        return value.masked_fill(hidden, torch.finfo(value.dtype).min)
 
 
 def _has_any(architecture: Architecture, kind: str) -> bool:

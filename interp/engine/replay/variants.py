@@ -12,7 +12,7 @@ from interp.errors import InterpError
 
 STEPS = {
     "resid_pre": 0,
-    **dict.fromkeys(("attn_in", *PROJECTED), 1),
+    **dict.fromkeys(("attn_in", *PROJECTED, "scores"), 1),
     "z": 2,
     "attn_out": 3,
     "resid_mid": 4,
@@ -22,7 +22,7 @@ STEPS = {
     "resid_post": 8,
 }
 """The order, within a block, of the kinds of site at which a replay can share work."""
-_INSIDE = {"attention": ("attn_in", *PROJECTED, "rot_q", "rot_k"), "mlp": ("mlp_in", *INSIDE_MLP)}
+_INSIDE = {"attention": ("attn_in", *PROJECTED, "rot_q", "rot_k", "scores"), "mlp": ("mlp_in", *INSIDE_MLP)}
 
 
 def stage(site: Site) -> tuple[int, int]:
@@ -38,6 +38,11 @@ class Patch:
     site: Site
     values: Tensor
     where: Bool[Tensor, "prompt position"]
+
+
+@dataclass(frozen=True, eq=False)
+class Knockout(Patch):
+    """At a layer's `scores`: the tokens `where` is true may not attend to those at which `values` is."""
 
 
 @dataclass(frozen=True, eq=False)

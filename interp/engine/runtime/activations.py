@@ -8,8 +8,10 @@ from torch import Tensor
 
 from interp.engine.positions import At, is_single
 from interp.engine.prompts.tokenization import Vocabulary
-from interp.engine.sites import MAPS, Site, usual_name
+from interp.engine.sites import MAPS, PER_NEURON, Site, usual_name
 from interp.errors import MissingError, suggest
+
+_DRAWN_PROMPTS = 4
 
 
 class Activations(Mapping[str, Tensor]):
@@ -66,7 +68,7 @@ class Activations(Mapping[str, Tensor]):
         if site := self._sites.get(name) or self._sites.get(usual.removeprefix("module:")):
             return self._tensors[site]
         layer, _, head = usual.rpartition(".")
-        if (site := self._sites.get(layer)) and site.has_head_axis and head.removeprefix("-").isdecimal():
+        if (site := self._sites.get(layer)) and _has_units(site) and head.removeprefix("-").isdecimal():
             tensor, axis = self._tensors[site], 1 if site.kind in MAPS or is_single(self.at) else 2
             if -tensor.shape[axis] <= int(head) < tensor.shape[axis]:
                 return tensor.select(axis, int(head))
@@ -82,9 +84,36 @@ class Activations(Mapping[str, Tensor]):
         shapes = [f"{name}: {list(self._tensors[site].shape)}" for site, name in self._names.items()]
         return f"Activations({', '.join(_abridged(shapes))})"
 
+    def _repr_html_(self) -> str | None:
+        """In a notebook, captured attention patterns draw themselves."""
+        from interp.report import AttentionPatterns, Fold, Note, html_fragment
+
+        sites = [site for site in self._tensors if site.kind == "pattern"]
+        if not sites or not self.token_ids or self.at is not None:
+            return None
+        drawn: list[Any] = []
+        for row, tokens in enumerate(self.tokens[:_DRAWN_PROMPTS]):
+            patterns: dict[str, Tensor] = {}
+            for site in sites:
+                own = self._tensors[site][row].detach()[..., : len(tokens), : len(tokens)]
+                heads = enumerate(own) if site.head is None else [(site.head, own)]
+                patterns |= {f"{site.layer}.{head}": pattern for head, pattern in heads}
+            if any(pattern.shape != (len(tokens), len(tokens)) for pattern in patterns.values()):
+                return None
+            names = list(patterns)[: AttentionPatterns.room(len(tokens))]
+            weights = torch.stack([patterns[name] for name in names]).cpu().float().numpy()
+            cut = f"The first {len(names)} of {len(patterns)} heads." * (len(names) < len(patterns))
+            block = AttentionPatterns(tokens, names, weights, caption=cut)
+            drawn.append(Fold(f"Prompt {row}", [block]) if row else block)
+        return html_fragment([Note(repr(self)), *drawn])
+
     def _missing(self, name: str) -> MissingError:
         hint = f" For all layers use .stack({name[:-2]!r})." if name.endswith(".*") else suggest(name, self)
         return MissingError(f"{name!r} was not captured.{hint} Captured: {', '.join(_abridged(list(self)))}.")
+
+
+def _has_units(site: Site) -> bool:
+    return site.has_head_axis or (site.kind in PER_NEURON and site.head is None)
 
 
 def _abridged(items: list[str]) -> list[str]:

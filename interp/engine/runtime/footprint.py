@@ -21,7 +21,7 @@ class Footprint:
         if site.kind in ROUTING:
             experts = self.architecture.head_count(site) if site.has_head_axis else 1
             return self.itemsize * experts * self._size("hidden_size") if site.kind == "expert_out" else 0
-        widths = dict.fromkeys(("mlp_pre", LINEAR, "mlp_post"), self._neurons)
+        widths = dict.fromkeys(("mlp_pre", LINEAR, "mlp_post"), self._neurons if site.head is None else 1)
         widths |= {"logits": self._size("vocab_size"), "module": 0}
         return self.itemsize * widths.get(site.kind, self._size("hidden_size"))
 

@@ -98,6 +98,15 @@ class AttentionWeights:
         weight = self._after_gain(detached_float(self.own_output().weight))
         return Projection(self.norm.centre(weight).unflatten(0, (self.heads.queries, -1)), self.output_bias())
 
+    def ov(self, head: int) -> Float[Tensor, "d_model d_model"]:
+        """A head's OV circuit, `W_V @ W_O`: from a source's normalised residual to what is written for it."""
+        self._architecture.check_head(Site("z", self._layer), head)
+        return self.value(head // self.group).weight @ self.output().weight[head]
+
+    def qk(self, head: int) -> Float[Tensor, "d_model d_model"]:
+        """A head's QK circuit, `W_Q @ W_K.T`, before `scale`, any norm of the heads, and any rotation."""
+        return self.query(head).weight @ self.key(head // self.group).weight.T
+
     @cached_property
     def value_bias(self) -> Float[Tensor, "kv_head d_head"]:
         """The constant part of the site `v`, which has been moved into the output bias.
@@ -308,6 +317,11 @@ class Unembedding:
         after_norm = self.norm.affine(normalised)
         raw = self._raw
         return product(after_norm.to(raw.weight.device), raw.weight, raw.bias).to(after_norm.device)
+
+    def promoted(self, writes: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
+        """What these vectors add to each logit directly, if the final norm divides by one."""
+        logits = self.read(torch.cat([self.norm.centre(writes), 0 * writes[:1]]))
+        return logits[:-1].sub_(logits[-1])
 
     def direction(self, weights: Float[Tensor, "vocab"]) -> Float[Tensor, "d_model"]:
         """`W_U @ weights`: the residual direction that reads this combination of logits."""

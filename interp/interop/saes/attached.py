@@ -2,18 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from interp.engine import At, Edit, checked_at, locate
+from interp.engine import At, Edit, Site, checked_at, locate
 from interp.engine.positions import is_single
 from interp.engine.runtime.feed import PADDING, padded
 from interp.errors import InterpError, warn
-from interp.interop.saes.edits import PlacedSAE, ScaleFeatures, SetFeatures, Splice, SteerFeatures, placed
-from interp.interop.saes.features import FeatureActivations, encode, explained_variance
+from interp.interop.saes.edits import (
+    EditFeatures,
+    PlacedSAE,
+    ScaleFeatures,
+    SetFeatures,
+    Splice,
+    SteerFeatures,
+    placed,
+    require_editable,
+)
+from interp.interop.saes.features import FeatureActivations, encode, explained_variance, pull_back
 from interp.store import to_plain
 
 Tokens = Literal["all", "prompt", "generated"]
@@ -48,23 +58,32 @@ class AttachedSAE(PlacedSAE):
         features: Indexes | None = None,
         batch_size: int | None = None,
         chat: Mapping[str, Any] | None = None,
+        sites: str | Sequence[str | Site] = (),
+        grad: bool = False,
     ) -> FeatureActivations:
-        """`sae.capture(["Hello", "The cat"], at=-1).values` is `[prompt, feature]`; `features` keeps only those."""
+        """`sae.capture(["Hello", "The cat"], at=-1).values` is `[prompt, feature]`; `features` keeps only those.
+
+        More `sites` are read into its `activations`. With `grad=True`, `.backward()` on anything computed from those
+        fills `values.grad`, with the SAE's error held constant.
+        """
         at, kept = checked_at(at), range(self.d_sae) if features is None else self.checked_features(features)
         text = self.model.architecture.reads_tokens
         inputs = self.model.tokenize(inputs, chat=chat) if text else inputs
         whole = self.sae_runner.reads_context and at is not None
-        if whole and not text:
-            raise InterpError("A temporal SAE reads every position, so capture this model's without `at`.")
-        sites = [self.input.site, self.output.site]
-        acts = self.model.capture(inputs, sites, at=None if whole else at, batch_size=batch_size)
-        x, target = self.input.read(acts[self.input.site]), self.output.read(acts[self.output.site])
+        if whole and (grad or sites or not text):
+            raise InterpError("A temporal SAE reads every position, so make this capture without `at`.")
+        if grad:
+            require_editable(self)
+        wanted: list[Any] = [self.input.site, self.output.site, *([sites] if isinstance(sites, str) else sites)]
+        acts = self.model.capture(inputs, wanted, at=None if whole else at, batch_size=batch_size, grad=grad)
+        x, target = (port.read(acts[port.site].detach()) for port in (self.input, self.output))
         single = x.ndim == 2 or is_single(at)
         x, target = (tensor.reshape(len(tensor), -1, tensor.shape[-1]) for tensor in (x, target.to(x)))
         mask = torch.ones(x.shape[:2], dtype=torch.bool) if acts.mask is None else acts.mask.view(x.shape[:2])
         mask = counted = mask.to(x.device)
         with torch.no_grad():
             parts = [*encode(self.sae_runner, x, mask, kept), target * mask[..., None], x * mask[..., None]]
+        gradient_of = partial(pull_back, self.sae_runner, x, mask)
         if text:
             self._warn_of_length(max(map(len, inputs)))
             positions = _positions(inputs, at).to(x.device)
@@ -73,6 +92,14 @@ class AttachedSAE(PlacedSAE):
                 parts = [_gathered(part, positions) for part in parts]
         explained = explained_variance(parts[3][counted], parts[2][counted])
         values, active, reconstruction, target, x, mask = (part[:, 0] if single else part for part in (*parts, mask))
+        if grad:
+            values, shape = values.clone().requires_grad_(), parts[3].shape
+
+            def arrive(gradient: Tensor) -> None:
+                own = gradient_of(gradient.reshape(shape))[..., list(kept)].view_as(values)
+                values.grad = own if values.grad is None else values.grad + own
+
+            acts[self.output.site].register_hook(arrive)
         return FeatureActivations(values, kept, mask, active, x, reconstruction, target, explained, acts)
 
     def reconstruct(self, inputs: Tensor, mask: Tensor) -> Tensor:
@@ -114,6 +141,18 @@ class AttachedSAE(PlacedSAE):
     def ablate(self, features: Indexes, *, at: At | None = None, tokens: Tokens = "all") -> Edit | list[Edit]:
         """`sae.ablate([123, 456])` sets features to zero."""
         return self.set(features, 0.0, at=at, tokens=tokens)
+
+    def through(self, edit: Edit) -> Edit | list[Edit]:
+        """An edit whose `change` is shown the features. Like `splice`, it leaves untrained positions alone."""
+        return placed(EditFeatures, self, {"tokens": edit.tokens}, inner=edit, start=self.untrained_positions)
+
+    def moved_by(self, x: Tensor, feature: int, by: Tensor) -> Tensor:
+        """How the output for the inputs `x` `[prompt, position, d_in]` changes if a feature moves `by` so much."""
+        runner = self.sae_runner
+        if not runner.scales_each_token:
+            return by[..., None] * runner.direction(feature).to(by)
+        one = torch.arange(self.d_sae, device=by.device) == feature
+        return runner.run(x, lambda features: features + (by[..., None] * one).to(features))[1] - runner.run(x)[1]
 
     @property
     def untrained_positions(self) -> int:

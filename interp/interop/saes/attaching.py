@@ -75,6 +75,17 @@ def attach_sae(
     return AttachedSAE(handle, sae_runner, reads, writes, source, overrides, cautions, origin, sums_layers=summed)
 
 
+def given_sae(model: Model, sae: Any, **options: Any) -> AttachedSAE:
+    """An analyzer's setting `sae`, which may be attached already. `options` are those of `attach_sae`."""
+    if not isinstance(sae, AttachedSAE):
+        return attach_sae(model, sae, **options)
+    if sae.model is not model:
+        raise InterpError("This SAE is attached to another model. Trace that one, or give `sae.sae`.")
+    if changed := [key for key, value in options.items() if value != (attach_sae.__kwdefaults__ or {})[key]]:
+        raise InterpError(f"This SAE is attached already, so {changed[0]!r} belongs in `attach_sae`.")
+    return sae
+
+
 def _accepted_origin(model: Model, origin: str | None, metadata: Any, check_model: bool) -> list[str]:
     if (name := other_model(model, origin, metadata)) and check_model:
         raise InterpError(

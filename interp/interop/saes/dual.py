@@ -64,19 +64,7 @@ def build_sae(weights: Mapping[str, Tensor], k: int, site: str, branch: int | No
     """From the weights of two equal branches with `k` active in each: the whole, or one as a stock TopK SAE."""
     d_sae, d_in = weights["W_dec"].shape
     own = slice(None) if branch is None else slice(branch * d_sae // 2, (branch + 1) * d_sae // 2)
-    found = _site(site)
-    shared: dict[str, Any] = {
-        "d_in": d_in,
-        "device": "meta",
-        "reshape_activations": "hook_z" if found.kind == "z" and found.head is None else "none",
-        "metadata": SAEMetadata(
-            hook_name=hook_name(found),
-            hook_head_index=found.head,
-            model_from_pretrained_kwargs={},
-            **({} if found.path is None else {"model_class_name": "AutoModelForCausalLM"}),
-            **metadata,
-        ),
-    }
+    shared: dict[str, Any] = {"d_in": d_in, "device": "meta", **site_config(site, **metadata)}
     sae: TopKSAE
     if branch is None:
         sae = DualTopKSAE(DualTopKSAEConfig(d_sae=d_sae, k=2 * k, d_identity=d_sae // 2, k_identity=k, **shared))
@@ -89,10 +77,17 @@ def build_sae(weights: Mapping[str, Tensor], k: int, site: str, branch: int | No
     return sae.to("cpu")
 
 
-def sae_files(sae: TopKSAE) -> dict[str, bytes]:
-    """What `save_model` writes, by name."""
-    with TemporaryDirectory() as folder:
-        return {Path(path).name: Path(path).read_bytes() for path in sae.save_model(folder)}
+def site_config(site: str, output_site: str | None = None, **metadata: Any) -> dict[str, Any]:
+    """The part of an SAE's config that says where it belongs, from a store's names of sites."""
+    found, output = _site(site), None if output_site is None else _site(output_site)
+    metadata |= {} if output is None else {"hook_name_out": hook_name(output), "hook_head_index_out": output.head}
+    metadata |= {} if found.path is None else {"model_class_name": "AutoModelForCausalLM"}
+    return {
+        "reshape_activations": "hook_z" if found == Site("z", found.layer) and output is None else "none",
+        "metadata": SAEMetadata(
+            hook_name=hook_name(found), hook_head_index=found.head, model_from_pretrained_kwargs={}, **metadata
+        ),
+    }
 
 
 def _site(stored: str) -> Site:
@@ -100,3 +95,9 @@ def _site(stored: str) -> Site:
     if kind in (*NUMBERED, *UNNUMBERED):
         return Site(kind, *map(int, numbers))  # type: ignore[arg-type]
     return Site("module", path=stored.removeprefix("module:"))
+
+
+def sae_files(sae: TopKSAE) -> dict[str, bytes]:
+    """What `save_model` writes, by name."""
+    with TemporaryDirectory() as folder:
+        return {Path(path).name: Path(path).read_bytes() for path in sae.save_model(folder)}

@@ -1,6 +1,5 @@
 """An SAE's edits. Each adds to the site a difference computed in the SAE's terms, so the rest is untouched."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,10 @@ from interp.engine import Edit, Feed, Model, Site
 from interp.errors import InterpError
 from interp.interop.saes.ports import Port
 from interp.interop.saes.sae_runner import SAERunner
+from interp.store import to_plain
+
+FEATURES = Site("feature")
+"""Stands for an SAE's features where a site is wanted. One of them is `feature.123`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,9 +57,9 @@ class _SAEEdit(Edit):
     sae: PlacedSAE
     handover: Handover | None = None
 
-    @abstractmethod
     def difference(self, x: Tensor, target: Tensor) -> Tensor:
         """What to add to the site, from the SAE's input and from the site as the SAE would write it."""
+        raise NotImplementedError
 
     def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
         x, target = self.sae.input.read(self._source(value)), self.sae.output.read(value)
@@ -144,8 +147,26 @@ class ScaleFeatures(SetFeatures):
         return old * values
 
 
-def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
-    """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EditFeatures(_SAEEdit):
+    """Applies any edit to the features, as if they were a site. Positions before `start` are left alone."""
+
+    inner: Edit
+    start: int
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        runner, x = self.sae.sae_runner, self.sae.input.read(self._source(value))
+        if runner.reads_context and feed.positions[:, 0].any():
+            raise InterpError("A circuit of a temporal SAE's features needs whole prompts, padded on the right.")
+        edited = runner.run(x, lambda features: self.inner.change(features, FEATURES, feed, chosen))[1]
+        late = (feed.positions >= self.start).view(*chosen.shape, *[1] * (value.ndim - 2)).to(value.device)
+        return torch.where(late, value + (edited - runner.run(x)[1]).view_as(value).to(value), value)
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": "EditFeatures", "site": str(self.site), "edit": to_plain(self.inner, brief=True)}
+
+
+def require_editable(sae: PlacedSAE) -> None:
     if sae.sums_layers:
         raise InterpError(
             "SAELens loads this cross-layer transcoder with its decoders for all later layers summed, so its features "
@@ -153,6 +174,11 @@ def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields
         )
     if not sae.output.writable:
         raise InterpError(f"This SAE works on '{sae.site}' {sae.output.conversion}, which can be read but not edited.")
+
+
+def placed(kind: type[_SAEEdit], sae: PlacedSAE, where: dict[str, Any], **fields: Any) -> Edit | list[Edit]:
+    """The edit at the SAE's output and, where its input lies elsewhere, the one that fetches that."""
+    require_editable(sae)
     if sae.input is sae.output or (kind is SteerFeatures and not sae.sae_runner.scales_each_token):
         return kind(sae.output.site, sae=sae, **where, **fields)
     handover = Handover()

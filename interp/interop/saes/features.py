@@ -1,6 +1,6 @@
 """The feature activations that an SAE gives for a capture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,13 +48,37 @@ def encode(
     columns = slice(None) if kept == range(sae_runner.d_sae) else list(kept)
     values, output = x.new_zeros(*real.shape, len(kept)), x.new_zeros(*real.shape, sae_runner.d_out)
     active = torch.zeros_like(real, dtype=torch.long)
-    rows, positions = real.nonzero(as_tuple=True)
-    sizes = real.sum(1).tolist() if sae_runner.reads_context else sae_runner.tokens_at_once
-    for tokens in zip(rows.split(sizes), positions.split(sizes), strict=True):
+    for tokens in _in_steps(sae_runner, real):
         features, reconstruction = sae_runner.run(x[tokens][None])
         values[tokens], output[tokens] = features[0][:, columns], reconstruction[0]
         active[tokens] = features[0].count_nonzero(-1)
     return values, active, output
+
+
+def pull_back(
+    sae_runner: SAERunner,
+    x: Float[Tensor, "prompt position d_in"],
+    real: Bool[Tensor, "prompt position"],
+    gradient: Float[Tensor, "prompt position d_out"],
+) -> Float[Tensor, "prompt position d_sae"]:
+    """From a gradient at the SAE's output to that at its features, active or not."""
+    found, leaves = x.new_zeros(*real.shape, sae_runner.d_sae), list[Tensor]()
+
+    def cut(features: Tensor) -> Tensor:
+        leaves.append(features.detach().requires_grad_())
+        return leaves[-1]
+
+    for tokens in _in_steps(sae_runner, real):
+        with torch.enable_grad():
+            output = sae_runner.run(x[tokens][None], cut)[1]
+        found[tokens] = torch.autograd.grad(output, leaves.pop(), gradient[tokens][None].to(output))[0][0].to(found)
+    return found
+
+
+def _in_steps(sae_runner: SAERunner, real: Bool[Tensor, "prompt position"]) -> Iterator[tuple[Tensor, Tensor]]:
+    rows, positions = real.nonzero(as_tuple=True)
+    sizes = real.sum(1).tolist() if sae_runner.reads_context else sae_runner.tokens_at_once
+    return zip(rows.split(sizes), positions.split(sizes), strict=True)
 
 
 def explained_variance(target: Float[Tensor, "token d"], reconstruction: Float[Tensor, "token d"]) -> float | None:

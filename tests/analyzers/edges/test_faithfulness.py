@@ -10,7 +10,7 @@ from interp.analyzers.acc.circuit import CircuitNode
 from interp.analyzers.base.settings import configure
 from interp.analyzers.edges import Circuit, EdgeGraph, Faithfulness, scores
 from interp.analyzers.edges.candidates import read_candidate
-from interp.analyzers.edges.heads import Head
+from interp.analyzers.edges.units import Unit
 from interp.store import to_plain
 from tests.analyzers.edges import reference
 from tests.analyzers.edges.cases import logit_diffs, random_pairs
@@ -178,22 +178,22 @@ def test_the_heads_of_acc_circuits_are_ordered_by_how_often_they_appear(model):
         return traced["circuits"][0] | {"nodes": to_plain(nodes), "edges": []}
 
     result = traced | {"circuits": [circuit(2, 2, 2, 3, None), circuit(3)]}
-    assert read_candidate(result).heads == [Head(1, 3), Head(1, 2)]
+    assert read_candidate(result).units == [Unit(1, 3), Unit(1, 2)]
 
 
 @pytest.mark.parametrize(
     ("text", "heads"),
     [
-        ("10.10", [Head(10, 10)]),
-        ("9.9, 10.10,10.1", [Head(9, 9), Head(10, 10), Head(10, 1)]),
-        ("[9.9, 10.10]", [Head(9, 9), Head(10, 10)]),
-        ("[[10, 10]]", [Head(10, 10)]),
-        ("2.2@S1+1,2.2@-1,5.5@S2[-1]", [Head(2, 2, ("S1+1", -1)), Head(5, 5, ("S2[-1]",))]),
-        ('{"10.10": ["END"]}', [Head(10, 10, ("END",))]),
+        ("10.10", [Unit(10, 10)]),
+        ("9.9, 10.10,10.1", [Unit(9, 9), Unit(10, 10), Unit(10, 1)]),
+        ("[9.9, 10.10]", [Unit(9, 9), Unit(10, 10)]),
+        ("[[10, 10]]", [Unit(10, 10)]),
+        ("2.2@S1+1,2.2@-1,5.5@S2[-1]", [Unit(2, 2, ("S1+1", -1)), Unit(5, 5, ("S2[-1]",))]),
+        ('{"10.10": ["END"]}', [Unit(10, 10, ("END",))]),
     ],
 )
 def test_command_line_heads_never_become_floats(text, heads):
-    assert read_candidate(configure(Faithfulness, "faithfulness", {"circuit": text}, typed=True).circuit).heads == heads
+    assert read_candidate(configure(Faithfulness, "faithfulness", {"circuit": text}, typed=True).circuit).units == heads
 
 
 def test_a_gap_near_zero_is_reported_and_not_divided_by(model, found):

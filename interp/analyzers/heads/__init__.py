@@ -1,0 +1,3 @@
+"""Attention heads: their patterns, what kind each is, and their OV and QK circuits."""
+
+from interp.analyzers.heads.analyzer import Heads
