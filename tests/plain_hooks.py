@@ -70,3 +70,34 @@ def real_part(acts, site, row):
 
 def single(sites, site):
     return sites[site][0].tril() if site.startswith(("scores", "pattern")) else sites[site][0]
+
+
+def blocks_of(module):
+    trunk = module.base_model
+    return trunk.h if module.config.model_type == "gpt2" else trunk.layers
+
+
+def hooked_logits(module, ids, changes):
+    """`[position, vocab]`, where `changes` maps a site to a function that changes a copy `[position, ...]` of it."""
+
+    def changed(value, change):
+        value = value.clone()
+        change(value[0])
+        return value
+
+    handles = []
+    for site, change in changes.items():
+        kind, _, layer = site.partition(".")
+        block = blocks_of(module)[int(layer or 0)]
+        if kind == "mlp_post":
+            part = list(block.mlp.children())[1 if module.config.model_type != "llama" else 2]
+            handles.append(part.register_forward_pre_hook(lambda _, args, change=change: changed(args[0], change)))
+        else:
+            part = {"embed": module.get_input_embeddings(), "resid_post": block, "mlp_out": block.mlp}[kind]
+            handles.append(part.register_forward_hook(lambda _, args, output, change=change: changed(output, change)))
+    try:
+        with torch.no_grad():
+            return module(torch.tensor([ids])).logits[0]
+    finally:
+        for handle in handles:
+            handle.remove()

@@ -19,7 +19,7 @@ SLIPS = {
     r"interp.Prompt\(text, answer=": [lambda m, p: interp.trace(m, "The keys", "lens", answer=" are")],
     r"interp.prompts\(source, add_spaces=": [lambda m, p: interp.trace(m, p, "lens", add_spaces=True)],
     "use interp.prompts": [lambda m, p: m.predict("agree.csv")],
-    "'activation-patching' or 'path-patching'": [lambda m, p: interp.trace(m, p, "patching")],
+    "'activation-patching' or": [lambda m, p: interp.trace(m, p, "patching")],
     "heads=": [lambda m, p: interp.Ablate("z.1", 2)],
     "interp.open": [lambda m, p: interp.load(__file__)],
 }

@@ -12,7 +12,7 @@ def test_the_public_surface_is_the_recorded_one():
 
 
 def test_it_holds_the_verbs_with_their_arguments():
-    assert re.search(r"^interp\.trace\(model, prompts, analyzer='acc', \*", RECORD.read_text(encoding="utf-8"), re.M)
+    assert re.search(r"^interp\.trace\(model, prompts, analyzer=None, \*", RECORD.read_text(encoding="utf-8"), re.M)
 
 
 def test_built_in_analyzers_leave_the_engines_own_members_alone():

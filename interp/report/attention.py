@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 from rich.console import RenderableType
 
 from interp.report.figures import figure_url
@@ -41,6 +40,8 @@ class AttentionPatterns:
 
     def payload(self) -> dict[str, Any]:
         """Each weight is one byte, which is enough for two decimals."""
+        import numpy as np
+
         levels = np.rint(255 * np.clip(self.weights, 0, 1)).astype(np.uint8)
         return {
             "tokens": [*map(printable, self.tokens)],

@@ -97,6 +97,10 @@ def dc_sae():
     table("takes.csv", [{"audio": sound(f"{p}-{t}.wav", p, t / 9), "work": p, "rendition": t} for p, t in takes])
 
 
+def lens_and_attribution():
+    table("texts.jsonl", [{"text": text[:400]} for text in NEUTRAL[:12]])
+
+
 def probes():
     table("labelled.csv", REVIEWS)
 

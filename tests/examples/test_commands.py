@@ -39,6 +39,7 @@ SMALLER = {
     "scrubbing": "draws=2",
     "second-opinion": "task.n=2 controls=2 steps=1",
     "signal-edits": "top=1 controls=1",
+    "tuned-lens": "layers=10 steps=2 test_windows=2",
 }
 
 

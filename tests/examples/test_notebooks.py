@@ -18,6 +18,8 @@ SIZES = {
     "6-alignment": {"FACTS": 120, "PERMUTATIONS": 19},
     "7-dash-attention": {"TOKENS": 320},
     "8-writing-an-analyzer": {},
+    "9-monday-then-tuesday": {"CONTROLS": 2},
+    "10-tracing-a-fact": {"STEPS": 2, "TEXTS": 1, "LAYERS": [10]},
 }
 
 

@@ -3,4 +3,4 @@
 from interp.analyzers.features.analyzer import SAEFeatures
 from interp.analyzers.features.neurons import Neurons
 
-__all__ = ["SAEFeatures"]
+__all__ = ["Neurons", "SAEFeatures"]

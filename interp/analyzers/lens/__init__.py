@@ -5,4 +5,4 @@ from interp.analyzers.lens.jacobian import FittedJacobianLens, JacobianLens
 from interp.analyzers.lens.patchscopes import Patchscopes
 from interp.analyzers.lens.tuned import TunedLens
 
-__all__ = ["Lens"]
+__all__ = ["JacobianLens", "Lens", "Patchscopes", "TunedLens"]

@@ -6,4 +6,4 @@ from interp.analyzers.patching.attribution_view import AttributionPatchingResult
 from interp.analyzers.patching.knockout import AttentionKnockout
 from interp.analyzers.patching.view import PatchingResult
 
-__all__ = ["ActivationPatching", "PathPatching"]
+__all__ = ["ActivationPatching", "AttentionKnockout", "AttributionPatching", "PathPatching"]

@@ -120,7 +120,7 @@ def _chunk(plan: SweepPlan, columns: slice) -> tuple[Float[Tensor, "pair cell"],
     model, grid, rows = plan.model, plan.grid, plan.rows(columns)
     prompts, last, donated, scores = rows.prompts(plan.receiving), Site("resid_post", model.n_layers - 1), None, []
     # Edits may act after the last block, and some models' logits cannot be read from their residual.
-    residual = not (model.edits or model.architecture.known_family is None or model.weights.why_not("logits"))
+    residual = not (model.edits or not model.check() or model.weights.why_not("logits"))
     wanted = [*plan.replayed_sites, *([plan.reader.features.input.site] if FEATURES in plan.sites else [])]
     for side in plan.sides:
         if side != plan.receiving:

@@ -68,8 +68,8 @@ class AttributionPatchingResult(Result[EstimatedPatches]):
         rows = []
         for cell, score in zip(product(*found.labels.values()), found.scores.flat, strict=True):
             site, at = sender_name(found.kind, found.axes, cell), None if found.axes[-1] in SITE_AXES else cell[-1]
-            row = {"site": site, **dict(zip(found.axes, cell, strict=True))}
-            rows.append(row | {"site": site, "score": float(score), "exact": exact.get((site, at), math.nan)})
+            row = {axis: entry for axis, entry in zip(found.axes, cell, strict=True) if axis != "site"}
+            rows.append({"site": site, **row, "score": float(score), "exact": exact.get((site, at), math.nan)})
         return rows
 
     def findings(self) -> list[Block]:

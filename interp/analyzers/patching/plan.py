@@ -14,6 +14,7 @@ from interp.analyzers.counterfactual.metrics import fields_needed
 from interp.analyzers.counterfactual.pairs import Pair, Pairs, make_pairs
 from interp.analyzers.counterfactual.templates import lone_prompts
 from interp.analyzers.counterfactual.units import UnitReader
+from interp.analyzers.patching.effects import SweepEffects
 from interp.analyzers.patching.grid import Cell, Grid, Placement, locate_place, span_names, with_places
 from interp.analyzers.patching.rows import Rows
 from interp.analyzers.patching.settings import SweepSettings, chosen_metric, mean_sides, needs_corrupt
@@ -78,6 +79,9 @@ class SweepPlan:
             return [site]
         first = site.layer - self._window // 2
         return [replace(site, layer=i) for i in self.model.layers_with(site.kind) if first <= i < first + self._window]
+
+    def cautions(self, found: SweepEffects) -> list[str]:
+        return []
 
     def chunks(self, most: int | None = None, token_bytes: float | None = None) -> list[slice]:
         """Of `runs`. `token_bytes` is what is held for each token, if not a replay's cache."""

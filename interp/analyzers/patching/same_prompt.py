@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.counterfactual.units import UnitReader
+from interp.analyzers.patching.effects import SweepEffects
 from interp.analyzers.patching.grid import Grid
 from interp.analyzers.patching.plan import Donated, SweepPlan
 from interp.analyzers.patching.rows import Rows
@@ -67,6 +68,15 @@ class NoisePlan(SweepPlan):
             noise[row, at] = torch.from_numpy(random.normal(0, self.noise_std or 0, (len(at), noise.shape[2]))).float()
             where[row, at] = True
         return Patch(Site("embed"), clean + upload(noise, clean.device, clean.dtype), where)
+
+    def cautions(self, found: SweepEffects) -> list[str]:
+        if self.metric != "prob" or found.corrupt is None or found.corrupt < found.clean / 2:
+            return []
+        return [
+            f"The noise takes the answer's probability only from {found.clean:.2g} to {found.corrupt:.2g}, so there is "
+            "little to restore, and the effects are shares of that small gap. Causal tracing needs a fact that the "
+            "model knows from its subject."
+        ]
 
     def _runs(self, pairs: list[Pair]) -> list[Pair]:
         runs: list[Pair] = []

@@ -68,7 +68,7 @@ class Sweep:
             explained=plan.explained,
             noise_std=plan.noise_std,
         )
-        cautions = [*plan.pairs.cautions, *cautions, *self._headless_layers()]
+        cautions = [*plan.pairs.cautions, *cautions, *plan.cautions(effects), *self._headless_layers()]
         return self.analyzer.result_type.of(self.analyzer, plan.model, prompts, findings, cautions=cautions)
 
     def measure(self, cells: Sequence[Cell], spread: ParallelMap = map) -> tuple[PromptScores, str | None]:

@@ -32,7 +32,8 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
                 (interval.low, interval.high) if interval else (None, None)
             )
         return [
-            {"site": self._site(cell), **dict(zip(found.axes, cell, strict=True))}
+            {"site": self._site(cell)}
+            | {axis: entry for axis, entry in zip(found.axes, cell, strict=True) if axis != "site"}
             | {name: math.nan if values is None else float(values.flat[i]) for name, values in columns.items()}
             for i, cell in enumerate(product(*(found.labels[axis] for axis in found.axes)))
         ]
