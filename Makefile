@@ -32,6 +32,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.patching --memory
 	$(BIN)/python -m benchmarks.everyday tracing neurons
+	$(BIN)/python -m benchmarks.behaviour resampling
 	$(BIN)/python -m benchmarks.kernels
 	mkdir -p dist && $(BIN)/python -m benchmarks.acc_families trace dist
 	$(BIN)/python -m benchmarks.probe_costs live

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
     from interp.api.capturing import capture
     from interp.api.fitting import fit
     from interp.api.opening import open
+    from interp.api.sequences import series
     from interp.api.tracing import prompts, task, trace
     from interp.engine import (
         Ablate,
+        AblateEverywhere,
         Activations,
         Add,
         Apply,
         Audio,
+        Cap,
         Edit,
         Family,
         Feed,
@@ -45,12 +48,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Ablate",
     "AblateEdges",
+    "AblateEverywhere",
     "Activations",
     "Add",
     "Analyzer",
     "Apply",
     "Artifact",
     "Audio",
+    "Cap",
     "Circuit",
     "Data",
     "Edit",
@@ -76,6 +81,7 @@ __all__ = [
     "open",
     "prompts",
     "register_family",
+    "series",
     "task",
     "trace",
     "train_sae",
@@ -92,6 +98,7 @@ _HOMES = {
     "check_analyzer": "analyzers.conformance",
     "fit": "api.fitting",
     "open": "api.opening",
+    "series": "api.sequences",
 } | dict.fromkeys(("prompts", "task", "trace"), "api.tracing")
 """Every other name is the engine's."""
 

@@ -74,8 +74,9 @@ class Command:
         files = [(option, path) for option, path in outputs if option != "--out"]
         check_apart(files, [named for job in jobs for named in job.checkpoints])
         self._options = {key: value for key, value in asked.options.items() if key not in _NO_EFFECT}
-        if not self._options.get("span"):  # saved work is found by these, and that of format 1 has no such option
-            self._options.pop("span", None)
+        for key in ("span", "checkpoints", "curve"):  # saved work is found by the options, and format 1 had not these
+            if not self._options.get(key):
+                self._options.pop(key, None)
         self._verb, self._started = asked.verb, asked.started
         self._inputs, self._outputs = inputs, {path.expanduser().resolve() for _, path in outputs}
         self._known: dict[str, Any] = {}
@@ -99,13 +100,13 @@ class Command:
                 say("Interrupted before any step of the work was saved.")
 
     @contextmanager
-    def running(self, job: Job, model: "Model | None", prompts: Any = None) -> Iterator[None]:
+    def running(self, job: Job, model: "Model | None", prompts: Any = None, new_model: bool = False) -> Iterator[None]:
         from interp.analyzers.base.resuming import identity_of, resuming
         from interp.store import to_plain
         from interp.store.saved_work import SavedWork
         from interp.version import versions
 
-        if not self._known:
+        if new_model or not self._known:
             self._known = {
                 "the version of interp, torch or transformers": versions(),
                 **{str(path): contents(path, self._outputs) for _, path in self._inputs},

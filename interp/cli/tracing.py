@@ -1,5 +1,6 @@
 """`interp trace`."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from interp.cli.resuming import Command, Invocation, Job
 from interp.errors import InterpError
 
 if TYPE_CHECKING:
+    from interp import Model, Result
     from interp.inputs.tasks import Task
 
 
@@ -72,6 +74,18 @@ def trace(
     figure: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the first result's first plot as .png, .pdf or .svg.")
     ] = None,
+    checkpoints: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--checkpoint",
+            metavar="[X=]MODEL",
+            help="In place of --model, repeated: a folder or NAME@REVISION of a series. Seeds share an X.",
+        ),
+    ] = None,
+    curve: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="The column or key that a series follows; by default the main one."),
+    ] = None,
     workers: options.Workers = None,
     ray: options.Ray = None,
     model: options.ModelName = options.DEFAULT_MODEL,
@@ -117,9 +131,30 @@ def trace(
     drawn, typed = _task(task, typed)
     analyzers = analyzers or ["acc" if drawn else default_analyzer(given, [key.replace("-", "_") for key in typed])]
     jobs = _jobs(analyzers, typed, options.typed_settings(settings))
+    if (curve and not checkpoints) or (checkpoints and model != options.DEFAULT_MODEL):
+        raise InterpError("A series has a --checkpoint for each model, in place of --model. --curve is for a series.")
+    series = _series(checkpoints) if checkpoints else []
+    inputs += labelled("--checkpoint", [source for _, source in series])
     inputs += labelled("--model", model) + labelled("a prompt", given, words=False)
     command = Command(asked, jobs, inputs, results.files)
     options.check_spreading(workers, ray)
+    if checkpoints:
+        from interp.api.sequences import run_series, with_revision
+
+        def opened(source: str) -> "Model":
+            name, own = with_revision(source)
+            return options.load_model(name, loading, device=device, dtype=dtype, bos=bos, revision=own or revision)
+
+        def analyzed(job: Job, handle: "Model") -> "Result":
+            own = given if drawn is None else drawn.prompts(handle)
+            job = replace(job, settings={**job.settings, "model": f"{handle.name}@{handle.revision}"})
+            with spreading(handle, workers, ray) as spread, command.running(job, handle, own, new_model=True):
+                return resumable_call(partial(run_analyzer, job.analyzer, job.name, handle, own, spread))
+
+        with command, results:
+            for job in jobs:
+                results.add(run_series(series, opened, partial(analyzed, job), curve))
+        return
     handle = options.load_model(model, loading, device=device, dtype=dtype, bos=bos, revision=revision)
     given = given if drawn is None else drawn.prompts(handle)
 
@@ -140,6 +175,15 @@ def _jobs(choices: list[str], typed: dict[str, str], settings: dict[str, str]) -
         own = {key: text for key, text in settings.items() if key.rpartition(".")[0] in prefixes}
         jobs.append(Job(name, analyzer, own, [choice] if choice != name else []))
     return jobs
+
+
+def _series(checkpoints: list[str]) -> list[tuple[float, str]]:
+    from interp.api.sequences import placed
+
+    found = [match for one in checkpoints if (match := re.fullmatch(r"(-?[0-9]+(?:\.[0-9]+)?)=(.+)", one))]
+    if 0 < len(found) < len(checkpoints):
+        raise InterpError("Give every --checkpoint its X, as in 1000=run/last, or give none.")
+    return [(float(match[1]), match[2]) for match in found] or placed(checkpoints)
 
 
 def _one(values: list[str] | None) -> Any:

@@ -10,7 +10,7 @@ from interp.engine.capture.media import audio_limits
 from interp.engine.capture.pooling import Pool
 from interp.engine.checks.gaps import relative_gap, tolerance
 from interp.engine.checks.running import Check
-from interp.engine.edits.edit import Ablate, Add, Apply, Attend, CachedAttend, Edit, Replace
+from interp.engine.edits.edit import Ablate, AblateEverywhere, Add, Apply, Attend, CachedAttend, Cap, Edit, Replace
 from interp.engine.fingerprint import Fingerprint
 from interp.engine.frozen.freezing import FrozenBlock, FrozenPass, freeze
 from interp.engine.frozen.maps import Biases, Chain, FrozenMLP, FrozenNorm, Linear, Units
@@ -57,6 +57,7 @@ from interp.engine.runtime.passes import token_budget
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.runtime.transfers import indexes_for, pick, upload, widest
 from interp.engine.sites import NUMBERED, PER_NEURON, Site
+from interp.engine.versions import WeightChanges, without_adapters
 from interp.engine.weights.norms import Norm
 from interp.engine.weights.projections import Projection, upcast
 from interp.engine.weights.rotary import Rotary

@@ -22,7 +22,7 @@ from interp.engine.checks.generation import sound_shortcuts
 from interp.engine.checks.running import Check, check_names, failed_views, refuse_failed, run_check
 from interp.engine.edits.applying import EditBlock, EditSource, flatten_edits
 from interp.engine.edits.edit import Edit
-from interp.engine.generation.decoding import Decoder, Generation, require_generation
+from interp.engine.generation.decoding import Decoder, Generation, token_limits
 from interp.engine.generation.monitors import Monitoring, as_monitor
 from interp.engine.generation.sampling import Sampler
 from interp.engine.generation.watch import Watch
@@ -120,7 +120,7 @@ class Model(Runner):
         self,
         inputs: Any,
         *,
-        max_new_tokens: int = 20,
+        max_new_tokens: int | Sequence[int] = 20,
         capture: SiteNames = (),
         monitor: Any = None,
         to: str | torch.device | None = None,
@@ -146,11 +146,9 @@ class Model(Runner):
                 raise InterpError(f"A {type(given).__name__} is not a monitor. To record sites, give `capture`.")
             monitors.append(Monitoring(self, found, ours=True))
         prompts = with_replies_marked(self.tokenize(inputs, chat=chat), self.hook_set.stated_prompts)
-        require_generation(self, prompts, max_new_tokens)
+        limits = token_limits(self, prompts, max_new_tokens)
         caches, pads = sound_shortcuts(self)
-        decoder = Decoder(
-            self, prompts, max_new_tokens, sampler, as_id_list(stop_ids), use_cache and caches, pads, monitors
-        )
+        decoder = Decoder(self, prompts, limits, sampler, as_id_list(stop_ids), use_cache and caches, pads, monitors)
         options = CaptureOptions(self.device if to is None else find_device(to), batch_size=batch_size)
         return decoder.run(resolve_sites(self.architecture, capture) if capture else {}, seed, options)
 

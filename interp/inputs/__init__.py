@@ -13,6 +13,15 @@ from interp.inputs.labels import (
     text_identity,
 )
 from interp.inputs.records import read_records
-from interp.inputs.rows import ANSWER_COLUMNS, LABEL_COLUMN, PROMPT_COLUMNS, SPLIT_COLUMNS, USUAL_NAMES, Columns, Row
+from interp.inputs.rows import (
+    ANSWER_COLUMNS,
+    LABEL_COLUMN,
+    PROMPT_COLUMNS,
+    SPLIT_COLUMNS,
+    USUAL_NAMES,
+    Columns,
+    NoColumnError,
+    Row,
+)
 
 __all__ = ["read_groups", "read_splits"]

@@ -11,9 +11,12 @@ from interp.engine import Prompt
 from interp.errors import InterpError, located, warn
 from interp.inputs.fact_files import FACT_COLUMNS, read_facts
 from interp.inputs.folders import SUFFIXES, folder_kind
+from interp.inputs.labels import read_name
 from interp.inputs.records import read_records
 from interp.inputs.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL_NAMES, Columns, NoColumnError, Row, column_key
 
+_TEXT_COLUMNS = {**PROMPT_COLUMNS, "group": ()}
+"""`group` is asked for only when it is renamed, since a column such as `subgroup` is no misspelling of it."""
 _MEDIA_COLUMNS = {**ANSWER_COLUMNS, "corrupt": PROMPT_COLUMNS["corrupt"]}
 
 
@@ -25,7 +28,7 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
         kind = folder_kind(path)
         return _media_prompts(kind, USUAL_NAMES[kind], source, rename)
     readers: list[tuple[Columns, Callable[..., Sequence[Prompt]]]] = [
-        (PROMPT_COLUMNS, _text_prompts),
+        (_TEXT_COLUMNS, _text_prompts),
         *(({kind: (), **_MEDIA_COLUMNS}, partial(_media_prompts, kind, ())) for kind in SUFFIXES),
         (FACT_COLUMNS, read_facts),
     ]
@@ -40,7 +43,7 @@ def read_prompts(source: Any, rename: Mapping[str, str] | None = None) -> list[P
 
 
 def _text_prompts(source: Any, rename: Mapping[str, str] | None) -> list[Prompt]:
-    rows = list(read_records(source, PROMPT_COLUMNS, columns=rename))
+    rows = list(read_records(source, _TEXT_COLUMNS if "group" in (rename or ()) else PROMPT_COLUMNS, columns=rename))
     _warn_of_unread(rows)
     return list(map(_prompt, rows))
 
@@ -99,4 +102,6 @@ def _prompt(row: Row) -> Prompt:
                     raise InterpError(f"The column {column!r} clashes with another that gives spans.")
                 span = substring if isinstance(substring, list | tuple) else str(substring)
                 values[field] = {**given, name.strip(): span}
+        groups = (cell for column, cell in row.cells.items() if column_key(column) == "group")
+        values["group"] = read_name(values.get("group", next(groups, None)))
         return Prompt(**values)

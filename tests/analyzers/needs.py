@@ -20,6 +20,8 @@ def needs(name, model=None):
             return {"keys": "subject", "window": 2}
         case "attribution-patching":
             return {"site": "mlp_post", "verify": 2}
+        case "diff":
+            return {"base": sample_model(1), "controls": 1}
         case "heads":
             return {"length": 6, "draws": 1}
         case "neurons":

@@ -47,7 +47,11 @@ def test_a_folder_quotes_none_of_the_data_and_its_artifact_still_draws(name, tmp
     assert quotations(tmp_path, sample_model()) == []
     assert opened.describe() == fitted.describe()
     assert "Settings and provenance" in opened.to_html()
-    assert sorted(fitted.exports()) == sorted(fitted.export_names or ())
+    assert (
+        set(fitted.export_names or ()) - {"export/control-vector.gguf"}
+        <= set(fitted.exports())
+        <= set(fitted.export_names or ())
+    )
 
 
 @pytest.mark.parametrize("name", ["probe", "gss", "dc-sae", "dc-sae-steering"])

@@ -72,7 +72,7 @@ class Firings:
         return patterns.gather(2, self.sources[firings, None, None].expand(-1, removed.shape[1], 1))[..., 0]
 
 
-class Effects(NamedTuple):
+class RemovalEffects(NamedTuple):
     """Of some candidates."""
 
     on_scores: Float[Tensor, "n key"]
@@ -91,7 +91,7 @@ class Candidates(Protocol):
 
     def effects(
         self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"], channels: Int[Tensor, "n"]
-    ) -> Effects: ...
+    ) -> RemovalEffects: ...
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from interp.analyzers.acc.circuit import Node, Side, other_side
 from interp.analyzers.acc.qk_circuit import QKCircuit
-from interp.analyzers.acc.removal import Effects, Firings
+from interp.analyzers.acc.removal import Firings, RemovalEffects
 from interp.analyzers.acc.stream import TracedBatch
 
 
@@ -100,10 +100,12 @@ class DestSide:
     def ranking(self, firings: Int[Tensor, "f"], messages: Int[Tensor, "f m"]) -> Float[Tensor, "f m channel"]:
         return self._weighted(firings[:, None], messages) @ self._ranks[firings]
 
-    def effects(self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"], channels: Int[Tensor, "n"]) -> Effects:
+    def effects(
+        self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"], channels: Int[Tensor, "n"]
+    ) -> RemovalEffects:
         coefficients = (self.parts(firings, components) * self._maps[firings, :, channels]).sum(-1)
         keys = self._reader.keys[self._owners[firings], :, channels]
-        return Effects(coefficients[:, None] * keys, coefficients / self._reader.channels.strengths[channels])
+        return RemovalEffects(coefficients[:, None] * keys, coefficients / self._reader.channels.strengths[channels])
 
     def parts(self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"]) -> Float[Tensor, "n d_head"]:
         """Each component's share of the query, before rotation."""
@@ -149,7 +151,9 @@ class SourceSide:
         cos, sin = (weighted @ self._tables).chunk(2, dim=-1)
         return rotary.mix(vectors, cos, sin, rest=plain) @ self._ranks[firings]
 
-    def effects(self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"], channels: Int[Tensor, "n"]) -> Effects:
+    def effects(
+        self, firings: Int[Tensor, "n"], components: Int[Tensor, "n"], channels: Int[Tensor, "n"]
+    ) -> RemovalEffects:
         reader, (is_message, message, other) = self._reader, _told_apart(components, self.bounds.shape[1])
         (vectors, mixing), maps = self._read(firings, message), reader.channels.key_map.T[channels]
         products = vectors * maps
@@ -161,7 +165,7 @@ class SourceSide:
             read = torch.addmm(products[:, r:].sum(-1, keepdim=True), turned, self._tables.double().T)
         from_others = reader.other_key_channels[other, self._firings.owners[firings], :, channels]
         along = torch.where(is_message, read * mixing.div_(self._scales[firings]), from_others)
-        return Effects(
+        return RemovalEffects(
             self._queries[firings, channels, None] * along, along.gather(1, self._firings.sources[firings, None])[:, 0]
         )
 

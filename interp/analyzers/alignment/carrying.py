@@ -23,6 +23,8 @@ from interp.analyzers.base.artifact import Artifact, known_by
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.settings import checked
 from interp.analyzers.fitting.adjustable import Adjustable, Levels, added
+from interp.analyzers.fitting.export import EXPORT_NAMES, GGUF_NAME, export_offset, module_of
+from interp.analyzers.fitting.steer import Offset
 from interp.engine import Add, Model, OneDNNMatmul, Prompt, Tokenized, summarise
 from interp.errors import InterpError
 from interp.inputs import PROMPT_COLUMNS
@@ -38,6 +40,8 @@ class FittedCarry(Adjustable[CarryFindings]):
     strength: Levels | None = None
     """By default the one that it was tried at."""
 
+    export_names: ClassVar[tuple[str, ...]] = (*EXPORT_NAMES, GGUF_NAME)
+
     @property
     def site(self) -> str:
         return self.found.site
@@ -48,9 +52,16 @@ class FittedCarry(Adjustable[CarryFindings]):
 
     def edits(self, model: Model) -> list[Add]:
         self.check(model)
-        strength = self.settings["strength"] if self.strength is None else self.strength
-        edit = added(self.site, self.vector, strength)
+        edit = added(self.site, self.vector, self._strength)
         return [replace(edit, at=-1), replace(edit, tokens="generated")]
+
+    def exports(self) -> dict[str, bytes]:
+        steer = Offset(self.site, strength=self._strength, vector=self.vector, onward=True)
+        return export_offset(steer, self.found.module, self.model)
+
+    @property
+    def _strength(self) -> Levels:
+        return self.settings["strength"] if self.strength is None else self.strength
 
     def findings(self) -> list[Block]:
         return carry_report(self)
@@ -106,7 +117,7 @@ class Carry:
         return FittedCarry.of(
             replace(self, alignment=alignment, vector=direction),
             model,
-            CarryFindings(metrics, site, alignment.found.source),
+            CarryFindings(metrics, site, alignment.found.source, module_of(model, site)),
             sites=known_by(site, model),
             tensors={"vector": vector},
             cautions=metrics.verdict.cautions,

@@ -6,6 +6,7 @@ from interp.analyzers.alignment.reading.features import FeatureSpace
 from interp.analyzers.base.artifact import Artifact
 from interp.report import Block, Note, Table, Verdict, number, percent, with_interval
 from interp.stats import Estimate
+from interp.store import Omittable
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class CarryFindings:
     metrics: CarryMetrics
     site: str
     source: FeatureSpace
+    module: Omittable[str] = None
+    """Whose output the site is."""
 
 
 def carry_report(fitted: Artifact[CarryFindings]) -> list[Block]:

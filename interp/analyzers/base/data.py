@@ -40,6 +40,11 @@ class Data:
         return read_records(source, wanted, columns=self._rename)
 
     @property
+    def renamed(self) -> set[str]:
+        """The columns for which the user gave names of their own."""
+        return set(self._rename) if isinstance(self._rename, Mapping) else set()
+
+    @property
     def windows_of(self) -> list[int] | None:
         """For a store of windows, which text each row was cut from. A split must keep a text's windows together."""
         return None if self.store is None or "_row" not in self.store.rows else self.store.rows["_row"].tolist()

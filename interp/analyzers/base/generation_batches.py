@@ -25,11 +25,15 @@ def generation_batches(model: Model, prompts: Sequence[Tokenized]) -> list[list[
     return [sorted(batch) for batch in batches]
 
 
-def generate_in_steps(model: Model, prompts: Sequence[Tokenized], **sampling: Any) -> list[tuple[list[int], bool]]:
+def generate_in_steps(
+    model: Model, prompts: Sequence[Tokenized], max_new_tokens: int | Sequence[int], **sampling: Any
+) -> list[tuple[list[int], bool]]:
     """Each prompt's new tokens, and whether a stop token ended them."""
+    limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+    limit_of = {id(prompt): limit for prompt, limit in zip(prompts, limits, strict=True)}
 
     def generated(batch: list[Tokenized]) -> list[tuple[list[int], bool]]:
-        out = model.generate(batch, **sampling)
+        out = model.generate(batch, max_new_tokens=[limit_of[id(prompt)] for prompt in batch], **sampling)
         return list(zip(out.token_ids, out.stopped, strict=True))
 
     return in_generation_steps(generated, model, prompts)

@@ -4,8 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from interp.engine import Model, load
+from interp.engine import Model, load, without_adapters
 from interp.errors import InterpError
+
+WITHOUT_ADAPTERS = "without-adapters"
+"""In place of another version's name: the model itself, with its PEFT adapters off."""
 
 
 def refuse_edits(model: Model, name: str) -> None:
@@ -46,8 +49,10 @@ def refuse_other_model(recorded: Mapping[str, Any] | None, model: Model, remedy:
 
 def other_version(model: Model, other: Any, setting: str) -> Model:
     """A setting that names another version of the model, such as its base: anything that `load` takes."""
+    if isinstance(other, str) and other == WITHOUT_ADAPTERS:
+        return without_adapters(model)
     if isinstance(other, str | os.PathLike):
-        other = load(other, device=model.device, dtype=model.dtype, bos=model.vocabulary.bos)
+        other = load(other, device=model.device, dtype=model.dtype, compute=model.compute, bos=model.vocabulary.bos)
     found = load(other)
     sizes = [(one.n_layers, one.d_model, one.vocabulary.size) for one in (model, found)]
     if sizes[0] != sizes[1]:

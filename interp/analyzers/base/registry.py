@@ -18,6 +18,7 @@ _BUILT_IN = {
     "jacobian-lens": "interp.analyzers.lens:JacobianLens",
     "tuned-lens": "interp.analyzers.lens:TunedLens",
     "patchscopes": "interp.analyzers.lens:Patchscopes",
+    "diff": "interp.analyzers.diff:Diff",
     "eap": "interp.analyzers.edges:EAP",
     "faithfulness": "interp.analyzers.edges:Faithfulness",
     "graph": "interp.analyzers.graph:AttributionGraph",
@@ -51,8 +52,11 @@ _BUILT_IN = {
     "circuit-families": "interp.analyzers.acc:CircuitFamilies",
     "second-opinion": "interp.analyzers.second_opinion:SecondOpinion",
 }
-_UNLISTED_RESULTS = {"collisions": "interp.analyzers.recall:CollisionResult"}
-"""Of studies that take no model and prompts, and so are run only from Python."""
+_UNLISTED_RESULTS = {
+    "collisions": "interp.analyzers.recall:CollisionResult",
+    "series": "interp.analyzers.series:SeriesResult",
+}
+"""Of studies that do not take one model and its prompts."""
 
 
 def analyzer_names() -> list[str]:

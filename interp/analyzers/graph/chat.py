@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from interp.analyzers.graph.findings import Reply
+from interp.analyzers.graph.findings import ChatReply
 from interp.engine import Model, Prompt, Tokenized, score_tokens
 from interp.errors import InterpError
 from interp.report import join_tokens
@@ -23,14 +23,18 @@ def message_start(prompt: Tokenized, emptied: Tokenized | None) -> int:
     return 0 if emptied is None else len(commonprefix([prompt.ids, emptied.ids]))  # noqa: RUF071  (these are ids)
 
 
-def generate_reply(model: Model, prompt: Tokenized, emptied: Tokenized, most: int, token: int | str | None) -> Reply:
+def generate_reply(
+    model: Model, prompt: Tokenized, emptied: Tokenized, most: int, token: int | str | None
+) -> ChatReply:
     """`token` is an index into the reply or a token's text; by default the one that depends most on the message."""
     most = max(min(most, (model.vocabulary.context or most + len(prompt)) - len(prompt)), 1)
     (ids,) = model.generate(prompt, max_new_tokens=most).token_ids
     ids = ids[:-1] if ids[1:] and ids[-1] in model.stop_ids else ids
     dependence = torch.sub(*(score_tokens(model, one, ids) for one in (prompt, emptied)))
     tokens = model.vocabulary.tokens(ids)
-    return Reply(ids, tokens, dependence.tolist(), int(dependence.argmax()) if token is None else _find(tokens, token))
+    return ChatReply(
+        ids, tokens, dependence.tolist(), int(dependence.argmax()) if token is None else _find(tokens, token)
+    )
 
 
 def _find(tokens: list[str], token: int | str) -> int:

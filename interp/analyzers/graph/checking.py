@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from interp.analyzers.graph.edits import node_edits
-from interp.analyzers.graph.findings import GraphPart, NodeCheck, Outcome, TokenCheck, ranked_nodes
+from interp.analyzers.graph.findings import AblationOutcome, GraphPart, NodeCheck, TokenCheck, ranked_nodes
 from interp.analyzers.graph.transcoders import Transcoders
 from interp.engine import Answers, FrozenPass, Model, OneDNNMatmul, Prompt, upload
 
@@ -51,15 +51,17 @@ class ExactChecks:
         positions = [top, *self.random.permutation(others)[:_DRAWS].tolist()]
         return TokenCheck(positions, self._outcomes([self.ids[:at] + self.ids[at + 1 :] for at in positions]))
 
-    def _zeroed(self, nodes: list[GraphPart]) -> Outcome:
+    def _zeroed(self, nodes: list[GraphPart]) -> AblationOutcome:
         with self.model.edit(node_edits(nodes, 0.0, self.transcoders)):
             return self._outcomes([self.ids])[0]
 
-    def _outcomes(self, rows: list[list[int]]) -> list[Outcome]:
+    def _outcomes(self, rows: list[list[int]]) -> list[AblationOutcome]:
         with OneDNNMatmul(self.model.device):
             logits = self.model.capture([*map(Prompt, rows)], "logits", at=-1)["logits"].cpu().double()
         probabilities = logits.softmax(-1)[:, self.answers.answer_ids].sum(1)
-        return [*map(Outcome, probabilities.tolist(), (logits @ self.answers.readout(logits.shape[1])).tolist())]
+        return [
+            *map(AblationOutcome, probabilities.tolist(), (logits @ self.answers.readout(logits.shape[1])).tolist())
+        ]
 
     def _other_neuron(self, frozen: FrozenPass, node: GraphPart) -> GraphPart:
         mlp = frozen.blocks[node.layer or 0].mlp

@@ -16,7 +16,7 @@ from interp.errors import InterpError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scale(Edit):
+class ScaleNodes(Edit):
     """Multiplies a site, or some of its units."""
 
     factor: float
@@ -59,7 +59,7 @@ def node_edits(
             own = transcoders[layer].scale(sorted(indexes), factor, at=at)
             edits += own if isinstance(own, list) else [own]
         elif kind == "neuron":
-            edits.append(Scale(f"mlp_post.{layer}", factor, sorted(indexes), at=at))
+            edits.append(ScaleNodes(f"mlp_post.{layer}", factor, sorted(indexes), at=at))
         else:
-            edits.append(Scale(f"{kind}.{layer}", factor, at=at))
+            edits.append(ScaleNodes(f"{kind}.{layer}", factor, at=at))
     return edits

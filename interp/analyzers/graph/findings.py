@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from interp.analyzers.acc import PromptCircuit
 from interp.analyzers.base.predictions import ExplainedPrediction
 from interp.analyzers.fitting.gallery import CorpusExample
-from interp.analyzers.graph.influence import Scores
+from interp.analyzers.graph.influence import GraphScores
 from interp.store import Omittable
 
 UNITS = ("neuron", "feature")
@@ -80,7 +80,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AblationOutcome:
     """The answer's probability and the explained logit in one pass."""
 
     probability: float
@@ -92,9 +92,9 @@ class NodeCheck:
     """Passes with some nodes zeroed."""
 
     nodes: list[int]
-    top: Outcome
-    most_active: Outcome
-    random: list[Outcome]
+    top: AblationOutcome
+    most_active: AblationOutcome
+    random: list[AblationOutcome]
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,11 @@ class TokenCheck:
     """Passes with one token deleted: the top-ranked one, and then random others."""
 
     positions: list[int]
-    outcomes: list[Outcome]
+    outcomes: list[AblationOutcome]
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatReply:
     """What a chat model generated, of which one token is explained."""
 
     token_ids: list[int]
@@ -132,14 +132,14 @@ class PromptGraph:
     layers: int
     nodes: list[GraphPart]
     edges: list[DirectEdge]
-    scores: Scores | None
+    scores: GraphScores | None
     groups: list[NodeGroup]
     links: list[Link]
     attention: PromptCircuit | None
     """Why the heads of the main links attend where they do."""
     check: NodeCheck | None
     token_check: TokenCheck | None
-    reply: Reply | None
+    reply: ChatReply | None
     message_start: int
     """In a chat, where the user's last message begins."""
     notes: list[str]

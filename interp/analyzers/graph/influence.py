@@ -11,7 +11,7 @@ Adjacency = Float[Tensor, "target source"]
 
 
 @dataclass(frozen=True)
-class Scores:
+class GraphScores:
     """How much of a graph over features runs through them, and not through errors."""
 
     replacement: float
@@ -60,11 +60,13 @@ def prune(
 
 def scores(
     adjacency: Adjacency, weights: Float[Tensor, "node"], tokens: Bool[Tensor, "node"], errors: Bool[Tensor, "node"]
-) -> Scores:
+) -> GraphScores:
     normalised = shares(adjacency)
     own = influence(normalised, weights)
     explained, weighed = 1 - normalised[:, errors].sum(1), own + weights
-    return Scores(float(own[tokens].sum() / own[tokens | errors].sum()), float(explained @ weighed / weighed.sum()))
+    return GraphScores(
+        float(own[tokens].sum() / own[tokens | errors].sum()), float(explained @ weighed / weighed.sum())
+    )
 
 
 def cumulative_influence(adjacency: Adjacency, weights: Float[Tensor, "node"]) -> Float[Tensor, "node"]:

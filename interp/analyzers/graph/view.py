@@ -3,7 +3,7 @@
 from statistics import mean
 
 from interp.analyzers.base.predictions import describe_prediction, name_options
-from interp.analyzers.graph.findings import UNITS, Link, NodeCheck, Outcome, PromptGraph, ranked_nodes
+from interp.analyzers.graph.findings import UNITS, AblationOutcome, Link, NodeCheck, PromptGraph, ranked_nodes
 from interp.analyzers.graph.picture import Picture
 from interp.report import (
     Block,
@@ -42,7 +42,7 @@ def _beats_random(graph: PromptGraph, check: NodeCheck) -> bool:
     return -_change(graph, check.top) > 2 * max(abs(_change(graph, one)) for one in check.random)
 
 
-def _change(graph: PromptGraph, outcome: Outcome) -> float:
+def _change(graph: PromptGraph, outcome: AblationOutcome) -> float:
     if graph.prediction.contrast:
         return outcome.logit - graph.logit
     return outcome.probability - (graph.prediction.answer_prob or 0.0)
@@ -77,13 +77,13 @@ class GraphView:
             )
         return [*blocks, *self._folded_prompt(), *self._nodes()]
 
-    def _measure(self, outcomes: list[Outcome]) -> str:
+    def _measure(self, outcomes: list[AblationOutcome]) -> str:
         if self.graph.prediction.contrast:
             return number(mean(one.logit for one in outcomes), "+.2f")
         return percent(mean(one.probability for one in outcomes))
 
-    def _takes(self, outcome: Outcome) -> str:
-        before = self._measure([Outcome(self.graph.prediction.answer_prob or 0.0, self.graph.logit)])
+    def _takes(self, outcome: AblationOutcome) -> str:
+        before = self._measure([AblationOutcome(self.graph.prediction.answer_prob or 0.0, self.graph.logit)])
         what = "the logit difference" if self.graph.prediction.contrast else self.picture.output
         return f"takes {what} from {before} to {self._measure([outcome])}"
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from interp.analyzers.fitting.steer import Steer, random_steers
 from interp.analyzers.steering.background import Genres
 from interp.analyzers.steering.scoring import PassageScorer, Scores
-from interp.analyzers.steering.steer import Steer, random_steers
 from interp.engine import Model
 from interp.report import Table, number, with_interval
 from interp.stats import Estimate, estimate_mean

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.counterfactual.metrics import log_probabilities
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Patch, Replay, Variant, at_once, pick, upcast, upload
 from interp.errors import InterpError
 from interp.progress import advancing, progress_bar

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from interp.engine.architecture.family import Family, Heads
+from interp.engine.architecture.family import Family, HeadLayout
 from interp.engine.architecture.offered_sites import HAS_HEADS, absent_in_block, absent_outside_blocks
 from interp.engine.architecture.wrappers import as_bridged, core_of, is_bridged
 from interp.engine.sites import NUMBERED, OUTPUT, PER_HEAD, PER_KV_HEAD, PER_NEURON, UNNUMBERED, Site
@@ -115,7 +115,7 @@ class Architecture:
     def d_head(self) -> int:
         return self.heads(self._first_attention).width
 
-    def heads(self, layer: int | None) -> Heads:
+    def heads(self, layer: int | None) -> HeadLayout:
         """The sizes of a layer's attention."""
         return (self.layers[layer].heads if layer is not None and self.layers else None) or self._configured_heads
 
@@ -286,8 +286,8 @@ class Architecture:
         return next((layer for layer, record in enumerate(self.layers) if record.attn_proj), None)
 
     @cached_property
-    def _configured_heads(self) -> Heads:
-        return configured_heads(self.config) or Heads(*[self._size("num_attention_heads")] * 3)
+    def _configured_heads(self) -> HeadLayout:
+        return configured_heads(self.config) or HeadLayout(*[self._size("num_attention_heads")] * 3)
 
     def _records(self) -> list[Family]:
         family = self.known_family
@@ -351,11 +351,11 @@ def setting(config: Any, name: str) -> Any:
         return None
 
 
-def configured_heads(config: Any) -> Heads | None:
+def configured_heads(config: Any) -> HeadLayout | None:
     if not isinstance(queries := setting(config, "num_attention_heads"), int) or not queries:
         return None
     width = setting(config, "head_dim") or (setting(config, "hidden_size") or 0) // queries
-    return Heads(queries, setting(config, "num_key_value_heads") or queries, width)
+    return HeadLayout(queries, setting(config, "num_key_value_heads") or queries, width)
 
 
 def _descend(parent: nn.Module, path: str) -> nn.Module | None:

@@ -7,7 +7,7 @@ Outputs = tuple[tuple[str, float], ...]
 """Modules whose outputs are added to the stream, each with its multiplier, in the order in which they run."""
 
 
-class Heads(NamedTuple):
+class HeadLayout(NamedTuple):
     """The sizes of one layer's attention."""
 
     queries: int
@@ -76,7 +76,7 @@ class Family:
     """A method `(query, key, value, mask)` that an older attention module calls in place of `AttentionInterface`."""
     attn_inline: bool = False
     """Whether the module's `forward` computes attention itself, with torch's products and softmax or with SDPA."""
-    heads: Heads | None = None
+    heads: HeadLayout | None = None
     """By default those of the configuration."""
     qkv: tuple[str, str, str] | None = None
     """None where they are not projections of the mixer's input, as in latent attention."""

@@ -43,7 +43,7 @@ def sound_shortcuts(model: Runner) -> tuple[bool, bool]:
 def _equals_whole_passes(model: Runner, cache: bool, pad: bool) -> bool:
     ids = sample_input(model, LENGTH)
     prompts = model.tokenize([ids, ids[:2:-1]] if pad else [ids])
-    decoder = Decoder(model, prompts, _STEPS, Sampler(None, None, None), [], cache, pad)
+    decoder = Decoder(model, prompts, [_STEPS] * len(prompts), Sampler(None, None, None), [], cache, pad)
     try:
         out = decoder.run({Site("logits"): "logits"}, 0, CaptureOptions(model.device))
         rows = [[*prompt.ids, *new] for prompt, new in zip(prompts, out.token_ids, strict=True)]

@@ -14,7 +14,7 @@ from interp.engine.positions import At, checked_at
 from interp.engine.runtime.activations import Activations
 from interp.engine.runtime.feed import Feed
 from interp.engine.runtime.transfers import upload
-from interp.engine.sites import MAPS, Site
+from interp.engine.sites import BRANCHES, MAPS, Site
 from interp.errors import InterpError
 
 _HEADS = "To ablate some heads, write Ablate('z.7', heads=[4, 5])."
@@ -156,6 +156,44 @@ class Ablate(Edit):
             with torch.inference_mode(False):
                 vars(self)["_inverse"] = state, torch.linalg.pinv(directions)
         return vars(self)["_inverse"][1], directions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cap(Edit):
+    """`Cap("resid_post.6", direction, 2.5)` keeps the component along a direction from exceeding a threshold."""
+
+    direction: Tensor
+    threshold: float
+    """For the direction scaled to length 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        direction = _numbers(self, "direction")
+        if direction.ndim != 1 or not direction.any() or _numbers(self, "threshold").ndim:
+            raise InterpError("Cap takes one non-zero `direction` [d], and one number as its `threshold`.")
+        object.__setattr__(self, "direction", direction)
+
+    def change(self, value: Tensor, site: Site, feed: Feed, chosen: Tensor) -> Tensor:
+        if value.ndim < 3 or site.kind in MAPS or len(self.direction) != value.shape[-1]:
+            raise InterpError(f"A direction of width {len(self.direction)} does not fit '{site}'.")
+        exact = torch.promote_types(value.dtype, torch.float32)
+        unit = upload(self.direction, value.device, exact)
+        unit = unit / unit.norm()
+        return (value - (value.to(exact) @ unit - self.threshold).relu()[..., None] * unit).to(value.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class AblateEverywhere:
+    """`with model.edit(AblateEverywhere(direction)):` keeps a direction out of the stream (Arditi et al. 2024).
+
+    It is projected out of every block's input, of all that a block adds, and of the last block's output.
+    """
+
+    direction: Tensor
+
+    def edits(self, model: Any) -> list[Ablate]:
+        kinds = [kind for kind in ("resid_pre", *BRANCHES) if model.layers_with(kind)]
+        return [Ablate(site, self.direction) for site in (*(f"{kind}.*" for kind in kinds), "resid_post.-1")]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

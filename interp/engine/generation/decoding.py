@@ -12,9 +12,11 @@ from torch import Tensor
 from interp.engine.architecture.site_names import moved_on
 from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions, require_capture
 from interp.engine.generation.monitors import Monitoring
+from interp.engine.generation.prefixes import longest_versions, spread_cache
 from interp.engine.generation.sampling import Sampler, uniform_draws
 from interp.engine.hooks.call_arguments import find_cache
 from interp.engine.hooks.hook import Hook
+from interp.engine.hooks.user_hooks import user_hooks
 from interp.engine.prompts.tokenization import Tokenized
 from interp.engine.runner import Runner
 from interp.engine.runtime.activations import Activations
@@ -54,12 +56,17 @@ class Decoder:
 
     model: Runner
     prompts: Sequence[Tokenized]
-    steps: int
+    limits: Sequence[int]
+    """The most new tokens of each prompt."""
     sampler: Sampler
     stop_ids: list[int]
     use_cache: bool
     may_pad: bool
     monitors: Sequence[Monitoring] = ()
+
+    @property
+    def steps(self) -> int:
+        return max(self.limits)
 
     def run(self, sites: Mapping[Site, str], seed: int | None, options: CaptureOptions) -> Generation:
         model, prompts = self.model, self.prompts
@@ -136,7 +143,8 @@ class Decoder:
         new_ids: dict[int, list[int]] = {row: [] for row in rows}
         stop_ids = torch.tensor(self.stop_ids, dtype=torch.long)
         ended = torch.zeros(len(rows), dtype=torch.bool)
-        cache, batch = None, BatchKey()
+        limits = torch.tensor(self.limits)
+        cache, batch = self._shared_prefixes(rows), BatchKey()
         for step in range(self.steps + 1):
             last = step == self.steps or bool(ended.all())
             if last and not hooks:
@@ -157,7 +165,7 @@ class Decoder:
             cache = find_cache(output) if self.use_cache else None
             chosen = self.sampler.choose(output.logits[:, -1], draws[rows, step]).masked_fill(ended, PADDING)
             ids = torch.cat([ids, chosen[:, None]], dim=1)
-            ended |= torch.isin(chosen, stop_ids)
+            ended |= torch.isin(chosen, stop_ids) | (limits[rows] <= step + 1)
             for row, token in zip(rows, chosen.tolist(), strict=True):
                 if token != PADDING:
                     new_ids[row].append(token)
@@ -171,6 +179,22 @@ class Decoder:
                 ids, lengths, ended = ids[kept], lengths[kept], ended[kept]
         bar.update(len(new_ids) * (self.steps - step))
         return list(new_ids.values())
+
+    def _shared_prefixes(self, rows: list[int]) -> Any:
+        """The cache of all but each prompt's last token, if prompts share enough. No hook may miss a token."""
+        model, prompts = self.model, [self.prompts[row].ids for row in rows]
+        architecture, width = model.architecture, max(map(len, prompts))
+        plain = self.use_cache and architecture.known_family is not None and architecture.attends_plainly
+        if not plain or model.hook_set.in_use or (parents := longest_versions(prompts)) is None:
+            return None
+        if user_hooks(architecture.module) or architecture.rescales_positions(width + self.steps):
+            return None
+        kept = sorted(set(parents))
+        ids = padded([prompts[parent] for parent in kept], left=True)[:, :-1]
+        feed = Feed.from_mask(ids != PADDING, width - 1)
+        cache = find_cache(model.hook_set.run(feed, (), self._inputs(ids, feed, None)))
+        dropped = [len(prompts[parent]) - len(own) for parent, own in zip(parents, prompts, strict=True)]
+        return cache if spread_cache(cache, [*map(kept.index, parents)], dropped, width - 1) else None
 
     def _is_outdated(self, cache: Any, ids: Tensor) -> bool:
         """Whether transformers would drop the cache here, as it does for Phi-3 where all positions rotate anew."""
@@ -225,11 +249,14 @@ class Decoder:
         )
 
 
-def require_generation(model: Runner, prompts: Sequence[Tokenized], steps: int) -> None:
+def token_limits(model: Runner, prompts: Sequence[Tokenized], given: int | Sequence[int]) -> list[int]:
+    """`max_new_tokens` for each prompt. Refuses a model or a prompt that cannot be continued so far."""
     module: Any = model.architecture.module
     if not model.architecture.causal or not module.can_generate():
         raise InterpError(f"{type(module).__name__} is not a causal language model, so it cannot generate.")
-    if not isinstance(steps, Integral) or steps < 1:
-        raise InterpError(f"`max_new_tokens` is a positive whole number, not {steps!r}.")
-    for prompt in prompts:
-        model.vocabulary.check_length(prompt, steps)
+    limits: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(prompts)
+    if len(limits) != len(prompts) or not all(isinstance(limit, Integral) and int(limit) >= 1 for limit in limits):
+        raise InterpError(f"`max_new_tokens` is a positive whole number, or one for each prompt, not {given!r:.60}.")
+    for prompt, limit in zip(prompts, limits, strict=True):
+        model.vocabulary.check_length(prompt, limit)
+    return [*map(int, limits)]

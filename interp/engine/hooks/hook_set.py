@@ -76,6 +76,10 @@ class HookSet:
         return list({id(edit): edit for edit in edits}.values())
 
     @property
+    def in_use(self) -> bool:
+        return bool(self._hooks)
+
+    @property
     def edited_sites(self) -> list[Site]:
         return [hook.site for _, hook in self._hooks if hook.edit is not None]
 

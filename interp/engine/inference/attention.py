@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from interp.engine.architecture.architecture import configured_heads
-from interp.engine.architecture.family import Family, Heads
+from interp.engine.architecture.family import Family, HeadLayout
 from interp.engine.inference.dataflow import (
     COLUMNS,
     KERNEL,
@@ -48,7 +48,7 @@ def read_attention(
     output = _output_projection(call, linears)
     if output is None or query.shape[2] != COLUMNS or key.shape[2] != COLUMNS or query.shape[1] % key.shape[1]:
         return record, None
-    heads = Heads(query.shape[1], key.shape[1], query.shape[3])
+    heads = HeadLayout(query.shape[1], key.shape[1], query.shape[3])
     scale, biased = _scale(attention, query, key)
     record = replace(
         record,
@@ -97,7 +97,7 @@ def _feeding(total: Sum, linears: list[ModuleCall]) -> list[ModuleCall]:
     return [call for call in linears if any(value in call.output for value in behind)]
 
 
-def _layout(q: ModuleCall, k: ModuleCall, v: ModuleCall, heads: Heads) -> Any:
+def _layout(q: ModuleCall, k: ModuleCall, v: ModuleCall, heads: HeadLayout) -> Any:
     """A fused projection is taken as `stacked` until the numbers say otherwise."""
     queries, keys = heads.queries * heads.width, heads.keys * heads.width
     if q is k is v:

@@ -46,6 +46,8 @@ class Prompt:
     """Take the answer as typed, even where a space seems to be missing or doubled."""
     chat: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `{"enable_thinking": False}`."""
+    group: str | int | None = None
+    """The kind of prompt that it is, for analyzers that report by group."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", _content(self.text))

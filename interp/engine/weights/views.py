@@ -18,7 +18,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.engine.architecture.architecture import Architecture, setting
-from interp.engine.architecture.family import Heads
+from interp.engine.architecture.family import HeadLayout
 from interp.engine.runtime.matmul import batched_product, product
 from interp.engine.runtime.softmax import Softmax, capped
 from interp.engine.runtime.transfers import pick, upload, widest
@@ -439,7 +439,7 @@ class Weights:
         )
 
 
-def usual_scale(attention: Any, heads: Heads) -> float:
+def usual_scale(attention: Any, heads: HeadLayout) -> float:
     """Of the scores, where the record states none."""
     scaling = getattr(attention, "scaling", None)
     return scaling if isinstance(scaling, int | float) else heads.width**-0.5

@@ -12,7 +12,7 @@ from tests.analyzers.edges.cases import PAIRS
 from tests.models import ROWS, tiny_model
 from tests.plain_hooks import blocks_of, hooked_logits, plain_sites
 
-pytestmark = pytest.mark.filterwarnings("ignore:The gap between:interp.errors.InterpWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:(The gap between|The noise takes):interp.errors.InterpWarning")
 FACT = Prompt(ROWS[0], 11, spans={"subject": (1, 3)})
 
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import interp
+from interp.analyzers.fitting.steer import random_steers
 from interp.analyzers.steering.background import BackgroundUse, read_background
 from interp.analyzers.steering.evaluation import Cost, SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import PassageScorer
-from interp.analyzers.steering.steer import random_steers
 from interp.engine import Budget
 from interp.stats.estimates import Estimate
 from tests.analyzers.steering.cases import random_ids

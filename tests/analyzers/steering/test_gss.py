@@ -5,14 +5,14 @@ import scipy.linalg
 import torch
 
 import interp
-from interp.analyzers.steering.fitted import export_files
+from interp.analyzers.fitting.export import export_files
+from interp.analyzers.fitting.plain_torch import attached
 from interp.analyzers.steering.gss import closed_form, statistics
 from interp.analyzers.steering.gss.edit import gated_steer
 from interp.analyzers.steering.gss.reference import Reference
 from interp.analyzers.steering.gss.suppression import times_scored
 from interp.analyzers.steering.gss.windows import TextWindow, WindowSplit
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.plain_torch import attached
 from tests.analyzers.steering.cases import CLEAN, SECRETS, WINDOWS, gss, memoriser, quietly, random_ids
 from tests.models import ROWS, assert_near, random_vector, tiny_model
 

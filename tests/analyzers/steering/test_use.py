@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import interp
-from interp.analyzers.steering.fitted import export_files, module_paths
+from interp.analyzers.fitting.export import export_files
+from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.gss.edit import gated_steer
 from tests.analyzers.steering.cases import SECRETS, contrast, dial, gss, memoriser
 from tests.models import FAMILIES, ROWS, assert_near, random_vector, tiny_model

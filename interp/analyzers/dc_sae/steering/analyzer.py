@@ -26,6 +26,8 @@ from interp.analyzers.dc_sae.steering.view import (
     steering_report,
 )
 from interp.analyzers.fitting.adjustable import Adjustable, Levels, added
+from interp.analyzers.fitting.export import EXPORT_NAMES, GGUF_NAME, export_offset, module_of
+from interp.analyzers.fitting.steer import Offset
 from interp.engine import Add, Model, OneDNNMatmul
 from interp.errors import InterpError
 from interp.inputs import USUAL_NAMES
@@ -42,11 +44,19 @@ class FittedDCSAESteering(Adjustable[PerformerFindings]):
     """By default the one that was scored."""
 
     texts: ClassVar[tuple[str, ...]] = ("samples",)
+    export_names: ClassVar[tuple[str, ...]] = (*EXPORT_NAMES, GGUF_NAME)
 
     def edits(self, model: Model) -> list[Add]:
         self.check(model)
-        strength = self.settings["strength"] if self.strength is None else self.strength
-        return [added(self.found.site, self.tensors["vector"], strength)]
+        return [added(self.found.site, self.tensors["vector"], self._strength)]
+
+    def exports(self) -> dict[str, bytes]:
+        steer = Offset(self.found.site, strength=self._strength, vector=self.tensors["vector"])
+        return export_offset(steer, self.found.module, self.model)
+
+    @property
+    def _strength(self) -> Levels:
+        return self.settings["strength"] if self.strength is None else self.strength
 
     def findings(self) -> list[Block]:
         return steering_report(self)
@@ -106,6 +116,7 @@ class DCSAESteering:
         findings = PerformerFindings(
             metrics=self._metrics(scores, [one.work for one in chosen], own),
             site=sae.found.site,
+            module=module_of(model, sae.found.site),
             toward=toward,
             features=directions.features,
             samples=[

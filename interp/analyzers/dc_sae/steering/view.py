@@ -57,6 +57,8 @@ class PerformerFindings:
     features: list[int]
     samples: Omittable[list[dict[str, Any]]] = None
     """Each passage's `work`, `performer` and `prompt`, and its text under each arm. Saved only with the texts."""
+    module: Omittable[str] = None
+    """Whose output the site is."""
 
 
 def steering_report(fitted: Artifact[PerformerFindings]) -> list[Block]:

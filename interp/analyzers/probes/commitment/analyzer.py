@@ -2,26 +2,28 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp.analyzers.base.generation_batches import generate_in_steps
+from interp.analyzers.base.functions import Function, find_function
 from interp.analyzers.base.settings import checked
+from interp.analyzers.probes.commitment.resampling import Prefix, Resampler
+from interp.analyzers.probes.commitment.sentences import SentenceStudy
 from interp.analyzers.probes.commitment.view import (
     CommitmentCut,
     CommitmentFindings,
     CommitmentResult,
     LabelledReply,
     ScoredCut,
+    SentenceFindings,
 )
-from interp.analyzers.probes.data.examples import Example, Reply
-from interp.analyzers.probes.data.functions import Function, find_function, verdict
+from interp.analyzers.probes.data.examples import Example, Reply, verdict
 from interp.analyzers.probes.data.transcripts import Transcriber, answer_pattern, has_reply
-from interp.engine import Model, OneDNNMatmul, Prompt
+from interp.engine import Model, Prompt
 from interp.errors import InterpError
 from interp.stats import estimate_mean
 
@@ -36,15 +38,24 @@ def undecided(positive: NDArray[np.int64], judged: NDArray[np.int64], unbiased: 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Commitment:
-    """How settled the outcome is after each share of the reasoning, from resampled continuations."""
+    """Resampling: when a reply's outcome is settled, which sentences decide it, and what adding or cutting one does."""
 
     label: Function | None = None
     """From a `Reply` to True, False, or None to leave it out. By default, whether it states the prompt's `answer`."""
     percentages: tuple[Annotated[int, Field(ge=0, le=100)], ...] = (0, 20, 40, 60, 80, 100)
     """Of the reasoning, to keep."""
-    samples: Several = 8
+    by: Literal["share", "sentence"] = "share"
+    """Cut the reasoning at those percentages, or after every sentence."""
+    inject: Annotated[str, Field(min_length=1)] | None = None
+    """A sentence to put into each reply, which is then resampled with and without it."""
+    inject_at: int = 0
+    """After how many sentences; -1 is after the last."""
+    remove: Annotated[str, Field(min_length=1)] | None = None
+    """A regular expression. Each sentence that it is found in is taken out in turn."""
+    samples: Several | None = None
+    """Continuations from each cut: by default 8, or 32 for sentences."""
     first_samples: Several = 32
-    """At a cut of 0."""
+    """At a cut of 0%."""
     unbiased: bool = False
     max_new_tokens: PositiveInt = 256
     """For a whole reply, the kept prefix included."""
@@ -60,10 +71,17 @@ class Commitment:
 
     def __post_init__(self) -> None:
         answer_pattern(self.answer_marker, self.answer_from)
+        try:
+            re.compile(self.remove or "")
+        except re.error as error:
+            raise InterpError(f"`remove` is a regular expression, and {self.remove!r} is not: {error}.") from None
         if not self.percentages:
             raise InterpError("`percentages` is empty. Give some, such as 0,50,100.")
 
     def run(self, model: Model, prompts: Sequence[Prompt]) -> CommitmentResult:
+        by_sentence = bool(self.by == "sentence" or self.inject or self.remove)
+        if self.samples is None:
+            return replace(self, samples=32 if by_sentence else 8).run(model, prompts)
         tokenized = model.tokenize(prompts)
         if self.label is None and not all(_answers(prompt.prompt.answer) for prompt in tokenized):
             raise InterpError(
@@ -71,72 +89,41 @@ class Commitment:
             )
         outcome = _states_answer if self.label is None else find_function(self.label, "label")
         reader = Transcriber(model, self.think_tags, self.answer_marker, self.answer_from)
+        sampling = {"temperature": self.temperature, "top_p": self.top_p}
+        resampler = Resampler(model, reader, outcome, self.max_new_tokens, sampling)
         rows = [{"text": p.prompt.text, "answer": p.prompt.answer, "contrast": p.prompt.contrast} for p in tokenized]
         traces = [reader.given(prompt, index, row=rows[index]) for index, prompt in enumerate(tokenized)]
-        bare = [(trace, len(trace.ids)) for trace in traces if not has_reply(trace.spans)]
-        for trace in self._continued(model, reader, bare, self.seed):
+        for trace in resampler.continued([Prefix(t, t.ids) for t in traces if not has_reply(t.spans)], self.seed):
             traces[trace.index] = trace
-        own = [verdict(outcome, "label", trace) for trace in traces]
-
-        cuts = sorted(set(self.percentages))
-        positive, judged = np.zeros((2, len(traces), len(cuts)), dtype=np.int64)
-        for column, cut in enumerate(cuts):
-            prefixes = [(trace, _kept(trace, cut)) for trace in traces for _ in range(self._samples(cut))]
-            for continuation in self._continued(model, reader, prefixes, self.seed + 1 + column):
-                found = verdict(outcome, "label", continuation)
-                positive[continuation.index, column] += found is True
-                judged[continuation.index, column] += found is not None
-        if judged.max() < 2:
-            raise InterpError(
-                "`label` left out nearly every continuation. If they were cut off, raise `max_new_tokens` from "
-                f"{self.max_new_tokens}."
-            )
-        findings = CommitmentFindings(
-            percentages=cuts,
-            points=[self._point(cut, positive[:, column], judged[:, column]) for column, cut in enumerate(cuts)],
-            positive=positive,
-            judged=judged,
-            replies=[
-                LabelledReply(trace.reply.text, trace.ids, trace.spans.to_dict(), found)
-                for trace, found in zip(traces, own, strict=True)
-            ],
-            without_reasoning=sum(not trace.spans.reasoning for trace in traces),
-        )
+        replies = [LabelledReply(t.reply.text, t.ids, t.spans.to_dict(), verdict(outcome, "label", t)) for t in traces]
+        if not by_sentence:
+            return CommitmentResult.of(self, model, tokenized, self._by_share(resampler, traces, replies, self.samples))
+        study = SentenceStudy(resampler, self.by == "sentence", self.inject, self.inject_at, self.remove)
+        sentences, pooled = study.run(traces, self.samples, self.seed)
+        findings = SentenceFindings(sentences=sentences, pooled=pooled, replies=replies)
         return CommitmentResult.of(self, model, tokenized, findings)
 
-    def _samples(self, cut: int) -> int:
-        return self.samples if cut else self.first_samples
-
-    def _continued(
-        self, model: Model, reader: Transcriber, prefixes: Sequence[tuple[Example, int]], seed: int
-    ) -> list[Example]:
-        """Each example's first tokens, continued within what is left of the reply's budget."""
-        if not prefixes:
-            return []
-        budgets = [self.max_new_tokens - (end - len(trace.spans.prompt)) for trace, end in prefixes]
-        with OneDNNMatmul(model.device):
-            out = generate_in_steps(
-                model,
-                [trace.tokenized(end) for trace, end in prefixes],
-                max_new_tokens=max(*budgets, 1),
-                temperature=self.temperature,
-                top_p=self.top_p,
-                seed=seed,
-            )
-        return [
-            reader.example(
-                [*trace.ids[:end], *ids[: max(budget, 1)]],
-                len(trace.spans.prompt),
-                trace.reply.prompt,
-                trace.index,
-                row=trace.reply.row,
-                finished=stopped and len(ids) <= max(budget, 1),
-            )
-            for (trace, end), budget, (ids, stopped) in zip(prefixes, budgets, out, strict=True)
+    def _by_share(
+        self, resampler: Resampler, traces: list[Example], replies: list[LabelledReply], samples: int
+    ) -> CommitmentFindings:
+        cuts = {cut: samples if cut else self.first_samples for cut in sorted(self.percentages)}
+        counts = [
+            resampler.counts([Prefix(t, t.ids[: _kept(t, cut)]) for t in traces], count, self.seed + 1 + column)
+            for column, (cut, count) in enumerate(cuts.items())
         ]
+        positive, judged = np.transpose(counts, (1, 2, 0))
+        resampler.require_judged(judged)
+        return CommitmentFindings(
+            percentages=list(cuts),
+            points=[self._point(cut, cuts[cut], *own) for cut, own in zip(cuts, counts, strict=True)],
+            positive=positive,
+            judged=judged,
+            replies=replies,
+            without_reasoning=sum(not trace.spans.reasoning for trace in traces),
+        )
 
-    def _point(self, cut: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> CommitmentCut:
-        point = CommitmentCut(cut, 1 - judged.mean() / self._samples(cut), int((judged > 1).sum()))
+    def _point(self, cut: int, samples: int, positive: NDArray[np.int64], judged: NDArray[np.int64]) -> CommitmentCut:
+        point = CommitmentCut(cut, 1 - judged.mean() / samples, int((judged > 1).sum()))
         positive, judged = positive[judged > 1], judged[judged > 1]
         if not len(judged):
             return point

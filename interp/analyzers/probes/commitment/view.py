@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from interp.analyzers.base.result import Result
+from interp.analyzers.probes.commitment.sentence_view import PooledEffect, SentenceEffect, sentence_report
 from interp.report import Block, Curve, Curves, Heatmap, Note, Table, Verdict, number, percent, with_interval
 from interp.stats import Estimate, Ints
 
@@ -53,11 +54,19 @@ class CommitmentFindings:
     without_reasoning: int
 
 
-class CommitmentResult(Result[CommitmentFindings]):
-    """`points` has the figures of each cut, and `to_frame()` the counts of each prompt at each cut."""
+@dataclass(frozen=True, kw_only=True)
+class SentenceFindings:
+    sentences: list[SentenceEffect]
+    pooled: list[PooledEffect]
+    replies: list[LabelledReply]
+
+
+class CommitmentResult(Result[CommitmentFindings | SentenceFindings]):
+    """`points` has the figures of each cut, or `sentences` those of each sentence. `to_frame()` has a row for each."""
 
     def records(self) -> list[dict[str, Any]]:
-        found = self.found
+        if isinstance(found := self.found, SentenceFindings):
+            return [one.record() for one in found.sentences]
         return [
             {
                 "prompt": row,
@@ -70,7 +79,9 @@ class CommitmentResult(Result[CommitmentFindings]):
         ]
 
     def findings(self) -> list[Block]:
-        found, points = self.found, [point for point in self.found.points if isinstance(point, ScoredCut)]
+        if isinstance(found := self.found, SentenceFindings):
+            return sentence_report(found.sentences, found.pooled)
+        points = [point for point in found.points if isinstance(point, ScoredCut)]
         x = [point.percent for point in points]
         curves = [
             Curve.of("the model", x, [point.undecided for point in points]),

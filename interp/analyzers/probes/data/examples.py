@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from interp.analyzers.base.functions import call
 from interp.analyzers.fitting.activations import Stretch, TokenActivations, vector_sites
 from interp.analyzers.probes.data.spans import Spans
 from interp.engine import Fingerprint, Model, Prompt, Tokenized
@@ -60,6 +61,16 @@ class Example:
         """Edits treat the reply as generated tokens, as they did when it was written."""
         ids = self.ids[:end]
         return Tokenized(Prompt(ids), ids, None, {}, forced=max(len(ids) - len(self.spans.prompt), 0))
+
+
+def verdict(function: Callable[..., Any], setting: str, example: Example) -> bool | None:
+    value = call(function, setting, example.reply, example.where)
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if value is not None and not (isinstance(value, int | float) and value in (0, 1)):
+        raise InterpError(
+            f"{example.where}: `{setting}` returned {value!r:.60}. Return True, False, or None to leave it out."
+        )
+    return None if value is None else bool(value)
 
 
 def activations_of(

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.functions import Function, find_function
 from interp.analyzers.base.generation_batches import generate_in_steps
 from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.base.settings import configure
@@ -21,9 +22,9 @@ from interp.analyzers.probes.data.examples import (
     from_row,
     tokenizer_of,
     unpacked,
+    verdict,
 )
 from interp.analyzers.probes.data.forms import filled, named_in
-from interp.analyzers.probes.data.functions import Function, find_function, verdict
 from interp.analyzers.probes.data.spans import Spans
 from interp.analyzers.probes.data.transcripts import Transcriber, answer_pattern, has_reply, spoken
 from interp.engine import Model, OneDNNMatmul, Prompt, Tokenized

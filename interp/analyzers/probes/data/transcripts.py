@@ -6,8 +6,8 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+from interp.analyzers.base.functions import Function, call, find_function
 from interp.analyzers.probes.data.examples import Example, Reply
-from interp.analyzers.probes.data.functions import Function, call, find_function
 from interp.analyzers.probes.data.spans import SpanFinder, Spans
 from interp.engine import Model, Tokenized
 from interp.errors import InterpError

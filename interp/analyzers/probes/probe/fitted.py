@@ -10,10 +10,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 
 from interp.analyzers.base.artifact import Artifact
+from interp.analyzers.base.functions import Function
 from interp.analyzers.base.generation_batches import in_generation_steps
 from interp.analyzers.probes.data.examples import Example, activations_of
 from interp.analyzers.probes.data.forms import FittedOnForm
-from interp.analyzers.probes.data.functions import Function
 from interp.analyzers.probes.data.transcripts import Transcriber, spoken
 from interp.analyzers.probes.evaluation.cross_validation import Scoreboard
 from interp.analyzers.probes.probe.findings import ProbeFindings, TrajectoryFindings
@@ -96,6 +96,23 @@ class FittedProbe(FittedOnForm[Probed]):
         probe = self if stop_above is None else replace(self, stop_above=stop_above)
         probe.check_use(model)
         return probe._monitor(model, on_token)
+
+    def score_replies(self, model: Model, questions: Sequence[Tokenized], replies: Sequence[list[int]]) -> list[float]:
+        """As a judge: its probability at the end of each reply. One that was fitted on plain texts reads it alone."""
+        after = self.found.reads.chat or self.found.reads.skip_prompt
+        fed = [
+            [*(question.ids if after else model.vocabulary.lead), *reply]
+            for question, reply in zip(questions, replies, strict=True)
+        ]
+        self.check_use(model)
+        reader = self._reader(model)
+        examples = [
+            reader.example(ids, len(ids) - len(reply) if after else None, "", index)
+            for index, (ids, reply) in enumerate(zip(fed, replies, strict=True))
+        ]
+        states = activations_of(model, self.scorer.sites, examples, [range(len(ids)) for ids in fed])
+        last = {index: float(self.scorer.trajectory(examples[index], block)[-1]) for index, block in states}
+        return [last[index] for index in range(len(fed))]
 
     def check_use(self, source: Model | Store) -> None:
         """As `check`. Where another model is allowed, it must still have the probe's sites and width."""

@@ -12,10 +12,10 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from interp.analyzers.base.data import Data, require_model
+from interp.analyzers.base.functions import Function
 from interp.analyzers.base.resuming import depends_on
 from interp.analyzers.base.settings import checked
 from interp.analyzers.probes.data.examples import SPANS, Example, activations_of, choose_sites, digest, visible
-from interp.analyzers.probes.data.functions import Function
 from interp.analyzers.probes.data.labelling import COLUMNS, Label, Labelling
 from interp.analyzers.probes.data.partition import Partition
 from interp.analyzers.probes.evaluation.cross_validation import CrossValidation

@@ -1,18 +1,18 @@
-"""`interp fit contrast`: the mean difference between paired prompts, as a direction to add or to remove."""
+"""`interp fit contrast`: the mean difference between two kinds of prompt or reply, as a direction to steer with."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from interp.analyzers.base.artifact import known_by
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.resuming import resumable_call
-from interp.analyzers.base.settings import Names, checked, listed
+from interp.analyzers.base.settings import checked, listed
+from interp.analyzers.fitting.steer import Steer, random_steers
 from interp.analyzers.steering.background import BackgroundUse, Genres, described, read_background
 from interp.analyzers.steering.contrast.behaviour import Behaviour, GapShift
 from interp.analyzers.steering.contrast.directions import (
@@ -32,12 +32,16 @@ from interp.analyzers.steering.contrast.findings import (
     StrengthShift,
 )
 from interp.analyzers.steering.contrast.fitted import FittedContrast, Flatten, Shift
+from interp.analyzers.steering.contrast.from_replies import ReplyStudy
+from interp.analyzers.steering.contrast.judges import find_judge
 from interp.analyzers.steering.contrast.pairs import ContrastPair, ContrastPairs
+from interp.analyzers.steering.contrast.replies import Form, form_of
+from interp.analyzers.steering.contrast.reply_view import ReplyFindings
+from interp.analyzers.steering.contrast.settings import ContrastSettings
 from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.passages import require_language_model
-from interp.analyzers.steering.steer import Steer, random_steers
-from interp.engine import Model
+from interp.engine import Model, OneDNNMatmul
 from interp.errors import InterpError
 from interp.progress import progress_bar
 
@@ -47,24 +51,8 @@ _RANDOM, _RANDOM_WITH_COST = 20, 3
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class Contrast:
-    """The direction from `negative` to `positive` prompts, by layer and by level, to steer with or to ablate."""
-
-    layers: tuple[int, ...] | int | None = None
-    """Those to choose among. By default the ones at 1/6 to 5/6 of the depth, in sixths."""
-    strengths: tuple[PositiveFloat, ...] | PositiveFloat = (0.5, 1.0, 2.0, 4.0)
-    """Multiples of the mean difference."""
-    budget: NonNegativeFloat = 0.1
-    """The largest rise in perplexity on neutral validation text."""
-    factors: Names | None = None
-    """Columns. Each level of them, or combination of levels, gets a direction of its own."""
-    metric: Callable[..., torch.Tensor] | None = None
-    """A function `(logits [prompt, vocab], answers) -> [prompt]` of the next token, instead of the answers' gap."""
-    background: Any = None
-    """Neutral text, for the cost. By default a page of ordinary English."""
-    test_windows: Annotated[int, Field(ge=3)] = 12
-    """Of 24 neutral tokens each; two thirds as many more validate."""
-    seed: NonNegativeInt = 0
+class Contrast(ContrastSettings):
+    """A steering vector from contrasting prompts or replies, to add, cap or ablate."""
 
     name: ClassVar[str] = "contrast"
     artifact_type: ClassVar[type] = FittedContrast
@@ -73,21 +61,63 @@ class Contrast:
         for setting in ("layers", "strengths"):
             if getattr(self, setting) == ():
                 raise InterpError(f"`{setting}` is empty.")
+        if self.judge_model is not None and self.judge is None:
+            raise InterpError("`judge_model` needs a question as `judge`, such as 'Is the reply cheerful?'.")
+        if self.negative_prompt and not self.positive_prompt:
+            raise InterpError("`negative_prompt` needs a `positive_prompt`, which invites the trait.")
 
     def fit(self, model: Model | None, data: Any) -> FittedContrast:
         model = require_language_model(require_model(model, "to fit a direction"))
         modules = module_paths(model, ["resid_post.*"])
         given = [model.n_layers * sixths // 6 for sixths in range(1, 6)] if self.layers is None else listed(self.layers)
         layers = sorted(set(map(model.layer, given)))
-        pairs = ContrastPairs.read(
-            model, Data.of(data), None if self.factors is None else listed(self.factors), self.seed
-        )
         needs = {
             "validation": BackgroundUse("validation", self.test_windows * 2 // 3, 1),
             "test": BackgroundUse("test", self.test_windows, 2),
         }
-        neutral = read_background(model, self.background, _WINDOW, needs)
+        form = form_of(data := Data.of(data), bool(self.positive_prompt or self.negative_prompt))
+        own = replace(
+            self,
+            budget=(0.1 if self.judge is None else 1.0) if self.budget is None else self.budget,
+            pool=self.pool or ("last" if form in ("pairs", "choices") else "reply"),
+            chat=form in ("choices", "questions") and model.vocabulary.chat_template.exists
+            if self.chat is None
+            else self.chat,
+        )
+        neutral = read_background(model, self.background, _WINDOW, needs) if self.judge is None else {}
+        if form == "pairs" and own.pool == "last" and not (own.chat or own.positive_prompt) and own.judge is None:
+            return own._from_prompts(model, data, layers, modules, neutral)
+        return own._from_replies(model, data, form, layers, modules, neutral)
 
+    def _from_replies(
+        self,
+        model: Model,
+        data: Data,
+        form: Form,
+        layers: list[int],
+        modules: dict[str, str],
+        neutral: dict[str, Genres],
+    ) -> FittedContrast:
+        if self.factors is not None or self.metric is not None:
+            raise InterpError("`factors` and `metric` are for pairs of prompts, with pool='last' and no judge.")
+        if self.negative_prompt and form != "questions":
+            raise InterpError("These rows have their replies or labels, so none is sampled under `negative_prompt`.")
+        judge = None if self.judge is None else find_judge(model, self.judge, self.judge_model)
+        with OneDNNMatmul(model.device):
+            fit = ReplyStudy(self, model, judge, neutral).fit(data, form, layers)
+        return FittedContrast.of(
+            replace(self, background=described(self.background, neutral)),
+            model,
+            ReplyFindings(modules=modules, metrics=fit.metrics, samples=fit.samples or None),
+            sites=known_by(f"resid_post.{fit.metrics.layer}", model),
+            cautions=[*fit.cautions, *fit.metrics.verdict.cautions],
+            tensors={"vectors": fit.vectors[None], "means": fit.means[None]},
+        )
+
+    def _from_prompts(
+        self, model: Model, data: Data, layers: list[int], modules: dict[str, str], neutral: dict[str, Genres]
+    ) -> FittedContrast:
+        pairs = ContrastPairs.read(model, data, None if self.factors is None else listed(self.factors), self.seed)
         fit, test = (resumable_call(PairActivations.of, model, pairs.parts[part]) for part in ("train", "test"))
         levels = sorted({pair.level for pair in fit.pairs}) if pairs.factors else []
         parts = [fit, *map(fit.within, levels)]
@@ -95,7 +125,7 @@ class Contrast:
         means = torch.stack([part.values.mean((1, 2)) for part in parts])
         candidates = {layer: Shift(f"resid_post.{layer}", vector=vectors[0, layer]) for layer in layers}
         trials = self._search(model, pairs.parts["validation"], neutral["validation"], candidates)
-        within = [key for key, outcome in trials.items() if outcome.rise <= self.budget]
+        within = [key for key, outcome in trials.items() if outcome.rise <= (self.budget or 0)]
         gentlest = min(trials, key=lambda key: trials[key].rise)
         layer, strength = max(within or [gentlest], key=lambda key: trials[key].effect.shift.value)
 
@@ -121,7 +151,7 @@ class Contrast:
             answers_given=test.pairs[0].answers is not None,
             trials=[ContrastTrial(trials[key].effect, trials[key].cost, *key) for key in sorted(trials)],
         )
-        cautions = budget_cautions(trials[layer, strength], tested.test["fitted"], self.budget)
+        cautions = budget_cautions(trials[layer, strength], tested.test["fitted"], self.budget or 0)
         return FittedContrast.of(
             replace(self, background=described(self.background, neutral)),
             model,
@@ -141,7 +171,7 @@ class Contrast:
 
         def too_costly(key: tuple[int, float]) -> bool:
             (trials[key],) = validation.outcomes([candidates[key[0]].at_strength(key[1])])
-            return trials[key].rise > self.budget
+            return trials[key].rise > (self.budget or 0)
 
         with progress_bar(len(candidates), "search", "layer") as bar:
             for layer in candidates:

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from interp.analyzers.counterfactual import metrics
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.contrast.pairs import ContrastPair
 from interp.analyzers.steering.passages import Passage
 from interp.analyzers.steering.scoring import PassageScorer
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Answers, Model, upcast
 from interp.errors import InterpError
 from interp.stats import Estimate, class_codes, estimate_mean

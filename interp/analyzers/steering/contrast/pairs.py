@@ -12,7 +12,7 @@ from interp.inputs import ANSWER_COLUMNS, PARTS, SPLIT_COLUMNS, USUAL_NAMES, Row
 from interp.inputs.rows import column_key
 from interp.stats import leaked, linked_groups, split_parts, stated_split
 
-_COLUMNS = {
+PAIR_COLUMNS = {
     "positive": ("high",),
     "negative": ("low",),
     "text": USUAL_NAMES["text"],
@@ -21,7 +21,7 @@ _COLUMNS = {
     "template": (),
     **SPLIT_COLUMNS,
 }
-_SHARES = (0.5, 0.25, 0.25)
+SHARES = (0.5, 0.25, 0.25)
 _LEAST, _MOST_LEVELS = 2, 48
 
 
@@ -60,7 +60,7 @@ class ContrastPairs:
                 f"The column {name!r} keeps rows on one side of the split, so it cannot be among the `factors`, whose "
                 "levels are spread over all sides. Give that column another name."
             )
-        rows = list(data.rows(_COLUMNS | {factor: () for factor in named if factor not in _COLUMNS}))
+        rows = list(data.rows(PAIR_COLUMNS | {factor: () for factor in named if factor not in PAIR_COLUMNS}))
         filled = {name for row in rows for name in row.values}
         answers = ("answer", "contrast") if filled & {"answer", "contrast"} else ()
         require_columns(rows, ("negative", *answers, *named, *sorted(filled & {"group", "item", "template"})))
@@ -78,7 +78,7 @@ class ContrastPairs:
         # A few fixed texts may carry all the pairs, and must then be shared.
         texts = [repr(row.values.get("text", index)) for index, row in enumerate(rows)]
         groups = linked_groups(*keys.values(), texts).tolist()
-        groups = groups if len(set(groups)) >= _LEAST / min(_SHARES) else linked_groups(*keys.values()).tolist()
+        groups = groups if len(set(groups)) >= _LEAST / min(SHARES) else linked_groups(*keys.values()).tolist()
         pairs = [replace(pair, group=group) for pair, group in zip(pairs, groups, strict=True)]
         cautions = []
         if ends_differ := sum(pair.positive.ids[-1] != pair.negative.ids[-1] for pair in pairs):
@@ -88,7 +88,7 @@ class ContrastPairs:
             )
         templates = [_name(row, "template") for row in rows]
         if stated := stated_split(rows, keys):
-            roles = split_parts(groups, _SHARES, seed, [pair.level for pair in pairs], stated)
+            roles = split_parts(groups, SHARES, seed, [pair.level for pair in pairs], stated)
         else:
             roles = _divided(pairs, templates, seed)
         if shared := leaked(texts, roles).sum():
@@ -122,7 +122,7 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> ContrastPair:
             "contrast": values.get("contrast"),
             "score": "sequence",
         }
-        positive, negative = model.tokenize([Prompt(side, **options) for side in _sides(values)])
+        positive, negative = model.tokenize([Prompt(side, **options) for side in sides_of(values)])
         answers = model.answers(negative, sequences=True) if "answer" in values else None
     if positive.ids == negative.ids:
         raise InterpError(f"{row.where}: the positive and the negative prompt are the same.")
@@ -131,34 +131,34 @@ def _pair(model: Model, row: Row, factors: Sequence[str]) -> ContrastPair:
     return ContrastPair(positive, negative, answers, tuple(_name(row, factor) for factor in factors))
 
 
-def _sides(values: Mapping[str, Any]) -> list[Any]:
+def sides_of(values: Mapping[str, Any]) -> list[Any]:
     """The two prompts: each side after `text`, unless both hold it already."""
     sides = [Prompt(values[side]).text for side in ("positive", "negative")]
     if "text" not in values:
         return sides
     text = Prompt(values["text"]).text
-    return sides if all(_holds(side, text) for side in sides) else [_continued(text, side) for side in sides]
+    return sides if all(_holds(side, text) for side in sides) else [continued(text, side) for side in sides]
 
 
 def _holds(side: Any, text: Any) -> bool:
     if isinstance(text, str):
-        return text in side if isinstance(side, str) else _is_chat(side) and text in str(side[0].get("content"))
+        return text in side if isinstance(side, str) else is_chat(side) and text in str(side[0].get("content"))
     return side[: len(text)] == text
 
 
-def _continued(text: Any, side: Any) -> Any:
+def continued(text: Any, side: Any) -> Any:
     """Beside chat messages, a string is the user's turn or the assistant's reply."""
     if isinstance(text, str) and isinstance(side, str):
         refuse_joined_words(text, side, "Each side")
         return text + side
     text = [{"role": "user", "content": text}] if isinstance(text, str) else text
     side = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
-    if _is_chat(text) != _is_chat(side):
+    if is_chat(text) != is_chat(side):
         raise InterpError("Token ids can continue only token ids. Give 'text' and both sides in the same form.")
     return text + side
 
 
-def _is_chat(content: Any) -> bool:
+def is_chat(content: Any) -> bool:
     return isinstance(content[0], Mapping)
 
 
@@ -174,5 +174,5 @@ def _divided(pairs: Sequence[ContrastPair], templates: Sequence[str], seed: int)
         # Where no group has several templates, its template decides alone, and no row is lost.
         nested = len(set(zip(groups, templates, strict=True))) == len(set(groups))
         keys = [templates] if nested else [groups, templates]
-    dealt = zip(*(split_parts(key, _SHARES, seed, levels) for key in keys), strict=True)
+    dealt = zip(*(split_parts(key, SHARES, seed, levels) for key in keys), strict=True)
     return [own[0] if len(set(own)) == 1 else "" for own in dealt]

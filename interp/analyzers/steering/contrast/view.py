@@ -1,9 +1,9 @@
 """The page of fitted directions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
-from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.steering.contrast.directions import TOP
 from interp.analyzers.steering.contrast.findings import (
     ContrastFindings,
@@ -17,8 +17,8 @@ from interp.report import Block, Curve, Curves, Fold, Heatmap, Note, Table, numb
 from interp.stats import Estimate
 
 
-def contrast_report(fitted: Artifact[ContrastFindings]) -> list[Block]:
-    found, metrics, own_metric = fitted.found, fitted.found.metrics, bool(fitted.settings["metric"])
+def contrast_report(found: ContrastFindings, settings: Mapping[str, Any]) -> list[Block]:
+    metrics, own_metric = found.metrics, bool(settings["metric"])
     return [
         metrics.verdict,
         Note(_summary(metrics, found.answers_given or own_metric)),

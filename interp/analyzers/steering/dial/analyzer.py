@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from interp.analyzers.base.artifact import known_by
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.settings import checked
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.background import BackgroundUse, described, joined, read_background
 from interp.analyzers.steering.dial.fitted import DialSteer, FilmSteer, FittedDIAL
 from interp.analyzers.steering.dial.pairs import Preference, PreferencePair, read_pairs
@@ -20,7 +21,6 @@ from interp.analyzers.steering.dial.view import DialFindings, DialMetrics, dial_
 from interp.analyzers.steering.evaluation import SteerEvaluation
 from interp.analyzers.steering.fitted import module_paths
 from interp.analyzers.steering.passages import Passage, as_fed, evenly, require_language_model
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 from interp.errors import InterpError
 

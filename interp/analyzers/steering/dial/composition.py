@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from interp.analyzers.fitting.steer import Hidden, Steer, Strength
 from interp.analyzers.steering.dial.fitted import DialSteer, FittedDIAL
-from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, Model, upcast
 from interp.errors import InterpError
 

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from pydantic import AllowInfNan
 from torch import Tensor
 
+from interp.analyzers.fitting.steer import Hidden, Steer, Strength
 from interp.analyzers.steering.dial.view import DialFindings, dial_report
 from interp.analyzers.steering.fitted import Steering
-from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, upcast
 from interp.errors import InterpError
 from interp.report import Block

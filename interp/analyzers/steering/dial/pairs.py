@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.base.data import Data
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.passages import Passage, refuse_joined_words, text_ids
 from interp.analyzers.steering.scoring import PassageScorer
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, located
 from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, Row, read_groups, require_columns

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import spearmanr
 
+from interp.analyzers.fitting.steer import Steer, random_steers
 from interp.analyzers.steering.dial.pairs import PreferenceScores
 from interp.analyzers.steering.dial.training import CONTROLS
 from interp.analyzers.steering.evaluation import Cost, SteerEvaluation, SteerScores
-from interp.analyzers.steering.steer import Steer, random_steers
 from interp.stats import Estimate, estimate_mean
 
 FAR = 1e4

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.base.resuming import resumable_loop
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.fitting.training import GradientDescent
 from interp.analyzers.steering.dial.pairs import PreferencePair
 from interp.analyzers.steering.passages import Passage
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Model, OneDNNMatmul, upcast, upload
 from interp.progress import progress_bar
 

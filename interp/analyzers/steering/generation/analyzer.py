@@ -13,6 +13,7 @@ from interp.analyzers.base.generation_batches import generation_batches
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import checked
 from interp.analyzers.fitting.adjustable import Adjustable
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.dial import compose
 from interp.analyzers.steering.dial.fitted import INFINITE, FittedDIAL
 from interp.analyzers.steering.generation.edit_size import Meter
@@ -24,7 +25,6 @@ from interp.analyzers.steering.generation.view import (
     SteerChange,
 )
 from interp.analyzers.steering.passages import require_language_model
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Edit, Model, Prompt, Tokenized
 from interp.errors import InterpError
 from interp.progress import progress_bar

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from interp.analyzers.steering.steer import Steer
+from interp.analyzers.fitting.steer import Steer
 from interp.engine import Edit, Feed, Site, upcast
 
 

@@ -12,6 +12,7 @@ from interp.analyzers.base.artifact import known_by
 from interp.analyzers.base.data import Data, require_model
 from interp.analyzers.base.resuming import resumable_call
 from interp.analyzers.base.settings import Names, checked, listed
+from interp.analyzers.fitting.steer import random_steers
 from interp.analyzers.steering.background import BackgroundUse, Genres, described, joined, read_background
 from interp.analyzers.steering.evaluation import SteerEvaluation, SteerScores, budget_cautions
 from interp.analyzers.steering.fitted import module_paths
@@ -41,7 +42,6 @@ from interp.analyzers.steering.passages import (
     require_language_model,
     text_ids,
 )
-from interp.analyzers.steering.steer import random_steers
 from interp.engine import Model
 from interp.errors import InterpError
 from interp.inputs import SPLIT_COLUMNS, USUAL_NAMES, read_groups

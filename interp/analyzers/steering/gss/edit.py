@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.analyzers.steering.steer import Hidden, Steer, Strength
+from interp.analyzers.fitting.steer import Hidden, Steer, Strength
 from interp.engine import Feed, upcast
 from interp.errors import InterpError
 

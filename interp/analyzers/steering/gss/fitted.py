@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.fitting.adjustable import Levels
+from interp.analyzers.fitting.export import random_states
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.fitted import Steering
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.findings import GateFindings, GSSFindings
 from interp.analyzers.steering.gss.view import GateResult, gss_report
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Feed, Model, Prompt, Tokenized, upcast
 from interp.report import Block
 
@@ -50,7 +51,7 @@ class FittedGSS(Steering[GSSFindings]):
     def _test_states(self, steer: Steer) -> Float[Tensor, "position d"]:
         """Each probe reads twice its threshold or half of it. Then all stay above it for long enough to open a gate
         that needs a run."""
-        random, probes = super()._test_states(steer), self.tensors["probes"].float()
+        random, probes = random_states(steer), self.tensors["probes"].float()
         states = random[torch.arange(len(random) + self.settings["run_length"] + 1) % len(random)]
         above = states[:, : probes.shape[1]] > 0
         above[len(random) :] = True

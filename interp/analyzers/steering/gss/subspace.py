@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyzers.fitting.steer import Hidden, Steer, Strength
 from interp.analyzers.steering.gss import closed_form
 from interp.analyzers.steering.gss.closed_form import Columns
 from interp.analyzers.steering.gss.edit import GatedSteer, gated_steer
 from interp.analyzers.steering.gss.statistics import Moments
-from interp.analyzers.steering.steer import Hidden, Steer, Strength
 from interp.engine import Feed, upcast
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from interp.analyzers.fitting.steer import Steer
 from interp.analyzers.steering.passages import Passage, as_fed
 from interp.analyzers.steering.scoring import PassageScorer, Scores
-from interp.analyzers.steering.steer import Steer
 from interp.engine import Model
 from interp.stats import Estimate, estimate_mean
 

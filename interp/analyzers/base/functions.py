@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from interp.analyzers.probes.data.examples import Example
 from interp.errors import InterpError, first_line, suggest
 
 Function = Callable[..., Any] | str
@@ -39,13 +38,3 @@ def call(function: Callable[..., Any], setting: str, argument: Any, where: str) 
         return function(argument)
     except Exception as error:
         raise InterpError(f"{where}: `{setting}` raised {type(error).__name__}: {first_line(error)}") from error
-
-
-def verdict(function: Callable[..., Any], setting: str, example: Example) -> bool | None:
-    value = call(function, setting, example.reply, example.where)
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if value is not None and not (isinstance(value, int | float) and value in (0, 1)):
-        raise InterpError(
-            f"{example.where}: `{setting}` returned {value!r:.60}. Return True, False, or None to leave it out."
-        )
-    return None if value is None else bool(value)

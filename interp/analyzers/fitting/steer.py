@@ -69,6 +69,25 @@ class Steer(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Offset(Steer):
+    """`h + strength * vector`, at every token or from the prompt's last `onward`."""
+
+    vector: Float[Tensor, "d"]
+    onward: bool = False
+
+    formula: ClassVar[str] = "add"
+
+    @property
+    def width(self) -> int:
+        return len(self.vector)
+
+    def steered(self, hidden: Hidden, feed: Feed, strength: Strength) -> Hidden:
+        h = upcast(hidden)
+        where = feed.positions >= (feed.prompt_lengths[:, None] - 1) * self.onward
+        return (h + strength * where.to(h)[..., None] * self.vector.to(h)).to(hidden.dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Scrambled(Steer):
     """The control of any steer: it moves the same tokens by the same lengths, in random directions."""
 

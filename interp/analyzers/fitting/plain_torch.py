@@ -38,6 +38,11 @@ def film(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], state
     return h + strength * (w["gain"] * _normalised(h) + w["shift"])
 
 
+def add(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], state: dict[str, Any]) -> Tensor:
+    first = state.setdefault("last", positions.amax(1, keepdim=True)) if w["onward"] else 0
+    return h + strength * (positions >= first)[..., None] * w["vector"]
+
+
 def shift(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], state: dict[str, Any]) -> Tensor:
     return h + strength * _onward(positions, state) * w["vector"]
 
@@ -45,6 +50,11 @@ def shift(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], stat
 def flatten(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], state: dict[str, Any]) -> Tensor:
     u = w["vector"] / w["vector"].norm()
     return h - strength * _onward(positions, state) * ((h - w["mean"]) @ u)[..., None] * u
+
+
+def cap(h: Tensor, positions: Tensor, strength: float, w: dict[str, Any], state: dict[str, Any]) -> Tensor:
+    u = w["vector"] / w["vector"].norm()
+    return h - strength * _onward(positions, state) * ((h - w["mean"]) @ u).relu()[..., None] * u
 
 
 def _normalised(h: Tensor) -> Tensor:
@@ -56,7 +66,7 @@ def _onward(positions: Tensor, state: dict[str, Any]) -> Tensor:
     return (positions >= state.setdefault("last", positions.amax(1, keepdim=True).clamp(min=1)))[..., None]
 
 
-FORMULAS = {formula.__name__: formula for formula in (gss, dial, film, shift, flatten)}
+FORMULAS = {formula.__name__: formula for formula in (gss, dial, film, add, shift, flatten, cap)}
 
 
 def load(folder: str | Path, strength: float | None = None) -> tuple[dict[str, Any], Callable[..., Tensor]]:
@@ -83,7 +93,8 @@ def attached(model: torch.nn.Module, folder: str | Path, strength: float | None 
         raise ValueError("This gate counts a run of tokens in each row, and beam search reorders the rows.")
 
     def begin(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if kwargs.get("use_cache") is False and described["formula"] in ("shift", "flatten"):
+        onward = described["formula"] in ("shift", "flatten", "cap") or described["settings"].get("onward")
+        if kwargs.get("use_cache") is False and onward:
             raise ValueError("Without a cache this hook cannot tell where the prompt ends.")
         cache, mask, positions = (kwargs.get(name) for name in ("past_key_values", "attention_mask", "position_ids"))
         if cache is not None and described["settings"].get("run", 1) > 1:

@@ -1,0 +1,3 @@
+"""One analyzer over many checkpoints or seeds, as a curve with its spread."""
+
+from interp.analyzers.series.view import Run, SeriesFindings, SeriesResult
