@@ -15,40 +15,14 @@ from benchmarks.timing import timed
 from interp.analyzers.probes.commitment.sentences import split_sentences
 
 CHAT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
-TOPICS = [
-    "learning a language",
-    "cooking dinner",
-    "saving money",
-    "a job interview",
-    "moving house",
-    "sleeping well",
-    "studying maths",
-    "making friends",
-    "running",
-    "gardening",
-    "writing a story",
-    "playing the piano",
-    "public speaking",
-    "tidying a room",
-    "training a dog",
-    "planning a party",
-    "drawing",
-    "chess",
-    "baking bread",
-    "cycling",
-    "photography",
-    "being patient",
-    "reading more",
-    "working from home",
-    "a first date",
-    "fixing a computer",
-    "knitting",
-    "getting up early",
-    "giving a gift",
-    "singing",
-    "taking exams",
+TOPICS = (
+    "learning a language", "cooking dinner", "saving money", "a job interview", "moving house", "sleeping well",
+    "studying maths", "making friends", "running", "gardening", "writing a story", "playing the piano",
+    "public speaking", "tidying a room", "training a dog", "planning a party", "drawing", "chess", "baking bread",
+    "cycling", "photography", "being patient", "reading more", "working from home", "a first date",
+    "fixing a computer", "knitting", "getting up early", "giving a gift", "singing", "taking exams",
     "learning to drive",
-]
+)  # fmt: skip
 ASKED = ("What is your advice about {}?", "Tell me your thoughts on {}.")
 SAILOR = "You are an old sailor. In every answer, talk about the sea, ships and waves."
 SEA = re.compile(r"\b(seas?|oceans?|ships?|boats?|sail\w*|waves?|tides?|shores?|voyages?|harbou?rs?)\b", re.IGNORECASE)
@@ -65,7 +39,7 @@ def mentions_the_sea(reply: str) -> bool:
 
 def trait(model: interp.Model) -> interp.Artifact:
     rows = [{"question": asked.format(topic), "group": topic} for topic, asked in product(TOPICS, ASKED)]
-    took, fitted = timed(interp.fit, model, rows, "contrast", positive_prompt=SAILOR, judge=mentions_the_sea)
+    took, fitted = timed(interp.fit, model, rows, "contrast", positive_prompt=SAILOR, judge=mentions_the_sea, seed=1)
     print(f"{took:.0f} s")
     return fitted
 
@@ -73,7 +47,9 @@ def trait(model: interp.Model) -> interp.Artifact:
 def resampling(model: interp.Model, samples: int = 16, tokens: int = 128) -> interp.Result:
     """The peer samples as many continuations of each prefix in one call, to the same limit."""
     settings = {"by": "sentence", "samples": samples, "max_new_tokens": tokens, "temperature": 0.7}
-    ours, result = timed(interp.trace, model, interp.Prompt(turn(STORY), "7"), "commitment", **settings)
+    ours, result = timed(
+        interp.trace, model, [turn(STORY)], "commitment", label=lambda reply: "12" in reply.text, **settings
+    )
     ids, spans = result["replies"][0]["token_ids"], result["replies"][0]["spans"]
     sentences = split_sentences(model.vocabulary.tokens(ids, alone=True), range(*spans["answer"]))
 

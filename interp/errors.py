@@ -67,3 +67,9 @@ def first_line(error: BaseException) -> str:
     """Another library's exception, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def counted(count: float, noun: str, verb: str = "") -> str:
+    """`1 prompt` and `1,024 prompts`; with the verb "has/have", `1 prompt has` and `2 prompts have`."""
+    agreeing = verb.split("/")[-int(count != 1)]
+    return f"{int(count) if count == int(count) else count:,} {noun}{'s' * int(count != 1)} {agreeing}".rstrip()

@@ -11,7 +11,7 @@ import torch
 from interp.analyzers import Artifact, Result
 from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.series import Run, SeriesFindings, SeriesResult
-from interp.analyzers.series.figures import Figure, read_figures, usual_figure
+from interp.analyzers.series.curves import Followed, read_curves, usual_curve
 from interp.api.fitting import fit
 from interp.api.tracing import trace
 from interp.engine import Model, load, release_memory
@@ -26,14 +26,14 @@ def series(
     prompts: Any,
     analyzer: Any,
     *,
-    figure: Figure | None = None,
+    curve: Followed | None = None,
     loading: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> SeriesResult:
-    """`interp.series(["run/checkpoint-100", "run/checkpoint-200"], prompts, "heads", figure="induction")`.
+    """`interp.series(["run/checkpoint-100", "run/checkpoint-200"], prompts, "heads", curve="induction")`.
 
     A model is a Hub name, `name@revision`, a folder, or a function that returns one; `loading` goes to `load`. A dict
-    gives each one's place on the curve, or a list of seeds for it. `figure` is a column of the result's table, keys
+    gives each one's place on the curve, or a list of seeds for it. `curve` is a column of the result's table, keys
     joined by dots, or a function of the result. An analyzer that is fitted takes its data in place of the prompts.
     """
     kind = find_analyzer(analyzer) if isinstance(analyzer, str) else analyzer
@@ -43,7 +43,7 @@ def series(
         placed(models),
         lambda given: _loaded(given, loading or {}),
         lambda model: verb(model, prompts, analyzer, **settings),
-        figure,
+        curve,
     )
 
 
@@ -51,7 +51,7 @@ def run_series(
     models: list[tuple[float, Any]],
     opened: Callable[[Any], Model],
     analyzed: Callable[[Model], Result | Artifact],
-    figure: Figure | None,
+    curve: Followed | None,
 ) -> SeriesResult:
     """A model after the first that is refused is left out, so that the others' work is not lost."""
     runs: list[Run] = []
@@ -61,10 +61,10 @@ def run_series(
             try:
                 with located(f"{given}" if isinstance(given, str | os.PathLike) else f"The model at {x:g}"):
                     found = analyzed(opened(given))
-                    figure = usual_figure(found) if figure is None else figure
+                    curve = usual_curve(found) if curve is None else curve
                     beats = next((one.beats for one in found.view() if isinstance(one, Verdict)), None)
                     kept = found.to_dict() if isinstance(found, Result) else None
-                    runs.append(Run(x, found.model, read_figures(found, figure), beats, kept))
+                    runs.append(Run(x, found.model, read_curves(found, curve), beats, kept))
             except InterpError as error:
                 if not runs:
                     raise
@@ -72,8 +72,8 @@ def run_series(
                 warn(failures[-1])
             release_memory()
             bar.update()
-    named = figure if isinstance(figure, str) else getattr(figure, "__name__", "figure").replace("<lambda>", "figure")
-    findings = SeriesFindings(of=found.analyzer, figure=named, runs=runs, failures=failures)
+    named = curve if isinstance(curve, str) else getattr(curve, "__name__", "value").replace("<lambda>", "value")
+    findings = SeriesFindings(of=found.analyzer, curve=named, runs=runs, failures=failures)
     name = os.path.commonprefix([str(run.model["name"]) for run in runs]).rstrip("-_/@") or f"{len(runs)} models"  # noqa: RUF071
     prompts = getattr(found, "prompts", [])
     return SeriesResult(

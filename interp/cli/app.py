@@ -13,9 +13,15 @@ from interp.cli.output import say
 from interp.cli.signals import interruptible
 from interp.errors import InterpError, InterpWarning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("trace")(tracing.trace)
-app.command("fit")(fitting.fit)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog=listing.BY_QUESTION,
+)
+app.command("trace", epilog=listing.BY_QUESTION)(tracing.trace)
+app.command("fit", epilog=listing.BY_QUESTION)(fitting.fit)
 app.command("generate")(generating.generate)
 app.command("capture")(capturing.capture)
 app.command("check")(checking.check)

@@ -123,7 +123,6 @@ class Results:
     def __init__(self, json: str | None, html: Path | None, csv: Path | None, figure: Path | None = None) -> None:
         self.files, self._json_alone = checked_files(json, html, csv, figure), json == "-"
         self._results: list[Result] = []
-        self._views: dict[int, list[Block]] = {}
         self._writes = Writes()
 
     def __enter__(self) -> Self:
@@ -146,7 +145,7 @@ class Results:
             self._results.append(result)
             self._write(streams=False)
             if not self._json_alone:
-                self._writes.attempt(STDOUT, lambda: show(self._view(len(self._results) - 1)))
+                self._writes.attempt(STDOUT, lambda: show(self._results[-1].view()))
 
     def _write(self, streams: bool) -> None:
         """A pipe cannot be written again, so it gets all the results at the end."""
@@ -168,16 +167,11 @@ class Results:
             return write_output(path, safe_csv(rows))
         if option == "--html":
             title = f"{', '.join(result.analyzer for result in results)} on {results[0].model['name']}"
-            return write_output(path, html_page(title, [b for i in range(len(results)) for b in self._view(i)]))
+            return write_output(path, html_page(title, [block for one in results for block in one.view(paged=True)]))
         return write_output(path, self._document())
 
     def _rescue(self, folder: Path) -> Path:
         return self._write_file("--json", folder / "results.json")
-
-    def _view(self, index: int) -> list[Block]:
-        if index not in self._views:
-            self._views[index] = self._results[index].view()
-        return self._views[index]
 
     def _document(self) -> str:
         from interp.store import results_json

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from interp.errors import InterpError, warn
+from interp.errors import InterpError, counted, warn
 from interp.inputs.rows import ColumnMatcher, Row
 
 SUFFIXES = {
@@ -33,13 +33,13 @@ def folder_rows(folder: Path, matcher: ColumnMatcher, read_table: Callable[[Path
     tables = [name for name in everything if name.rpartition("/")[2].lower() in _METADATA]
     if not tables and (unread := [name for name in everything if name.lower().endswith(_UNREAD[kind])]):
         raise InterpError(
-            f"{folder}: {len(unread)} file(s), such as {unread[0]}, are in a format that is not read. Convert them to "
-            f"{SUFFIXES[kind][0]}, move them away, or list the files that you want in a metadata.csv."
+            f"{folder}: {counted(len(unread), 'file', 'is/are')} in a format that is not read, such as {unread[0]}. "
+            f"Convert them to {SUFFIXES[kind][0]}, move them away, or list the files that you want in a metadata.csv."
         )
     if not files:
         raise InterpError(f"{folder} holds no {kind} files ({', '.join(SUFFIXES[kind])}).")
     if odd := [name for name in everything if Path(name).suffix.lower() not in (*SUFFIXES[kind], *_NO_MEDIA)]:
-        warn(f"{folder}: {len(odd)} file(s), such as {odd[0]}, are of no {kind} format that is read, and are left out.")
+        warn(f"{folder}: left out {counted(len(odd), 'file')} of no {kind} format that is read, such as {odd[0]}.")
     if tables:
         yield from _listed_rows(folder, files, tables, matcher, read_table)
         return
@@ -74,7 +74,7 @@ def _listed_rows(
                 (row.values if "label" in matcher.columns else row.others)["label"] = path.parent.name
             yield row
     if unlisted:
-        warn(f"{len(unlisted)} file(s), such as {min(unlisted)}, are not in {tables[0]}, and are left out.")
+        warn(f"Left out: {counted(len(unlisted), 'file')} that {tables[0]} does not list, such as {min(unlisted)}.")
 
 
 def _files(folder: Path) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from interp.engine import Model
-from interp.errors import InterpError, first_line, warn
+from interp.errors import InterpError, counted, first_line, warn
 from interp.interop.ray_session import import_ray, joined_ray, local_ray
 from interp.interop.ray_worker import (
     PackedModel,
@@ -196,7 +196,7 @@ class Pool:
             sharing = f" One holds this process's model; {_SHARE_VARIABLE}=1 lets a worker share it." * bool(
                 self._taken
             )
-            raise InterpError(f"{workers} worker(s) need a GPU each, and there are {cards}.{sharing}")
+            raise InterpError(f"{counted(workers, 'worker', 'needs/need')} a GPU each, and there are {cards}.{sharing}")
 
 
 def _delivered(outcome: RemoteResult) -> bytes:

@@ -11,12 +11,13 @@ from interp.report.explorer import Explorer, Network, NetworkEdge, NetworkNode
 from interp.report.figures import figure_url
 from interp.report.graph import Graph, GraphEdge, GraphNode
 from interp.report.heatmap import Heatmap
+from interp.report.opening import arranged
 from interp.report.page import html_fragment, html_page, svg_file
 from interp.report.sounds import Sound, Sounds
 from interp.report.terminal import plain_text, print_blocks
-from interp.report.text import between, number, percent, printable, quoted, token_at, with_interval
+from interp.report.text import as_head, between, number, percent, printable, quoted, token_at, with_interval
 from interp.report.tokens import ShadedRow, ShadedTokens
-from interp.report.verdicts import Verdict, verdict_first
+from interp.report.verdicts import Verdict
 from interp.token_labels import join_tokens
 
 __all__ = ["Curves", "Fold", "Graph", "Heatmap", "Note", "ShadedTokens", "Table", "Verdict", "number"]

@@ -85,17 +85,21 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     title: str = ""
     caption: str = ""
+    marked: Sequence[int] = ()
+    """The rows that hold the finding, among its controls."""
     template: ClassVar[str] = "table"
 
     @classmethod
-    def of(cls, rows: Iterable[Mapping[str, object]], title: str = "", caption: str = "") -> "Table":
+    def of(
+        cls, rows: Iterable[Mapping[str, object]], title: str = "", caption: str = "", marked: Sequence[int] = ()
+    ) -> "Table":
         """`Table.of([{"layer": 0, "loss": "1.20"}])` names each cell's column beside it.
 
         None is a dash, and a column that has nothing else is left out.
         """
         rows = list(rows)
         columns = [name for name in (rows[0] if rows else ()) if any(row.get(name) is not None for row in rows)]
-        return cls(columns, [[_cell(row.get(name)) for name in columns] for row in rows], title, caption)
+        return cls(columns, [[_cell(row.get(name)) for name in columns] for row in rows], title, caption, marked)
 
     @property
     def numeric(self) -> list[bool]:
@@ -113,8 +117,9 @@ class Table:
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for column, numeric in zip(self.columns, self.numeric, strict=True):
             table.add_column(literal(column), justify="right" if numeric else "left", overflow="fold")
-        for row in self.rows:
-            table.add_row(*(Text("\n").join(map(literal, self.lines(cell))) for cell in row))
+        for index, row in enumerate(self.rows):
+            cells = (Text("\n").join(map(literal, self.lines(cell))) for cell in row)
+            table.add_row(*cells, style="bold" if index in self.marked else "")
         return captioned(self.title, table, self.caption)
 
 
@@ -128,7 +133,12 @@ class Fold:
 
     summary: str
     blocks: Sequence[Block]
+    in_terminal: bool = False
+    """Printed there after all."""
+    prompt: int | None = None
+    """Whose details it holds. The explorer above it opens it when that prompt is chosen."""
     template: ClassVar[str] = "fold"
 
-    def terminal(self) -> None:
-        return None
+    def terminal(self) -> RenderableType | None:
+        drawn = [one for block in self.blocks if self.in_terminal and (one := block.terminal()) is not None]
+        return Group(literal(self.summary, "bold"), *(part for one in drawn for part in ("", one))) if drawn else None

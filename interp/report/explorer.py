@@ -60,6 +60,8 @@ class Network:
     """How many it opens with: by default about as many as can be told apart."""
     padding: int = 0
     """More pixels between its rows and columns, to leave room for labels on edges."""
+    prompt: int | None = None
+    """Whose `Fold` opens when it is chosen."""
 
     @cached_property
     def reach(self) -> list[float]:
@@ -101,7 +103,10 @@ class Network:
         """What the page's script reads."""
         return _printable(
             {
-                **{key: getattr(self, key) for key in ("name", "tokens", "levels", "legend", "hint", "padding")},
+                **{
+                    key: getattr(self, key)
+                    for key in ("name", "tokens", "levels", "legend", "hint", "padding", "prompt")
+                },
                 "threshold": self.first_threshold,
                 "nodes": [vars(node) | {"row": [round(weight, 3) for weight in node.row]} for node in self.nodes],
                 "edges": [vars(edge) | {"reach": reach} for edge, reach in zip(self.edges, self.reach, strict=True)],

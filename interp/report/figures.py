@@ -3,13 +3,16 @@
 import base64
 import io
 import os
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 from interp.report.blocks import Block, Fold
 from interp.report.text import printable
 
@@ -20,6 +23,8 @@ Inches = tuple[float, float]
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "interp", "pdf.fonttype": 42}
 """Text is never read as maths and stays editable, and a figure is the same each time."""
+_NO_GLYPH = r"Glyph (\d+) .*missing from"
+_WIDE_FONTS = "Sans CJK|Source Han Sans|WenQuanYi|PingFang|Hiragino Sans|YaHei|Malgun|Arial Unicode"
 _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
 
@@ -84,9 +89,28 @@ def _plots(blocks: Sequence[Block]) -> Iterator[Plot]:
 
 
 def _rendered(plot: Plot, kind: str, title: str | None, size: Inches | None) -> bytes:
-    with _drawn(plot, title, size) as figure:
+    with _drawn(plot, title, size) as figure, warnings.catch_warnings(record=True) as raised:
+        warnings.filterwarnings("always", _NO_GLYPH)
         figure.savefig(image := io.BytesIO(), format=kind, dpi=200, metadata=_UNDATED[kind])
+    missing = set()
+    for one in raised:
+        if found := re.match(_NO_GLYPH, str(one.message)):
+            missing.add(chr(int(found[1])))
+        else:
+            warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
+    if missing and kind != "svg":  # which holds text, for the viewer's fonts
+        warn(
+            f"No installed font has {printable(''.join(sorted(missing)[:12]))}, so this figure shows boxes there. Save "
+            "it as .svg, or install a font such as Noto Sans CJK."
+        )
     return image.getvalue()
+
+
+@cache
+def _fallback_fonts() -> list[str]:
+    from matplotlib.font_manager import get_font_names
+
+    return sorted(name for name in get_font_names() if re.search(_WIDE_FONTS, name))[:3]
 
 
 @contextmanager
@@ -100,7 +124,8 @@ def _drawn(plot: Plot, title: str | None, size: Inches | None) -> Iterator["Figu
         isinstance(size, Sequence) and [isinstance(x, Real) and x > 0 for x in size] == [True] * 2
     ):
         raise InterpError(f"`size` is a width and a height in inches, such as (4, 3), not {size!r}.")
-    with matplotlib.rc_context({**_STYLE, **getattr(plot, "style", {})}):
+    fonts: Any = {"font.family": [*matplotlib.rcParams["font.family"], *_fallback_fonts()]}
+    with matplotlib.rc_context({**_STYLE, **fonts, **getattr(plot, "style", {})}):
         figure = ShownFigure(figsize=size or plot.inches, layout="constrained")
         plot.draw(figure)
         if title := getattr(plot, "title", "") if title is None else title:

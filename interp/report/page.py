@@ -2,21 +2,27 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from interp.report.attention import AttentionPatterns
 from interp.report.blocks import Block, Fold
-from interp.report.explorer import Explorer
 from interp.report.figures import svg_url
 from interp.report.graph import Graph
 from interp.report.text import number, printable
 
 PAGE_SUFFIXES = (".html", ".htm")
-_SCRIPTS = ("explorer-drawing.js", "explorer-panel.js", "explorer.js", "attention.js")
+_SCRIPTS = {
+    "explorer": ("explorer-drawing.js", "explorer-panel.js", "explorer.js"),
+    "attention": ("attention.js",),
+    "heatmap": ("heatmap.js",),
+}
+_CODE = re.compile(r'"[^"]*"|`([\w .,=()/\'-]+)`')
+"""A setting or a call in backticks, outside the quotes that hold users' tokens."""
 
 
 @cache
@@ -29,24 +35,20 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(text=printable, number=number, graph_url=lambda graph: svg_url(svg_file(graph).encode()))
+    environment.filters.update(prose=_prose)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 
 
-@cache
-def explorer_script() -> str:
-    """One function's body, so that the views of a notebook share no name."""
-    parts = (files("interp.report").joinpath("templates", name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    return '(() => {\n"use strict";\n' + "\n".join(parts) + "})();"
-
-
 def html_fragment(blocks: Sequence[Block]) -> str:
     """For a notebook cell. Its styles and its script reach only inside it, but to let the explorer's panel stick."""
-    return _environment().get_template("fragment.html").render(blocks=blocks, script=_script(blocks), in_notebook=True)
+    return (
+        _environment().get_template("fragment.html").render(blocks=blocks, script=page_script(blocks), in_notebook=True)
+    )
 
 
 def html_page(title: str, blocks: Sequence[Block]) -> str:
-    script = _script(blocks)
+    script = page_script(blocks)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _environment().get_template("page.html")
     return page.render(title=title, blocks=blocks, script=script, digest=digest, in_notebook=False)
@@ -56,8 +58,21 @@ def svg_file(graph: Graph) -> str:
     return _environment().get_template("graph.svg").render(block=graph).lstrip()
 
 
-def _script(blocks: Sequence[Block]) -> str:
-    explores = any(
-        isinstance(b, Explorer | AttentionPatterns) or (isinstance(b, Fold) and _script(b.blocks)) for b in blocks
-    )
-    return explorer_script() if explores else ""
+def page_script(blocks: Sequence[Block]) -> str:
+    """What these blocks need, as one function's body, so that the views of a notebook share no name."""
+    names = [name for kind in _SCRIPTS if kind in _kinds(blocks) for name in _SCRIPTS[kind]]
+    parts = (files("interp.report").joinpath("templates", name).read_text(encoding="utf-8") for name in names)
+    return '(() => {\n"use strict";\n' + "\n".join(parts) + "})();" if names else ""
+
+
+def _kinds(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        yield from _kinds(block.blocks) if isinstance(block, Fold) else [block.template]
+
+
+def _prose(text: str) -> Markup:
+    text, parts, done = printable(text), [], 0
+    for found in (one for one in _CODE.finditer(text) if one[1]):
+        parts += [text[done : found.start()], Markup("<code>{}</code>").format(found[1])]
+        done = found.end()
+    return Markup().join([*parts, text[done:]])

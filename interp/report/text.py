@@ -1,6 +1,7 @@
 """Tokens and numbers as short, safe strings."""
 
 import math
+import re
 import unicodedata
 from typing import Protocol
 
@@ -19,6 +20,11 @@ def quoted(token: str) -> str:
 def token_at(tokens: list[str], position: int) -> str:
     """`Mary[1]`: the position tells repeated words apart."""
     return f"{tokens[position].strip(' ') or quoted(tokens[position])}[{position}]"
+
+
+def as_head(site: str) -> str:
+    """`z.9.1` as reports write it, `head 9.1`. Any other site stays as it is."""
+    return re.sub(r"\bz\.(\d+\.\d+)", r"head \1", site)
 
 
 def number(value: float | None, spec: str = ".2f") -> str:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from interp.report.blocks import captioned, literal
 from interp.report.heatmap import Heatmap
-from interp.report.text import printable
+from interp.report.text import number, printable, quoted
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class ShadedTokens:
     centre: float = 0.0
     limit: float | None = None
     """The distance from the centre that gets the full colour; by default the largest in any row."""
+    legend: str = ""
+    """What the colours mean. A terminal without colour leaves it out, and names each row's strongest tokens."""
+    named: int = 3
+    """How many of them."""
     template: ClassVar[str] = "shaded"
 
     @cached_property
@@ -50,6 +54,10 @@ class ShadedTokens:
         return self._palette.colours(None if value is None else value - self.centre)
 
     def terminal(self) -> RenderableType:
+        return self
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        coloured = console.color_system is not None and not console.no_color
         grid = RichTable.grid(padding=(0, 2))
         grid.add_column(overflow="fold")
         grid.add_column(overflow="fold")
@@ -59,4 +67,15 @@ class ShadedTokens:
                 shown = f"[{printable(token)}]" if index == row.mark else printable(token)
                 line.append(shown, "" if value in (None, self.centre) else " on ".join(self.colours(value)))
             grid.add_row(literal(row.label, "dim"), line)
-        return captioned(self.title, grid, self.caption)
+            if not coloured and row.mark is None and (strongest := self._strongest(row)):
+                grid.add_row("", literal(f"strongest: {strongest}"))
+        yield captioned(self.title, grid, f"{self.legend * coloured} {self.caption}".strip())
+
+    def _strongest(self, row: ShadedRow) -> str:
+        shaded = [
+            (token, value)
+            for token, value in zip(row.tokens, row.values, strict=True)
+            if value not in (None, self.centre)
+        ]
+        shaded.sort(key=lambda one: -abs((one[1] or 0) - self.centre))
+        return ", ".join(f"{quoted(token)} {number(value, '.2g')}" for token, value in shaded[: self.named])

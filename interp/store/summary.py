@@ -4,6 +4,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from interp.errors import counted
 from interp.store.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
             ("site", f"{name} [{', '.join(['position'] * site.positions + list(map(str, site.shape)))}] {site.dtype}")
             for name, site in manifest.sites.items()
         ),
-        ("disk", f"{size} in {len(manifest.shard_rows):,} shard(s)"),
+        ("disk", f"{size} in {counted(len(manifest.shard_rows), 'shard')}"),
     ]
     return [(name, _shown(text, 200)) for name, text in facts]
 

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from interp.engine import HALF, Edit, Fingerprint, Model, tolerance
-from interp.errors import InterpError, first_line, warn
+from interp.errors import InterpError, counted, first_line, warn
 from interp.progress import progress_bar
 from interp.store.config import StoreConfig
 from interp.store.files import check_writable, replace_file
@@ -144,7 +144,10 @@ def _check_room(folder: Path, shard_plan: ShardPlan, shards: list[int], has_inde
     total = len(shard_plan.shard_rows)
     done = f" ({total - len(shards):,} finished already)" if len(shards) < total else ""
     rows, resuming = sum(shard_plan.shard_rows), "Resuming: " if done and shards else ""
-    return f"{resuming}{rows:,} rows in {total:,} shard(s){done}: {size_text(needed)} to write, {size_text(free)} free."
+    return (
+        f"{resuming}{rows:,} rows in {counted(total, 'shard')}{done}: {size_text(needed)} to write, {size_text(free)} "
+        "free."
+    )
 
 
 def _other_making(old: Manifest, model: Model, store_config: StoreConfig) -> str | None:

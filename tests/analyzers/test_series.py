@@ -25,7 +25,7 @@ def test_seeds_give_a_mean_and_a_spread_with_one_model_alive(tmp_path):
         return model
 
     models = {10: [partial(made, 0), partial(made, 1)], 200: partial(made, 2)}
-    result = interp.series(models, PROMPTS, "activation-patching", site="mlp_out", figure="value")
+    result = interp.series(models, PROMPTS, "activation-patching", site="mlp_out", curve="value")
     expected = [
         interp.trace(sample_model(i), PROMPTS, "activation-patching", site="mlp_out")["values"] for i in range(3)
     ]
@@ -39,19 +39,19 @@ def test_seeds_give_a_mean_and_a_spread_with_one_model_alive(tmp_path):
     assert "<img" in again.to_html()
 
 
-def test_a_figure_is_a_function_or_a_path_of_keys():
+def test_a_curve_is_a_function_or_a_path_of_keys():
     models, settings = [sample_model(0), sample_model(1)], {"length": 6, "draws": 1}
     expected = [interp.trace(one, PROMPTS, "heads", **settings)["scores"]["induction"][1][2] for one in models]
-    for figure in ("scores.induction.1.2", lambda result: result["scores"]["induction"][1][2]):
-        assert interp.series(models, PROMPTS, "heads", figure=figure, **settings).to_frame().value.tolist() == expected
-    with pytest.raises(interp.InterpError, match=r"has no figure 'inducton'.*induction"):
-        interp.series(models, PROMPTS, "heads", figure="inducton", **settings)
+    for curve in ("scores.induction.1.2", lambda result: result["scores"]["induction"][1][2]):
+        assert interp.series(models, PROMPTS, "heads", curve=curve, **settings).to_frame().value.tolist() == expected
+    with pytest.raises(interp.InterpError, match=r"has no value 'inducton'.*induction"):
+        interp.series(models, PROMPTS, "heads", curve="inducton", **settings)
 
 
 @pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
 def test_a_fit_is_followed_by_its_main_metric():
     result = interp.series([sample_model(0), sample_model(1)], sample_data(), "probe", kind="linear", permutations=1)
-    assert "auroc" in result["figure"]
+    assert "auroc" in result["curve"]
     assert len(result.to_frame()) == 2
 
 

@@ -47,7 +47,7 @@ def test_patching_edges_and_circuits_all_take_the_mean_of_each_template(side):
     for at, wanted in ((None, expected), (-1, at_last)):
         swept = interp.trace(model, prompts, "activation-patching", site="z.1.2", replacement="mean", at=at)
         assert np.ravel(swept["per_prompt"]["values"]) == pytest.approx(wanted, abs=1e-4)
-    assert "same template (3 template(s), of 3 prompt(s))" in " ".join(repr(swept).split())
+    assert "same template (3 templates, of 3 prompts)" in " ".join(repr(swept).split())
     scored = interp.trace(
         model, prompts, "faithfulness", circuit=["1.2"], knockout=True, replacement="mean", controls=2
     )

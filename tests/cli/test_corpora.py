@@ -31,7 +31,7 @@ def test_capture_tells_the_size_makes_a_store_and_has_nothing_to_do_the_second_t
     command = "capture --data data.csv --column text=body --site resid_post.1 --at -1 --out acts --csv rows.csv"
     code, out, err = run(command)
     assert code == 0
-    assert "2 rows in 1 shard(s):" in err
+    assert "2 rows in 1 shard:" in err
     assert "resid_post.1 [768] float32" in out
     assert_near(interp.open("acts")[0]["resid_post.1"], gpt2.capture(SHORT, "resid_post.1", at=-1)["resid_post.1"][0])
     assert table("rows.csv") == [{"text": SHORT, "label": "yes"}, {"text": "'=SUM(A1)", "label": "no"}]

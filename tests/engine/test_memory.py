@@ -125,7 +125,7 @@ def test_work_that_cannot_be_divided_is_not_tried_again():
 @pytest.mark.parametrize(
     ("work", "message"),
     [
-        (lambda model, pair: model.capture([pair] * 100, "logits"), r"40 position\(s\) of 100 prompt\(s\).* 1.55 MB"),
+        (lambda model, pair: model.capture([pair] * 100, "logits"), r"40 positions of 100 prompts.* 1.55 MB"),
         (lambda model, pair: model.generate(pair, max_new_tokens=20, stop_ids=[]), "KV cache of 60 tokens"),
         (lambda model, pair: interp.trace(model, pair, "acc"), r"ACC\+\+ on a prompt of 40 tokens"),
         (lambda model, pair: interp.trace(model, pair, "path-patching"), "Patching a prompt of 40 tokens"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import interp
-from interp.engine.generation.prefixes import longest_versions
+from interp.engine.generation.caches import longest_versions
 from tests.models import FAMILIES, LONG_ROW, MORE_FAMILIES, ROWS, random_vector, tiny_model
 
 PROMPTS = [LONG_ROW[:4], LONG_ROW, ROWS[1], LONG_ROW[:9], ROWS[1], LONG_ROW[:1], ROWS[1][:2], LONG_ROW[:9]]

@@ -17,6 +17,7 @@ SIZES = {
     "5-dc-sae": {"WORKS": 12, "STEPS": 40},
     "6-alignment": {"FACTS": 120, "PERMUTATIONS": 19},
     "7-dash-attention": {"TOKENS": 320},
+    "11-negation-neglect": {"PEOPLE": 8, "EPOCHS": 1},
     "8-writing-an-analyzer": {},
     "9-monday-then-tuesday": {"CONTROLS": 2},
     "10-tracing-a-fact": {"STEPS": 2, "TEXTS": 1, "LAYERS": [10]},

@@ -9,7 +9,6 @@ from rich.console import Console
 
 import interp
 from interp.report import Curve, Curves, Heatmap, html_page, plain_text, print_blocks
-from interp.report.page import explorer_script
 from tests.models import LONG_ROW, tiny_model
 
 HOSTILE = ["<script>alert(1)</script>", "[bold]", "[/]", '"onload="x', "\x1b[31m", "{{7*7}}", ":smile:", "\u202e"]
@@ -43,7 +42,7 @@ def result(request, monkeypatch):
 
 def test_tokens_stay_text_in_the_page_which_needs_no_network(result):
     for html in (result.to_html(), result._repr_html_()):
-        page = Page(html.replace(f"<script>{explorer_script()}</script>", ""))
+        page = Page(html.replace(f"<script>{page_script(result.view(paged=True))}</script>", ""))
         assert not page.tags & {"script", "link", "iframe", "a"}
         assert not [name for name, _ in page.attributes if name.startswith("on") or name == "href"]
         assert all(value.startswith("data:") for name, value in page.attributes if name == "src")

@@ -23,7 +23,7 @@ from interp.analyzers.base.parallel import ParallelMap, spread_width
 from interp.analyzers.base.predictions import ExplainedPrediction, record_prediction
 from interp.analyzers.base.settings import Names, checked, listed
 from interp.engine import Answers, Model, Prompt, Tokenized, at_once, capped, longest_first, require_memory, upload
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.progress import progress_bar
 from interp.stats import estimate_mean
 
@@ -265,20 +265,20 @@ class ACC:
             )
         elif "head" not in kinds:
             notes.append(
-                f"There is nothing to expand: {'all the seeds are MLPs' if kinds == {'mlp'} else 'no seed is a head'}, "
+                f"The circuit ends here: {'only MLPs write' if kinds == {'mlp'} else 'no head writes'} the answer, "
                 "and ACC++ explains only why heads attend. It does not trace what an MLP reads."
-                + ("" if answers.contrast else " With a contrast, the seeds may include heads.")
+                + ("" if answers.contrast else " With a contrast, heads may be found too.")
             )
         elif not grown.firings:
             notes.append(
-                "There is nothing to expand: every head among the seeds is in layer 0, at the first token, or attends "
-                f"with less than the threshold.{self._nearest_miss(grown)}"
+                "The circuit ends here: every head that writes the answer is in layer 0, at the first token, or "
+                f"attends with less than the threshold.{self._nearest_miss(grown)}"
             )
         if seeds.exhausted:
             notes.append(f"Removing every helpful component undoes less than tau={self.tau} of the answer's gain.")
         if unsolved := [side.removals for f in grown.firings for side in (f.dest, f.src) if side.after is None]:
             notes.append(
-                f"{len(unsolved)} side(s) of a firing stayed above the threshold through {max(unsolved)} removals, "
-                "and have no edges."
+                f"{counted(len(unsolved), 'side')} of a firing stayed above the threshold through {max(unsolved)} "
+                "removals, and have no edges."
             )
         return notes

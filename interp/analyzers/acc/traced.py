@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -175,19 +176,23 @@ def _filled(record: CircuitNode | CircuitEdge) -> dict[str, Any]:
 _LEGEND = ["into a query", "into a key", "into the output"]
 _CAPTION = (
     "A head stands above the token that it attends from, and names the one that it attends to. An edge's weight is the "
-    "attention that its signal accounts for; the threshold judges a seed by its share of all the seeds. An edge is "
+    "attention that its signal accounts for; one into the output is judged by its share of those. An edge is "
     "drawn while it has a way to the output, and the heavier the more of the output's weight flows down through it."
 )
 
 
-def explorer(circuits: Sequence[TracedCircuit], beside: int | None = None, title: str = "") -> Explorer:
-    return Explorer([network(circuit) for circuit in circuits], beside, title, _CAPTION)
+def explorer(
+    circuits: Sequence[TracedCircuit], beside: int | None = None, title: str = "", prompts: Sequence[int] = ()
+) -> Explorer:
+    networks = [replace(network(circuit), prompt=prompt) for circuit, prompt in zip_longest(circuits, prompts)]
+    return Explorer(networks, beside, title, _CAPTION)
 
 
 def head_label(circuit: TracedCircuit, index: int) -> str:
-    """`9.9→Mary`."""
-    node = circuit.graph.nodes[index]
-    return f"{node.layer}.{node.head}→{circuit.tokens[node.src].strip(' ')}"
+    """`9.9→Mary`, with the position of a word that comes twice."""
+    node, words = circuit.graph.nodes[index], [token.strip(" ") for token in circuit.tokens]
+    word = words[node.src] if words.count(words[node.src]) == 1 else token_at(circuit.tokens, node.src)
+    return f"{node.layer}.{node.head}→{word}"
 
 
 def network(circuit: TracedCircuit) -> Network:
@@ -222,7 +227,7 @@ def _drawn_node(
         return drawn(key, level=2 * layer + 1 + (kind == "mlp"), key=key)
     minor = kind != "embed" and all(circuit.graph.edges[studied].upstream != index for studied in circuit.details)
     if kind == "attn_bias":
-        return drawn(f"bias {layer}", level=2 * layer + 1, minor=minor)
+        return drawn(f"b_O {layer}", level=2 * layer + 1, minor=minor)
     return drawn("embed" if kind == "embed" else "own bias", level=0, minor=minor)
 
 
@@ -249,7 +254,7 @@ def _removal(node: CircuitNode, outcome: RemovalEffect) -> str:
         return f"Not resolved within {outcome.removals} removals."
     return (
         f"Without these signals, attention falls from {number(node.attention)} to {number(outcome.after)}. "
-        f"Without random channels, it is {number(outcome.control)}."
+        f"Without as many random channels, it is {number(outcome.control)}."
     )
 
 

@@ -3,13 +3,14 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from interp.analyzers.acc.circuit import SIDE_NAMES, PromptCircuit
 from interp.analyzers.acc.traced import Details, TracedCircuit, explorer
-from interp.analyzers.base.predictions import list_predictions, name_options, show_prediction
+from interp.analyzers.base.predictions import list_predictions, name_options, prompt_folds, show_prediction
 from interp.analyzers.base.result import Result
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.report import Block, Fold, Note, Table, Verdict, join_tokens, number, token_at, with_interval
 from interp.store import to_plain
 
@@ -49,12 +50,12 @@ class CircuitsResult(Result[WithCircuits]):
 
     def _explorer(self) -> list[Block]:
         circuits = [self.circuit(prompt) for prompt in range(min(len(self.found.circuits), SHOWN_PROMPTS))]
-        drawn = [circuit for circuit in circuits if circuit.graph.edges]
-        return [explorer(drawn)] if drawn else []
+        drawn = {prompt: circuit for prompt, circuit in enumerate(circuits) if circuit.graph.edges}
+        return [explorer(list(drawn.values()), prompts=list(drawn))] if drawn else []
 
     def _no_signal(self, verb: str) -> list[Block]:
         notes = dict.fromkeys(note for circuit in self.found.circuits for note in circuit.notes)
-        return [Note(" ".join([f"No edge leads into a head, so there is no signal to {verb}.", *notes]), caution=True)]
+        return [Verdict(None, " ".join([f"No edge leads into a head, so there is no signal to {verb}.", *notes]))]
 
 
 def traced(circuit: PromptCircuit, tokens: list[str], label: str, details: Details | None = None) -> TracedCircuit:
@@ -84,19 +85,27 @@ class ACCResult(CircuitsResult[CircuitsFindings]):
     def findings(self) -> list[Block]:
         views = [_CircuitView(self.circuit(i), one) for i, one in enumerate(self.found.circuits[:SHOWN_PROMPTS])]
         if len(views) == 1:
-            return [*self._verdict(), *views[0].prediction(), *self._explorer(), *views[0].tables()]
+            prediction, drawn, tables = views[0].prediction(), self._explorer(), views[0].tables()
+            return [self._verdict().showing(prediction[1], *(drawn or tables[:1])), *prediction, *drawn, *tables]
         listed = list_predictions(self.prompts, [circuit.prediction for circuit in self.found.circuits])
-        first, *others = ([*view.prediction(), *view.tables()] for view in views)
-        folded = [Fold(f"Prompt {view.traced.title}", blocks) for view, blocks in zip(views[1:], others, strict=True)]
-        return [*self._verdict(), listed, *self._explorer(), Note("Prompt 0:"), *first, *folded]
+        folds = prompt_folds(self.prompts[: len(views)], lambda i: [*views[i].prediction(), *views[i].tables()])
+        return [self._verdict(), listed, *self._explorer(), *folds]
 
-    def _verdict(self) -> list[Block]:
-        controls = [circuit.control for circuit in self.found.circuits if circuit.control]
+    def _verdict(self) -> Verdict:
+        if not (controls := [circuit.control for circuit in self.found.circuits if circuit.control]):
+            return Verdict(None, "No head's attention is explained, so there is no signal to remove.")
         won = sum(control.after < control.control.at_least for control in controls)
-        where = f" in {won} of {len(controls)} circuits" if len(controls) > 1 else ""
-        lowers = "lowers" if won or where else "is not shown to lower"
-        reason = f"Removing the signals {lowers} attention more than removing random channels does{where}."
-        return [Verdict(2 * won > len(controls), reason)] if controls else []
+        before, after, random = (
+            number(fmean(own)) for own in zip(*((c.attention, c.after, c.control.value) for c in controls), strict=True)
+        )
+        reason = (
+            f"Removing the circuit's signals takes its heads' attention from {before} to {after} on average, against "
+            f"{random} for as many random channels."
+        )
+        return Verdict(
+            2 * won > len(controls),
+            reason + f" It is clearly lower in {won} of {len(controls)} circuits." * (len(controls) > 1),
+        )
 
 
 class _CircuitView:
@@ -124,7 +133,8 @@ class _CircuitView:
         ]
         if rest := seeds[_SEEDS:]:
             rows.append([f"{len(rest)} more", "", number(sum(seed.weight for seed in rest), "+.2f")])
-        return Table(["seed", "attention", unit], rows, f"What writes {self.traced.output}")
+        caption = "What each adds directly, and for a head through that one source token. Positive helps the answer."
+        return Table(["component", "attention", unit], rows, f"What writes {self.traced.output}", caption)
 
     def _firings(self) -> Table:
         rank = {node: place for place, node in enumerate(self.traced.main_firings())}
@@ -148,18 +158,19 @@ class _CircuitView:
                 )
         caption = (
             "Each cause is given with the attention that its signal accounts for; (+n) counts smaller ones. "
-            "Without: the attention once that side's signals are removed. Random: once as many random channels "
-            "of the same components are."
+            "Without: the attention after removing those signals. Control: the attention after removing as many "
+            "random channels."
         )
         title = f"Why those heads attend where they do (the main {len(firings)} of {len(self.circuit.firings)})"
-        return Table(["attends", "side", "because of", "without", "random"], rows, title, caption)
+        return Table(["attends", "into its", "because of", "without", "control"], rows, title, caption)
 
     def _totals(self) -> str:
         heads = {(node.layer, node.head) for node in self.nodes if node.kind == "head"}
-        text = f"The whole circuit has {len(self.nodes)} nodes in {len(heads)} heads, and {len(self.edges)} edges."
+        text = f"The whole circuit has {counted(len(self.nodes), 'node')} in {counted(len(heads), 'head')}"
+        text += f", and {counted(len(self.edges), 'edge')}."
         if control := self.circuit.control:
             text += (
-                f" Removing a side's signals takes attention from {number(control.attention)} to "
+                f" Removing the signals into a query or a key takes attention from {number(control.attention)} to "
                 f"{number(control.after)} on average; random channels leave {with_interval(control.control)}."
             )
         return text
@@ -171,7 +182,7 @@ class _CircuitView:
                 "edge": index,
                 "from": self._name(edge.upstream),
                 "to": self._name(edge.downstream),
-                "side": SIDE_NAMES[edge.side],
+                "into its": SIDE_NAMES[edge.side],
                 "weight": number(edge.weight, ".3f"),
                 "channels": " ".join(map(str, edge.channels)),
                 "signal norm": number(edge.signal_norm),

@@ -74,7 +74,12 @@ def carry_report(fitted: Artifact[CarryFindings]) -> list[Block]:
         spread = f"from {min(control.shifts):+.2f} to {max(control.shifts):+.2f}"
         rows.append([f"{len(control.shifts)} {name}", spread, number(control.kl, ".3f"), number(control.p, ".3f")])
     return [
-        metrics.verdict,
+        metrics.verdict.comparing(
+            "The change in logit difference",
+            {"the carried direction": metrics.carried.shift},
+            {f"the best of {len(own.shifts)} {name}": max(own.shifts) for name, own in metrics.controls.items()},
+            "+.2f",
+        ),
         Note(
             f"From {found.source} to {found.site}, at strength {fitted.settings['strength']:g}. The map has a held-out "
             f"displacement of {metrics.displacement:.2f}, and its {metrics.rank} components hold "

@@ -67,7 +67,13 @@ def hierarchy_report(fitted: HierarchyFindings) -> list[Block]:
         f"unrelated parents in {side}": _nearer_zero(found[_JUDGED])
         for side, found in zip(fitted.sides, metrics.models, strict=True)
     }
-    return [Verdict.over("the orthogonality to a child's own parent", beaten), *blocks, Note(note)]
+    first = metrics.models[0][_JUDGED]
+    verdict = Verdict.over("the orthogonality to a child's own parent", beaten).comparing(
+        "The cosine of what a child adds with a parent, where 0 is orthogonal,",
+        {"its own": first.own["variation_parent"]},
+        {"an unrelated one": first.unrelated["variation_parent"]},
+    )
+    return [verdict, *blocks, Note(note)]
 
 
 def _nearer_zero(found: ParentCosines) -> bool:

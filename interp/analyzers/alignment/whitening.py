@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 
 _SUMMED_ROWS = 4096
 """Rows are widened to float64 so many at a time. It is fixed, so that sums round alike on every machine."""
@@ -95,7 +95,7 @@ def at_one_rank(whitenings: Sequence[Whitening], names: Sequence[str], asked: in
         raise InterpError(f"The features of {names[least]} are constant over the items that are fitted on.")
     if asked is not None and rank < asked:
         raise InterpError(
-            f"The features of {names[least]} vary along only {rank} direction(s), so they have no rank {asked}. "
-            "Lower `rank`, or leave it out."
+            f"The features of {names[least]} vary along only {counted(rank, 'direction')}, so they have no rank "
+            f"{asked}. Lower `rank`, or leave it out."
         )
     return [whitening.leading(rank) for whitening in whitenings]

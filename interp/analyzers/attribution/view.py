@@ -52,38 +52,49 @@ class AttributionResult(Result[AttributionFindings]):
         else:
             intro = show_prediction(self.prompts[0]["tokens"], predictions[0])
         return [
-            *self._verdict(),
+            self._verdict(),
             *intro,
             Note(f"The parts add up to the answer's {against}: {total}."),
             self._map(),
             self._largest(),
         ]
 
-    def _verdict(self) -> list[Block]:
-        if (p := self.found.p) is None:
-            return []
-        mean, control = self.found.mean, self.found.control
-        largest = np.argsort(-np.abs(mean))[:_LARGEST]
-        outside = ((mean < control.low) | (mean > control.high))[largest].sum()
-        reason = (
-            f"{outside} of the {len(largest)} largest parts lie outside the range of random tokens, and p = {p:.3f} "
-            "for any part standing out this far."
+    def _verdict(self) -> Verdict:
+        found = self.found
+        largest = np.argsort(-np.abs(found.mean))[:_LARGEST]
+        top, mean, control = largest[0], found.mean, found.control
+        finding = (
+            f"The largest direct effect is that of {_named(found.components[top])}: {number(mean[top], '+.2f')} of "
+            f"{number(float(np.mean(found.totals)), '+.2f')} in all, against "
+            f"{between(control.low[top], control.high[top], '+.2f')} for random tokens."
         )
-        return [Verdict(p <= ALPHA, reason)]
+        if found.p is None:
+            return Verdict(None, finding)
+        outside = ((mean < control.low) | (mean > control.high))[largest].sum()
+        return Verdict(
+            found.p <= ALPHA,
+            f"{finding} {outside} of the {len(largest)} largest parts lie outside the range of random tokens, and "
+            f"p = {found.p:.3f} for any part standing out this far.",
+        )
 
     def _map(self) -> Heatmap:
-        cells = {
-            (part.layer, part.head if part.kind == "head" else part.kind): value
-            for part, value in zip(self.found.components, self.found.mean, strict=True)
-            if part.layer is not None and part.kind != "attn_bias"
-        }
-        return layer_map(cells, "Direct effect of each head, in logits")
+        found, interval = self.found, self.found.mean_interval
+        cells, *ends = (
+            {
+                (part.layer, part.head if part.kind == "head" else part.kind): value
+                for part, value in zip(found.components, values, strict=True)
+                if part.layer is not None and part.kind != "attn_bias"
+            }
+            for values in (found.mean, *((interval.low, interval.high) if interval else ()))
+        )
+        caption = "What each writes straight to the output, not through later layers. Positive helps the answer."
+        return layer_map(cells, "Direct effect of each head, in logits", caption, unit="logits", ends=ends)
 
     def _largest(self) -> Table:
         found, interval = self.found, self.found.mean_interval
         rows = [
             {
-                "component": str(found.components[i]),
+                "component": _named(found.components[i]),
                 "logits": number(found.mean[i], "+.2f"),
                 "95% interval": between(interval.low[i], interval.high[i], "+.2f") if interval else None,
                 "random tokens": between(found.control.low[i], found.control.high[i], "+.2f"),
@@ -92,8 +103,12 @@ class AttributionResult(Result[AttributionFindings]):
         ]
         scaled = ", scaled to the length of their direction" if found.p is not None else ""
         caption = (
-            "Direct effects only, with the final norm's scale frozen. Control: the middle 95% of the same figure "
+            "Direct effects only, with the final norm's scale frozen. Control: the middle 95% of the same value "
             f"with random tokens in place of each answer and contrast{scaled}; a part inside that range is no more "
             "about this answer than about any other."
         )
         return Table.of(rows, "Largest parts", caption)
+
+
+def _named(part: Component) -> str:
+    return f"layer {part.layer}'s output bias b_O" if part.kind == "attn_bias" else str(part).replace("mlp", "MLP")

@@ -196,7 +196,7 @@ class Artifact(Displayable[Findings]):
         shapes = [[name, str(list(tensor.shape))] for name, tensor in self.tensors.items()]
         return [*metrics, *([Table(["tensor", "shape"], shapes)] if shapes else [])]
 
-    def view(self) -> list[Block]:
+    def view(self, paged: bool = False) -> list[Block]:
         """The findings, between a heading and the record of how it was made."""
         frame = _Frame(
             self.analyzer,
@@ -207,7 +207,7 @@ class Artifact(Displayable[Findings]):
             versions=self.versions,
             data={"blocks": self.findings()},
         )
-        return frame.view()
+        return frame.view(paged)
 
     @property
     def _held(self) -> dict[str, Any]:

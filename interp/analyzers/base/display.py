@@ -38,7 +38,7 @@ class Displayable(Generic[Findings]):
     def findings(self) -> list[Block]:
         raise NotImplementedError
 
-    def view(self) -> list[Block]:
+    def view(self, paged: bool = False) -> list[Block]:
         raise NotImplementedError
 
     def figure(self, index: int = 0, *, title: str | None = None, size: Inches | None = None) -> "Figure":
@@ -56,13 +56,13 @@ class Displayable(Generic[Findings]):
 
     def to_html(self) -> str:
         """One self-contained page."""
-        return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view())
+        return html_page(f"{self.analyzer} on {self.model.get('name')}", self.view(paged=True))
 
     def __repr__(self) -> str:
         return plain_text(self.view())
 
     def _repr_html_(self) -> str:
-        return html_fragment(self.view())
+        return html_fragment(self.view(paged=True))
 
     def _save_drawing(self, path: str | os.PathLike[str]) -> Path:
         """Its page or its first figure, by the name's ending."""

@@ -9,6 +9,8 @@ from interp.progress import progress_bar
 
 Row = TypeVar("Row")
 _ON_A_CPU, _ON_AN_ACCELERATOR = 32, 512
+_REPEATED = 4
+"""A batch of repeated prompts, which share their cache, may be so many times as large."""
 
 
 def generation_batches(model: Model, prompts: Sequence[Tokenized]) -> list[list[int]]:
@@ -19,7 +21,7 @@ def generation_batches(model: Model, prompts: Sequence[Tokenized]) -> list[list[
     size = _ON_A_CPU if model.device.type == "cpu" else _ON_AN_ACCELERATOR
     batches: list[list[int]] = []
     for ids in sorted(repeats, key=len, reverse=True):
-        if not batches or len(batches[-1]) >= size:
+        if not batches or len(batches[-1]) >= size * min(len(repeats[ids]), _REPEATED):
             batches.append([])
         batches[-1] += repeats[ids]
     return [sorted(batch) for batch in batches]

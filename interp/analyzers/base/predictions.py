@@ -72,8 +72,12 @@ def show_each(
     """One prompt in full. Of several: a list, the first in full, and more of them folded away in the page."""
     if len(prompts) == 1:
         return show(0)
-    folded = [Fold(f"Prompt {i}: {_ending(prompts[i])}", show(i)) for i in range(1, min(len(prompts), _LISTED_PROMPTS))]
-    return [list_predictions(prompts, predictions), Note("Prompt 0:"), *show(0), *folded]
+    return [list_predictions(prompts, predictions), *prompt_folds(prompts[:_LISTED_PROMPTS], show)]
+
+
+def prompt_folds(prompts: Sequence[Mapping[str, Any]], show: Callable[[int], list[Block]]) -> list[Block]:
+    """The first is open, and in the terminal."""
+    return [Fold(f"Prompt {i}: {_ending(one)}", show(i), not i, i) for i, one in enumerate(prompts)]
 
 
 def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence[ExplainedPrediction]) -> Table:
@@ -92,8 +96,9 @@ def list_predictions(prompts: Sequence[Mapping[str, Any]], predictions: Sequence
     caption = f"The answer is the top prediction for {ranks.count(1)} of {len(ranks)} prompts. " if ranks else ""
     if len(ranks) < len(prompts):
         caption += f"For the {len(prompts) - len(ranks)} with no answer, the top prediction is explained. "
-    caption += "The JSON holds them all."
-    return Table.of(rows, caption=caption)
+    if len(prompts) > len(rows):
+        caption += f"The first {len(rows)} of {len(prompts):,} are shown; `to_frame()`, --csv or --json gives all."
+    return Table.of(rows, caption=caption.strip())
 
 
 def _ending(prompt: Mapping[str, Any]) -> str:

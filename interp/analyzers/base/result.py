@@ -15,7 +15,7 @@ from interp.analyzers.base.registry import find_result_type, name_of
 from interp.analyzers.base.settings import defaults
 from interp.engine import Model, Prompt, Tokenized
 from interp.errors import InterpError, MissingError, suggest, warn
-from interp.report import Block, Fold, Heading, Note, Table, verdict_first
+from interp.report import Block, Fold, Heading, Note, Table, arranged
 from interp.store import results_json, safe_csv, to_plain
 from interp.store.outputs import write_output
 from interp.store.plain import json_checksum
@@ -124,8 +124,8 @@ class Result(Displayable[Findings]):
         rows = [[_brief(record.get(column)) for column in columns] for record in records[:30]]
         return [Table(columns, rows, caption=f"The first 30 of {len(records)} rows." if len(records) > 30 else "")]
 
-    def view(self) -> list[Block]:
-        """The findings, between a heading and the record of how they were made."""
+    def view(self, paged: bool = False) -> list[Block]:
+        """The findings, between a heading and the record of how they were made. A page folds their details away."""
         revision = str(self.model.get("revision") or "")[:7]
         dtype = self.model.get("dtype")
         widened = "computed in float32" if self.model.get("compute") == "float32" != dtype else None
@@ -140,10 +140,9 @@ class Result(Displayable[Findings]):
             Heading(self.analyzer, source),
             *(Note(caution, caution=True) for caution in self.cautions),
             *([Note(f"With edits active: {edits}.")] if edits else []),
-            *self.findings(),
-            Fold("Settings and provenance", [Table(["name", "value"], provenance)]),
         ]
-        return verdict_first(blocks)
+        record = Fold("Settings and provenance", [Table(["name", "value"], provenance)])
+        return [*arranged(self.analyzer, blocks, self.findings(), paged), record]
 
     def tokens(self, prompt: int) -> list[str]:
         """The tokens of one of its prompts."""

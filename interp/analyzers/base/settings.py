@@ -1,11 +1,15 @@
 """An analyzer's dataclass fields as its settings, checked against their annotations."""
 
+import ast
+import inspect
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import cache, wraps
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -18,6 +22,27 @@ Kind = TypeVar("Kind")
 RECORDED = {"setting": False}
 """The `metadata` of a field that is no setting, such as what an artifact was fitted to."""
 
+_USUAL_MEANINGS = {
+    "seed": "Of everything that is drawn at random.",
+    "drop_bad": "Leave out, and list, prompts that cannot be used, instead of refusing them all.",
+    "check_model": "Refuse what was fitted or found on another model.",
+    "sae_id": "Which SAE of a release.",
+    "max_new_tokens": "The most tokens that are generated for a prompt.",
+    "temperature": "Of sampling; 0 is greedy.",
+    "top_k": "Sample only from so many likeliest tokens.",
+    "top_p": "Sample only from the likeliest tokens that hold this much probability.",
+    "steps": "Of training.",
+    "learning_rate": "Of the optimiser.",
+    "batch_size": "Examples in a training step.",
+    "checkpoint": "Where finished work is kept, so that the same call resumes.",
+    "corpus_tokens": "Stop reading the corpus after this many tokens.",
+    "permutations": "How many shuffles make the control.",
+    "folds": "Of cross-validation, by group.",
+    "think_tags": "What a reply writes before and after its reasoning. By default, what the chat template does.",
+    "answer_marker": "A regular expression for where a reply's answer starts.",
+    "answer_from": "Or a function from a reply to the character at which it starts.",
+}
+
 
 def defaults(analyzer: Any) -> dict[str, Any]:
     """Each setting of an analyzer or its class, with its default or `MISSING`."""
@@ -26,6 +51,24 @@ def defaults(analyzer: Any) -> dict[str, Any]:
         for field in (fields(analyzer) if is_dataclass(analyzer) else ())
         if field.init and field.metadata != RECORDED
     }
+
+
+def meanings(kind: type) -> dict[str, str]:
+    """What each setting of a class means: the string under its field, or else what that name means everywhere."""
+    found = dict(_USUAL_MEANINGS)
+    for owner in reversed(kind.__mro__):
+        try:
+            body = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0].body  # type: ignore[attr-defined]
+        except (OSError, TypeError):  # a built-in class, or one that was typed at a prompt
+            continue
+        for field, after in pairwise(body):
+            if isinstance(field, ast.AnnAssign) and isinstance(text := getattr(after, "value", None), ast.Constant):
+                found |= (
+                    {ast.unparse(field.target): " ".join(str(text.value).split())}
+                    if isinstance(after, ast.Expr)
+                    else {}
+                )
+    return {key: found.get(key, "") for key in defaults(kind)}
 
 
 def checked(kind: type[Kind]) -> type[Kind]:

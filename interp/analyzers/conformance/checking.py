@@ -17,6 +17,7 @@ _CHECKS: list[Callable[[ConformanceCase], None]] = [
     behaviour_checks.determinism,
     output_checks.provenance,
     output_checks.round_trip,
+    output_checks.opening,
     output_checks.text_stays_text,
     behaviour_checks.clear_errors,
     behaviour_checks.edits,

@@ -16,7 +16,7 @@ from interp.analyzers.base.settings import defaults
 from interp.analyzers.conformance.case import ConformanceCase, Fault, findings, first_difference
 from interp.analyzers.conformance.samples import ESCAPE, TAG, sample_model, sample_prompts
 from interp.errors import InterpError
-from interp.report import print_blocks
+from interp.report import Fold, Verdict, print_blocks
 from interp.store import read_results
 
 _UNRELATED = 271828
@@ -73,6 +73,21 @@ def reopen(case: ConformanceCase) -> Any:
             return type(outcome).open(outcome.save(Path(folder, "artifact")))
         (saved,) = read_results(outcome.save(Path(folder, "result.json")))
     return type(outcome)(**vars(Result.from_dict(saved)))
+
+
+def opening(case: ConformanceCase) -> None:
+    """It opens with one sentence, the finding beside its control, and has something to show under that."""
+    own = case.outcome.findings()
+    verdicts = [block for block in own if isinstance(block, Verdict)]
+    if not all(isinstance(case.outcome.view(paged)[1], Verdict) for paged in (False, True)):
+        raise Fault("It does not open with its verdict. Override `findings`, and leave `view` alone.")
+    if not verdicts and any(isinstance(b, Verdict) for fold in own if isinstance(fold, Fold) for b in fold.blocks):
+        raise Fault("Its Verdict is inside a Fold, where nobody would see it. Return it among the findings themselves.")
+    for verdict in verdicts:
+        if not verdict.finding.strip():
+            raise Fault("Its Verdict has no reason. Give one sentence, with the finding and its control.")
+        if not all(any(block is one for one in own) for block in verdict.main):
+            raise Fault("Its Verdict is `showing` a block that is not among the findings, so a terminal would lack it.")
 
 
 def text_stays_text(case: ConformanceCase) -> None:

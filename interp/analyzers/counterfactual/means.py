@@ -13,7 +13,7 @@ from interp.analyzers.counterfactual.pairs import Dropped, Pair, Pairs
 from interp.analyzers.counterfactual.templates import Template, lone_prompts, template
 from interp.analyzers.counterfactual.units import UnitReader
 from interp.engine import Model, Site, Tokenized, upcast, upload, widest
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 
 _ALONE = (
     "no other prompt has its length and span positions, so it is its own mean and nothing would be ablated. Give "
@@ -74,7 +74,7 @@ def without_lone(pairs: Pairs, drop_bad: bool) -> Pairs:
     lone = {pairs.kept[row].index for row in lone_prompts([pair.clean for pair in pairs.kept])}
     kept = [pair for pair in pairs.kept if pair.index not in lone]
     if lone and not (drop_bad and kept):
-        others = f"\nThat goes for {len(lone)} prompt(s); set drop_bad=True to leave them out." if kept else ""
+        others = f"\nThat goes for {counted(len(lone), 'prompt')}; set drop_bad=True to leave them out." if kept else ""
         raise InterpError(f"Prompt {min(lone)}: {_ALONE}{others}")
     dropped = [*pairs.dropped, *(Dropped(index, _ALONE) for index in lone)]
     return replace(pairs, kept=kept, dropped=sorted(dropped))
@@ -86,4 +86,4 @@ def mean_label(sides: Sequence[str], sizes: Sequence[int] | None) -> str:
     if not sizes:
         return label
     each = str(sizes[0]) if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}"
-    return f"{label} of the same template ({len(sizes)} template(s), of {each} prompt(s))"
+    return f"{label} of the same template ({counted(len(sizes), 'template')}, of {each} prompt{'s' * (max(sizes) > 1)})"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
 from interp.engine import Answers, At, Model, Prompt, Tokenized, doubtful_answers, locate, refuse_mistyped
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.report import Block, Table
 
 _SHOWN_DROPPED = 5
@@ -154,7 +154,7 @@ def _check_alignment(model: Model, clean: Tokenized, corrupt: Tokenized, at: At 
         ours, theirs = len(positions_of(clean, item)), len(positions_of(corrupt, item))
         if ours != theirs:
             raise refuse(
-                f"the span {item!r} is {ours} token(s) in the clean prompt and {theirs} in the corrupt one. "
+                f"the span {item!r} is {counted(ours, 'token')} in the clean prompt and {theirs} in the corrupt one. "
                 f"Patch one token of it, such as '{item}[-1]'."
             )
 

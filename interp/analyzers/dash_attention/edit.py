@@ -13,7 +13,7 @@ from torch import Tensor
 
 from interp.analyzers.dash_attention.summary_queries import SummaryQueries
 from interp.engine import CachedAttend, Feed, Model, Site
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 
 T = TypeVar("T")
 
@@ -83,8 +83,8 @@ class DashAttention:
             return dict.fromkeys(layers, self.gamma)
         if len(self.gamma) != len(layers):
             raise InterpError(
-                f"`gamma` lists {len(self.gamma)} number(s) for {len(layers)} layer(s). Give the `layers` that it goes "
-                "with."
+                f"`gamma` lists {counted(len(self.gamma), 'number')} for {counted(len(layers), 'layer')}. Give the "
+                "`layers` that it goes with."
             )
         return dict(zip(layers, self.gamma, strict=True))
 

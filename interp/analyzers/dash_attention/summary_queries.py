@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyzers.base.artifact import Artifact
+from interp.errors import counted
 from interp.report import Block, Curve, Curves, Fold, Table, Verdict, number
 
 
@@ -58,10 +59,10 @@ class SummaryQueries(Artifact[SummaryQueryFindings]):
         return [
             Verdict(
                 metrics.held_out_loss < metrics.held_out_loss_of_mean_keys and 2 * better > len(layers),
-                f"Summary queries for chunks of {self.chunk_size}, from {data.prompts} prompts and "
-                f"{data.tokens:,} tokens. On the {data.held_out} held out, the routing loss is "
+                f"On {counted(data.held_out, 'held-out prompt')}, the fitted summary queries' routing loss is "
                 f"{metrics.held_out_loss:.3f}, against {metrics.held_out_loss_of_mean_keys:.3f} for mean keys, "
-                f"and is lower in {better} of {len(layers)} layers.",
+                f"and is lower in {better} of {counted(len(layers), 'layer')}. "
+                f"They are for chunks of {self.chunk_size}, from {data.prompts} prompts and {data.tokens:,} tokens.",
             ),
             Curves(curves, "layer", "held-out routing loss"),
             Fold("By layer", [Table(["layer", "fitted", "mean keys"], rows)]),

@@ -51,10 +51,18 @@ class DashRoutingResult(Result[RoutingFindings]):
             for point in self.found.points
         }
         return [
-            Verdict.over("DashAttention", beaten),
+            Verdict.over("DashAttention", beaten)
+            .comparing(
+                f"The loss at {sparsest.dash.sparsity:.0%} sparsity",
+                {"DashAttention": sparsest.dash.loss},
+                {"top-k blocks": sparsest.top_k.loss},
+                ".3f",
+                lower_is_better=True,
+            )
+            .showing(curves := self._curves()),
             Note(note),
             self._table(),
-            self._curves(),
+            curves,
             self._maps(sparsest),
             *folded,
             self._gammas(),

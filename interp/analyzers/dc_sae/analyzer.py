@@ -28,7 +28,7 @@ from interp.analyzers.dc_sae.tracing import DCSAEResult
 from interp.analyzers.dc_sae.view import verdict
 from interp.analyzers.fitting.training import training_device
 from interp.engine import Model
-from interp.errors import InterpError, first_line
+from interp.errors import InterpError, counted, first_line
 from interp.store import Store
 
 _MOSTLY_DEAD = 0.5
@@ -159,7 +159,7 @@ def _doubts(metrics: DCSAEMetrics, trained: list[str], too_short: int, skip: int
     if missing := [name for name in CONTROLS if name not in trained]:
         yield f"Not trained, as `baselines` asks: {', '.join(missing)}. Train them before you report these figures."
     if too_short:
-        yield f"{too_short:,} window(s) have no position after the first {skip}, and are left out."
+        yield f"Left out: {counted(too_short, 'window')} with no position after the first {skip}."
     for branch, scores in zip(BRANCHES, (metrics.identity, metrics.variation), strict=True):
         if (scores.dead or 0) > _MOSTLY_DEAD:
             yield f"{scores.dead:.0%} of the {branch} features are dead. Lower `latents`, or train longer."

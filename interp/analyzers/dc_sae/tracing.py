@@ -12,8 +12,8 @@ from interp.analyzers.dc_sae.dictionary import Dictionary
 from interp.analyzers.dc_sae.findings import BranchGallery, TextExample
 from interp.analyzers.dc_sae.gallery_view import gallery_blocks
 from interp.analyzers.dc_sae.settings import BRANCHES
-from interp.errors import InterpError
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, join_tokens, number
+from interp.errors import InterpError, counted
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Sound, Sounds, Verdict, join_tokens, number
 from interp.store import Omittable
 
 _SHOWN = 8
@@ -49,7 +49,9 @@ def active_features(
     if x.shape[1] != (d := len(dictionary.bias)):
         raise InterpError(f"This DC-SAE reads vectors of width {d}, but its site has width {x.shape[1]} in this model.")
     if len(x) <= skip:
-        raise InterpError(f"This DC-SAE was not trained on a prompt's first {skip} position(s). Give a longer prompt.")
+        raise InterpError(
+            f"This DC-SAE was not trained on a prompt's first {counted(skip, 'position')}. Give a longer prompt."
+        )
     code = dictionary.encode(x := x[skip:])
     peaks = torch.zeros(dictionary.width).scatter_reduce(0, code.latents.flatten(), code.values.flatten(), "amax")
     ranked = [own[peaks[own].argsort(descending=True, stable=True)[:top]] for own in torch.arange(len(peaks)).chunk(2)]
@@ -86,11 +88,23 @@ class DCSAEResult(Result[ActiveFeatureFindings]):
     def findings(self) -> list[Block]:
         prompts = [list(self._prompt(index)) for index in range(len(self.found.features))]
         first, rest = ([block for one in part for block in one] for part in (prompts[:_SHOWN], prompts[_SHOWN:]))
-        more: list[Block] = [Note(f"The page and the JSON have all {len(prompts)} prompts."), Fold("More", rest)]
+        more: list[Block] = [Note(f"Its page, and `to_frame()`, have all {len(prompts)} prompts."), Fold("More", rest)]
         galleries = [block for gallery in self.found.galleries for block in gallery_blocks(gallery)]
         if self.found.chosen == "strongest":
             galleries = [Fold("Where these features are active in the corpus", galleries)]
-        return [*first, *(more if rest else []), *galleries]
+        return [self._verdict().showing(*prompts[0]), *first, *(more if rest else []), *galleries]
+
+    def _verdict(self) -> Verdict:
+        strongest = [
+            f"{branch} feature {top.feature} ({top.activation:.2f})"
+            for branch in BRANCHES
+            if (
+                top := max(
+                    (f for f in self.found.features[0] if f.branch == branch), key=lambda f: f.activation, default=None
+                )
+            )
+        ]
+        return Verdict(None, f"The strongest on the first prompt: {' and '.join(strongest) or 'no feature is active'}.")
 
     def _prompt(self, index: int) -> Iterator[Block]:
         tokens, features = self.prompts[index].get("tokens"), self.found.features[index]

@@ -12,7 +12,7 @@ from interp.analyzers.dc_sae.settings import BRANCHES
 from interp.analyzers.dc_sae.training import HISTORY
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
 
-_NAMES = {"plain": "plain TopK", "alpha-0": "alpha = 0", "shuffled": "shuffled works"}
+_NAMES = {"plain": "plain TopK", "alpha-0": "no contrastive loss", "shuffled": "shuffled works"}
 _POINTS = 60
 
 
@@ -27,7 +27,13 @@ def report(found: DCSAEFindings, history: Tensor) -> list[Block]:
         for branch in BRANCHES
     ]
     return [
-        verdict(metrics),
+        verdict(metrics).comparing(
+            "The identity branch's lead over the variation branch in telling works apart (AUROC)",
+            {"the DC-SAE": metrics.work_gap},
+            {_NAMES[name]: getattr(one, "work_gap", None) for name, one in metrics.controls.items()}
+            or {"no lead": 0.0},
+            "+.2f",
+        ),
         _introduction(found),
         _separation(models, metrics),
         _codes(models, metrics),
@@ -84,7 +90,7 @@ def _separation(models: Mapping[str, BranchScores | PlainScores], metrics: DCSAE
     if isinstance(metrics, MetricsBesidePlain) and metrics.performer_auc_gain:
         gain = with_interval(metrics.performer_auc_gain, "+.2f")
         caption += f" The variation branch's performer AUC differs from the plain SAE's by {gain}."
-    return Table.of(rows, "Do the branches differ?", caption)
+    return Table.of(rows, "How far the branches differ", caption, marked=[0])
 
 
 def _codes(models: Mapping[str, BranchScores | PlainScores], metrics: DCSAEMetrics) -> Table:
@@ -99,7 +105,7 @@ def _codes(models: Mapping[str, BranchScores | PlainScores], metrics: DCSAEMetri
     caption = (
         "From each rendition's mean code. The probes give balanced accuracy: of the work on unseen renditions, and of "
         "the performer on unseen works. An AUC says how well cosines tell pairs of one work (or performer) from other "
-        "pairs, where the performers (or works) differ. A dash is a figure that the labels do not allow."
+        "pairs, where the performers (or works) differ. A dash is a value that the labels do not allow."
     )
     columns = ["", "branch", "dead", "work probe", "performer probe", "work AUC", "performer AUC"]
     return Table(columns, list(rows()), "What each code reveals", caption)

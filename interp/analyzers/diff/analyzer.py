@@ -15,7 +15,7 @@ from pydantic import NonNegativeInt
 from interp.analyzers.base.guards import WITHOUT_ADAPTERS, other_version
 from interp.analyzers.base.resuming import depends_on, resumable_call
 from interp.analyzers.base.settings import checked
-from interp.analyzers.diff.passes import Comparison, Drift, Version, compare
+from interp.analyzers.diff.passes import Drift, Version, VersionScores, compare
 from interp.analyzers.diff.view import (
     AnswerChange,
     ChangedPart,
@@ -91,7 +91,7 @@ class Diff:
             random_kl=kl[random].mean(1).tolist(),
             per_prompt=each,
             groups=self._groups(each),
-            worst=_worst(model, found, lengths),
+            worst=_worst(model, found, tokenized),
             weights={name: _relative([sizes]) for name, sizes in changes.sizes.items()},
             parts=_parts(changes),
             layers=_layers(model, changes, found.drifts, sum(lengths) - len(lengths)),
@@ -126,9 +126,16 @@ def _answers(model: Model, base: Model, prompts: list[Tokenized], randoms: list[
     return resumable_call(measured) if prompts else []
 
 
-def _worst(model: Model, found: Comparison, lengths: list[int]) -> list[WorstToken]:
-    """The token of largest KL in each of the prompts that have the largest."""
-    peaks = [(float(own.max()), row, int(own.argmax())) for row, own in enumerate(found.kl[0].split(lengths))]
+def _worst(model: Model, found: VersionScores, prompts: list[Tokenized]) -> list[WorstToken]:
+    """The token of largest KL in each of the prompts that have the largest. A shared opening is listed once."""
+    lengths, peaks, listed = [*map(len, prompts)], [], set()
+    for row, own in enumerate(found.kl[0].split(lengths)):
+        ids = prompts[row].ids
+        for at in own.argsort(descending=True, stable=True).tolist():
+            if (prefix := tuple(ids[: at + 1])) not in listed:
+                listed.add(prefix)
+                peaks.append((float(own[at]), row, at))
+                break
     tops = found.top.split(lengths, dim=1)
     return [
         WorstToken(row, at, kl, *model.vocabulary.tokens(tops[row][:, at].tolist(), alone=True))

@@ -32,7 +32,7 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class VersionScores:
     """Tokens of all prompts, end to end. Each stands for the prediction of the token after it."""
 
     kl: Float[Tensor, "version token"]
@@ -45,12 +45,12 @@ class Comparison:
 
 def compare(
     model: Model, base: Model, prompts: Sequence[Tokenized], versions: Sequence[Version], with_drift: int
-) -> Comparison:
+) -> VersionScores:
     """The streams are compared for the first `with_drift` versions."""
     token_bytes = model.vocabulary.logit_bytes + 16 * model.n_layers * model.d_model
     with progress_bar(sum(map(len, prompts)) * len(versions), "diff", "token") as bar:
 
-        def measured(pieces: list[tuple[int, slice]]) -> Comparison:
+        def measured(pieces: list[tuple[int, slice]]) -> VersionScores:
             fed = [
                 replace(prompts[row], ids=prompts[row].ids[: own.stop], spans={"read": [*range(own.start, own.stop)]})
                 for row, own in pieces
@@ -62,7 +62,7 @@ def compare(
     kl, loss, top = (torch.cat([getattr(part, name) for part in parts], dim=1) for name in ("kl", "loss", "top"))
     if kl.isnan().any():
         raise InterpError("The logits of one of the models are NaN.")
-    return Comparison(kl, loss, top, [sum(own[1:], own[0]) for own in zip(*(p.drifts for p in parts), strict=True)])
+    return VersionScores(kl, loss, top, [sum(own[1:], own[0]) for own in zip(*(p.drifts for p in parts), strict=True)])
 
 
 def _batches(prompts: Sequence[Tokenized], most: int) -> Iterator[list[tuple[int, slice]]]:
@@ -84,7 +84,7 @@ def _measure(
     versions: Sequence[Version],
     with_drift: int,
     advance: Callable[[int], object],
-) -> Comparison:
+) -> VersionScores:
     later = upload(torch.tensor([at > 0 for prompt in fed for at in prompt.spans["read"]]), model.device)
     after, sites = upload(after, model.device), [f"resid_post.{layer}" for layer in range(model.n_layers)]
 
@@ -110,4 +110,4 @@ def _measure(
             lengths = moved.norm(dim=-1)
             drifts.append(Drift(*(one.sum(1).cpu() for one in (moved, lengths, lengths / sizes.clamp(min=1e-12)))))
         advance(len(after))
-    return Comparison(torch.stack(kls).cpu(), torch.stack(losses).cpu(), torch.stack(tops).cpu(), drifts)
+    return VersionScores(torch.stack(kls).cpu(), torch.stack(losses).cpu(), torch.stack(tops).cpu(), drifts)

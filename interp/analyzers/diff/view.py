@@ -169,10 +169,11 @@ class DiffResult(Result[DiffFindings]):
             return [Verdict(None, f"On these prompts it predicts exactly as {found.base['name']} does{changed}.")]
         parts = [{"module": one.module, "relative change": number(one.relative, ".3g")} for one in found.parts]
         caption = f"The norm of the change over that of the base's weights. Modules that changed: {len(parts)}."
+        groups = self._groups()
         return [
-            self._verdict(),
+            self._verdict().showing(*groups[:1] * (len(found.groups) > 1)),
             self._curves(),
-            *self._groups(),
+            *groups,
             self._worst(),
             *([Table.of(parts[:_LISTED], "Weights that changed most", caption)] if parts else []),
             *self._resets(),
@@ -182,12 +183,15 @@ class DiffResult(Result[DiffFindings]):
     def _verdict(self) -> Verdict:
         found = self.found
         text = f"It differs from {found.base['name']} by a KL of {found.mean_kl.value:.3g} nats a token"
-        text += f", and its weights changed most in {found.parts[0].module}" if found.parts else ""
+        where = f" Its weights changed most in {found.parts[0].module}." if found.parts else ""
         if not found.random_kl:
             why = found.why_no_control or ("controls=0" if found.parts else "the weights are the same")
-            return Verdict(None, f"{text}. There is no random change to compare, since {why}.")
+            return Verdict(None, f"{text}. There is no random change to compare, since {why}.{where}")
         most = max(found.random_kl)
-        return Verdict(found.mean_kl.value > most, f"{text}; random changes of the same size give at most {most:.3g}.")
+        return Verdict(
+            found.mean_kl.value > most,
+            f"{text}, against at most {most:.3g} for random changes of the same size.{where}",
+        )
 
     def _curves(self) -> Curves:
         layers, numbers = self.found.layers, range(len(self.found.layers))

@@ -37,7 +37,7 @@ from interp.engine import (
     upcast,
     upload,
 )
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.progress import advancing, progress_bar
 
 Ablation = Callable[[ReplacementValues], list[Edit]]
@@ -169,8 +169,8 @@ class AblationRuns:
         if self._replacement != "mean" or typical >= _FEW_DONORS:
             return self.pairs.cautions
         thin = (
-            f"A typical mean here is over {typical:g} prompt(s), so it is close to one prompt's own value. Means are "
-            "taken over prompts of the same length and span positions: give more of each."
+            f"A typical mean here is over {counted(typical, 'prompt')}, so it is close to one prompt's own value. "
+            "Means are taken over prompts of the same length and span positions: give more of each."
         )
         return [*self.pairs.cautions, thin]
 

@@ -19,7 +19,7 @@ from interp.analyzers.edges.gradients import edge_scores, gradient_bytes
 from interp.analyzers.edges.replacements import Replacement
 from interp.analyzers.edges.single_edges import exact_changes
 from interp.engine import Model, Prompt, require_memory
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.progress import advancing, progress_bar
 from interp.stats import estimate_mean
 
@@ -103,7 +103,7 @@ class EAP:
         """The scores `[prompt, edge]`, and the mean metric with every edge and with none."""
         count, exists = len(runs.fed), runs.graph.exists
         dtype = np.float64 if runs.model.dtype == torch.float64 else np.float32
-        what = f"Scoring {len(runs.graph):,} edges for each of {count:,} prompt(s)"
+        what = f"Scoring {len(runs.graph):,} edges for each of {counted(count, 'prompt')}"
         require_memory(2 * count * len(runs.graph) * dtype().itemsize, torch.device("cpu"), what, "Use fewer prompts.")
         estimates, full, empty = np.empty((count, len(runs.graph)), dtype), 0.0, 0.0
 

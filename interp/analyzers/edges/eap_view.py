@@ -11,7 +11,7 @@ from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.analyzers.edges.ablation_runs import AblationFindings
 from interp.analyzers.edges.graph import ARROW
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.report import Block, Graph, GraphEdge, GraphNode, Heatmap, Note, Table, Verdict, number, with_interval
 from interp.stats import Estimate, Floats
 
@@ -72,8 +72,8 @@ class EAPResult(Result[EAPFindings]):
         steps, metric = self.settings["steps"], metric_label(self.settings["metric"])
         method = "EAP" if steps == 1 else f"EAP-IG ({steps} steps)"
         summary = (
-            f"{method} scored {len(self._ranked()):,} edges on {len(self.prompts)} prompt(s). The mean {metric} is "
-            f"{number(self.found.full, '+.3g')}, and {number(self.found.empty, '+.3g')} with every edge "
+            f"{method} scored {len(self._ranked()):,} edges on {counted(len(self.prompts), 'prompt')}. The mean "
+            f"{metric} is {number(self.found.full, '+.3g')}, and {number(self.found.empty, '+.3g')} with every edge "
             f"{self.found.replaced_by(self.settings['replacement'])}."
         )
         return [
@@ -128,10 +128,11 @@ class EAPResult(Result[EAPFindings]):
         caption = "Each was ablated alone, on the same prompts. `faithfulness` scores the ranking as a whole."
         table = Table.of(rows, "Exact ablations, beside random edges", caption)
         if not len(random):
-            return [table]
+            return [Verdict(None, "Every edge is among the largest, so there are no random ones to compare."), table]
         ours, theirs = np.median(np.abs(largest[:, 1])), np.abs(random[:, 1]).max()
         reason = (
-            f"Ablated exactly, the {len(largest)} largest edges move the metric by a median of {ours:.2g}, and "
+            f"Ablated exactly, the {len(largest)} largest edges, led by {self.found.largest[0].edge}, move the "
+            f"{metric_label(self.settings['metric'])} by a median of {ours:.2g}, and "
             f"{len(random)} random ones by at most {theirs:.2g}."
         )
         return [Verdict(bool(ours > theirs), reason), table]
@@ -178,7 +179,13 @@ class EAPResult(Result[EAPFindings]):
             kind, layer, *head = name.split(".")
             cells[int(layer), int(head[0]) if head else _BRANCHES[kind.partition("_")[0]]] = float(total)
         caption = "The sum of the scores of its outgoing edges. Colours are scaled to the heads."
-        return layer_map(cells, "Estimated effect of ablating each head and MLP", caption, scaled_to_heads=True)
+        return layer_map(
+            cells,
+            "Estimated effect of ablating each head and MLP",
+            caption,
+            scaled_to_heads=True,
+            unit="estimated change",
+        )
 
     def _shape(self) -> tuple[int, int]:
         numbers = [[*map(int, name.split(".")[1:])] for name in self.found.senders[1:]]

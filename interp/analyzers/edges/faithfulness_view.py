@@ -8,10 +8,11 @@ from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.analyzers.edges.ablation_runs import AblationFindings
 from interp.analyzers.edges.scores import CircuitScore
+from interp.errors import counted
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, number, with_interval
 from interp.stats import Controlled, Estimate, estimate_columns
 
-_ORDERS = {"importance": "by importance", "magnitude": "by magnitude", "control": "random"}
+_ORDERS = {"importance": "by signed score", "magnitude": "by absolute score", "control": "random"}
 _INTERVALS = "Intervals are 95%: over prompts for the circuit, and over the draws for random ones."
 _LISTED_MEMBERS = 500
 _LEFT_ALONE = {"head": "; MLPs are left alone", "feature": "; the SAE's error is left alone"}
@@ -69,15 +70,16 @@ class FaithfulnessResult(Result[RankingFindings | CircuitFindings]):
             f"Every {' and '.join(found.kinds or [unit])} "
             f"{'in' if self.settings['knockout'] else 'outside'} the circuit is "
             f"{found.replaced_by(self.settings['replacement'])}{_LEFT_ALONE.get(unit, '')}. "
-            f"On {len(self.prompts)} prompt(s) the mean {self._metric} is {number(found.full, '+.3g')} for the whole "
-            f"model and {number(found.empty, '+.3g')} with no {unit}."
+            f"On {counted(len(self.prompts), 'prompt')} the mean {self._metric} is {number(found.full, '+.3g')} for "
+            f"the whole model and {number(found.empty, '+.3g')} with no {unit}."
         )
         if found.overlap == 0:
             summary += " The prompts are held out: the circuit was found on none of them."
         elif found.overlap is None:
             summary += " The circuit does not say which prompts it was found on; these should be others."
         shown = self._ranking(found) if isinstance(found, RankingFindings) else self._single(found)
-        return [self._verdict(), Note(summary), *shown, *show_dropped(found.dropped)]
+        verdict = self._verdict().showing(*(block for block in shown if isinstance(block, Curves)))
+        return [verdict, Note(summary), *shown, *show_dropped(found.dropped)]
 
     @property
     def _metric(self) -> str:
@@ -94,11 +96,17 @@ class FaithfulnessResult(Result[RankingFindings | CircuitFindings]):
                 "random rankings, by CPR": ours.clears(found.cpr and found.cpr.control),
                 "random rankings, by CMD": found.cmd is not None and found.cmd.is_under(found.cmd.control),
             }
-            return Verdict.over("the ranking", beaten)
+            controls = {"random rankings": found.cpr and found.cpr.control}
+            return Verdict.over("the ranking", beaten).comparing("CPR", {"this ranking": ours}, controls)
         random = found.control.faithfulness
         if self.settings["knockout"]:
-            return Verdict.over("ablating the circuit", {"ablating random ones of its size": ours.is_under(random)})
-        return Verdict.over("the circuit", {"random circuits of its size": ours.clears(random)})
+            verdict = Verdict.over("ablating the circuit", {"ablating random ones of its size": ours.is_under(random)})
+            controls = {"random ones of its size": random}
+            return verdict.comparing(
+                "The faithfulness left after ablating", {"the circuit": ours}, controls, ".2f", True
+            )
+        verdict = Verdict.over("the circuit", {"random circuits of its size": ours.clears(random)})
+        return verdict.comparing("Faithfulness", {"the circuit": ours}, {"random circuits of its size": random})
 
     def _single(self, found: CircuitFindings) -> list[Block]:
         members, knockout = found.members, self.settings["knockout"]
@@ -136,7 +144,7 @@ class FaithfulnessResult(Result[RankingFindings | CircuitFindings]):
             }
             for i, point in enumerate(points)
         ]
-        caption = f"By importance, {units} that oppose the behaviour come last, so a circuit can beat the model."
+        caption = f"By signed score, {units} that oppose the behaviour come last, so a circuit can beat the model."
         if found.unit == "edge":
             caption += " Edges on no route from the input to the logits are dropped after counting."
         table = Table.of(rows, f"{label[0].upper()}{label[1:]} at each size", f"{caption} {_INTERVALS}")
@@ -152,7 +160,7 @@ def _areas(found: RankingFindings) -> Table:
         if area
     ]
     caption = (
-        "CPR is the area under the curve by importance, and CMD the area between 1 and the curve by magnitude. "
+        "CPR is the area under the curve by signed score, and CMD that between 1 and the curve by absolute score. "
         "Their axis is linear, so shares of 10% and more carry 90% of the area: read the curves too."
     )
     return Table.of(rows, caption=caption)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +19,7 @@ from interp.analyzers.fitting.windows import Corpus
 from interp.engine import Model, Prompt, Site, Tokenized, upcast
 from interp.errors import InterpError
 from interp.progress import progress_bar
-from interp.report import Block, Heading, Note, ShadedRow, ShadedTokens, quoted
+from interp.report import Block, Heading, Note, ShadedRow, ShadedTokens, Verdict, quoted
 
 _WINDOW, _TOKENS, _SHOWN_PROMPTS = 128, 6, 8
 
@@ -62,7 +63,25 @@ class NeuronsResult(Result[NeuronsFindings]):
             "Give a `corpus` for each one's top examples." if count is None else f"Examples are from {count:,} tokens."
         )
         note = Note(f"{text} A first token is an attention sink, and is neither ranked nor shaded.")
-        return [note, *folded([*map(self._neuron, self.found.neurons)], "neurons")]
+        each = folded([*map(self._neuron, self.found.neurons)], "neurons")
+        return [self._verdict().showing(*each), note, *each]
+
+    def _verdict(self) -> Verdict:
+        first = self.found.neurons[0]
+        peaks = [
+            (value, self.tokens(row)[at])
+            for row, own in enumerate(first.activations)
+            for at, value in enumerate(own)
+            if at
+        ]
+        peaks += [(one.activation, one.tokens[one.index]) for one in first.top]
+        if not peaks:
+            return Verdict(None, f"{first.site} promotes {' '.join(map(quoted, first.promotes[:3]))}.")
+        value, token = max(peaks, key=lambda peak: abs(peak[0]))
+        usual = (
+            f", against {fmean(one.activation for one in first.random):.2f} on random tokens" if first.random else ""
+        )
+        return Verdict(None, f"{first.site} is most active on {quoted(token)}, at {value:.2f}{usual}.")
 
     def _neuron(self, neuron: Neuron) -> list[Block]:
         promotes, suppresses = (" ".join(map(quoted, own)) for own in (neuron.promotes, neuron.suppresses))

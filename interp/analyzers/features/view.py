@@ -65,11 +65,12 @@ class FeaturesResult(Result[FeaturesFindings]):
     def findings(self) -> list[Block]:
         prompts = [[self._prompt(index)] for index in range(len(self.prompts))]
         galleries = [_gallery(gallery) for gallery in self._galleries]
+        shown = folded(prompts, "prompts")
         return [
-            *self._verdict(),
+            self._verdict().showing(*shown),
             self._introduction(),
             self._fit(),
-            *folded(prompts, "prompts"),
+            *shown,
             *folded(galleries, "features"),
         ]
 
@@ -77,13 +78,16 @@ class FeaturesResult(Result[FeaturesFindings]):
     def _galleries(self) -> list[FeatureGallery]:
         return self.found.corpus.features if self.found.corpus else []
 
-    def _verdict(self) -> list[Block]:
+    def _verdict(self) -> Verdict:
         fit = (self.found.corpus or self.found).fit
         if fit.explained_variance is None:
-            return []
+            return Verdict(None, "There are too few tokens to say how much variance the SAE explains.")
         beaten = {"that of shuffled coordinates": fit.explained_variance.clears(fit.control)}
         beaten["that of the mean alone"] = fit.explained_variance.at_least > 0
-        return [Verdict.over("the SAE's explained variance", beaten)]
+        verdict = Verdict.over("the SAE's explained variance", beaten)
+        return verdict.comparing(
+            "The explained variance", {"the SAE": fit.explained_variance}, {"shuffled coordinates": fit.control}
+        )
 
     def _introduction(self) -> Note:
         sae, corpus = self.found.sae, self.found.corpus

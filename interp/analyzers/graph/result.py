@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from interp.analyzers.base.predictions import list_predictions
+from interp.analyzers.base.predictions import list_predictions, prompt_folds
 from interp.analyzers.base.result import Result
 from interp.analyzers.graph.edits import NodeEdit
 from interp.analyzers.graph.export import viewer_json
@@ -16,7 +16,7 @@ from interp.analyzers.graph.findings import UNITS, GraphFindings, PromptGraph, r
 from interp.analyzers.graph.picture import explorer
 from interp.analyzers.graph.view import GraphView, beats_controls
 from interp.errors import InterpError
-from interp.report import Block, Fold, Note, Verdict
+from interp.report import Block, Note, Verdict
 from interp.store.outputs import write_output
 
 _SHOWN_PROMPTS = 24
@@ -79,18 +79,18 @@ class GraphResult(Result[GraphFindings]):
         graphs = self.found.graphs
         first, *others = map(GraphView, graphs[:_SHOWN_PROMPTS])
         if not others:
-            return [first.verdict(), *first.summary(), *explorer(graphs), *first.details()]
+            shown = [*first.summary(), *explorer(graphs)]
+            return [first.verdict().showing(*shown), *shown, *first.details()]
         checked = [beats for beats in map(beats_controls, graphs) if beats is not None]
         count = f"{sum(checked)} of {len(checked)} graphs"
         reason = f"Zeroing the top nodes does more than zeroing random or the most active ones in {count}."
+        prompts = [{"tokens": one.token_texts} for one in graphs]
         own = [[Note(view.verdict().text), *view.summary(), *view.details()] for view in (first, *others)]
         return [
             Verdict(2 * sum(checked) > len(checked), reason) if checked else first.verdict(),
-            list_predictions([{"tokens": one.token_texts} for one in graphs], [one.prediction for one in graphs]),
+            list_predictions(prompts, [one.prediction for one in graphs]),
             *explorer(graphs[:_SHOWN_PROMPTS]),
-            Note("Prompt 0:"),
-            *own[0],
-            *(Fold(f"Prompt {index}", blocks) for index, blocks in enumerate(own[1:], 1)),
+            *prompt_folds(prompts[: len(own)], own.__getitem__),
         ]
 
     def _graph(self, prompt: int) -> PromptGraph:

@@ -91,20 +91,26 @@ class GraphView:
         kind = self.graph.nodes[check.nodes[0]].kind
         random, active = self._measure(check.random), self._measure([check.most_active])
         if _beats_random(self.graph, check) and not beats_controls(self.graph):
-            controls = f"That beats as many random ones ({random}), but not the most active ones ({active})."
+            controls = f"that beats as many random ones ({random}), but not the most active ones ({active})."
         else:
-            controls = f"As many random ones leave {random}, and the most active ones {active}."
+            controls = f"as many random ones leave {random}, and the most active ones {active}."
         counted = f"{len(check.nodes)} {kind if kind in UNITS else 'layer output'}{'s' * (len(check.nodes) > 1)}"
-        return f"Zeroing the top {counted} {self._takes(check.top)}. {controls}"
+        return f"Zeroing the top {counted} {self._takes(check.top)}; {controls}"
 
     def _reply(self) -> list[Block]:
         if (reply := self.graph.reply) is None:
             return []
         caption = (
-            f"Explaining token {reply.explained}, {quoted(reply.tokens[reply.explained])}. Blue tokens depend most "
-            "on your message. For another, set `token` to its number or text (--set token=WORD)."
+            f"Explaining token {reply.explained}, {quoted(reply.tokens[reply.explained])}. For another, "
+            "set `token` to its number or text (--set token=WORD)."
         )
-        return [ShadedTokens([ShadedRow(reply.tokens, reply.dependence, "reply", reply.explained)], caption=caption)]
+        return [
+            ShadedTokens(
+                [ShadedRow(reply.tokens, reply.dependence, "reply", reply.explained)],
+                caption=caption,
+                legend="Blue tokens depend most on your message.",
+            )
+        ]
 
     @property
     def _start(self) -> int:
@@ -135,7 +141,9 @@ class GraphView:
         if not graph.prediction.contrast and len(graph.prediction.top_tokens) > 1:
             caption += " To ask why not the runner-up, set against=runner-up."
         row = self._shaded(range(self._start, len(tokens)), "prompt")
-        return ShadedTokens([row], "Which tokens mattered (blue raises the answer, red lowers it)", caption)
+        return ShadedTokens(
+            [row], "Which tokens mattered", caption, legend="Blue raises the answer, red lowers it.", named=0
+        )
 
     def _folded_prompt(self) -> list[Block]:
         if not self._start:

@@ -77,7 +77,15 @@ class HeadsResult(Result[HeadsFindings]):
         found = self.found
         first, *others = map(self._patterns, range(len(found.patterns)))
         maps = [
-            Heatmap(own, range(len(own)), range(own.shape[1]), "layer\\head", f"{_label(kind)} score", limit=1)
+            Heatmap(
+                own,
+                range(len(own)),
+                range(own.shape[1]),
+                "layer\\head",
+                f"{_label(kind)} score",
+                limit=1,
+                unit="attention",
+            )
             for kind, own in found.scores.items()
         ]
         return [
@@ -97,7 +105,7 @@ class HeadsResult(Result[HeadsFindings]):
             return Verdict(False, f"No head's score is {_CLEAR} above the controls.")
         named = (f"{_label(kind).lower()} head is {tops[kind][0]} ({tops[kind][1]:.2f})" for kind in clear)
         most = max(np.nanmax(found.control[kind]) for kind in clear)
-        return Verdict(True, f"The top {'; the top '.join(named)}. No control is above {most:.2f}.")
+        return Verdict(True, f"The top {'; the top '.join(named)}; no control is above {most:.2f}.")
 
     def _patterns(self, prompt: int) -> AttentionPatterns:
         own = self.found.patterns[prompt]

@@ -18,7 +18,7 @@ from interp.analyzers.fitting.windows import Corpus, Window
 from interp.analyzers.lens.analyzer import LensReader, site_after
 from interp.analyzers.lens.view import ComparedLensFindings, LensResult
 from interp.engine import Model, Prompt, at_once, slices, upcast, upload
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.progress import progress_bar
 from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
 from interp.stats import Estimate, estimate_mean, split_groups
@@ -68,12 +68,15 @@ class FittedLens(Artifact[LensFit]):
         found = self.found
         if found.held_out is None:
             text = (
-                f"A lens for {len(found.layers)} layer(s), fitted on {found.texts:,} text(s), with none held out here."
+                f"A lens for {counted(len(found.layers), 'layer')}, fitted on {counted(found.texts, 'text')}, with "
+                "none held out here."
             )
             return [Verdict(None, f"{text} Its traces are shown beside the logit lens.")]
         labels = ["embed" if layer < 0 else str(layer) for layer in found.layers]
         worse = [label for label, kl in zip(labels, found.held_out, strict=True) if kl.gain.at_least <= 0]
-        reason = f"Its held-out KL is below the logit lens's after {len(labels) - len(worse)} of {len(labels)} layers"
+        ours, theirs = (np.median([getattr(kl, key).value for kl in found.held_out]) for key in ("lens", "logit_lens"))
+        reason = f"Its held-out KL is {ours:.2f} in the median layer, against {theirs:.2f} for the logit lens. "
+        reason += f"It is below the logit lens's after {len(labels) - len(worse)} of {counted(len(labels), 'layer')}"
         reason += f": not after {', '.join(worse)}." if worse and len(worse) < len(labels) else "."
         rows = [
             {"after layer": label, "this lens": with_interval(kl.lens), "logit lens": with_interval(kl.logit_lens)}

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from interp.analyzers.base.predictions import ExplainedPrediction, show_each, show_prediction
+from interp.analyzers.base.predictions import ExplainedPrediction, name_options, show_each, show_prediction
 from interp.analyzers.base.result import Result
 from interp.engine import Prediction
-from interp.report import Block, Curve, Curves, Heatmap, Table, number, percent, quoted, token_at
+from interp.report import Block, Curve, Curves, Heatmap, Table, Verdict, number, percent, quoted, token_at
 from interp.stats import Floats, mean_interval
 
 _METHODS = {
@@ -60,7 +60,25 @@ class LensResult(Result[ComparedLensFindings | LensFindings]):
 
     def findings(self) -> list[Block]:
         predictions = [lens.prediction for lens in self.found.lenses]
-        return [*show_each(self.prompts, predictions, self._prompt), self._curves()]
+        each, curves = show_each(self.prompts, predictions, self._prompt), self._curves()
+        grids: list[Block] = [block for block in each if isinstance(block, Heatmap)]
+        return [self._verdict().showing(*(grids or [curves])), *each, curves]
+
+    def _verdict(self) -> Verdict:
+        lenses, layers = self.found.lenses, self.found.layers
+        subject = "The answer" if lenses[1:] else name_options(lenses[0].prediction.answer)
+
+        def course(own: list[PromptLens]) -> str:
+            top = np.mean([[row.answer_rank == 1 for row in lens.layers] for lens in own], axis=0) > 0.5
+            first = len(top) - int(np.cumprod(top[::-1]).sum())
+            return f"from layer {layers[first]} on".replace("layer embed", "the embedding") if top[-1] else ""
+
+        final = percent(float(np.mean([lens.layers[-1].answer_prob or 0 for lens in lenses])))
+        if not (ours := course(lenses)):
+            return Verdict(None, f"{subject} ends with a probability of {final}, and is not the top prediction.")
+        beside = f"; by the logit lens, {course(self._control)}" if self._control else ""
+        most = " of most prompts" * bool(lenses[1:])
+        return Verdict(None, f"{subject} is the top prediction{most} {ours}, and ends at {final}{beside}.")
 
     @property
     def _control(self) -> list[PromptLens] | None:
@@ -95,7 +113,16 @@ class LensResult(Result[ComparedLensFindings | LensFindings]):
             names = [token_at(tokens, position) for position in lens.positions]
             title = "Top token after each layer, shaded by its probability"
             blocks.append(
-                Heatmap(lens.top_probs, self.found.layers, names, "layer", title, labels=lens.top_tokens, limit=1)
+                Heatmap(
+                    lens.top_probs,
+                    self.found.layers,
+                    names,
+                    "layer\\position",
+                    title,
+                    labels=lens.top_tokens,
+                    limit=1,
+                    unit="probability",
+                )
             )
         return blocks
 

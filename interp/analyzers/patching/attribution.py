@@ -19,7 +19,7 @@ from interp.analyzers.patching.plan import SweepPlan, readouts
 from interp.analyzers.patching.settings import PatchSettings, SweepSettings, chosen_metric
 from interp.analyzers.patching.sweep import Sweep
 from interp.engine import Model, OneDNNMatmul, Prompt, Site, indexes_for, pick, require_memory, upcast
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.interop.saes import FEATURES, pull_back
 from interp.progress import progress_bar
 from interp.stats import Floats, Ints, estimate_mean
@@ -103,7 +103,7 @@ def _in_first_layer(grid: Grid, cells: Ints) -> Any:
 def _estimates(plan: SweepPlan) -> tuple[np.ndarray[Any, Any], dict[str, float]]:
     """`[prompt, cell]`, and the mean metric of each unpatched side."""
     model, count = plan.model, len(plan.runs)
-    what = f"Scoring {len(plan.grid):,} patches for each of {count:,} prompt(s)"
+    what = f"Scoring {len(plan.grid):,} patches for each of {counted(count, 'prompt')}"
     require_memory(8 * count * len(plan.grid), torch.device("cpu"), what, "Use fewer prompts, sites or positions.")
     found, graph = [], 1.4 * model.n_layers * model.footprint.layer(plan.longest) / plan.longest
     with progress_bar(count, "attribution-patching", "prompt") as bar, torch.no_grad():

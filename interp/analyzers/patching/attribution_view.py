@@ -11,7 +11,7 @@ from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import Dropped, show_dropped
 from interp.analyzers.patching.view import SITE_AXES, describe_baselines, describe_patch, heatmaps, sender_name
-from interp.report import Block, Fold, Note, Table, Verdict, with_interval
+from interp.report import Block, Fold, Note, Table, Verdict, as_head, with_interval
 from interp.stats import Estimate, Floats
 
 
@@ -79,12 +79,13 @@ class AttributionPatchingResult(Result[EstimatedPatches]):
             "An estimate is first-order, and can be far off where a patch is large, as in the first layer. Intervals "
             "come from resampling the prompts, and are not corrected for picking the largest."
         )
+        largest = _table(found.largest, f"Largest changes in {metric}", caption)
         return [
-            self._verdict(),
+            self._verdict().showing(*[largest] * ("neuron" in found.axes or "feature" in found.axes)),
             Note(f"{method} All {found.scores.size:,} patches are estimated from one gradient."),
             Note(describe_baselines(self.settings, len(self.prompts), found.clean, found.corrupt, found.explained)),
-            _table(found.largest, f"Largest changes in {metric}", caption),
-            *heatmaps(found.kind, found.labels, f"Estimated change in {metric}", found.scores),
+            largest,
+            *heatmaps(found.kind, found.labels, f"estimated change in {metric}", found.scores),
             *([Fold("The random ones", [_table(found.control)])] if found.control else []),
             *show_dropped(found.dropped),
         ]
@@ -98,7 +99,8 @@ class AttributionPatchingResult(Result[EstimatedPatches]):
             return Verdict(None, f"{why}, so there are no random ones to compare.")
         ours = ours[: self.settings["verify"]]
         reason = (
-            f"Patched exactly, the {len(ours)} largest move the metric by a median of {np.median(ours):.2g}, and "
+            f"Patched exactly, the {len(ours)} largest, led by {as_head(self.found.largest[0].site)}, move the "
+            f"{metric_label(self.settings['metric'])} by a median of {np.median(ours):.2g}, and "
             f"{len(theirs)} random others by at most {max(theirs):.2g}."
         )
         return Verdict(bool(np.median(ours) > max(theirs)), reason)
@@ -109,6 +111,7 @@ def _table(patches: list[ScoredPatch], title: str = "", caption: str = "") -> Ta
         return None if estimate is None else with_interval(estimate, "+.3g").removesuffix(" (no interval)")
 
     rows = [
-        {"patched": one.site, "at": one.at, "estimate": shown(one.score), "exact": shown(one.exact)} for one in patches
+        {"patched": as_head(one.site), "at": one.at, "estimate": shown(one.score), "exact": shown(one.exact)}
+        for one in patches
     ]
     return Table.of(rows, title, caption)

@@ -8,7 +8,7 @@ import numpy as np
 from interp.analyzers.counterfactual.metrics import gap_is_negligible, metric_label
 from interp.analyzers.counterfactual.pairs import Dropped
 from interp.analyzers.patching.settings import SweepSettings
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.stats import Floats, Interval, mean_interval, percentile_interval, resampled_ratio
 
 
@@ -95,7 +95,7 @@ def _normalised(
     each = settings.aggregate == "mean of ratios"
     compared = zip(clean, corrupt, strict=True) if each else [(clean.mean(), corrupt.mean())]
     if flat := [(a, b) for a, b in compared if gap_is_negligible(a, b, settings.metric or "logit_diff")]:
-        which = f"For {len(flat)} prompt(s) the" if each else "The"
+        which = f"For {counted(len(flat), 'prompt')} the" if each else "The"
         no_gap = (
             f"{which} clean and corrupt {name} are nearly equal ({flat[0][0]:.4g} and {flat[0][1]:.4g}), so there is "
             "no gap to divide by: `effects` is null, and raw changes are shown. Does the corruption change the answer?"

@@ -13,7 +13,7 @@ from interp.analyzers.counterfactual.means import mean_label
 from interp.analyzers.counterfactual.metrics import metric_label
 from interp.analyzers.counterfactual.pairs import show_dropped
 from interp.analyzers.patching.effects import PatchingFindings, PromptPatchingFindings
-from interp.report import Block, Fold, Heatmap, Note, Table, between, number, quoted
+from interp.report import Block, Fold, Heatmap, Note, Table, Verdict, as_head, between, number, quoted
 from interp.stats import Floats, Interval
 
 _LARGEST = 10
@@ -41,18 +41,42 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
     def findings(self) -> list[Block]:
         found, metric = self.found, metric_label(self.settings["metric"])
         if found.effects is None:
-            maps = heatmaps(found.kind, found.labels, f"Change in {metric}", found.changes)
-            largest = self._largest("change", found.changes, found.changes_interval)
+            name, values, interval, unit = "change", found.changes, found.changes_interval, f"change in {metric}"
         else:
-            gap = "the gap between the models" if self.settings.get("source") else "clean minus corrupt"
-            maps = heatmaps(found.kind, found.labels, f"Effect: the change as a share of {gap}", found.effects)
-            largest = self._largest("effect", found.effects, found.effects_interval)
+            name, values, interval, unit = "effect", found.effects, found.effects_interval, f"normalised {metric}"
+        maps = heatmaps(found.kind, found.labels, unit, values, interval, self._signs())
+        largest = self._largest(name, values, interval)
         explained = getattr(found, "explained", None)
         baselines = describe_baselines(self.settings, len(self.prompts), found.clean, found.corrupt, explained)
-        blocks: list[Block] = [Note(self._method()), Note(baselines), *maps, largest]
+        verdict = self._verdict(unit, values, largest)
+        blocks: list[Block] = [verdict, Note(self._method()), Note(baselines), *maps, largest]
         if self.found.why_plain:
             blocks.append(Note(f"Each patch took a whole pass, because {self.found.why_plain}."))
         return [*blocks, *show_dropped(self.found.dropped)]
+
+    def _verdict(self, unit: str, values: Floats, largest: Table) -> Verdict:
+        """Every patch is exact, so the others are its comparison. Picking the largest is no test."""
+        site, value, *ends = largest.rows[0]
+        median = number(float(np.ma.median(np.ma.masked_invalid(np.abs(values)))), ".2g")
+        others = f", against a median size of {median} over all {values.size:,} patches" * (values.size > 2)
+        return Verdict(None, f"The largest {unit} is {value}{f' ({ends[0]})' if ends else ''}, for {site}{others}.")
+
+    def _signs(self) -> str:
+        restores = self.settings.get("direction") == "denoising"
+        if self.found.effects is not None:
+            whole = (
+                "1 restores all of the gap between the two runs"
+                if restores
+                else "-1 loses all of the gap between the two runs"
+            )
+            return (
+                f"The change that one patch makes: {whole}. {'Positive' if restores else 'Negative'} helps the answer."
+            )
+        known = self.settings["metric"] in ("logit_diff", "prob")
+        return (
+            "The change that one patch makes."
+            + f" {'Positive' if restores else 'Negative'} means that the part helps the answer." * known
+        )
 
     def _site(self, cell: Sequence[Any]) -> str:
         return sender_name(self.found.kind, self.found.axes, cell)
@@ -63,7 +87,7 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
         if std := getattr(found, "noise_std", None):
             text += (
                 f" The corrupt run has Gaussian noise of {std:.3g} on the embeddings at {settings['noise_at']!r}; "
-                f"figures are means over {settings['draws']} draws."
+                f"values are means over {settings['draws']} draws."
             )
         if not found.frozen:
             return f"{text} Nothing is frozen."
@@ -79,14 +103,11 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
             cell = [self.found.labels[axis][i] for axis, i in zip(axes, index, strict=True)]
             place = "" if axes[-1] in SITE_AXES else f" at {cell[-1]}"
             ends = between(interval.low[index], interval.high[index], spec) if interval else None
-            rows.append({"patched": self._site(cell) + place, name: number(values[index], spec), "95% interval": ends})
-        median = number(float(np.ma.median(np.ma.masked_invalid(np.abs(values)))), spec[1:])
-        caption = f"For comparison, the median size over all {values.size} patches is {median}. " * (
-            values.size > _LARGEST
-        )
-        if interval:
-            caption += "Intervals come from resampling the prompts, and are not corrected for picking the largest."
-        return Table.of(rows, "Largest", caption.strip())
+            rows.append(
+                {"patched": as_head(self._site(cell)) + place, name: number(values[index], spec), "95% interval": ends}
+            )
+        caption = "Intervals come from resampling the prompts, and are not corrected for picking the largest."
+        return Table.of(rows, "Largest", caption if interval else "")
 
 
 class KnockoutResult(PatchingResult):
@@ -142,23 +163,31 @@ def describe_baselines(
     return text
 
 
-def heatmaps(kind: str, labels: Mapping[str, list[Any]], title: str, values: Floats) -> list[Block]:
+def heatmaps(
+    kind: str,
+    labels: Mapping[str, list[Any]],
+    unit: str,
+    values: Floats,
+    interval: Interval | None = None,
+    caption: str = "",
+) -> list[Block]:
     """Thousands of neurons or features are too many to draw, so each cell then holds the largest of its own."""
-    axes = list(labels)
+    axes, title = list(labels), f"{unit[0].upper()}{unit[1:]}"
+    grids = np.array([values, *((interval.low, interval.high) if interval else ())])
     if len(axes) > 1 and len(labels[axes[1]]) > _MOST_COLUMNS and axes[1] in SITE_AXES:
         largest = np.nan_to_num(np.abs(values)).argmax(1, keepdims=True)
-        values, title = np.take_along_axis(values, largest, 1)[:, 0], f"{title}: the largest {axes.pop(1)}"
-    limit = float(np.nanmax(np.abs(values), initial=0.0)) or None
+        grids, title = np.take_along_axis(grids, largest[None], 2)[:, :, 0], f"{title}: the largest {axes.pop(1)}"
+    limit = float(np.nanmax(np.abs(grids[0]), initial=0.0)) or None
 
-    def heatmap(grid: NDArray[np.float64], name: str) -> Heatmap:
-        if len(axes) == 1:
-            return Heatmap(grid, [kind], labels[axes[0]], axes[0], name, limit=limit)
-        return Heatmap(grid, labels[axes[0]], labels[axes[1]], f"{axes[0]}\\{axes[1]}", name, limit=limit)
+    def heatmap(own: NDArray[np.float64], name: str) -> Heatmap:
+        rows, columns = ([kind], labels[axes[0]]) if len(axes) == 1 else (labels[axes[0]], labels[axes[1]])
+        corner, ends = "\\".join(["site", *axes[:2]][-2:]), Interval(*own[1:]) if interval else None
+        return Heatmap(own[0], rows, columns, corner, name, caption, None, limit, ends, unit)
 
     if len(axes) < 3:
-        return [heatmap(np.atleast_2d(values), title)]
-    strongest = int(np.nan_to_num(np.abs(values)).max((0, 1)).argmax())
-    maps = [heatmap(values[..., i], f"{title}, at {place}") for i, place in enumerate(labels[axes[2]])]
+        return [heatmap(grids[:, None] if len(axes) == 1 else grids, title)]
+    strongest = int(np.nan_to_num(np.abs(grids[0])).max((0, 1)).argmax())
+    maps = [heatmap(grids[..., i], f"{title}, at {place}") for i, place in enumerate(labels[axes[2]])]
     return [maps[strongest], Fold(f"Every {axes[2]}", maps)]
 
 

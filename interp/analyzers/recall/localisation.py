@@ -32,7 +32,7 @@ from interp.analyzers.recall.strata import (
     without_subject,
 )
 from interp.engine import Model, OneDNNMatmul, Prompt
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError, counted, suggest
 from interp.progress import progress_bar
 from interp.stats import estimate_mean, estimate_ratio
 
@@ -78,7 +78,7 @@ class Localisation:
         cases, valid = read_cases(model, prompts, self.drop_bad)
         strata, cautions = self._strata(cases), valid.cautions
         if repeats := len(valid.kept) - len(cases):
-            cautions.append(f"Left out {repeats} repeated prompt(s).")
+            cautions.append(f"Left out {counted(repeats, 'repeated prompt')}.")
         with OneDNNMatmul(model.device):
             found = [self._stratum(model, name, members) for name, members in strata.items()]
         cautions += [f"{stratum.name}: {stratum.caution}" for stratum in found if stratum.caution]

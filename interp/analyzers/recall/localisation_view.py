@@ -81,8 +81,15 @@ class LocalisationResult(Result[LocalisationFindings]):
             for one in measured
             if (ratio := one.localisation)
         }
-        if beaten:
-            blocks.append(Verdict.over("the chosen edge", beaten))
+        verdict = (
+            Verdict.over("the chosen edge", beaten) if beaten else Verdict(None, "Too few facts are known to measure.")
+        )
+        own = {f"the chosen edge ({one.name})": one.localisation for one in measured}
+        blocks.append(
+            verdict.comparing(
+                "Localisation", own, {f"a random direction ({one.name})": one.control for one in measured}
+            )
+        )
         if measured:
             blocks += [self._ratios(measured), self._modules(measured), Fold("Edge effects", [*map(_edges, measured)])]
         if len(self.found.strata) > 1:

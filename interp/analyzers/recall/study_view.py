@@ -94,7 +94,8 @@ class CollisionResult(Result[CollisionFindings]):
         beaten = {"random donors in scrubbing": all(test.gap.at_least > 0 for test in self.found.scrubbing)}
         if joint := chain["joint"]:
             beaten["a patch from a third subject"] = joint.clears(chain["joint_control"])
-        return Verdict.over("the chain A1 → M1 → M2", beaten)
+        verdict, control = Verdict.over("the chain A1 → M1 → M2", beaten), {"a third subject": chain["joint_control"]}
+        return verdict.comparing("The share of the effect", {"the chain A1 → M1 → M2": joint}, control)
 
     def _modules(self) -> Table:
         rows = [

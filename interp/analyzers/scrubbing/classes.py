@@ -8,7 +8,7 @@ from itertools import combinations
 from interp.analyzers.counterfactual.pairs import Pair, positions_of
 from interp.analyzers.scrubbing.hypothesis import BoundClaim, Feature
 from interp.engine import Tokenized
-from interp.errors import InterpError, first_line
+from interp.errors import InterpError, counted, first_line
 from interp.stats import DonorSampler
 
 
@@ -44,8 +44,8 @@ def _layout(examples: list[Pair], nodes: list[BoundClaim], several: bool) -> Ali
             return found
         lonely = examples[int(found.counts.argmin())]
         narrowed = (
-            f" A donor must also have its length and its spans' positions, as {len(examples) - 1} other prompt(s) do; "
-            "prompts of one template avoid that."
+            " A donor must also have its length and its spans' positions, as "
+            f"{counted(len(examples) - 1, 'other prompt')} do; prompts of one template avoid that."
         )
         raise InterpError(
             f"Prompt {lonely.index} ({lonely.clean}) has no donor{wanted}. Left in place, it would pass any "

@@ -66,12 +66,10 @@ class ScrubbingResult(Result[ScrubbingFindings]):
         blocks: list[Block] = [self._runs(shares), self._claims(), self._changes(), self._worst()]
         if not (recovered := self.found.recovered):
             return [Verdict(None, "The prompts score as random donors do, so there is no share to recover."), *blocks]
-        verdict = (
-            f"The hypothesis recovers {shares['scrubbed']} of the {self._metric}; with random donors the same tree "
-            f"recovers {shares['control']}. Passing does not prove a hypothesis."
-        )
         ours, control = recovered["scrubbed"], recovered["control"]
-        return [Verdict(ours.low is not None and ours.clears(control), verdict), *blocks]
+        found = Verdict(ours.low is not None and ours.clears(control), "Passing does not prove a hypothesis.")
+        measure = f"The share of the {self._metric} recovered"
+        return [found.comparing(measure, {"the hypothesis": ours}, {"random donors": control}, ".0%"), *blocks]
 
     @property
     def _metric(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from interp.analyzers.base.result import Result
 from interp.analyzers.counterfactual.pairs import Dropped, show_dropped
 from interp.analyzers.second_opinion.opinions import HeadOverlap
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.report import Block, Heatmap, Note, Table, Verdict, number, with_interval
 from interp.stats import Controlled
 
@@ -64,13 +64,23 @@ class SecondOpinionResult(Result[SecondOpinionFindings]):
         named = [row for row in self.records() if row["named_by"]]
         where = "the same" if self.found.ranked_on == self.found.tested_on else f"{len(self.found.tested_on)} others"
         summary = (
-            f"Each method named up to {self.found.size} heads from {len(self.found.ranked_on)} prompt(s), and they "
-            f"were tested on {where}. Of the {len(named)} heads that any names, "
+            f"Each method named up to {self.found.size} heads from {counted(len(self.found.ranked_on), 'prompt')}, "
+            f"and they were tested on {where}. Of the {len(named)} heads that any names, "
             f"{sum(row['named_by'] == len(_LABELS) for row in named)} are named by all four, and "
             f"{sum(row['named_by'] == 1 for row in named)} by one alone."
         )
         return [
-            self._verdict(),
+            self._verdict().comparing(
+                "Faithfulness",
+                {_label(method): found for method, found in self.found.faithfulness.items()},
+                {
+                    "random heads": max(
+                        (one.control for one in self.found.faithfulness.values() if one.control),
+                        key=lambda one: one.value,
+                        default=None,
+                    )
+                },
+            ),
             Note(summary),
             self._faithfulness(),
             self._map(),

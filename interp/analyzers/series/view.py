@@ -1,4 +1,4 @@
-"""A figure over checkpoints or seeds, as curves with their range."""
+"""A value over checkpoints or seeds, as curves with their range."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ class Run:
 
     x: float
     model: dict[str, Any]
-    figures: dict[str, float]
+    values: dict[str, float]
     beats_control: bool | None
     result: dict[str, Any] | None
     """As it would be saved. None for a fit."""
@@ -28,13 +28,13 @@ class Run:
 class SeriesFindings:
     of: str
     """The analyzer."""
-    figure: str
+    curve: str
     runs: list[Run]
     failures: list[str]
 
 
 class SeriesResult(Result[SeriesFindings]):
-    """`to_frame()` has a row for each model and figure, and `results` each model's own result."""
+    """`to_frame()` has a row for each model and curve, and `results` each model's own result."""
 
     @property
     def results(self) -> list[Result]:
@@ -50,17 +50,17 @@ class SeriesResult(Result[SeriesFindings]):
                 "value": value,
             }
             for run in self.found.runs
-            for name, value in run.figures.items()
+            for name, value in run.values.items()
         ]
 
     def findings(self) -> list[Block]:
         found = self.found
         values: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
         for run in sorted(found.runs, key=lambda run: run.x):
-            for name, value in (item for item in run.figures.items() if math.isfinite(item[1])):
+            for name, value in (item for item in run.values.items() if math.isfinite(item[1])):
                 values[name][run.x].append(value)
         if not values:
-            return [Verdict(None, f"No model has a value of {found.figure}.")]
+            return [Verdict(None, f"No model has a value of {found.curve}.")]
         ranges = {name: [one for own in by_x.values() for one in own] for name, by_x in values.items()}
         shown = sorted(values, key=lambda name: min(ranges[name]) - max(ranges[name]))[:_DRAWN]
         curves = [_curve(name, values[name]) for name in shown]
@@ -78,14 +78,14 @@ class SeriesResult(Result[SeriesFindings]):
         logarithmic = xs[0] > 0 and xs[-1] > 100 * xs[0]
         return [
             self._verdict(shown[0], values[shown[0]]),
-            Curves(curves, "checkpoint", found.figure, f"{found.of} over {len(found.runs)} models", log_x=logarithmic),
+            Curves(curves, "checkpoint", found.curve, f"{found.of} over {len(found.runs)} models", log_x=logarithmic),
             Table.of(table, caption=caption.strip()),
             Fold("The models", [Table.of(models)]),
         ]
 
     def _verdict(self, name: str, by_x: dict[float, list[float]]) -> Verdict:
         found, (first, *rest) = self.found, by_x
-        what = found.figure if name in (found.figure, "figure") else f"{found.figure} of {name}"
+        what = found.curve if name in (found.curve, "value") else f"{found.curve} of {name}"
         course = (
             f"goes from {_spread(by_x[first])} at {first:g} to {_spread(by_x[rest[-1]])} at {rest[-1]:g}"
             if rest

@@ -130,6 +130,7 @@ def cost_table(costs: Mapping[str, Mapping[str, Cost]], title: str = "Cost on he
         title,
         "KL is from the unsteered model, in nats per token. A random steer moves the same tokens as the fitted one, "
         "by the same lengths.",
+        marked=[index for index, row in enumerate(rows) if row["steer"] == "fitted"],
     )
 
 

@@ -15,7 +15,7 @@ from interp.engine.runtime.footprint import Footprint
 from interp.engine.runtime.memory import require_memory
 from interp.engine.runtime.transfers import indexes_for, pick, upload
 from interp.engine.sites import MAPS, Site
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 
 MEAN = "(mean)"
 """The `at` of a capture that is a mean over positions."""
@@ -60,7 +60,7 @@ def require_capture(
     require_memory(
         prompts * slots * sum(footprint.site(site, keys) for site in sites),
         to,
-        f"A capture of {slots:,} position(s) of {prompts:,} prompt(s) at these sites",
+        f"A capture of {counted(slots, 'position')} of {counted(prompts, 'prompt')} at these sites",
         "Ask for fewer sites or positions"
         + ", keep it on the host with to='cpu'," * (to.type != "cpu")
         + " or write it to a store with `interp.capture`.",

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from interp.engine.architecture.site_names import moved_on
 from interp.engine.capture.recording import CaptureOptions, Recorder, WantedPositions, require_capture
+from interp.engine.generation.caches import growing_in_place, longest_versions, spread_cache, without_padding
 from interp.engine.generation.monitors import Monitoring
-from interp.engine.generation.prefixes import longest_versions, spread_cache
 from interp.engine.generation.sampling import Sampler, uniform_draws
 from interp.engine.hooks.call_arguments import find_cache
 from interp.engine.hooks.hook import Hook
@@ -162,7 +162,7 @@ class Decoder:
                 ended |= stopping
             if last or (self.monitors and ended.all()):
                 break
-            cache = find_cache(output) if self.use_cache else None
+            cache = growing_in_place(find_cache(output)) if self.use_cache else None
             chosen = self.sampler.choose(output.logits[:, -1], draws[rows, step]).masked_fill(ended, PADDING)
             ids = torch.cat([ids, chosen[:, None]], dim=1)
             ended |= torch.isin(chosen, stop_ids) | (limits[rows] <= step + 1)
@@ -177,6 +177,7 @@ class Decoder:
                     cache.batch_select_indices(kept)
                 rows = [rows[index] for index in kept]
                 ids, lengths, ended = ids[kept], lengths[kept], ended[kept]
+                ids = ids if self.model.hook_set.in_use else without_padding(cache, ids)
         bar.update(len(new_ids) * (self.steps - step))
         return list(new_ids.values())
 

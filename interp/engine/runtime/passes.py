@@ -109,5 +109,7 @@ def plan_batches(
         else:
             batches.append([index])
             width, waste = lengths[index], 0
-            most = at_once(row_bytes(width), max(min(budget // max(width, 1), len(lengths)), 1), math.inf, device)
+            # Decoding feeds one token of each row, and reads all the weights for it, so only memory limits its rows.
+            rows = len(lengths) if new_tokens > 1 else max(min(budget // max(width, 1), len(lengths)), 1)
+            most = at_once(row_bytes(width), rows, math.inf, device)
     return [sorted(batch) for batch in batches]

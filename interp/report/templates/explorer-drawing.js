@@ -65,26 +65,41 @@ function fitted(network, nodes, room) {
 // The top of each level. Plans that stand side by side share them and a size, so that layers line up.
 function frameOf(plans) {
   const levels = [...new Set(plans.flatMap((plan) => [...plan.depths.keys()]))].sort((a, b) => b - a);
-  const tops = new Map();
-  let bottom = 8;
+  const slanted = plans.flatMap((plan) => [...plan.columns.values()]).filter((column) => column.slanted);
+  const foot = Math.max(20, ...slanted.map((column) => textWidth(column.label) * 0.9 + 14)), tops = new Map();
+  let bottom = foot + 6; // the tokens are named above and below
   for (const level of levels) {
     tops.set(level, bottom);
     bottom += Math.max(...plans.map((plan) => plan.depths.get(level) ?? 0)) * (CHIP + GAP) + (level ? plans[0].gap : ROW_GAP);
   }
-  const slanted = plans.flatMap((plan) => [...plan.columns.values()]).filter((column) => column.slanted);
-  const foot = Math.max(20, ...slanted.map((column) => textWidth(column.label) * 0.9 + 14));
-  return { tops, bottom, height: bottom + foot, width: Math.max(...plans.map((plan) => plan.width)) };
+  return { tops, foot, bottom, height: bottom + foot, width: Math.max(...plans.map((plan) => plan.width)) };
 }
 
-function curve(from, to, padded) {
-  const across = to.x - from.x, up = from.y - to.y;
-  if (padded && across > 60 && up > 70) { // it arrives from the side, clear of the nodes stacked under its end
-    return `M${from.x} ${from.y - 9} C${from.x + across / 4} ${to.y + up / 2} ${from.x + across / 2} ${to.y + 9} ${to.x} ${to.y + 9}`;
+// How many other nodes a cubic curve runs behind, where they would read as a chain.
+function crossings([xs, ys], others) {
+  const at = ([a, b, c, d], t) => a * (1 - t) ** 3 + 3 * t * (1 - t) * (b * (1 - t) + c * t) + d * t ** 3;
+  const points = Array.from({ length: 47 }, (_, step) => [at(xs, (step + 1) / 48), at(ys, (step + 1) / 48)]);
+  return others.filter((o) => points.some(([x, y]) => Math.abs(x - o.x) < o.width / 2 + 2 && Math.abs(y - o.y) < 10)).length;
+}
+
+// The plainest of a few curves that crosses the fewest nodes.
+function curve(from, to, padded, places, width) {
+  const across = to.x - from.x, up = from.y - to.y, [start, end] = [from.y - 9, to.y + 9], middle = (start + end) / 2;
+  const ways = [[from.x, to.x, middle, middle]];
+  if (padded && across > 60 && up > 70) ways.unshift([from.x + across / 4, from.x + across / 2, to.y + up / 2, end]);
+  ways.push([from.x, from.x, middle, end], [to.x, to.x, start, middle]);
+  for (const bow of up > 40 ? [-50, 50, -85, 85, -125, 125, -170, 170] : []) {
+    const [first, second] = [from.x, to.x].map((x) => Math.min(Math.max(x + bow, 20), width + 20));
+    ways.push([first, second, start - 4, end + 4]);
   }
-  // An edge that would run behind the nodes stacked between its ends bows out, or they would read as a chain.
-  const bow = Math.abs(across) < 30 && up > 70 ? Math.min(46 + up / 12, 90) : 0;
-  const middle = (from.y + to.y) / 2, [first, second] = bow ? [from.y - 20, to.y + 20] : [middle, middle];
-  return `M${from.x} ${from.y - 9} C${from.x - bow} ${first} ${to.x - bow} ${second} ${to.x} ${to.y + 9}`;
+  const others = places.filter((o) => o !== from && o !== to && o.y < from.y + 1 && o.y > to.y - 1);
+  let best, fewest = Infinity;
+  for (const [x1, x2, y1, y2] of ways) {
+    const count = crossings([[from.x, x1, x2, to.x], [start, y1, y2, end]], others);
+    if (count < fewest) [best, fewest] = [`M${from.x} ${start} C${x1} ${y1} ${x2} ${y2} ${to.x} ${end}`, count];
+    if (!fewest) break;
+  }
+  return best;
 }
 
 // `shared` holds the keys that the other pane has too, or is null when there is none.
@@ -93,9 +108,11 @@ function draw(network, shown, plan, frame, shared) {
   const svg = shape("svg", { class: "drawing", viewBox: `0 0 ${frame.width} ${height}` });
   Object.assign(svg.style, { width: "100%", maxWidth: `${frame.width}px`, minWidth: `${frame.width * 0.78}px` });
   columns.forEach(({ label, x, width, slanted }, index) => {
-    const y = frame.bottom + (slanted ? 0 : 6), turned = slanted ? { transform: `rotate(-62 ${x} ${y})` } : {};
     if (index % 2) svg.prepend(shape("rect", { class: "stripe", x: x - width / 2, y: 0, width, height }));
-    svg.append(shape("text", { class: slanted ? "token slanted" : "token", x, y, ...turned }, label));
+    for (const [y, end] of [[frame.foot - (slanted ? 4 : 9), "above"], [frame.bottom + (slanted ? 0 : 6), "below"]]) {
+      const turned = slanted ? { transform: `rotate(-62 ${x} ${y})` } : {};
+      svg.append(shape("text", { class: `token ${end}${slanted ? " slanted" : ""}`, x, y, ...turned }, label));
+    }
   });
   for (const [level, top] of frame.tops) {
     svg.append(shape("text", { class: "level", x: MARGIN - 8, y: top + CHIP / 2 }, network.levels[level] ?? ""));
@@ -112,12 +129,12 @@ function draw(network, shown, plan, frame, shared) {
       }
     });
   }
-  const paths = new Map(), chips = new Map();
+  const paths = new Map(), chips = new Map(), obstacles = shown.edges.length > 300 ? [] : [...places.values()];
   const faint = Math.min(1, Math.sqrt(150 / shown.edges.length)); // or a crowd of thin lines hides the thick ones
   for (const edge of [...shown.edges].sort((a, b) => a.strength - b.strength)) {
     const [from, to] = [edge.source, edge.target].map((i) => network.nodes[i].tooltip);
     const look = { "stroke-width": 0.8 + 3.2 * edge.strength, opacity: 0.25 * faint + 0.65 * edge.strength };
-    const d = curve(places.get(edge.source), places.get(edge.target), network.padding);
+    const d = curve(places.get(edge.source), places.get(edge.target), network.padding, obstacles, frame.width);
     const title = shape("title", {}, `${from} to ${to}: ${edge.weight}`);
     paths.set(edge, svg.appendChild(shape("path", { class: `line${edge.style}`, d, ...look }, title)));
   }
@@ -149,15 +166,24 @@ function labelEdges({ svg, paths, places }) {
 }
 
 // The picture as it stands, with its styles written into it.
-function standalone(svg) {
+function standalone(svg, legend) {
   const copy = svg.cloneNode(true), copies = copy.querySelectorAll("*");
   const names = ["fill", "stroke", "stroke-width", "opacity", "font", "text-anchor", "dominant-baseline", "paint-order"];
   svg.querySelectorAll("*").forEach((element, index) => {
     const style = getComputedStyle(element);
     for (const name of names) copies[index].style.setProperty(name, style.getPropertyValue(name));
   });
-  const { width, height } = svg.viewBox.baseVal;
+  const top = svg.viewBox.baseVal.height, key = copy.appendChild(shape("g"));
+  let right = 12;
+  for (const entry of legend.children) {
+    const colour = getComputedStyle(entry.firstChild).backgroundColor, font = "font: 11px ui-monospace, monospace";
+    key.append(shape("rect", { x: right, y: top + 10, width: 20, height: 5, fill: colour }));
+    key.append(shape("text", { x: right + 26, y: top + 16, style: font }, entry.textContent));
+    right += 46 + textWidth(entry.textContent);
+  }
+  const width = Math.max(svg.viewBox.baseVal.width, right), height = top + 26;
   copy.removeAttribute("style");
+  copy.setAttribute("viewBox", `0 0 ${width} ${height}`);
   copy.prepend(shape("rect", { width, height, fill: "#fff" }));
   return new XMLSerializer().serializeToString(fill(copy, { width, height }, []));
 }

@@ -4,8 +4,8 @@ function attentionRow(network, node) {
   const cells = node.row.map((weight, position) => {
     const cell = html("span", {}, network.tokens[position].trim() || '" "', html("small", {}, weight.toFixed(2)));
     cell.classList.toggle("marked", position === node.mark);
-    cell.style.background = `rgba(33, 102, 172, ${0.04 + 0.96 * weight})`;
-    cell.style.color = weight > 0.6 ? "#fff" : "#1c1c1c";
+    cell.style.background = `color-mix(in srgb, #2166ac ${4 + 96 * weight}%, #fff)`;
+    cell.style.color = weight > 0.85 ? "#fff" : "#000";
     return cell;
   });
   return html("div", { class: "attention" }, ...cells);
@@ -28,6 +28,7 @@ function describe(network, index, drawn) {
   const node = network.nodes[index], bySize = (a, b) => b.size - a.size;
   const parts = [html("h4", {}, node.tooltip)];
   if (index === 0) parts.push(html("p", {}, network.hint));
+  else parts.unshift(html("button", { type: "button", class: "close", "data-node": 0 }, "Close"));
   if (node.remark) parts.push(html("p", {}, node.remark));
   if (node.row.length) parts.push(attentionRow(network, node));
   parts.push(...node.details.map(fact));

@@ -2,15 +2,33 @@
 
 const PANEL = 362, WIDE = 900;
 
-function save(svg) {
-  const address = URL.createObjectURL(new Blob([standalone(svg)], { type: "image/svg+xml" }));
+// A frame, such as JupyterLab's viewer, may block the download without a sign, so there the picture is also shown.
+function save(svg, pane) {
+  const text = standalone(svg, pane.closest(".explorer").querySelector(".legend"));
+  const address = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
   html("a", { href: address, download: "circuit.svg" }).click();
   setTimeout(() => URL.revokeObjectURL(address), 60000);
+  if (window.top === window) return;
+  const image = html("img", { alt: "The circuit", width: 240, src: `data:image/svg+xml,${encodeURIComponent(text)}` });
+  pane.querySelector(".saved")?.remove();
+  pane.querySelector(".bar").after(html("p", { class: "saved" }, "If nothing was saved, right-click this image.\n", image));
+}
+
+// The details under the explorer follow its prompt. Those of prompts that it has no graph for stay listed.
+function follow(root, networks, chosen) {
+  for (let next = root.closest("figure").nextElementSibling; next && next.tagName !== "H2"; next = next.nextElementSibling) {
+    for (const fold of [next, ...next.querySelectorAll("details")].filter((one) => one.dataset.prompt)) {
+      const prompt = Number(fold.dataset.prompt);
+      fold.open = prompt === chosen;
+      fold.hidden = !fold.open && networks.some((network) => network.prompt === prompt);
+    }
+  }
 }
 
 function menu(names, chosen, label, onChange) {
   const select = html("select", { "aria-label": label }, ...names.map((name) => html("option", {}, name)));
   select.selectedIndex = chosen;
+  select.dataset.lmSuppressShortcuts = "true";
   select.addEventListener("change", () => onChange(select.selectedIndex));
   return select;
 }
@@ -20,16 +38,26 @@ class Pane {
     Object.assign(this, { network, chosen: 0, count: html("span", { class: "count" }) });
     Object.assign(this, { canvas: html("div", { class: "canvas" }), panel: html("div", { class: "panel" }) });
     const button = html("button", { type: "button", class: "save" }, "Save SVG");
-    button.addEventListener("click", () => save(this.drawn.svg));
+    button.addEventListener("click", () => save(this.drawn.svg, this.element));
     const body = html("div", { class: "body" }, this.canvas, this.panel);
     this.element = html("div", { class: "pane" }, heading, html("div", { class: "bar" }, this.count, button), body);
     const pick = (event) => {
-      const index = event.target.closest("[data-node]")?.dataset.node;
+      const index = event.target.closest("[data-node]")?.dataset.node, before = this.chosen;
       if (index !== undefined) onChoose(this, Number(index));
       else if (this.canvas.contains(event.target)) onChoose(this, 0);
+      else return;
+      const chip = this.drawn.chips.get(this.chosen || before); // the panel must not cover it, nor take the focus away
+      chip?.focus({ preventScroll: true });
+      if (this.chosen) chip?.scrollIntoView({ block: "nearest", inline: "nearest" });
     };
+    body.dataset.lmSuppressShortcuts = "true";
     body.addEventListener("click", pick);
-    this.canvas.addEventListener("keydown", (event) => event.key === "Enter" && pick(event));
+    body.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") onChoose(this, 0);
+      if (!["Enter", " "].includes(event.key) || !this.canvas.contains(event.target)) return;
+      event.preventDefault();
+      pick(event);
+    });
   }
 
   show(shown, plan, frame, shared) {
@@ -71,7 +99,7 @@ class Pane {
 function explore(root) {
   const { networks, beside } = JSON.parse(root.dataset.explorer), names = networks.map((network) => network.name);
   const open = beside === null ? [0] : [0, beside];
-  let panes, steps, width, threshold = Math.max(...open.map((index) => networks[index].threshold));
+  let panes, steps, width, threshold;
 
   const slider = html("input", { type: "range", min: 0, step: 1 }), reading = html("output");
   const minor = html("input", { type: "checkbox" }), minorName = html("span");
@@ -95,10 +123,13 @@ function explore(root) {
   }
 
   function build() {
+    threshold = Math.max(...open.map((index) => networks[index].threshold));
+    follow(root, networks, networks[open[0]].prompt);
     panes = open.map((index, side) => {
       const change = (chosen) => {
         open[side] = chosen;
         build();
+        panes[side].element.querySelector("select").focus();
       };
       const heading = networks.length > 1 ? html("div", { class: "name" }, menu(names, index, "graph", change)) : "";
       return new Pane(networks[index], heading, choose);

@@ -66,4 +66,4 @@ def test_seeds_that_are_all_mlps_are_shown_with_the_reason():
     (circuit,) = result["circuits"]
     assert [node["kind"] for node in circuit["nodes"]] == ["mlp"] * 4
     assert [edge["downstream"] for edge in circuit["edges"]] == [None] * 4
-    assert "all the seeds are MLPs" in repr(result)
+    assert "only MLPs write" in repr(result)

@@ -269,7 +269,7 @@ def test_a_model_of_windows_alone_is_refused_unless_they_are_as_long_as_its_cont
         ({"layers": [2, -1]}, "twice"),
         ({"gamma": {0: 1.0}, "layers": [0, 1]}, "no gamma for layer 1"),
         ({"summary_queries": torch.zeros(2, 8)}, "come from `interp.fit`"),
-        ({"gamma": [1.0, 2.0]}, r"lists 2 number\(s\) for 3 layer"),
+        ({"gamma": [1.0, 2.0]}, r"lists 2 numbers for 3 layer"),
         ({"gamma": {"0": 1.0}}, "`gamma` by layer takes layer numbers"),
     ],
 )

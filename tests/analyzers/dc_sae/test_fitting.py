@@ -219,7 +219,7 @@ def test_the_view_follows_the_data_and_long_texts_are_windows():
     assert fit(model, rows, max_tokens=4)["view"] == "sibling"
     augmented = fit(model, rows + copies)
     assert (augmented["view"], len(augmented["renditions"])) == ("augment", 48)
-    assert "48 window(s) have no position after the first 1" in " ".join(fit(model, rows, max_tokens=7).cautions)
+    assert "48 windows with no position after the first 1" in " ".join(fit(model, rows, max_tokens=7).cautions)
 
 
 def test_works_of_two_renditions_are_held_out_whole():

@@ -259,7 +259,7 @@ def test_unequal_pairs_are_refused_with_both_tokenisations(gpt2):
             interp.InterpError, match=r"(?s)14 tokens and the corrupt one 15.*' John', ' gave'.*'athan'"
         ):
             per_prompt(gpt2, prompts=UNEQUAL, **settings)
-    with pytest.raises(interp.InterpError, match=r"1 token\(s\) in the clean prompt and 2.*'S2\[-1\]'"):
+    with pytest.raises(interp.InterpError, match=r"1 token in the clean prompt and 2.*'S2\[-1\]'"):
         per_prompt(gpt2, prompts=UNEQUAL, at="S2")
 
 

@@ -12,6 +12,7 @@ from interp.analyzers.acc.autointerp.rules import DescriptionScore
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.traced import Details
 from interp.analyzers.acc.view import CircuitsFindings, CircuitsResult
+from interp.errors import counted
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, number, quoted
 
 _LISTED, _EXAMPLES, _TOKENS, _CONTEXT = 40, 8, 5, 4
@@ -78,14 +79,17 @@ class SignalsResult(CircuitsResult[SignalsFindings]):
             return self._no_signal("study")
         if self.found.corpus is None:
             hint = Note("Give a `corpus` for each signal's top pairs of tokens, and a description.")
-            return [self._projection_verdict(), self._vocabulary(), hint, *self._explorer()]
+            return [self._projection_verdict().showing(table := self._vocabulary()), table, hint, *self._explorer()]
         folds = [Fold(" ".join(self._name(signal)), _examples(signal)) for signal in self.found.described[:_LISTED]]
-        return [self._verdict(self.found.corpus), self._descriptions(), self._vocabulary(), *self._explorer(), *folds]
+        verdict = self._verdict(self.found.corpus).showing(table := self._descriptions())
+        return [verdict, table, self._vocabulary(), *self._explorer(), *folds]
 
     def _projection_verdict(self) -> Verdict:
         projections = [signal.vocabulary for signal in self.found.signals]
         higher, count = sum(one.signal.deviations[0] > one.control for one in projections), len(projections)
-        reason = f"The top token of {higher} of {count} signals stands out more than those of random signals do."
+        reason = (
+            f"The top token of {higher} of {counted(count, 'signal')} stands out more than those of random signals do."
+        )
         return Verdict(2 * higher > count, reason)
 
     def _name(self, signal: ProjectedSignal) -> list[str]:
@@ -102,8 +106,8 @@ class SignalsResult(CircuitsResult[SignalsFindings]):
         signals = self.found.described
         scores, controls = [one.score for one in signals if one.score], [one.control for one in signals if one.control]
         text = (
-            f"{len(signals)} signals were sought in {'' if corpus.complete else 'the first '}{corpus.tokens:,} "
-            f"tokens, and {sum(signal.description is not None for signal in signals)} got a description."
+            f"Of {counted(len(signals), 'signal')} sought in {'' if corpus.complete else 'the first '}"
+            f"{corpus.tokens:,} tokens, {sum(signal.description is not None for signal in signals)} got a description."
         )
         for own, subject in ((scores, "On unseen examples these"), (controls, "Those of other heads' signals")):
             if own:
@@ -115,7 +119,9 @@ class SignalsResult(CircuitsResult[SignalsFindings]):
         if not scores:
             return Verdict(None, text)
         bar = fmean(control.accuracy for control in controls) if controls else 0.5
-        return Verdict(any(one.significant for one in scores) and fmean(one.accuracy for one in scores) > bar, text)
+        ours, rival = fmean(one.accuracy for one in scores), "those of other heads' signals" if controls else "chance"
+        verdict = Verdict(any(one.significant for one in scores) and ours > bar, text)
+        return verdict.comparing("Accuracy on unseen examples", {"the signals' descriptions": ours}, {rival: bar})
 
     def _descriptions(self) -> Table:
         signals = self.found.described[:_LISTED]

@@ -7,6 +7,7 @@ from typing import Any
 from interp.analyzers.acc.circuit import SIDE_NAMES
 from interp.analyzers.acc.traced import Details
 from interp.analyzers.acc.view import CircuitsFindings, CircuitsResult
+from interp.errors import counted
 from interp.report import Block, Fold, Table, Verdict, number, with_interval
 from interp.stats import Estimate
 from interp.store import Omittable
@@ -81,7 +82,7 @@ class SignalEditsResult(CircuitsResult[SignalEditsFindings]):
         settings, count = self.settings, len(trials)
         mean, every = round(summary.beats_mean.value * count), round(summary.beats_all.value * count)
         text = (
-            f"{self._action()}, the signals of {mean} of {count} {settings['unit']}s "
+            f"{self._action()}, the signals of {mean} of {counted(count, settings['unit'])} "
             f"{'lower' if settings['scale'] < 0 else 'raise'} attention more than random signals of the same size do "
             f"on average: {with_interval(summary.beats_mean, '.0%')}. {every} beat every one of their "
             f"{settings['controls']} random signals."
@@ -97,7 +98,12 @@ class SignalEditsResult(CircuitsResult[SignalEditsFindings]):
         ]
         caption = "95% intervals over the trials or, where that is wider, over their prompts."
         blocks: list[Block] = [
-            Verdict(summary.beats_mean.at_least > 0.5, text),
+            Verdict(summary.beats_mean.at_least > 0.5, text).comparing(
+                "The mean change in attention",
+                {"the circuit's signals": summary.attention.signal},
+                {"random ones of the same size": summary.attention.control},
+                "+.3f",
+            ),
             Table.of(rows, caption=caption),
         ]
         blocks.append(self._table(trials[:_LISTED]))

@@ -80,9 +80,9 @@ class CircuitFamilies:
         counts = [LabelCount(name, *(tally[name] for tally in tallies)) for name in sorted(set(labels))]
         if len(counted) < 2:
             raise InterpError(
-                f"Of {len(tokenized)} prompt(s), the model answers {len(correct)} correctly, and {len(counted)} of "
-                "those have a circuit: too few to compare. Give more prompts, or loosen `correct` to 'contrast' or "
-                "'any'."
+                f"Of the prompts, the model answers {len(correct)} correctly, and "
+                f"{len(counted)} of those have a circuit: too few to compare. Give more prompts, or loosen `correct` "
+                "to 'contrast' or 'any'."
             )
         circuits, names = [found[index] for index in counted], [row.label for row in counts if row.counted]
         codes = np.array([names.index(labels[index]) for index in counted])

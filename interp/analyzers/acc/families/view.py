@@ -9,7 +9,7 @@ from interp.analyzers.acc.families.similarity import GroupCosines
 from interp.analyzers.acc.traced import TracedCircuit, explorer, head_label
 from interp.analyzers.acc.view import traced
 from interp.analyzers.base.result import Result
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.report import Block, Dendrogram, Fold, Heatmap, Table, Verdict, between, join_tokens, number
 from interp.stats import ALPHA, Floats
 
@@ -107,10 +107,15 @@ class CircuitFamiliesResult(Result[FamiliesFindings]):
             "the best cut with them. Gap: the mean distance between labels minus that within them. Shuffled: the "
             f"middle 95% over {self.settings['permutations']:,} permutations of the labels, each with its own best cut."
         )
-        p = tests["separation"].p
+        p = (gap := tests["separation"]).p
         return [
-            Verdict.over("the circuits' separation by label", {f"shuffled labels (p = {p:.3f})": p <= ALPHA}),
-            Table(["grain", "figure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption),
+            Verdict(
+                p <= ALPHA,
+                f"Circuits with different labels lie {number(gap.value, '.3f')} further apart than those with the "
+                f"same, against at most {number(float(gap.control.high), '.3f')} for 97.5% of shuffled labels (p = "
+                f"{p:.3f}).",
+            ),
+            Table(["grain", "measure", "value", "shuffled", "p"], rows, "Do the circuits follow the labels?", caption),
         ]
 
     def _dendrogram(self) -> Dendrogram:
@@ -133,7 +138,7 @@ class CircuitFamiliesResult(Result[FamiliesFindings]):
             for index, cluster in enumerate(self.found.clusters)
         ]
         strays = len(self.found.counted) - sum(cluster.size for cluster in self.found.clusters)
-        caption = f"{strays} more prompt(s) lie on branches with under 5% of them." if strays else ""
+        caption = f"{counted(strays, 'more prompt', 'lies/lie')} on branches with under 5% of them." if strays else ""
         return Table.of(rows, "Clusters", caption)
 
     def _overlaps(self) -> list[Block]:

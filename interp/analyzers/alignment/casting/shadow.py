@@ -11,7 +11,7 @@ from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.base.settings import checked
 from interp.engine import Model, Pool
 from interp.errors import InterpError
-from interp.report import Block, Note
+from interp.report import Block, Note, Verdict
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -22,9 +22,10 @@ class FittedShadow(Artifact[ShadowFindings]):
         found, size = self.found, self.found.metrics
         keys = ["an id"] * bool(found.ids) + ["the SHA-256 of its input"] * bool(len(self.tensors["hashes"]))
         return [
-            Note(
+            Verdict(
+                None,
                 f"The shadow of {found.source}: {size.items:,} items of width {size.width:,}, "
-                f"{self['features'].nbytes / 1e6:.1f} MB. Each is known by {' and '.join(keys) or 'its row alone'}."
+                f"{self['features'].nbytes / 1e6:.1f} MB. Each is known by {' and '.join(keys) or 'its row alone'}.",
             ),
             Note("To cast it: interp fit cast --model TARGET --data DATA --set shadow=FOLDER --out cast/"),
         ]

@@ -65,7 +65,16 @@ def cast_report(fitted: Artifact[CastFindings]) -> list[Block]:
     steps = list(range(1, len(found.losses["cast"]) + 1))
     curves = [Curve(_ROWS[key], steps, losses, control=key != "cast") for key, losses in found.losses.items()]
     return [
-        metrics.verdict,
+        metrics.verdict.comparing(
+            "Held-out nearest-neighbour accuracy" if metrics.accuracy else "The share of the source's neighbours found",
+            {"the cast": main["cast"]},
+            {
+                "the target alone": main["target"],
+                "a shuffled cache": main["shuffled"],
+                "whitening alone": main["whitened"],
+            },
+            ".3f",
+        ),
         Note(f"{found.source}, cast into {found.target} by {fitted.settings['method']}."),
         Note(
             f"Trained on {sizes['train']:,} cached items, paired by {metrics.paired_by}, with a head of width "

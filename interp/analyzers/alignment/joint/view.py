@@ -48,7 +48,11 @@ def joint_report(found: JointFindings) -> list[Block]:
     axes = list(range(1, rank + 1))
     beaten = {"shuffled pairs": scores.fitted["all"].at_least > scores.shuffled["all"].max}
     return [
-        Verdict.over("the models' agreement", beaten),
+        Verdict.over("the models' agreement", beaten).comparing(
+            "Held-out displacement",
+            {"the fitted maps": scores.fitted["all"]},
+            {"the best shuffle of the pairs": scores.shuffled["all"].max},
+        ),
         Table(["model", ""], [[n, str(side)] for n, side in zip(numbers, found.models, strict=True)]),
         Note(
             f"Fitted on {sizes['train']:,} items and scored on {sizes['test']:,} others, paired by "
@@ -70,7 +74,11 @@ def joint_report(found: JointFindings) -> list[Block]:
             "held-out correlation",
             "Agreement along each axis",
         ),
-        *([Heatmap(fitted.pairs, numbers, numbers, "model", "Displacement by pair", limit=1)] if numbers[2:] else []),
+        *(
+            [Heatmap(fitted.pairs, numbers, numbers, "model\\model", "Displacement by pair", limit=1)]
+            if numbers[2:]
+            else []
+        ),
         *_probes(fitted),
         Table(
             ["model", "linear", "permuted", "RBF", "permuted"],

@@ -41,7 +41,14 @@ def alignment_report(fitted: Artifact[AlignmentFindings]) -> list[Block]:
     unit, folds = ("concepts", f" in each of {metrics.folds} folds") if metrics.folds else ("items", "")
     rank = f"rank {metrics.rank}" if fitted.settings["whiten"] else f"all {metrics.rank} dimensions, unwhitened"
     blocks: list[Block] = [
-        metrics.scores.verdict,
+        metrics.scores.verdict.comparing(
+            "Held-out displacement",
+            {"the fitted map": metrics.scores.fitted["displacement"]},
+            {
+                "shuffled pairs": metrics.shuffled,
+                "an untrained target": (metrics.scores.untrained or {}).get("displacement"),
+            },
+        ),
         Note(f"From {found.source} to {found.target}."),
         Note(
             f"Fitted on {sizes['train']:,} {unit} and scored on {sizes['test']:,} others{folds}, paired by "

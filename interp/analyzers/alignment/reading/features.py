@@ -12,7 +12,7 @@ from interp.analyzers.alignment.reading.items import Items
 from interp.analyzers.alignment.reading.matrices import as_numbers
 from interp.analyzers.base.artifact import Artifact, known_by, origin_of
 from interp.engine import Model
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.store import Store
 
 Matrix = Float[Tensor, "item d"]
@@ -75,8 +75,9 @@ class ItemFeatures:
         matrix = as_numbers(matrix, name)
         if len(bad := (~(matrix.amax(1).isfinite() & matrix.amin(1).isfinite())).nonzero()):
             raise InterpError(
-                f"The features at {name} hold NaN or infinity in {len(bad):,} row(s), first in row {int(bad[0])} "
-                "(counting from 0). Drop those items or, if half precision overflowed, compute them in float32."
+                f"The features at {name} hold NaN or infinity in {counted(len(bad), 'row')}, first in row "
+                f"{int(bad[0])} (counting from 0). Drop those items or, if half precision overflowed, compute them in "
+                "float32."
             )
         matrix = matrix if self.order is None else matrix[self.order]
         highest, lowest = matrix.amax(0), matrix.amin(0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, StrictInt
 
 from interp.analyzers.alignment.reading.features import ItemFeatures
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.inputs import read_split
 from interp.stats import Ints, leaked, linked_groups, split_groups
 
@@ -65,11 +65,11 @@ def divided(held: NDArray[np.bool_], groups: Ints, seed: int) -> Split:
     fit, test = np.flatnonzero(~held), np.flatnonzero(held & ~shared)
     if (count := len(set(groups[test]))) < FEWEST_GROUPS:
         raise InterpError(
-            f"Too few items: of {len(held):,} in {len(set(groups)):,} group(s), {count} distinct one(s) can be held "
-            f"out, and at least {FEWEST_GROUPS} are needed. Copies of an input count as one. A figure worth "
-            "reporting takes hundreds."
+            f"Too few items: of {len(held):,} in {counted(len(set(groups)), 'group')}, "
+            f"{counted(count, 'distinct one')} can be held out, and at least {FEWEST_GROUPS} are needed. Copies of an "
+            "input count as one. A figure worth reporting takes hundreds."
         )
-    caution = f"{shared.sum():,} test item(s) share an input or a group with one that is fitted on, and were left out."
+    caution = f"Left out: {counted(shared.sum(), 'test item')} with the input or the group of one that is fitted on."
     return Split(fit, sampled(test, MOST_HELD_OUT, seed), groups, [caution] if shared.any() else [])
 
 

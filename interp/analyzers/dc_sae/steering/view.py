@@ -46,7 +46,10 @@ class PerformerMetrics:
     def verdict(self) -> Verdict:
         beats = self.against["random"].performer.at_least > 0
         moves = "move" if beats else "do not move"
-        return Verdict(beats, f"The variation features {moves} the text clearly further than random features do.")
+        verdict = Verdict(beats, f"The variation features {moves} the text clearly further than random features do.")
+        controls = {"random features": self.arms["random"].performer, "no steering": self.arms["unsteered"].performer}
+        own = {"the variation features": self.arms["features"].performer}
+        return verdict.comparing("The judge's score for the performer", own, controls)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from interp.analyzers import Result
 from interp.analyzers.probes.attention_profile.profiles import PHASES
 from interp.analyzers.probes.evaluation.cross_validation import HeldOutMetrics, Scoreboard
 from interp.analyzers.probes.evaluation.tables import scoreboard, sizes_note
-from interp.report import Block, Heatmap, Note, Table, number, with_interval
+from interp.report import Block, Heatmap, Note, Table, Verdict, number, quoted, with_interval
 from interp.stats import Estimate, Floats, Ints
 from interp.store import Omittable
 
@@ -74,19 +74,22 @@ class ProfileResult(Result[ProfileFindings]):
             [total / count if count else None for total, count in zip(row, having, strict=True)]
             for row in vectors.sum(0)
         ]
+        even = np.mean([1 / len(prompt["token_ids"]) for prompt in self.prompts])
         caption = (
             "The strongest head's attention to a token of each role, as a mean over the prompts that have the role. It "
             "falls with a prompt's length: evenly spread, it would be "
-            f"{np.mean([1 / len(prompt['token_ids']) for prompt in self.prompts]):.3f} at the first step."
+            f"{even:.3f} at the first step."
         )
         blocks: list[Block] = [profile_map(means, self.found.clusters, self.found.roles, "Attention profile", caption)]
         if self.found.probabilities and self.found.metrics:
             rows = [[str(index), number(value)] for index, value in enumerate(self.found.probabilities[:50])]
-            blocks += [
-                Table(["prompt", "probability"], rows),
-                *scoreboard(self.found.metrics, "the profile", "When it was fitted"),
-            ]
-        return blocks
+            table = Table(["prompt", "probability"], rows)
+            return [*blocks, table, *scoreboard(self.found.metrics, "the profile", "When it was fitted", [table])]
+        peaks = np.ma.masked_invalid(np.array(means, dtype=float)).max(0)
+        finding = (
+            f"The strongest attention goes to the role {quoted(self.found.roles[peaks.argmax()])}, at {peaks.max():.2f}"
+        )
+        return [Verdict(None, f"{finding}, where even attention would give {even:.2f}."), *blocks]
 
 
 def profile_report(fitted: ProfileProbeFindings) -> list[Block]:
@@ -109,7 +112,7 @@ def profile_map(
     values: Any, clusters: Sequence[Sequence[int]], roles: Sequence[str], title: str, caption: str
 ) -> Heatmap:
     rows = [f"layers {_runs(layers)}, {phase}" for layers in clusters for phase in PHASES]
-    return Heatmap(values, rows, roles, "", title, caption)
+    return Heatmap(values, rows, roles, "phase\\role", title, caption)
 
 
 def _runs(layers: Sequence[int]) -> str:

@@ -107,7 +107,11 @@ class CommitmentResult(Result[CommitmentFindings | SentenceFindings]):
         shares = (found.positive / np.where(found.judged, found.judged, np.nan))[:_MAPPED]
         columns = [f"{cut}%" for cut in found.percentages]
         settled = [f"{point.percent}%" for point in points if point.undecided.at_most < point.shuffled]
-        reason = "Prompts are more decided than with their outcomes shuffled"
+        reason = (
+            f"From {x[0]}% to {x[-1]}% of the reasoning, how undecided the outcome is goes from "
+            f"{points[0].undecided.value:.2f} to {points[-1].undecided.value:.2f}, against {points[-1].shuffled:.2f} "
+            "for shuffled outcomes. Prompts are more decided than with their outcomes shuffled"
+        )
         blocks: list[Block] = [
             Verdict(bool(settled), f"{reason} at {', '.join(settled) or 'no share'} of the reasoning."),
             Curves(curves, "% of the reasoning kept", "4f(1 - f)", "Commitment"),

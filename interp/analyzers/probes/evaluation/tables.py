@@ -1,6 +1,6 @@
 """The tables and curves that every probe report shows: a predictor beside its controls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from interp.analyzers.probes.evaluation.cross_validation import Band, HeldOutMetrics, Scoreboard
 from interp.report import Block, Curve, Curves, Note, Table, Verdict, with_interval
@@ -32,7 +32,9 @@ _REFERENCES = ("source", "ceiling")
 """Comparisons that a predictor is not expected to beat."""
 
 
-def scoreboard(metrics: Scoreboard, subject: str, title: str = "On held-out groups") -> list[Block]:
+def scoreboard(
+    metrics: Scoreboard, subject: str, title: str = "On held-out groups", main: Sequence[Block] = ()
+) -> list[Block]:
     rows = [[subject, with_interval(metrics.auroc, ".3f"), ""]]
     for name, control in metrics.controls.items():
         rows.append([control_name(name), with_interval(control.auroc, ".3f"), with_interval(control.gain, "+.3f")])
@@ -46,7 +48,10 @@ def scoreboard(metrics: Scoreboard, subject: str, title: str = "On held-out grou
     beaten = {
         control_name(name): one.gain.at_least > 0 for name, one in metrics.controls.items() if name not in _REFERENCES
     }
-    return [Verdict.over(subject, beaten), Table(["predictor", "AUROC", "gain over it"], rows, title, caption)]
+    controls = {control_name(name): one.auroc for name, one in metrics.controls.items() if name not in _REFERENCES}
+    verdict = Verdict.over(subject, beaten).comparing("Held-out AUROC", {subject: metrics.auroc}, controls)
+    table = Table(["predictor", "AUROC", "gain over it"], rows, title, caption, marked=[0])
+    return [verdict.showing(*main), table]
 
 
 def control_name(key: str) -> str:

@@ -69,7 +69,8 @@ class FirstTokenResult(Result[FirstTokenFindings]):
             }
             for index, token in enumerate(self.found.first_tokens[:50])
         ]
-        return [Table.of(rows), *scoreboard(self.found.metrics, "the probe", "When it was fitted, on held-out groups")]
+        table = Table.of(rows)
+        return [table, *scoreboard(self.found.metrics, "the probe", "When it was fitted, on held-out groups", [table])]
 
 
 def first_token_report(fitted: Artifact[FirstTokenProbeFindings]) -> list[Block]:

@@ -1,6 +1,7 @@
 """A probe's report, and its trajectories as shaded tokens and curves."""
 
 import math
+from os.path import commonprefix
 from typing import Any
 
 from interp.analyzers import Result
@@ -19,6 +20,7 @@ from interp.report import (
     ShadedRow,
     ShadedTokens,
     Table,
+    Verdict,
     join_tokens,
     number,
     with_interval,
@@ -26,7 +28,9 @@ from interp.report import (
 from interp.stats import Floats
 
 _SHOWN, _PLOTTED, _LISTED = 12, 6, 50
-_SHADING = "Blue is above one half and red below."
+_SHADING = "The darker a token, the higher the probability of the positive class."
+_SHARED = 8
+"""An opening of so many tokens that all prompts share, such as a system prompt, is shown only once."""
 _KINDS = {
     "pooled": "A pooled probe",
     "linear": "A linear probe",
@@ -61,19 +65,21 @@ class ProbeResult(Result[TrajectoryFindings]):
         ]
 
     def findings(self) -> list[Block]:
-        count = len(self.prompts)
-        blocks: list[Block] = [self._summary()] if count > 1 or self.found.outcomes else []
-        blocks += [self._shaded(index) for index in range(min(count, _SHOWN))]
+        count, found = len(self.prompts), self.found
+        blocks: list[Block] = [self._summary()] if count > 1 or found.outcomes else []
+        shaded: list[Block] = [self._shaded(index) for index in range(min(count, _SHOWN))]
         curves = [
-            Curve(f"prompt {i}", range(len(one)), one) for i, one in enumerate(self.found.trajectories[:_PLOTTED])
+            Curve(f"prompt {i}", range(first, len(one)), one[first:])
+            for i, (one, first) in enumerate(zip(found.trajectories[:_PLOTTED], found.first_read, strict=False))
         ]
-        blocks.append(Curves(curves, "token", "probability", "Trajectories", y_range=(0, 1)))
+        blocks += [*shaded, Curves(curves, "token", "probability", "Trajectories", y_range=(0, 1))]
         if count > _SHOWN:
-            blocks.append(Note(f"The first {_SHOWN} of {count:,} prompts are shaded; `to_frame()` has every token."))
-        if isinstance(self.found.metrics, Scoreboard):
-            subject = "the trajectory" if self.found.outcomes else "the probe"
-            blocks += scoreboard(self.found.metrics, subject, "When it was fitted, on held-out groups")
-        return blocks
+            blocks.append(Note(f"The first {_SHOWN} of {count:,} prompts are shown; `to_frame()` has every token."))
+        if isinstance(found.metrics, Scoreboard):
+            subject = "the trajectory" if found.outcomes else "the probe"
+            return [*blocks, *scoreboard(found.metrics, subject, "When it was fitted, on held-out groups", shaded)]
+        ending = f"On the first prompt, the probe's probability ends at {found.trajectories[0][-1]:.2f}."
+        return [Verdict(None, ending).showing(*shaded), *blocks]
 
     def _summary(self) -> Table:
         outcomes, rows = self.found.outcomes, []
@@ -92,19 +98,21 @@ class ProbeResult(Result[TrajectoryFindings]):
         stopped = self.found.stopped_at[index] if self.found.stopped_at else None
         names = [name for name, (start, end) in spans.items() if start < end]
         # Each row runs up to the next, so that tags and the turn's end are shown too.
-        edges = [0, *(spans[name][1] for name in names[:-1]), len(tokens)]
+        shared = len(commonprefix([prompt["token_ids"] for prompt in self.prompts]))  # noqa: RUF071  (ids, not paths)
+        skipped = min(shared, spans[names[0]][1] - 1) if index and shared >= _SHARED else 0
+        edges = [skipped, *(spans[name][1] for name in names[:-1]), len(tokens)]
         rows = [
             ShadedRow(
                 tokens[start:end],
                 values[start:end],
-                name,
+                f"{name} …" if skipped and start == skipped else name,
                 stopped - start if stopped is not None and start <= stopped < end else None,
             )
             for name, start, end in zip(names, edges, edges[1:], strict=False)
         ]
         ending = f"stopped at token {stopped}, with" if stopped is not None else "ends at"
         title = f"Prompt {index}: {ending} probability {self.found.trajectories[index][-1]:.2f}"
-        return ShadedTokens(rows, title, _SHADING if index == 0 else "", centre=0.5, limit=0.5)
+        return ShadedTokens(rows, title, limit=1, legend=_SHADING if index == 0 else "")
 
 
 def probe_report(probe: Artifact[ProbeFindings]) -> list[Block]:
@@ -122,8 +130,13 @@ def probe_report(probe: Artifact[ProbeFindings]) -> list[Block]:
     if found.bands:
         blocks.append(band_curves(found.bands, "the tokens read"))
     if found.samples:
-        rows = [ShadedRow(s.tokens, s.trajectory, "positive" if s.label else "negative") for s in found.samples]
-        blocks.append(ShadedTokens(rows, "Test examples, drawn at random", _SHADING, centre=0.5, limit=0.5))
+        shared = len(commonprefix([one.tokens for one in found.samples])) if found.samples[1:] else 0  # noqa: RUF071
+        shown = slice(shared if _SHARED <= shared < min(len(one.tokens) for one in found.samples) else 0, None)
+        rows = [
+            ShadedRow(s.tokens[shown], s.trajectory[shown], "positive" if s.label else "negative")
+            for s in found.samples
+        ]
+        blocks.append(ShadedTokens(rows, "Test examples, drawn at random", limit=1, legend=_SHADING))
     elif found.samples is None and found.bands:
         blocks.append(Note(WITHOUT_TEXTS))
     return blocks
@@ -140,5 +153,5 @@ def _sweep(metrics: ProbeMetrics, sweep: list[SiteScore]) -> list[Block]:
     rows = [[p.site, f"{p.penalty:g}", number(p.validation_loss, ".3f"), with_interval(p.auroc, ".3f")] for p in sweep]
     return [
         Curves(curves, "layer" if by_layer else "site", "test AUROC", "The sweep", caption),
-        Fold("The sweep in figures", [Table(["site", "penalty", "validation loss", "test AUROC"], rows)]),
+        Fold("The sweep in numbers", [Table(["site", "penalty", "validation loss", "test AUROC"], rows)]),
     ]

@@ -78,7 +78,11 @@ class FittedTransfer(FittedProbe[TransferFindings]):
             beaten = {
                 control_name(key): metrics.r2 > max(floors[key].r2, 0) for key in ("shuffled_pairs", "random_basis")
             }
-            scores = [Verdict.over("the moved probe's R²", beaten)]
+            controls = {control_name(key): floors[key].r2 for key in ("shuffled_pairs", "random_basis")}
+            verdict = Verdict.over("the moved probe's R²", beaten)
+            scores = [
+                verdict.comparing("Held-out R² with the source's scores", {"the moved probe": metrics.r2}, controls)
+            ]
         return [
             Note(
                 f"From {origin.site} of {origin.model['name']} to {reads.sites[0]}, through a quotient of "

@@ -78,7 +78,7 @@ class Contrast(ContrastSettings):
         form = form_of(data := Data.of(data), bool(self.positive_prompt or self.negative_prompt))
         own = replace(
             self,
-            budget=(0.1 if self.judge is None else 1.0) if self.budget is None else self.budget,
+            budget=(0.1 if self.judge is None else 2.0) if self.budget is None else self.budget,
             pool=self.pool or ("last" if form in ("pairs", "choices") else "reply"),
             chat=form in ("choices", "questions") and model.vocabulary.chat_template.exists
             if self.chat is None

@@ -101,11 +101,12 @@ def reply_report(found: ReplyFindings, settings: Mapping[str, Any]) -> list[Bloc
         "Perplexity and KL are on neutral text. With a `judge`, generated replies are scored instead."
     )
     tried = [_row(f"layer {arm.layer}, strength {arm.strength:g}", [arm]) for arm in metrics.validation[1:]]
+    chosen = [index for index, row in enumerate(rows) if "(chosen)" in str(row[""])]
     examples = Table.of(found.samples) if found.samples else Note(WITHOUT_TEXTS)
     return [
         metrics.verdict,
         _curves(metrics),
-        Table.of(rows, "On held-out questions", f"{caption} Intervals are 95%, over questions."),
+        Table.of(rows, "On held-out questions", f"{caption} Intervals are 95%, over questions.", chosen),
         Note(summary),
         *([Fold("Examples", [examples])] if metrics.judged else []),
         Fold("Every validation trial", [Table.of([_row("unsteered", metrics.validation[:1]), *tried])]),

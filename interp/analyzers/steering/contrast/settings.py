@@ -17,7 +17,7 @@ class ContrastSettings:
     strengths: tuple[PositiveFloat, ...] | PositiveFloat = (0.5, 1.0, 2.0, 4.0)
     """Multiples of the mean difference."""
     budget: NonNegativeFloat | None = None
-    """The largest rise in validation perplexity: by default 0.1 on neutral text, or with a judge 1 on the replies."""
+    """The largest rise in validation perplexity: by default 0.1 on neutral text, or with a judge 2 on the replies."""
     pool: Literal["last", "reply"] | None = None
     """Read the last token, or the mean over the reply. By default `last` for pairs, and else `reply`."""
     judge: Any = None

@@ -20,7 +20,15 @@ from interp.stats import Estimate
 def contrast_report(found: ContrastFindings, settings: Mapping[str, Any]) -> list[Block]:
     metrics, own_metric = found.metrics, bool(settings["metric"])
     return [
-        metrics.verdict,
+        metrics.verdict.comparing(
+            "The shift toward the answer on held-out prompts",
+            {"the fitted direction": metrics.test["fitted"].effect.shift},
+            {
+                f"the best of {len(metrics.random_shifts)} random ones": max(metrics.random_shifts),
+                "the best refit with pairs swapped": max(metrics.flipped_shifts),
+            },
+            "+.2f",
+        ),
         Note(_summary(metrics, found.answers_given or own_metric)),
         _effects(metrics, own_metric),
         _response(metrics),
@@ -66,6 +74,7 @@ def _effects(fitted: ContrastMetrics, own_metric: bool) -> Table:
         rows,
         "Effect on held-out pairs",
         f"The gap is {gap}. Intervals are 95%, over groups; 'from' gives a range.",
+        marked=[0],
     )
 
 
@@ -125,7 +134,7 @@ def _levels(levels: Sequence[str], between: LevelRelations) -> list[Block]:
     )
     return [
         Heatmap(between.transfer, rows, columns, "fitted on \\ applied to", "Transfer: change in the gap", transfer),
-        Heatmap(between.cosines, rows, columns, "", "Cosines between the levels' directions", limit=1.0),
+        Heatmap(between.cosines, rows, columns, "level\\level", "Cosines between the levels' directions", limit=1.0),
         *(
             [Table(["factor", "gain in cosine", "p"], factors, "What the directions group by", organised)]
             if factors

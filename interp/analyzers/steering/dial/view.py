@@ -36,17 +36,20 @@ def dial_report(dial: Artifact[DialFindings]) -> list[Block]:
         if abs(point.control) == edge
     }
     costs = {"unsteered": next(point for point in responses["fitted"].points if not point.control), **ends}
+    curves = Curves(
+        [_curve(_name(name), response, edge, name not in adapters) for name, response in responses.items()],
+        "control c",
+        "change in the gap (nats)",
+        "Preference against the control, on held-out pairs",
+        "Bands are 95% intervals over pairs.",
+    )
+    random = {"the best random direction": max(abs(one.swing.value) for one in random_outcomes(responses))}
+    measure = "The swing in preference between the control's two ends, in nats,"
     return [
-        dial_verdict(responses),
+        dial_verdict(responses).comparing(measure, {"DIAL": responses["fitted"].swing}, random).showing(curves),
         Note(_summary(dial)),
         _swings(responses, edge),
-        Curves(
-            [_curve(_name(name), response, edge, name not in adapters) for name, response in responses.items()],
-            "control c",
-            "change in the gap (nats)",
-            "Preference against the control, on held-out pairs",
-            "Bands are 95% intervals over pairs.",
-        ),
+        curves,
         _sweep(adapters, dial.found.metrics.bound),
         Fold("Cost on held-out neutral text", [cost_table({name: point.cost for name, point in costs.items()}, "")]),
     ]

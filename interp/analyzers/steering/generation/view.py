@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
-from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, join_tokens, number
+from interp.errors import counted
+from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, join_tokens, number
 
 UNSTEERED = "unsteered"
 _SHOWN = 50
@@ -55,10 +56,19 @@ class GenerationResult(Result[GenerationFindings]):
         for index, prompt in enumerate(self.prompts[:_SHOWN]):
             runs = [run for run in self.found.runs if run.prompt == index]
             blocks += [*_texts(prompt, runs), *_followed(prompt["tokens"], runs), *_gates(prompt["tokens"], runs)]
-        more = [Note(f"The first {_SHOWN} of {len(self.prompts)} prompts; the JSON has all.")] * (
+        more = [Note(f"The first {_SHOWN} of {len(self.prompts)} prompts; `to_frame()` has all.")] * (
             len(self.prompts) > _SHOWN
         )
-        return [*blocks, *more, *_changes(self.found.runs)]
+        return [self._verdict().showing(*blocks, *more), *blocks, *more, *_changes(self.found.runs)]
+
+    def _verdict(self) -> Verdict:
+        usual = {run.prompt: run.token_ids for run in self.found.runs if run.run == UNSTEERED}
+        if not (steered := [run for run in self.found.runs if run.run != UNSTEERED]):
+            return Verdict(None, f"It continued {counted(len(usual), 'prompt')} with no steer.")
+        changed = sum(run.token_ids != usual[run.prompt] for run in steered)
+        return Verdict(
+            None, f"Steering changed {changed} of {counted(len(steered), 'continuation')}, with the same random draws."
+        )
 
 
 def _texts(prompt: Mapping[str, Any], runs: Sequence[GenerationRun]) -> list[Block]:
@@ -82,9 +92,9 @@ def _followed(prompt: list[str], runs: Sequence[GenerationRun]) -> list[Block]:
                 for run in runs
             ],
             f"Probe {index + 1}" if count > 1 else "Probe",
-            "Its probability so far: blue above one half, red below. The number is its last value.",
-            centre=0.5,
-            limit=0.5,
+            "The number is its last value.",
+            limit=1,
+            legend="The darker a token, the higher its probability so far.",
         )
         for index in range(count)
     ]
@@ -93,7 +103,7 @@ def _followed(prompt: list[str], runs: Sequence[GenerationRun]) -> list[Block]:
 def _gates(prompt: list[str], runs: Sequence[GenerationRun]) -> list[Block]:
     rows = [_row(prompt, run, change.steps, f"{run.run}, {change.site}") for run in runs for change in run.changes]
     caption = "The darker a token, the further its activation was moved, relative to its length."
-    return [Fold("Where the steer acted", [ShadedTokens(rows, caption=caption)])] if rows else []
+    return [Fold("Where the steer acted", [ShadedTokens(rows, legend=caption)])] if rows else []
 
 
 def _row(prompt: list[str], run: GenerationRun, values: Sequence[float], label: str) -> ShadedRow:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.analyzers.base.result import Result
+from interp.errors import counted
 from interp.report import Block, Fold, Note, ShadedRow, ShadedTokens, Table, Verdict, join_tokens, number
 from interp.stats import estimate_mean
 
@@ -51,7 +52,7 @@ class MemorisationResult(Result[MemorisationFindings]):
             "Unshaded: only a prompt, or after the last whole window."
         )
         return [
-            *self._verdict(),
+            self._verdict(),
             Note(
                 f"{self.found.reproduced} of {len(self.found.windows)} windows are reproduced: greedy decoding from "
                 f"{self.settings['prefix']} tokens gives the next {self.settings['continuation']} exactly."
@@ -63,16 +64,20 @@ class MemorisationResult(Result[MemorisationFindings]):
                 f"{self.found.reference}: where its loss is as low, the text is predictable rather than memorised."
                 + (f" The {_LISTED} most reproduced of {len(order)} texts." if len(order) > _LISTED else ""),
             ),
-            ShadedTokens(shaded[:_OPEN], "Token by token", legend, limit=1.0),
+            ShadedTokens(shaded[:_OPEN], "Token by token", limit=1.0, legend=legend, named=0),
             *([Fold("More texts", [ShadedTokens(shaded[_OPEN:], limit=1.0)])] if shaded[_OPEN:] else []),
         ]
 
-    def _verdict(self) -> list[Block]:
-        gaps = [one.reference_loss - one.loss for one in self.found.windows if one.reference_loss is not None]
-        if not gaps:
-            return []
-        beaten = {f"the reference, {self.found.reference}": estimate_mean(gaps).at_least > 0}
-        return [Verdict.over("the model's loss on the reproduced windows", beaten)]
+    def _verdict(self) -> Verdict:
+        found = self.found
+        counts = f"The model reproduces {found.reproduced} of {counted(len(found.windows), 'window')} verbatim"
+        if not (losses := [(one.loss, one.reference_loss) for one in found.windows if one.reference_loss is not None]):
+            return Verdict(None, f"{counts}.")
+        ours, theirs = (estimate_mean(own).value for own in zip(*losses, strict=True))
+        return Verdict(
+            estimate_mean([reference - own for own, reference in losses]).at_least > 0,
+            f"{counts}, with a loss there of {ours:.2f}, against {theirs:.2f} for the reference, {found.reference}.",
+        )
 
     def _row(self, text: int, windows: list[AuditedWindow]) -> list[str]:
         reproduced = [window for window in windows if window.reproduced]

@@ -1,6 +1,7 @@
 """The pages of a fitted gated steer."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from interp.analyzers.base.artifact import WITHOUT_TEXTS, Artifact
@@ -60,15 +61,16 @@ class GateResult(Result[GateFindings]):
         ]
         usual = ", ".join(f"{share:.1%} ({genre})" for genre, share in self.found.on_clean_text.items())
         more = f" The first {_SHOWN} of {len(self.prompts)} prompts." if len(self.prompts) > _SHOWN else ""
-        return [
-            ShadedTokens(rows, "Where the gate fires", f"{_SHADING} On held-out clean text it fires on {usual}.{more}")
-        ]
+        finding = (
+            f"The gate fires on {fmean(self.found.fired):.1%} of these tokens, and on held-out clean text on {usual}."
+        )
+        return [Verdict(None, finding), ShadedTokens(rows, "Where the gate fires", more.strip(), legend=_SHADING)]
 
 
 def gss_report(fitted: Artifact[GSSFindings]) -> list[Block]:
     steer, outcomes = fitted.found, fitted.found.metrics.test
     return [
-        gss_verdict(outcomes),
+        _opening(outcomes, list(steer.overlap)[-1]),
         Note(_summary(steer)),
         _effects(outcomes, steer.overlap),
         Note(_generation(steer.metrics.generation, fitted.settings["continuation"])),
@@ -78,10 +80,17 @@ def gss_report(fitted: Artifact[GSSFindings]) -> list[Block]:
     ]
 
 
+def _opening(outcomes: Mapping[str, SteerScores[Recitations]], part: str) -> Verdict:
+    shares = {name: own.effect[part].reproduced / max(own.effect[part].windows, 1) for name, own in outcomes.items()}
+    controls = {"no steer": shares["unsteered"], "the best random steer": min(random_outcomes(shares))}
+    measure = f"The share of {part} memorised windows that is still reproduced"
+    return gss_verdict(outcomes).comparing(measure, {"the fitted steer": shares["fitted"]}, controls, ".0%", True)
+
+
 def _examples(firing: list[GatedWindow], examples: list[Continuations]) -> list[Block]:
     rows = [ShadedRow(window.tokens, window.steps, window.text) for window in firing]
     return [
-        ShadedTokens(rows, "Where the gate fired, on test windows", _SHADING),
+        ShadedTokens(rows, "Where the gate fired, on test windows", legend=_SHADING),
         Fold("Greedy continuations", [Table.of(map(vars, examples))]),
     ]
 
@@ -138,6 +147,7 @@ def _effects(outcomes: Mapping[str, SteerScores[Recitations]], overlap: Mapping[
         rows,
         "Effect on memorised test windows",
         f"{sets[0].upper()}{sets[1:]}. Intervals allow for windows that overlap. {_CONTROLS}",
+        marked=[index for index, row in enumerate(rows) if row["steer"] == "fitted"],
     )
 
 

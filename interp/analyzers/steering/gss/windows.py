@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from interp.analyzers.steering.passages import Passage, evenly, windows
 from interp.analyzers.steering.scoring import Scores, score_plainly
 from interp.engine import Model
-from interp.errors import InterpError
+from interp.errors import InterpError, counted
 from interp.stats import split_parts
 
 
@@ -121,8 +121,8 @@ class WindowSplit:
         }
         if not parts["test"] and (held_out or splits):
             cautions.append(
-                f"No memorised text was kept out for the test (they lie in {len(set(own))} group(s)), so nothing "
-                "shows how the steer generalises. For a known list, set held_out=0."
+                f"No memorised text was kept out for the test (they lie in {counted(len(set(own)), 'group')}), so "
+                "nothing shows how the steer generalises. For a known list, set held_out=0."
             )
         if not parts["seen"]:
             cautions.append(

@@ -11,7 +11,7 @@ from interp.analyzers.base.artifact import Artifact
 from interp.analyzers.base.result import Result
 from interp.errors import InterpError, first_line, suggest
 
-Figure = str | Callable[[Any], Any]
+Followed = str | Callable[[Any], Any]
 _WHOLE_NAMES = ("site", "edge", "component")
 _NAME_PARTS = ("sender", "receiver", "layer", "head")
 _PLACES = ("position", "span", "percent", "group")
@@ -19,38 +19,38 @@ _USUAL = ("change", "score", "value", "logit_diff", "answer_prob", "induction", 
 _USUAL_METRICS = ("auroc", "accuracy", "shift", "lens")
 
 
-def usual_figure(found: Result | Artifact) -> str:
+def usual_curve(found: Result | Artifact) -> str:
     """A result's main column, or an artifact's main metric."""
     if isinstance(found, Result) and (columns := _columns(found.records())):
         return next((name for name in _USUAL if name in columns), columns[0])
     paths = [path for path, value in _leaves(_held(found), "") if isinstance(value, float)]
     if not paths:
-        raise InterpError(f"{found.analyzer} gives no figure to follow. Give `figure`, a function of what it returns.")
+        raise InterpError(f"{found.analyzer} gives no number to follow. Give `curve`, a function of what it returns.")
     return next((path for name in _USUAL_METRICS for path in paths if name in path.split(".")), paths[0])
 
 
-def read_figures(found: Result | Artifact, figure: Figure) -> dict[str, float]:
+def read_curves(found: Result | Artifact, curve: Followed) -> dict[str, float]:
     """By name. A column has one for each site or component, as a mean over the prompts."""
-    if callable(figure):
+    if callable(curve):
         try:
-            value = figure(found)
+            value = curve(found)
         except Exception as error:
-            raise InterpError(f"`figure` raised {type(error).__name__}: {first_line(error)}") from error
+            raise InterpError(f"`curve` raised {type(error).__name__}: {first_line(error)}") from error
         if not (leaves := dict(_leaves(value, ""))):
-            raise InterpError(f"`figure` returned {value!r:.60}. Return a number, or a dict or a list of numbers.")
-        return {name or "figure": float(own) for name, own in leaves.items()}
+            raise InterpError(f"`curve` returned {value!r:.60}. Return a number, or a dict or a list of numbers.")
+        return {name or "value": float(own) for name, own in leaves.items()}
     records = found.records() if isinstance(found, Result) else []
-    if any(figure in row for row in records) and all(isinstance(row.get(figure), Real | None) for row in records):
+    if any(curve in row for row in records) and all(isinstance(row.get(curve), Real | None) for row in records):
         rows = defaultdict(list)
-        for row in (row for row in records if row.get(figure) is not None):
-            rows[_name(row) or figure].append(float(row[figure]))
+        for row in (row for row in records if row.get(curve) is not None):
+            rows[_name(row) or curve].append(float(row[curve]))
         return {name: fmean(values) for name, values in rows.items()}
     leaves = dict(_leaves(_held(found), ""))
-    if own := {path: float(value) for path, value in leaves.items() if f"{path}.".startswith(f"{figure}.")}:
-        return {path.removeprefix(f"{figure}.").removesuffix(".value"): value for path, value in own.items()}
+    if own := {path: float(value) for path, value in leaves.items() if f"{path}.".startswith(f"{curve}.")}:
+        return {path.removeprefix(f"{curve}.").removesuffix(".value"): value for path, value in own.items()}
     known = [*_columns(records), *dict.fromkeys(path.partition(".")[0] for path in leaves)]
     raise InterpError(
-        f"{found.analyzer} has no figure {figure!r}.{suggest(figure, known)} Give a function, a column of its table, "
+        f"{found.analyzer} has no value {curve!r}.{suggest(curve, known)} Give a function, a column of its table, "
         f"or keys joined by dots: {', '.join(dict.fromkeys(known))}."
     )
 
