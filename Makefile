@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 export WANDB_MODE := disabled
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test examples lint bench gpu gpu-sweep gpu-rehearsal install
+.PHONY: demo test examples lint docs bench gpu gpu-sweep gpu-rehearsal install
 
 demo: $(READY)
 	@$(BIN)/interp trace "When Mary and John went to the store, John gave a drink to" --answer " Mary" --contrast " John"
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.acc

@@ -84,6 +84,15 @@ def dash_attention():
     table("long.jsonl", [{"text": text[:900]} for text in NEUTRAL if len(text) > 900][:2])
 
 
+def diff():
+    table("texts.csv", [{"text": "The cat sat down.", "group": "prose"}, {"text": "x = 1", "group": "code"}])
+
+
+def resampling():
+    table("questions.csv", [{"text": "Name a colour."}])
+    Path("grade.py").write_text("def is_wrong(reply):\n    return len(reply.text) % 2 == 0\n")
+
+
 def dc_sae():
     styles = {"YLT": "And lo, {} is the {}, saith he unto them", "BSB": "So {} is the {}, he told all of them"}
     table(

@@ -28,6 +28,7 @@ SMALLER = {
     "dash-attention": "steps=2 chunk_size=16 sparsities=[0.5] layers=28,29",
     "dc-sae": "latents=32 k=4 steps=20 baselines=none",
     "dc-sae-steering": "passages=2 prompt_tokens=4 max_new_tokens=4",
+    "diff": "controls=1 reset=false",
     "dial": "steps=2 film_rate=none test_pairs=2",
     "eap": "task.n=2 steps=1 verify=1",
     "faithfulness": "task.n=2 controls=2",

@@ -25,9 +25,9 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, file):
+def opened(browser, file, **options):
     """On leaving, the page must have asked for nothing but itself, raised nothing and shown no dialog."""
-    page, trouble = browser.new_page(viewport={"width": 1300, "height": 1000}), []
+    page, trouble = browser.new_page(viewport={"width": 1300, "height": 1000}, **options), []
     page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
     page.on("console", lambda message: trouble.append(message.text))  # such as a breach of the page's policy
     page.on("pageerror", trouble.append)

@@ -226,7 +226,7 @@ def test_hostile_tokens_stay_text_in_every_part_and_in_the_saved_picture(visit, 
         page.get_by_text("Save SVG").first.click()
     picture = ElementTree.parse(download.value.path()).getroot()
     assert {part.tag.partition("}")[2] for part in picture.iter()} == {"svg", "rect", "text", "path", "g", "title"}
-    assert HOSTILE[0] in picture.itertext()
+    assert {HOSTILE[0], "into a query"} <= set(picture.itertext())
     assert len(picture.findall("{*}path")) == page.locator(".pane").first.locator("path").count()
 
 

@@ -10,21 +10,21 @@ import safetensors.torch
 import torch
 
 import interp
-from interp.analyzers.base.registry import find_analyzer
+from interp.analyzers.base.registry import find_analyzer, find_result_type
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
 from interp.analyzers.dc_sae.training import DictionaryTrainer
 from interp.store import to_plain
 from tests.models import assert_near
-from tests.saved.write import SITE, fit_dc_sae
+from tests.saved.write import SITE, fit_dc_sae, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.errors.InterpWarning")
 SAVED = Path(__file__).parent / "format-1"
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SAVED.parent.glob("*/*.json")), ids=lambda path: path.stem)
 def test_a_result_opens_as_its_class_and_draws_itself(path):
     result = interp.open(path)
-    assert type(result) is find_analyzer(path.stem).result_type
+    assert type(result) is find_result_type(result.analyzer) is not None
     assert [result.to_dict()] == json.loads(path.read_bytes())["results"]
     assert "Settings and provenance" in result.to_html()
     assert len(result.to_frame()) == len(result.records())
@@ -39,10 +39,10 @@ def test_findings_that_lack_a_key_are_called_damaged():
         interp.Result.from_dict(saved).to_html()
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*/artifact.json")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(SAVED.parent.glob("*/*/artifact.json")), ids=lambda path: path.parent.name)
 def test_an_artifact_opens_as_its_class_and_still_works_on_its_model(path):
     artifact, manifest, model = interp.open(path.parent), json.loads(path.read_bytes()), sample_model()
-    assert type(artifact) is find_analyzer(path.parent.name).artifact_type
+    assert type(artifact) is find_analyzer(manifest["analyzer"]).artifact_type
     assert artifact.to_dict().items() <= manifest.items()
     expected = safetensors.torch.load_file(path.parent / manifest["tensors"]["file"])
     torch.testing.assert_close(artifact.tensors, expected, rtol=0, atol=0, equal_nan=True)
@@ -72,3 +72,7 @@ def test_a_finished_dc_sae_checkpoint_is_not_trained_again(tmp_path, monkeypatch
     monkeypatch.delattr(DictionaryTrainer, "step")
     resumed = fit_dc_sae(shutil.copytree(SAVED / "dc-sae-checkpoint", tmp_path / "run"))
     assert_near(resumed["W_dec"], expected["W_dec"], 1e-3)
+
+
+def test_every_kind_of_file_has_a_sample():
+    assert not samples().keys() - {path.name for path in SAVED.parent.glob("*/*")}, "Run tests.saved.write."

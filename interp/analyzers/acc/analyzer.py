@@ -76,10 +76,13 @@ class ACC:
     threshold: _Share | Callable[[int], float] | None = None
     """Or under this constant, or this function of the destination's position."""
     ig_steps: PositiveInt = 64
+    """Of the integrated gradients that rank the signals."""
     max_removals: Annotated[int, Field(ge=2)] = 1000
+    """A query or key that needs this many removals gets no edges."""
     signals: bool = False
     """Record each edge's signal and partner as vectors, not only the signal's norm."""
     signal_frame: Frame = "rotated"
+    """As traced; `normalised` leaves out RoPE, and `raw` the norm's scale too."""
     seed: NonNegativeInt = 0
     """Of the random channels in the control."""
     batch_size: PositiveInt | None = None

@@ -48,6 +48,7 @@ class Hierarchy:
     sites: Names | None = None
     """One for all models, or one for each, the first model's first."""
     pools: tuple[Pool, ...] | Pool | None = None
+    """One for all the models, or one for each."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "hierarchy"

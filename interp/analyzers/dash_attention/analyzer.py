@@ -35,8 +35,11 @@ class DashRouting:
     summary_queries: SummaryQueries | Path | None = None
     """Fitted ones, or their folder. Without them a summary is a mean key."""
     alpha: float = 1.5
+    """Of entmax; larger is sparser."""
     prior: Literal["centered", "raw"] = "centered"
+    """The bias that a chunk's routing weight `w` adds to its scores: `centered`, or `raw`, which is `ln w`."""
     sigma: float = 1e6
+    """What the centered prior is divided by."""
     check_model: bool = True
     steps: PositiveInt = 40
     """Of L-BFGS, in fitting summary queries. Fitting also reads `layers`, `chunk_size` and `seed`."""

@@ -50,6 +50,7 @@ class DCSAE(DictionarySettings):
     evaluated: Annotated[int, Field(ge=20)] = 2000
     """The most renditions, held out or not, that the probes and galleries read."""
     examples: PositiveInt = 4
+    """How many of its strongest windows each feature keeps."""
     max_tokens: Annotated[int, Field(ge=2)] = 128
     """Longer texts are cut into windows."""
     seconds: PositiveFloat = 10.0

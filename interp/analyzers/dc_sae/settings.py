@@ -22,7 +22,9 @@ class DictionarySettings:
     steps: PositiveInt = 600
     learning_rate: PositiveFloat = 2e-3
     alpha_identity: NonNegativeFloat = 0.1
+    """The weight of the identity branch's contrastive loss."""
     alpha_variation: NonNegativeFloat = 0.1
+    """The same for the variation branch."""
     temperature: PositiveFloat = 0.3
     """The paper has 0.1, which left the identity branch knowing twice as much of the performer on tuning data."""
     warm_up: Share = 0.2
@@ -32,9 +34,11 @@ class DictionarySettings:
     works: TwoOrMore = 10
     """A batch is at most works x renditions x windows x positions."""
     renditions: TwoOrMore = 5
+    """Of each work in a batch."""
     windows: PositiveInt | None = None
     """By default 1, or 4 where pivots must be found among several windows that have no `key`."""
     positions: PositiveInt = 8
+    """Of each window in a batch."""
     pivots: PositiveInt = 4
     """Without a column `key`: how many of the most similar windows of other renditions are an anchor's pivots."""
     view: View | None = None

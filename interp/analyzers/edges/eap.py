@@ -34,7 +34,9 @@ class EAP:
     steps: PositiveInt = 5
     """1 is plain EAP, with the gradient of the clean run. More is EAP-IG: its mean along the input embeddings."""
     metric: Metric = "logit_diff"
+    """`logit_diff`, `prob`, `kl`, or a function `(logits, answers) -> [prompt]`."""
     replacement: Replacement = "corrupt"
+    """What an ablated edge carries: its `corrupt` value, its template's `mean`, or `zero`."""
     verify: NonNegativeInt = 10
     """Ablate this many of the largest edges one at a time, and as many random ones."""
     drop_bad: bool = False

@@ -46,7 +46,9 @@ class Faithfulness:
     knockout: bool = False
     """Ablate the circuit and keep the rest, to ask whether the behaviour needs it."""
     metric: Metric = "logit_diff"
+    """`logit_diff`, `prob`, `kl`, or a function `(logits, answers) -> [prompt]`."""
     replacement: Replacement = "corrupt"
+    """What an ablated part carries: its `corrupt` value, its template's `mean`, or `zero`."""
     controls: Annotated[int, Field(ge=2)] | None = None
     """How many random circuits to draw: by default 20, or for a ranking 5 at each size."""
     higher_is_better: bool | None = None

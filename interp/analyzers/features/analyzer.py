@@ -40,13 +40,17 @@ class SAEFeatures:
     corpus: Any = None
     """A file, a table or a list of texts in which to find examples."""
     examples: PositiveInt = 5
+    """How many of the corpus for each feature."""
     corpus_tokens: PositiveInt | None = None
     """Stop reading the corpus after this many tokens."""
     seed: NonNegativeInt = 0
     site: str | None = None
+    """Where the SAE reads, if its metadata do not say."""
     centre: bool | None = None
+    """Whether it was trained on TransformerLens's processed weights, if its file does not say."""
     check_model: bool = True
     check_site: bool = True
+    """Refuse another site than the one in its metadata."""
 
     name: ClassVar[str] = "sae-features"
     result_type: ClassVar[type] = FeaturesResult

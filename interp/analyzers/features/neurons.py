@@ -111,6 +111,7 @@ class Neurons:
     corpus: Any = None
     """A file, a table or a list of texts in which to find examples."""
     examples: PositiveInt = 5
+    """How many of the corpus for each neuron."""
     corpus_tokens: PositiveInt | None = None
     """Stop reading the corpus after this many tokens."""
     seed: NonNegativeInt = 0

@@ -49,6 +49,7 @@ class AttributionGraph:
     max_nodes: PositiveInt | Literal["auto"] | None = "auto"
     """How many neurons or features to keep: by default 150 or 2,000. None is all."""
     prune: bool = True
+    """Keep the edges that hold 98% of the influence, and the features and errors that hold 80%."""
     verify: NonNegativeInt = 30
     """Zero this many of the top nodes in the model itself, beside random ones and the most active ones."""
     edges: bool = True

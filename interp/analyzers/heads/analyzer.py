@@ -31,6 +31,7 @@ class Heads:
     length: Annotated[int, Field(ge=2)] = 50
     """Of the random sequence that is repeated for the scores."""
     draws: PositiveInt = 4
+    """How many random sequences."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "heads"

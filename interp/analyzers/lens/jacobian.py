@@ -108,6 +108,7 @@ class JacobianLens:
     texts: PositiveInt = 100
     """At most so many windows. Each takes one backward pass for each dimension of the stream."""
     length: PositiveInt = 128
+    """Of a window, in tokens."""
     skip: NonNegativeInt = 16
     """The first positions, which are left out."""
     test_windows: NonNegativeInt = 16

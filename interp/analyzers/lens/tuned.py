@@ -30,9 +30,11 @@ class TunedLens:
     """By default the embedding, and all but the last."""
     steps: PositiveInt = 60
     batch_tokens: PositiveInt = 128
+    """Tokens in a training step."""
     learning_rate: PositiveFloat = 1.0
     """For standardised activations, so it does not depend on the model's width or scale."""
     test_windows: PositiveInt = 16
+    """Held out for the comparison with the logit lens."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "tuned-lens"

@@ -55,6 +55,7 @@ class SweepSettings(PatchSettings):
     """The settings of an exact sweep."""
 
     aggregate: Literal["ratio of means", "mean of ratios"] = "ratio of means"
+    """How changes are divided by the gap between clean and corrupt."""
     checkpoint: Path | None = None
     """A file that keeps finished work, so that the same call resumes after an interruption."""
     memory_gb: PositiveFloat | None = None

@@ -40,7 +40,9 @@ class Scrubbing:
     hypothesis: Any
     """The output's claimed parents: a list of `Claim`s or of dicts with their fields, or the path of a JSON file."""
     metric: Metric = "logit_diff"
+    """`logit_diff`, `prob`, `kl`, or a function `(logits, answers) -> [prompt]`."""
     draws: PositiveInt = 10
+    """How many times the donors are drawn."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "scrubbing"

@@ -21,6 +21,7 @@ class Task(ABC):
     """A frozen dataclass of options. With one seed, a smaller `n` gives the first prompts of a larger one."""
 
     n: int = 32
+    """How many prompts."""
     seed: int = 0
 
     name: ClassVar[str]

@@ -48,6 +48,7 @@ class Signals:
     examples: Annotated[int, Field(ge=2)] = 20
     """Top pairs, and as many random ones, to describe from; and as many again to score on."""
     window: Annotated[int, Field(ge=3)] = 32
+    """The corpus is cut into windows of so many tokens."""
     corpus_tokens: PositiveInt | None = 32768
     """Stop reading the corpus after this many tokens."""
     sink: bool = False

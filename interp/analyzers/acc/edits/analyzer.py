@@ -46,7 +46,9 @@ class SignalEdits:
     scale: float = -1.0
     """The multiple of the signal to add: -1 ablates it, and 1 doubles it."""
     scope: Scope = "local"
+    """`local`: only the head that reads it sees the change. `global`: every later layer does."""
     keys: Keys = "all"
+    """Change a key's signal at `all` keys, as it was traced, or only at the `src`."""
     controls: PositiveInt = 8
     """Random signals for each."""
     seed: NonNegativeInt = 0

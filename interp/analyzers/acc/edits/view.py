@@ -128,7 +128,10 @@ class SignalEditsResult(CircuitsResult[SignalEditsFindings]):
             what = f"prompt {trial.prompt}, {what}" if len(self.prompts) > 1 else what
             rows.append([[what, f"into {target}"], *_cells(trial.attention), *_cells(trial.answer)])
         metrics = " or ".join(sorted({_METRICS[trial.metric] for trial in trials}))
-        caption = f"The answer is scored by its {metrics}. Random: the mean of {self.settings['controls']} signals."
+        caption = (
+            f"The answer is scored by its {metrics}. Random: the mean of "
+            f"{counted(self.settings['controls'], 'signal')}."
+        )
         columns = [name for what in ("attention", "answer") for name in (f"{what} before", "after", "random")]
         return Table(["signal", *columns], rows, caption=caption)
 

@@ -41,6 +41,7 @@ class Cast:
     site: str | None = None
     """By default a model's last layer, or the last site of a store."""
     pool: Pool | None = None
+    """By default the mean for text, and else the model's own."""
     rank: PositiveInt | None = None
     """The width of the output head. By default an eighth of the items that are fitted on, and at most 256."""
     hidden: PositiveInt | None = None

@@ -39,7 +39,9 @@ class JointAlignment:
     sites: Names | None = None
     """One for all models, or one for each, the first model's first."""
     pools: tuple[Pool, ...] | Pool | None = None
+    """One for all the models, or one for each."""
     held_out: HeldOut = None
+    """A share or a number of items to score on."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "joint-alignment"

@@ -33,9 +33,11 @@ class Alignment:
     site: str | None = None
     """Where the map starts. By default a model's last layer, or the last site of a store."""
     target_site: str | None = None
+    """Where the map ends; by default the target's last layer."""
     pool: Pool | None = None
     """By default the mean for text, and the model's own pooling for images and sound."""
     target_pool: Pool | None = None
+    """As `pool`, for the target."""
     layers: Layers = True
     """The layers or sites of the heat maps. By default every block, or all that a store holds."""
     target_layers: Layers | None = None

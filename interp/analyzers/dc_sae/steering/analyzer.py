@@ -70,6 +70,7 @@ class DCSAESteering:
     sae: Any
     """A fitted DC-SAE, or its folder. The data are those that it was fitted on."""
     toward: str | int
+    """The performer to move toward."""
     away_from: str | int | None = None
     """The performer to move from; by default all the others."""
     top: PositiveInt = TOP
@@ -79,6 +80,7 @@ class DCSAESteering:
     passages: Annotated[int, Field(ge=2)] = 64
     """How many held-out ones to continue."""
     prompt_tokens: PositiveInt = 16
+    """Of each passage, which the model continues."""
     max_new_tokens: PositiveInt = 24
     temperature: NonNegativeFloat = 0.7
     seed: NonNegativeInt = 0

@@ -64,6 +64,7 @@ class AttentionProfile:
     """Where decoding attends in the prompt, by cluster of layers, phase and role of token; and a probe on that."""
 
     steps: Annotated[int, Field(ge=3)] = 50
+    """How many tokens are decoded."""
     clusters: PositiveInt | tuple[tuple[int, ...], ...] = 4
     """How many clusters of layers to find on the prompts, or the clusters themselves."""
     rules: dict[str, str] = field(default_factory=dict)
@@ -71,6 +72,7 @@ class AttentionProfile:
     positive: tuple[Label, ...] | Label | None = None
     """This and the rest are for fitting."""
     chat: bool = False
+    """Make each text a user's turn."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """By default as a column `split` says, or else five."""
     against: Names = ()

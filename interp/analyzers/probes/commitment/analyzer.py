@@ -57,6 +57,7 @@ class Commitment:
     first_samples: Several = 32
     """At a cut of 0%."""
     unbiased: bool = False
+    """Score a fair coin as 1, instead of (N - 1) / N."""
     max_new_tokens: PositiveInt = 256
     """For a whole reply, the kept prefix included."""
     temperature: PositiveFloat = 1.0

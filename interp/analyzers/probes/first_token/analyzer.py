@@ -96,6 +96,7 @@ class FirstToken(Labelling):
     site: str | None = None
     """By default the last residual, or a store's last site."""
     components: PositiveInt = 100
+    """Principal components that the state is reduced to."""
     inverse_penalty: PositiveFloat = 0.03
     """The C of scikit-learn's logistic regression."""
     folds: Annotated[int, Field(ge=2)] | None = None

@@ -40,15 +40,19 @@ class Outcome(Labelling):
     probe: FittedProbe | Path
     """Fitted on other questions than these."""
     classifier: Kind = "forest"
+    """`forest`, `logistic` or `boosted`."""
     trees: PositiveInt = 1000
+    """In the forest."""
     features: tuple[str, ...] | None = None
     """Groups of features; by default all six."""
     resample: Annotated[int, Field(ge=2)] | None = None
+    """Stretch each trajectory to so many points first, which hides its length."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """By default as a column `split` says, or else half of the groups train the classifier, and half test it."""
     cuts: tuple[PositiveInt, ...] = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
     """Early warning after this many tokens of reasoning. Those that nine traces in ten do not reach are left out."""
     percentages: tuple[Annotated[int, Field(gt=0, lt=100)], ...] = (25, 50, 75)
+    """Shares of the reasoning at which to cut it and fit again."""
     feature_subsets: bool = False
     """Whether to try every set of the groups of features."""
     baseline_columns: Names = ()

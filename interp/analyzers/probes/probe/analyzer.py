@@ -74,10 +74,12 @@ class Probe(Labelling):
     skip: NonNegativeInt = 1
     """First positions that are never read: the first token's activations are outliers."""
     skip_prompt: bool = False
+    """Read only the replies."""
     until_answer: bool = False
     """Whether to cut each example where its reasoning ends, so as to predict an answer rather than read it."""
     permutations: PositiveInt = 3
     widths: tuple[PositiveInt, ...] = (128, 64)
+    """Of a pooled probe's hidden layers."""
     epochs: PositiveInt | None = None
     """By default 5, or enough for 60 steps."""
     batch_size: PositiveInt = 32
@@ -85,6 +87,7 @@ class Probe(Labelling):
     penalty: PositiveFloat | None = None
     """By default the best on the validation set of 1, 0.1, 0.01 and 0.001."""
     degree: Literal[1, 2] = 1
+    """Of a stable probe's polynomial: 1 or 2."""
     rank: PositiveInt | None = 8
     """Of the quadratic form; None is the full one."""
     components: PositiveInt | None = None

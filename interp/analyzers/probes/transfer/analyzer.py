@@ -51,6 +51,7 @@ class ProbeTransfer:
     """Moves a linear probe to this model through the part of the state that a bank of probes can see."""
 
     probe: FittedProbe | Path
+    """The fitted probe to move, or its folder."""
     source: Model | str | None = None
     """The model that the probe was fitted on; by default loaded by the name that the probe records."""
     bank: tuple[FittedProbe | Path, ...] = ()

@@ -38,18 +38,22 @@ class DIAL:
     site: str | None = None
     """By default the block at 3/4 of the depth."""
     rank: PositiveInt = 16
+    """Of the adapter."""
     scale: PositiveFloat | None = None
     """Widens the bound, which is otherwise below 1. By default six times the site's root mean square."""
     temperature: PositiveFloat = 1.0
+    """The control at which the adapter is three quarters saturated."""
     steps: PositiveInt = 60
     batch_size: PositiveInt = 3
     learning_rate: PositiveFloat = 0.03
     kl_weight: NonNegativeFloat = 0.1
+    """Of the loss that keeps neutral text unchanged."""
     film_rate: PositiveFloat | None = 0.05
     """The baseline's learning rate. None leaves the baseline out, which halves the time."""
     background: Any = None
     """Neutral text, for the KL term and for the cost. By default a page of ordinary English."""
     test_pairs: Annotated[int, Field(ge=2)] = 40
+    """At most so many rows are kept for the test."""
     seed: NonNegativeInt = 0
 
     name: ClassVar[str] = "dial"

@@ -77,6 +77,7 @@ class FittedDIAL(Steering[DialFindings]):
     control: Control | tuple[Control, ...] = 1.0
     """Above 0 towards the positive continuations, below 0 towards the negative. Infinity is allowed."""
     adapter: Literal["dial", "film"] = "dial"
+    """`dial`, or its baseline `film`."""
 
     knob: ClassVar[str] = "control"
 

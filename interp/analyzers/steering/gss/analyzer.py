@@ -64,6 +64,7 @@ class GSS(Windowing):
     sites: Names | None = None
     """Those to choose among. By default the blocks at 1/3, 2/3 and 5/6 of the depth."""
     ranks: tuple[PositiveInt, ...] | PositiveInt = (1, 4)
+    """The numbers of probes to choose among."""
     strengths: tuple[PositiveFloat, ...] | PositiveFloat | None = None
     """By default they are searched for."""
     budget: NonNegativeFloat = 0.03
@@ -71,6 +72,7 @@ class GSS(Windowing):
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.99
     """Of clean tokens that stay below each probe's threshold."""
     run_length: PositiveInt = 1
+    """Positions in a row at which the first probe must fire."""
     margin: NonNegativeFloat | None = None
     """Nats by which a token must beat the reference to count. By default 0, or 1 without a reference."""
     held_out: Annotated[float, Field(ge=0, lt=1)] | None = None

@@ -28,8 +28,11 @@ class Windowing:
     """A window is memorised if greedy decoding from its first `prefix` tokens gives the next `continuation`."""
 
     prefix: PositiveInt = 32
+    """Tokens that the model is given."""
     continuation: PositiveInt = 32
+    """Tokens that it must then give exactly."""
     stride: PositiveInt = 16
+    """Tokens between the starts of windows."""
 
     def audit(self, model: Model, texts: Sequence[Sequence[int]]) -> tuple[list[TextWindow], Scores]:
         lead, length = model.vocabulary.lead, self.prefix + self.continuation
