@@ -53,7 +53,8 @@ def test_reports_fit_follow_the_theme_and_take_the_keys(lab, tmp_path):
             page.evaluate("([name, own]) => { window.jupyterapp.commands.execute(name, own); }", [name, arguments])
 
         page.goto(f"{lab['url']}lab/tree/study.ipynb?token={lab['token']}")
-        page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'")
+        page.evaluate("window.jupyterapp.restored.then(() => window.jupyterapp.shell.currentWidget.context.ready)")
         command("notebook:run-all-cells")
         page.wait_for_selector(".explorer .controls", state="attached")
         page.wait_for_selector(".heat td[tabindex]", state="attached")
