@@ -47,6 +47,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.large_models cost
 	$(BIN)/python -m benchmarks.large_models waits
 	$(if $(DATA),$(BIN)/python -m benchmarks.corpora $(DATA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.dash_generation $(DATA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.gss_unlearning $(DATA) $$(mktemp -d))
 
 # These three install nothing. Without a .venv they use $(PYTHON) as it is.
 GPU := $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu

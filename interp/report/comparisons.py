@@ -1,6 +1,7 @@
 """A finding beside its controls: one sentence, and a chart of their values and intervals."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -48,7 +49,11 @@ class Comparison:
             if score is not None
         ]
         rows = [row for row in rows if math.isfinite(row.value)]
-        return cls(measure, rows, spec, lower_is_better) if len({row.control for row in rows}) == 2 else None
+        if len({row.control for row in rows}) < 2:
+            return None
+        if any(row.value for row in rows) and not any(re.search("[1-9]", format(row.value, spec)) for row in rows):
+            spec = "+.2g" if "+" in spec else ".2g"  # all would read as zero
+        return cls(measure, rows, spec, lower_is_better)
 
     @property
     def sentence(self) -> str:

@@ -84,7 +84,7 @@ class Curves:
                 axes.set_xticks(sorted(ticks))
             axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         elif all(isinstance(x, int) for curve in self.curves for x in curve.x):
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         if self.y_range is not None:
             axes.set_ylim(*self.y_range)
         axes.spines[["top", "right"]].set_visible(False)

@@ -26,6 +26,7 @@ TERMS = (
     Term("ARI", "the adjusted Rand index of two groupings; 0 is chance and 1 is the same"),
     Term("channel", "one singular direction of a head's QK circuit", _CIRCUITS),
     Term("CMD", "the area between 1 and the faithfulness curve; lower is better"),
+    Term("Cohen's w", "how far two sets of outcomes differ; 0.1 is small and 0.5 is large"),
     Term("CPR", "the area under the faithfulness curve; higher is better"),
     Term("displacement", "the cosine between two models' differences of the same two items, after the map"),
     Term("EAP", "edge attribution patching, which estimates each edge's effect from gradients"),

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from interp.report.blocks import Block, literal
 from interp.report.comparisons import Comparison, Score
 
-_LEADS = {True: "Beats its control.", False: "No better than its control.", None: "Not tested against a control."}
+_LEADS = {True: "Beats its control.", False: "Not shown to beat its control.", None: "Not tested against a control."}
 _FIRST_SENTENCE = re.compile(r'(?:"[^"]*"|[^"])*?\.(?= [A-Z0-9`]|$)', re.DOTALL)
 
 

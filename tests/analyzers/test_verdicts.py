@@ -45,7 +45,7 @@ def figure(value, margin=0.05):
     [
         (0.9, True, "Beats its control"),
         (0.9, False, "Not tested against a control"),
-        (0.22, True, "No better than its control. These methods' heads are not shown to beat random sets: EAP-IG."),
+        (0.22, True, "Not shown to beat its control. These methods' heads are not shown to beat random sets: EAP-IG."),
     ],
 )
 def test_a_second_opinion_names_the_methods_that_do_no_better_than_random_heads(value, held_out, said):

@@ -40,4 +40,4 @@ def test_a_notebook_runs_from_top_to_bottom_and_draws_a_picture(path, tmp_path):
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     pages = "".join(data.get("text/html", "") for data in shown)
-    assert any("image/png" in data for data in shown) or re.search(r'<svg|<img|<table class="heat"', pages)
+    assert any("image/png" in data for data in shown) or re.search(r'<svg|<img|<table class="heat ', pages)

@@ -58,6 +58,11 @@ def test_the_sentence_names_the_strongest_controls():
     assert Verdict(False, 'It says "Hi. Bye" at 0.5. More.').finding == 'It says "Hi. Bye" at 0.5.'
 
 
+def test_small_values_are_not_all_written_as_zero():
+    verdict = Verdict(True, "Why.").comparing("The effect", {"it": 0.0031}, {"noise": 0.00042})
+    assert verdict.finding == "The effect is 0.0031 for it, against 0.00042 for noise."
+
+
 def test_a_page_shows_one_picture_and_a_terminal_all_the_tables():
     table, caution = Table(["x"], [["7"]]), Note("Careful.", caution=True)
     result = shown(table, Verdict(True, "It is 1."), GRID, caution)

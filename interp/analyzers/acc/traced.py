@@ -84,6 +84,8 @@ class TracedCircuit:
         dest, src = (self.tokens[end] if merged else token_at(self.tokens, end) for end in (node.dest, node.src))
         if node.kind == "head":
             return f"head {node.layer}.{node.head} {dest}→{src}"
+        if node.kind == "attn_bias":
+            return f"layer {node.layer}'s output bias b_O at {dest}"
         return "the head's own bias" if node.kind == "qk_offset" else f"{node.component} at {dest}"
 
     def edge_name(self, index: int) -> str:

@@ -69,7 +69,7 @@ def hierarchy_report(fitted: HierarchyFindings) -> list[Block]:
     }
     first = metrics.models[0][_JUDGED]
     verdict = Verdict.over("the orthogonality to a child's own parent", beaten).comparing(
-        "The cosine of what a child adds with a parent, where 0 is orthogonal,",
+        "The cosine of what a child adds with a parent (0 is orthogonal)",
         {"its own": first.own["variation_parent"]},
         {"an unrelated one": first.unrelated["variation_parent"]},
     )

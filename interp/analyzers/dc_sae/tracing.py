@@ -90,20 +90,17 @@ class DCSAEResult(Result[ActiveFeatureFindings]):
         first, rest = ([block for one in part for block in one] for part in (prompts[:_SHOWN], prompts[_SHOWN:]))
         more: list[Block] = [Note(f"Its page, and `to_frame()`, have all {len(prompts)} prompts."), Fold("More", rest)]
         galleries = [block for gallery in self.found.galleries for block in gallery_blocks(gallery)]
+        if not prompts:
+            named = ", ".join(f"{one.branch} feature {one.feature}" for one in self.found.galleries)
+            opening = Verdict(None, f"The strongest examples in the corpus, beside random ones, of {named}.")
+            return [opening.showing(*galleries), *galleries]
         if self.found.chosen == "strongest":
             galleries = [Fold("Where these features are active in the corpus", galleries)]
         return [self._verdict().showing(*prompts[0]), *first, *(more if rest else []), *galleries]
 
     def _verdict(self) -> Verdict:
-        strongest = [
-            f"{branch} feature {top.feature} ({top.activation:.2f})"
-            for branch in BRANCHES
-            if (
-                top := max(
-                    (f for f in self.found.features[0] if f.branch == branch), key=lambda f: f.activation, default=None
-                )
-            )
-        ]
+        top = {one.branch: one for one in sorted(self.found.features[0], key=lambda one: one.activation)}
+        strongest = [f"{key} feature {top[key].feature} ({top[key].activation:.2f})" for key in BRANCHES if key in top]
         return Verdict(None, f"The strongest on the first prompt: {' and '.join(strongest) or 'no feature is active'}.")
 
     def _prompt(self, index: int) -> Iterator[Block]:

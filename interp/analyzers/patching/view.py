@@ -101,7 +101,7 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
         for flat in np.argsort(-np.abs(values), axis=None, kind="stable")[:_LARGEST]:
             index: Any = np.unravel_index(flat, values.shape)
             cell = [self.found.labels[axis][i] for axis, i in zip(axes, index, strict=True)]
-            place = "" if axes[-1] in SITE_AXES else f" at {cell[-1]}"
+            place = "" if axes[-1] in SITE_AXES else f" at {'position ' * str(cell[-1]).isdigit()}{cell[-1]}"
             ends = between(interval.low[index], interval.high[index], spec) if interval else None
             rows.append(
                 {"patched": as_head(self._site(cell)) + place, name: number(values[index], spec), "95% interval": ends}

@@ -148,7 +148,9 @@ def test_gpt2s_previous_token_head_is_described_as_one(gpt2):
     circuit = interp.trace(gpt2, prompt)
     drawn = circuit.circuit()
     # A bias is the same whatever the token, so its signal is the one that is about position alone.
-    edge = next(i for i in drawn.main_edges() if re.match("attention bias.*query of head 4.11", drawn.edge_name(i)))
+    edge = next(
+        i for i in drawn.main_edges() if re.match("layer .* output bias.*query of head 4.11", drawn.edge_name(i))
+    )
     corpus = [p.text for name in ("ioi", "facts") for p in interp.task(gpt2, name, n=16)]
     (signal,) = interp.trace(gpt2, prompt, "signals", circuit=circuit, edges=edge, corpus=corpus, examples=8)["signals"]
     assert signal["description"] == "the source is the token before the destination"

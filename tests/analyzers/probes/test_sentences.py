@@ -75,7 +75,7 @@ def test_a_removed_sentence_is_gone_and_the_next_is_kept():
     seen = []
     result = interp.trace(scripted(), "Go:", "commitment", label=lambda r: bool(seen.append(r.text)), remove="begin")
     assert {text.partition(" Toss")[0] for text in seen[1:]} == {" We begin. Now wait.", " Now wait."}
-    assert "No better than its control" in str(result)
+    assert "Not shown to beat its control" in str(result)
     with pytest.raises(interp.InterpError, match="matches `remove`"):
         resampled(remove="absent")
 

@@ -112,8 +112,8 @@ class SignalsResult(CircuitsResult[SignalsFindings]):
         for own, subject in ((scores, "On unseen examples these"), (controls, "Those of other heads' signals")):
             if own:
                 text += (
-                    f" {subject} have a mean accuracy of {fmean(score.accuracy for score in own):.2f}, and "
-                    f"{sum(score.significant for score in own)} are significant."
+                    f" {subject} have a mean accuracy of {fmean(score.accuracy for score in own):.2f}, with "
+                    f"{sum(score.significant for score in own)} significant."
                 )
         text += f" The first {_LISTED} are listed." if len(signals) > _LISTED else ""
         if not scores:

@@ -89,15 +89,15 @@ def sentence_report(effects: list[SentenceEffect], pooled: list[PooledEffect]) -
 def _verdict(written: list[SentenceEffect], pooled: list[PooledEffect]) -> Verdict:
     said = [
         f"{'injecting' if one.kind == 'injected' else 'removing'} the sentence moves the outcome's share by "
-        f"{one.change.value:+.2f} (w = {one.w:.2f}, against {one.null_w:.2f} for shuffled outcomes)"
+        f"{one.change.value:+.2f} (Cohen's w = {one.w:.2f}, against {one.null_w:.2f} for shuffled outcomes)"
         for one in pooled
     ]
     if written:
         top = min(written, key=lambda one: (one.q, -one.w))
         said.append(
             f"sentence {top.sentence} of prompt {top.prompt}, {quoted(_short(top.text))}, matters most: it takes the "
-            f"outcome from {number(top.shares[0], '.0%')} to {number(top.shares[1], '.0%')} (w = {top.w:.2f}, against "
-            f"{top.null_w:.2f} for shuffled outcomes; q = {top.q:.2g})"
+            f"outcome from {number(top.shares[0], '.0%')} to {number(top.shares[1], '.0%')} (Cohen's w = {top.w:.2f}, against "
+            f"{top.null_w:.2f} for shuffled outcomes; corrected p = {top.q:.2g})"
         )
     if not said:
         return Verdict(None, "No sentence had judged continuations on both sides.")

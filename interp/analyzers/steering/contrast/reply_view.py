@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from interp.analyzers.base.artifact import WITHOUT_TEXTS
 from interp.analyzers.steering.fitted import SteerFindings
+from interp.errors import counted
 from interp.report import Block, Curve, Curves, Fold, Note, Table, Verdict, between, number, with_interval
 from interp.stats import Estimate
 from interp.store import Omittable
@@ -59,9 +60,10 @@ class ReplyMetrics:
             return Verdict(None, "The judge left out all the steered replies.")
         reason = (
             f"On held-out questions the direction takes {self.measure} from {usual[0]:.3g} to {fitted[0]:.3g}; "
-            f"{len(random)} random directions at the same KL reach at most {max(random):.3g}"
+            f"at the same KL, the best of {counted(len(random), 'random direction')} reaches {max(random):.3g}"
         )
-        reason += f", and prompting {prompted[0]:.3g}." if prompted else "."
+        reason += f"; prompting reaches {prompted[0]:.3g}." if prompted else "."
+        reason += f" Its lead over the random directions' mean is {with_interval(self.over_random, '+.3g')}."
         return Verdict(fitted[0] > max(*random, usual[0]) and self.over_random.at_least > 0, reason)
 
     @property
@@ -82,10 +84,10 @@ def reply_report(found: ReplyFindings, settings: Mapping[str, Any]) -> list[Bloc
     summary = (
         f"The mean difference {'over each reply' if settings['pool'] == 'reply' else 'at the last token'}, between "
         f"{metrics.replies[0]} replies with the trait and {metrics.replies[1]} without. {sizes['validation']} other "
-        f"questions chose resid_post.{metrics.layer} and strength {metrics.strength:g}. It leads the random directions "
-        f"by {with_interval(metrics.over_random, '+.3g')}"
+        f"questions chose resid_post.{metrics.layer} and strength {metrics.strength:g}."
     )
-    summary += f", and prompting by {with_interval(metrics.over_prompting, '+.3g')}." if metrics.over_prompting else "."
+    if metrics.over_prompting:
+        summary += f" Its lead over prompting is {with_interval(metrics.over_prompting, '+.3g')}."
     rows = [_row("unsteered", metrics.of("unsteered"))]
     for arm in metrics.of("fitted"):
         random = metrics.of("random", arm.strength)
