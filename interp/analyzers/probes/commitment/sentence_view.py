@@ -96,8 +96,8 @@ def _verdict(written: list[SentenceEffect], pooled: list[PooledEffect]) -> Verdi
         top = min(written, key=lambda one: (one.q, -one.w))
         said.append(
             f"sentence {top.sentence} of prompt {top.prompt}, {quoted(_short(top.text))}, matters most: it takes the "
-            f"outcome from {number(top.shares[0], '.0%')} to {number(top.shares[1], '.0%')} (Cohen's w = {top.w:.2f}, against "
-            f"{top.null_w:.2f} for shuffled outcomes; corrected p = {top.q:.2g})"
+            f"outcome from {number(top.shares[0], '.0%')} to {number(top.shares[1], '.0%')} "
+            f"(Cohen's w = {top.w:.2f}, against {top.null_w:.2f} for shuffled outcomes; corrected p = {top.q:.2g})"
         )
     if not said:
         return Verdict(None, "No sentence had judged continuations on both sides.")
