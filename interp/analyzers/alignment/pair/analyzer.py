@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from interp.analyzers.alignment.pair.fitted import FittedAlignment
 from interp.analyzers.alignment.pair.layers import layer_grids, similarity_grids
-from interp.analyzers.alignment.pair.levels import Comparison, by_concept, by_item
+from interp.analyzers.alignment.pair.levels import FittedMap, by_concept, by_item
 from interp.analyzers.alignment.pair.study import MapScores
 from interp.analyzers.alignment.pair.view import AlignmentFindings, AlignmentMetrics
 from interp.analyzers.alignment.reading.features import ItemFeatures, Matrix
@@ -115,7 +115,7 @@ class Alignment:
             return None
         return target, target.checked(target.run(untrained_copy(model, self.seed)), f"the untrained {target.name}")
 
-    def _metrics(self, found: Comparison) -> AlignmentMetrics:
+    def _metrics(self, found: FittedMap) -> AlignmentMetrics:
         scores, sides, readers, count = found.metrics.scores, found.sides, found.readers, self.permutations
         return AlignmentMetrics(
             **vars(found.metrics),

@@ -28,7 +28,7 @@ Untrained = Callable[[ItemFeatures], tuple[ItemFeatures, Matrix] | None]
 
 
 @dataclass(frozen=True)
-class Comparison:
+class FittedMap:
     """The fitted map between two models' features, with its held-out scores."""
 
     sides: Sequence[ItemFeatures]
@@ -49,7 +49,7 @@ def by_item(
     held_out: float | None,
     whiten: bool,
     seed: int,
-) -> Comparison:
+) -> FittedMap:
     matched = paired(sides)
     sides, split = matched.sides, split_items(matched.sides, held_out, seed)
     wanted = checked_rank(rank, len(split.fit), min(USUAL_RANK, len(split.fit) // 10))
@@ -71,7 +71,7 @@ def by_item(
         class_scores=study.of_classes(class_codes(labels)[split.test], seed) if labels else None,
     )
     fewer = replace(split, fit=sampled(split.fit, _GRID_FIT, seed), test=sampled(split.test, _GRID_TEST, seed))
-    return Comparison(
+    return FittedMap(
         sides,
         [side.at for side in sides],
         whitenings,
@@ -85,7 +85,7 @@ def by_item(
 
 def by_concept(
     sides: Sequence[ItemFeatures], untrained: Untrained, rank: int | None, permutations: int, seed: int
-) -> Comparison:
+) -> FittedMap:
     """The two sides need share only their labels. The scores are cross-validated, and the map is of all concepts."""
     names = _concepts(sides)
     count, fitted_on = len(names), ConceptHoldout.fitted_on(len(names))
@@ -112,7 +112,7 @@ def by_concept(
     )
     rotation = procrustes(whitenings[0](x), whitenings[1](y))
     reference = sampled(np.arange(count), REFERENCE_ITEMS, seed)
-    return Comparison(sides, readers, whitenings, rotation, metrics, holdout, reference, study.cautions)
+    return FittedMap(sides, readers, whitenings, rotation, metrics, holdout, reference, study.cautions)
 
 
 def _rows_of(control: ItemFeatures, target: ItemFeatures) -> list[int] | slice:
