@@ -3,6 +3,8 @@
 This finds code that assumes one device, on a machine that has no other. It says nothing of a real device's kernels.
 """
 
+from unittest.mock import patch
+
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import Tensor
@@ -34,6 +36,21 @@ def place(tensor):
 
 
 class PretendDevices(TorchFunctionMode):
+    def __enter__(self):
+        """Making a parameter is not a torch function, so its label is carried over here."""
+        new = torch.nn.Parameter.__new__
+
+        def labelled(cls, data=None, requires_grad=True):
+            return _label(new(cls, data, requires_grad), place(data))
+
+        self._parameters = patch.object(torch.nn.Parameter, "__new__", staticmethod(labelled))
+        self._parameters.start()
+        return super().__enter__()
+
+    def __exit__(self, *raised):
+        self._parameters.stop()
+        return super().__exit__(*raised)
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name == "__get__" and (attribute := func.__self__.__name__) in ("device", "is_cpu"):

@@ -49,8 +49,8 @@ def test_the_guides_package_installs_and_works_everywhere(installed, monkeypatch
     model.tokenizer.save_pretrained("tiny")
     _, listing, tracing = map(shlex.split, blocks("console")[0].splitlines())
     assert re.search(r"lookback .* How much each head attends", command(*listing))
-    assert "Control: a head that attends evenly" in command(*tracing, "--model", "tiny", "--json", "out.json")
-    assert 'class="heat"' in Path("lookback.html").read_text(encoding="utf-8")
+    assert ", and even attention 0." in command(*tracing, "--model", "tiny", "--json", "out.json")
+    assert '<table class="heat ' in Path("lookback.html").read_text(encoding="utf-8")
 
     saved = interp.open("out.json")
     assert type(saved).__name__ == "LookbackResult"

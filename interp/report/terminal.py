@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from interp.report.blocks import Block
+from interp.report.terms import Definitions
 
 
 def print_blocks(blocks: Sequence[Block], console: Console) -> None:
-    drawn = [renderable for block in blocks if (renderable := block.terminal()) is not None]
-    for index, renderable in enumerate(drawn):
-        if index:
+    drawn = [(block, renderable) for block in blocks if (renderable := block.terminal()) is not None]
+    for index, (block, renderable) in enumerate(drawn):
+        if index and not isinstance(block, Definitions):  # which stand right under the block that they explain
             console.print()
         console.print(renderable)
 

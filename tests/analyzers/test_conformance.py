@@ -169,5 +169,5 @@ def test_each_fault_fails_its_own_check_alone(check, analyzer):
 
 
 def test_sound_analyzers_pass():
-    assert len(interp.check_analyzer(Sound, layer=2)) == 8
+    assert len(interp.check_analyzer(Sound, layer=2)) == 9
     assert "fit artifact_knows_its_model" in interp.check_analyzer(Mean(), model=sample_model(seed=1))

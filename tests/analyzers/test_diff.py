@@ -9,6 +9,7 @@ import torch
 
 import interp
 from interp.engine import WeightChanges, tiny_module
+from tests.interop.peers import bridge_of
 from tests.models import LONG_ROW, ROWS, footprint, random_vector
 
 
@@ -109,6 +110,27 @@ def test_half_precision_weights_give_the_float32_figures():
     np.testing.assert_allclose(result["kl"][0], plain_kl(module.float(), base.float(), ROWS[0]), atol=1e-5)
 
 
+def test_rounding_to_half_precision_hardly_changes_the_control():
+    base = tiny_module("llama").bfloat16()
+    pair = changed(base, "mlp"), base
+    half, full = (
+        interp.trace(module, ROWS, "diff", base=base)["random_kl"]
+        for module, base in (pair, [copy.deepcopy(one).float() for one in pair])
+    )
+    assert half == pytest.approx(full, rel=0.02)
+
+
+def test_weights_that_cannot_be_compared_are_not_reported_as_unchanged():
+    base = tiny_module("gpt2")
+    module = changed(base, "mlp")
+    expected = plain_kl(module, base, ROWS[0])
+    result = interp.trace(bridge_of(module), ROWS[0], "diff", base=base)
+    np.testing.assert_allclose(result["kl"][0], expected, atol=1e-4)
+    assert {layer["weights"] for layer in result["layers"]} == {None}
+    assert "cannot be compared" in str(result)
+    assert "<img" in result.to_html()
+
+
 def test_an_adapter_is_compared_with_itself_turned_off():
     base = tiny_module("llama")
     config = peft.LoraConfig(r=2, target_modules=["down_proj"], init_lora_weights=False, modules_to_save=["lm_head"])
@@ -141,6 +163,7 @@ def test_another_kind_of_adapter_has_its_kl_and_says_why_it_has_no_control():
     np.testing.assert_allclose(result["kl"][0], plain_kl(adapted, base, ROWS[0]), atol=1e-4)
     assert "cannot be compared" in result["why_no_control"]
     assert not [name for name in result["weights"] if "v_proj.weight" in name]
+    assert {layer["weights"] for layer in result["layers"]} == {None}
 
 
 def test_groups_come_from_a_file(tmp_path):

@@ -27,6 +27,8 @@ def usual(name):
 def test_an_analyzer_finds_the_same_everywhere(name, home):
     import nnsight
 
+    if (name, home) == ("diff", "a bridge"):
+        pytest.skip("A bridge's weights cannot be compared with a plain model's, which test_diff.py covers.")
     model, expected = usual(name)
     module = copy.deepcopy(model.module)
     if home in ("a bridge", "nnsight"):

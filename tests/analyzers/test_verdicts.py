@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import interp
-from interp.report import Heading, Note, Verdict, verdict_first
+from interp.report import Heading, Note, Verdict, arranged
 
 SAVED = Path(__file__).parents[1] / "saved" / "format-1"
 WITHOUT_A_CONTROL = {
@@ -20,7 +20,7 @@ PATHS = [*sorted(SAVED.glob("*.json")), *sorted(path.parent for path in SAVED.gl
 def first_lines(found):
     """In the terminal, and on the page."""
     terminal = " ".join(repr(found).split("\n\n")[1].split())
-    page = re.search(r"</h2>\s*<p[^>]*>(.*?)</p>", found.to_html(), re.S)[1]
+    page = re.sub("<[^>]*>", "", re.search(r'class="verdict[^>]*>(.*?)</p>', found.to_html(), re.S)[1]).strip()
     assert terminal.split(".")[0] == page.split(".")[0]
     return terminal
 
@@ -33,7 +33,7 @@ def test_every_analyzer_with_a_control_opens_with_its_verdict(path):
 def test_a_verdict_comes_before_the_cautions_and_replaces_its_copy_among_them():
     heading, other, verdict = Heading("fit"), Note("Few rows.", caution=True), Verdict(False, "Random does as well.")
     blocks = [heading, other, Note(verdict.reason, caution=True), Note("Found."), verdict]
-    assert verdict_first(blocks) == [heading, verdict, other, Note("Found.")]
+    assert arranged("fit", blocks[:3], blocks[3:], paged=False) == [heading, verdict, other, Note("Found.")]
 
 
 def figure(value, margin=0.05):
@@ -45,7 +45,7 @@ def figure(value, margin=0.05):
     [
         (0.9, True, "Beats its control"),
         (0.9, False, "Not tested against a control"),
-        (0.22, True, "Not shown to beat its control. These methods' heads are not shown to beat random sets: EAP-IG."),
+        (0.22, True, "Not shown to beat its control"),
     ],
 )
 def test_a_second_opinion_names_the_methods_that_do_no_better_than_random_heads(value, held_out, said):
@@ -54,10 +54,11 @@ def test_a_second_opinion_names_the_methods_that_do_no_better_than_random_heads(
         opinion["faithfulness"][method] = figure(value if method == "eap" else 0.9) | {"control": figure(0, 0.2)}
     opinion.data.update(ranked_on=[0, 1], tested_on=[2, 3] if held_out else [0, 1])
     assert first_lines(opinion).startswith(said)
+    assert ("are not shown to beat random sets: EAP-IG." in first_lines(opinion)) == (value < 0.9)
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "reproduced", "said"), [(0.5, 0, "Beats"), (0.88, 0, "No better"), (0.5, 4, "No better")]
+    ("accuracy", "reproduced", "said"), [(0.5, 0, "Beats"), (0.88, 0, "Not shown"), (0.5, 4, "Not shown")]
 )
 def test_a_gss_fit_must_clearly_beat_each_random_steer_on_unseen_windows_too(accuracy, reproduced, said):
     steer = interp.open(SAVED / "gss")
@@ -76,7 +77,7 @@ def test_a_gss_fit_must_clearly_beat_each_random_steer_on_unseen_windows_too(acc
     ("ours", "changes", "said"),
     [
         (figure(0.9), {}, "Beats"),
-        (figure(0.1), {}, "No better"),
+        (figure(0.1), {}, "Not shown"),
         (figure(0.9), {"overlap": 2}, "Not tested"),
         ({"value": 0.9, "low": None, "high": None}, {}, "Not tested"),
     ],

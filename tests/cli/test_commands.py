@@ -109,7 +109,7 @@ def test_finished_results_are_kept_when_a_later_analyzer_refuses(trace, tmp_path
         ([IOI, "--with", "lense"], "Did you mean 'lens'"),
         ([IOI, "--with", "./absent"], "Cannot open"),
         ([IOI, "--set", "tau=high"], "acc.tau cannot be 'high'"),
-        ([IOI, "--set", "tua=0.5"], "Did you mean 'tau'"),
+        ([IOI, "--with", "acc", "--set", "tua=0.5"], "Did you mean 'tau'"),
         ([IOI, "--set", "lens.last=2"], "Add --with lens"),
         ([IOI, "--set", "tau"], "KEY=VALUE"),
         ([IOI, "--json", "."], "is a folder"),

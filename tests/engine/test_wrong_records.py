@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import interp
-from interp.engine.architecture.family import Family, Heads
+from interp.engine.architecture.family import Family, HeadLayout
 from tests.models import LONG_ROW, random_vector, tiny_module
 
 _HINTS = typing.get_type_hints(Family)
@@ -40,7 +40,7 @@ def _other_values(name, value, block, trunk):
     if name.endswith("_outputs") and value:
         return [(), value[1:], tuple((path, scale * 1.1) for path, scale in value)]
     if name == "heads":
-        return [Heads(2, 1, 16)]
+        return [HeadLayout(2, 1, 16)]
     if name == "qk_scales":
         return [(value[0] * 1.1, value[1]), (value[0], value[1] * 1.1)]
     if name.endswith(("_scale", "_cap")):

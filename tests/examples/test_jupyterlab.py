@@ -9,7 +9,7 @@ import time
 import nbformat
 import pytest
 
-from tests.report.browser import chromium
+from tests.report.browser import launch
 from tests.report.test_explorer import made_up
 from tests.report.test_pages import saved
 
@@ -45,7 +45,7 @@ def test_reports_fit_follow_the_theme_and_take_the_keys(lab, tmp_path):
     kernel = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "study.ipynb")
 
-    with chromium() as browser:
+    with launch() as browser:
         page = browser.new_page(viewport={"width": 1366, "height": 768})
         page.set_default_timeout(120_000)
 

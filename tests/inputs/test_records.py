@@ -338,7 +338,7 @@ def test_a_folders_metadata_says_which_files_and_what_they_are(folder):
         ("cat", {"age": "4"}),
     ]
     (folder / "metadata.csv").write_text("file_name,label\ndog/2.PNG,wolf\n")
-    with pytest.warns(interp.InterpWarning, match="1.jpg, are not in metadata.csv"):
+    with pytest.warns(interp.InterpWarning, match="1 file that metadata.csv does not list, such as .*1.jpg"):
         assert [row.values["label"] for row in read(folder, PICTURES)] == ["wolf"]
     (folder / "metadata.csv").write_text("file_name\ndog/3.PNG\n")
     with pytest.raises(interp.InterpError, match="line 2: there is no file"):

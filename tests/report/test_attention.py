@@ -2,7 +2,7 @@
 
 import interp
 from tests.interop.peers import raw
-from tests.report.browser import chromium, opened
+from tests.report.browser import launch, opened
 
 TEXT = " a <b> c"
 
@@ -12,7 +12,7 @@ def test_pointing_at_a_token_shows_that_row_of_the_chosen_head(tmp_path):
     acts = model.capture(TEXT, "pattern.*")
     interp.trace(model, TEXT, "heads", length=4).save(tmp_path / "heads.html")
     (tmp_path / "capture.html").write_text(f"<meta charset=utf-8>{acts._repr_html_()}", encoding="utf-8")
-    with chromium() as browser:
+    with launch() as browser:
         for name in ("heads.html", "capture.html"):
             with opened(browser, tmp_path / name) as page:
                 assert page.locator(".attention .small button").count() == 12

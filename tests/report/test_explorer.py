@@ -13,7 +13,7 @@ from interp.analyzers.acc.circuit import AttentionRow, CircuitNode, PromptCircui
 from interp.analyzers.acc.traced import TracedCircuit, network
 from interp.store import from_plain
 from tests.models import IOI
-from tests.report.browser import chromium, opened
+from tests.report.browser import launch, only_in_chromium, opened
 
 pytestmark = pytest.mark.browser
 HOSTILE = ["</script><b>", "<img src=x onerror=alert(1)>", "'\"><svg>", "<!--", "{{7*7}}", "\x1b[31m\u202e", "&amp;"]
@@ -29,7 +29,7 @@ SHOW_CELL = """html => {
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as launched:
+    with launch() as launched:
         yield launched
 
 
@@ -128,6 +128,7 @@ def test_a_click_on_a_head_shows_its_attention_row_its_edges_and_their_signals(v
     edges = [i for i in traced.circuit().main_edges() if " of head 9.9 " in traced.circuit().edge_name(i)]
     result = interp.trace(gpt2, prompt, "signals", circuit=traced, edges=edges)
     circuit, page = result["circuits"][0], visit(result.to_html())
+    page.locator("summary", has_text="Details").click()
     page.locator(".node", has_text="9.9→Mary").click()
     row = gpt2.capture(IOI, "pattern.9.9", at=-1)["pattern.9.9"][0].tolist()
     assert [*map(float, page.locator(".attention small").all_inner_texts())] == pytest.approx(row, abs=0.006)
@@ -222,6 +223,7 @@ def test_hostile_tokens_stay_text_in_every_part_and_in_the_saved_picture(visit, 
     assert [cell.removesuffix("0.14") for cell in cells] == [*HOSTILE[:5], r"\x1b[31m\u202e", "&amp;"]
     assert HOSTILE[0] + HOSTILE[1] in page.locator(".fact").all_text_contents()
     assert [page.locator(tag).count() for tag in ("img", "svg", "script")] == [0, 2, 1]
+    only_in_chromium("downloads")
     with page.expect_download() as download:
         page.get_by_text("Save SVG").first.click()
     picture = ElementTree.parse(download.value.path()).getroot()

@@ -10,7 +10,7 @@ from PIL import Image
 import interp
 from interp.report import Heatmap, html_page
 from tests.manual import ROOT
-from tests.report.browser import chromium, opened
+from tests.report.browser import launch, only_in_chromium, opened
 from tests.report.test_explorer import made_up
 
 pytestmark = pytest.mark.browser
@@ -32,7 +32,7 @@ CUT = """() => [document.documentElement, ...document.querySelectorAll(".scroll,
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as launched:
+    with launch() as launched:
         yield launched
 
 
@@ -72,6 +72,7 @@ def test_nothing_is_cut_at_any_width_or_on_paper_and_the_finding_is_on_the_first
 
 
 def test_print_has_the_details_and_the_colours(visit):
+    only_in_chromium("print")
     page = visit(saved("activation-patching.json").to_html())
     largest = page.locator("h3", has_text="Largest")
     assert not largest.evaluate("one => one.checkVisibility()")
@@ -83,6 +84,7 @@ def test_print_has_the_details_and_the_colours(visit):
 
 @pytest.mark.parametrize("name", ["acc.json", "lens.json", "activation-patching.json"])
 def test_a_dark_page_has_no_white_areas(visit, name):
+    only_in_chromium("colour schemes")
     page = visit(saved(name).to_html())
     for scheme, is_light in (("light", True), ("dark", False)):
         page.emulate_media(color_scheme=scheme)
@@ -112,10 +114,11 @@ def test_a_cell_gives_its_value_and_interval_to_mouse_touch_and_keyboard(visit):
     for key in ("ArrowDown", "ArrowRight", "ArrowRight", "ArrowUp", "ArrowUp", "ArrowDown"):
         page.keyboard.press(key)
     assert_reads(1, 2)
-    cells.nth(9).tap()
-    assert_reads(2, 1)
     cells.nth(3).hover()
     assert_reads(0, 3)
+    only_in_chromium("touch")
+    cells.nth(9).tap()
+    assert_reads(2, 1)
 
 
 def test_the_tables_and_the_threshold_follow_the_chosen_prompt_and_the_menu_keeps_the_focus(visit):

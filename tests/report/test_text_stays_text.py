@@ -9,6 +9,7 @@ from rich.console import Console
 
 import interp
 from interp.report import Curve, Curves, Heatmap, html_page, plain_text, print_blocks
+from interp.report.page import page_script
 from tests.models import LONG_ROW, tiny_model
 
 HOSTILE = ["<script>alert(1)</script>", "[bold]", "[/]", '"onload="x', "\x1b[31m", "{{7*7}}", ":smile:", "\u202e"]

@@ -169,10 +169,8 @@ class _CircuitView:
         text = f"The whole circuit has {counted(len(self.nodes), 'node')} in {counted(len(heads), 'head')}"
         text += f", and {counted(len(self.edges), 'edge')}."
         if control := self.circuit.control:
-            text += (
-                f" Removing the signals into a query or a key takes attention from {number(control.attention)} to "
-                f"{number(control.after)} on average; random channels leave {with_interval(control.control)}."
-            )
+            text += f" Mean attention: {number(control.attention)}; without its signals {number(control.after)}; "
+            text += f"control {with_interval(control.control)}."
         return text
 
     def _all_edges(self) -> Fold:

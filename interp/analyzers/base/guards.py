@@ -1,5 +1,6 @@
 """Checks that several analyzers make of a model before they use it."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -54,6 +55,9 @@ def other_version(model: Model, other: Any, setting: str) -> Model:
     if isinstance(other, str | os.PathLike):
         other = load(other, device=model.device, dtype=model.dtype, compute=model.compute, bos=model.vocabulary.bos)
     found = load(other)
+    if found.tokenizer is None and model.tokenizer is not None:
+        found = copy.copy(found)
+        found.tokenizer = model.tokenizer
     sizes = [(one.n_layers, one.d_model, one.vocabulary.size) for one in (model, found)]
     if sizes[0] != sizes[1]:
         raise InterpError(

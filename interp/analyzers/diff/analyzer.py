@@ -154,7 +154,12 @@ def _parts(changes: WeightChanges) -> list[ChangedPart]:
     parts = defaultdict(list)
     for name, sizes in changes.sizes.items():
         parts[changes.part_of(name), changes.layer_of(name)].append(sizes)
-    changed = [ChangedPart(*key, _relative(own)) for key, own in parts.items() if any(change for change, _ in own)]
+    partly_read = {*map(changes.part_of, changes.unread)}
+    changed = [
+        ChangedPart(part, layer, math.nan if part in partly_read else _relative(own))
+        for (part, layer), own in parts.items()
+        if any(change for change, _ in own)
+    ]
     return sorted(changed, key=lambda part: -np.nan_to_num(part.relative, nan=np.inf))
 
 
@@ -170,11 +175,16 @@ def _layers(model: Model, changes: WeightChanges, drifts: list[Drift], tokens: i
             model.vocabulary.tokens(ids, alone=True) if own else [] for ids, own in zip(tops, drift.length, strict=True)
         ]
 
+    def weights(layer: int) -> float:
+        if layer in map(changes.layer_of, changes.unread):
+            return math.nan
+        return _relative([sizes for name, sizes in changes.sizes.items() if changes.layer_of(name) == layer])
+
     real, *random = drifts
     promoted, controls = read(real), read(random[0]) if random else None
     return [
         LayerChange(
-            weights=_relative([sizes for name, sizes in changes.sizes.items() if changes.layer_of(name) == layer]),
+            weights=weights(layer),
             activations=float(real.relative[layer] / tokens),
             random_activations=float(random[0].relative[layer] / tokens) if random else None,
             shared=float(real.difference[layer].norm() / real.length[layer]),

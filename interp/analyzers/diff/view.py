@@ -183,7 +183,8 @@ class DiffResult(Result[DiffFindings]):
     def _verdict(self) -> Verdict:
         found = self.found
         text = f"It differs from {found.base['name']} by a KL of {found.mean_kl.value:.3g} nats a token"
-        where = f" Its weights changed most in {found.parts[0].module}." if found.parts else ""
+        all_read = found.parts and not any(math.isnan(one.weights) for one in found.layers)
+        where = f" Its weights changed most in {found.parts[0].module}." if all_read else ""
         if not found.random_kl:
             why = found.why_no_control or ("controls=0" if found.parts else "the weights are the same")
             return Verdict(None, f"{text}. There is no random change to compare, since {why}.{where}")

@@ -96,7 +96,7 @@ class SecondOpinionResult(Result[SecondOpinionFindings]):
             return Verdict(None, "The whole model scores nearly the same as with no head.")
         better = [name for name, found in tests.items() if found.clears(found.control)]
         if worse := [name for name in tests if name not in better]:
-            rest = f" They are beaten by: {'; '.join(better)}." if better else ""
+            rest = f" These do beat them: {'; '.join(better)}." if better else ""
             return Verdict(False, f"These methods' heads are not shown to beat random sets: {'; '.join(worse)}.{rest}")
         if len(self.found.tested_on) > 1 and any(found.low is None for found in tests.values()):
             return Verdict(None, "The whole model is not shown to score differently from one with no head.")

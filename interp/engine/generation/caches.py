@@ -71,6 +71,9 @@ def _growing_layer() -> Any:
     class GrowingLayer(DynamicLayer):
         """`keys` and `values` are the first columns of larger tensors, unless they have been replaced since."""
 
+        only_appends = True
+        """Like its parent, so an attention edit's `CacheTakeover` may stand in for `update`."""
+
         def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             own: Any = vars(self)
             rooms = own.setdefault("rooms", {})

@@ -99,7 +99,8 @@ class CacheTakeover:
         layers = getattr(cache, "layers", ())
         if index is None or index >= len(layers) or torch.is_grad_enabled() or getattr(cache, "offloading", False):
             return
-        if type(layer := layers[index]) is self._layer_type and "update" not in vars(layer):
+        plain = type(layer := layers[index]) is self._layer_type or getattr(layer, "only_appends", False)
+        if plain and "update" not in vars(layer):
             self._layer, layer.update = layer, partial(self._update, layer)
 
     def _give_back(self, *_: Any) -> None:

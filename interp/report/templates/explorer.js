@@ -48,7 +48,11 @@ class Pane {
       else return;
       const chip = this.drawn.chips.get(this.chosen || before); // the panel must not cover it, nor take the focus away
       chip?.focus({ preventScroll: true });
-      if (this.chosen) chip?.scrollIntoView({ block: "nearest", inline: "nearest" });
+      if (!this.chosen || !chip) return;
+      chip.scrollIntoView({ block: "nearest", inline: "nearest" });
+      // Firefox ignores the scroll margin of an SVG element.
+      const covered = chip.getBoundingClientRect().bottom > this.panel.getBoundingClientRect().top;
+      if (covered && this.element.matches(".narrow")) chip.scrollIntoView({ block: "center", inline: "nearest" });
     };
     body.dataset.lmSuppressShortcuts = "true";
     body.addEventListener("click", pick);

@@ -45,7 +45,7 @@ def test_the_svg_is_well_formed_and_can_hold_every_edge(result, tmp_path):
 
 def test_one_of_several_circuits_must_be_chosen(tmp_path):
     model, ids = selective("gpt2")
-    result = interp.trace(model, [ids, ids[:4]])
+    result = interp.trace(model, [ids, ids[:4]], "acc")
     assert len(result.circuit(-1).tokens) == 4
     for wrong, message in [
         (lambda: result.save(tmp_path / "both.svg"), "Choose one"),
