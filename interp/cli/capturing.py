@@ -53,7 +53,7 @@ def capture(
     bos: options.Bos = None,
     revision: options.Revision = None,
 ) -> None:
-    """Run a file through a model, and keep the activations of some sites on disk."""
+    """Run a file through a model, and keep activations on disk."""
     from interp.store.manifest import is_store_file
     from interp.store.writer import check_store_folder
 

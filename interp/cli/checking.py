@@ -33,7 +33,7 @@ def check(
     revision: options.Revision = None,
     settings: options.Settings = None,
 ) -> None:
-    """List a model's sites, whether each decomposition adds up, and what works on it. Exits with 1 on a failure."""
+    """List a model's sites and self-checks, and what works on it. Exits with 1 on a failure."""
     loading = options.model_settings("check", settings)
     given = names or ([] if families and model == options.DEFAULT_MODEL else [model])
     handles = (

@@ -53,7 +53,7 @@ def generate(
     bos: options.Bos = None,
     revision: options.Revision = None,
 ) -> None:
-    """Continue a prompt with fitted steers and probes, beside the unsteered text."""
+    """Continue a prompt with steers and probes. The unsteered text is shown beside it."""
     asked = Invocation("generate", dict(locals()))
     from interp.analyzers.base.settings import configure
     from interp.analyzers.steering.generation.analyzer import Generate, check_generates

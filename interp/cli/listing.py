@@ -24,7 +24,7 @@ BY_QUESTION = "\b\nAnalyzers, by question (`interp list NAME` explains one):\n" 
 def list_all(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="An analyzer or a task, to explain.")] = None,
 ) -> None:
-    """List the analyzers by the question that they answer, or explain the settings of one."""
+    """List the analyzers by question, or explain one's settings."""
     from interp.analyzers.base.registry import analyzer_names, find_analyzer
     from interp.inputs.tasks import TASKS
 

@@ -94,7 +94,7 @@ def trace(
     bos: options.Bos = None,
     revision: options.Revision = None,
 ) -> None:
-    """Explain a prediction: its attribution graph, its circuit, or what another analyzer finds."""
+    """Explain a prediction, by its graph or another analyzer."""
     asked = Invocation("trace", dict(locals()))
     from interp.analyzers import resumable_call
     from interp.api.tracing import default_analyzer, run_analyzer

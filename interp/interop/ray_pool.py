@@ -20,8 +20,8 @@ from interp.interop.ray_worker import (
     card,
     model_parts,
     pack,
+    releases,
     unpack,
-    versions,
 )
 
 _ATTEMPTS = 3
@@ -189,7 +189,7 @@ class Pool:
     def _load(self, worker: Any, whole: bool) -> None:
         if whole not in self._packed:
             self._packed[whole] = self._ray.put(PackedModel.of(self._model, whole))
-        self._busy[worker.load.remote(self._packed[whole], self._threads, versions(), self._taken)] = (worker, None)
+        self._busy[worker.load.remote(self._packed[whole], self._threads, releases(), self._taken)] = (worker, None)
 
     def _require_cards(self, workers: int, cards: int) -> None:
         if workers > cards - bool(self._taken):

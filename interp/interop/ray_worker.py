@@ -14,6 +14,7 @@ from torch import nn
 from interp.engine import Budget, Edit, Model, is_out_of_memory, preferring_float32, prefers_float32, spending
 from interp.engine.weights.sketches import bits_checksum
 from interp.errors import InterpError, InterpWarning, first_line
+from interp.version import versions
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,9 @@ class RemoteResult:
     """Of loading: the worker was given the driver's GPU, and has loaded nothing."""
 
 
-def versions() -> dict[str, str]:
-    import transformers
-
-    from interp.version import __version__
-
-    return {
-        "interp": __version__,
-        "torch": torch.__version__.partition("+")[0],
-        "transformers": transformers.__version__,
-    }
+def releases() -> dict[str, str]:
+    """Without the build, since a driver on a CPU may have workers on GPUs."""
+    return {name: version.partition("+")[0] for name, version in versions().items()}
 
 
 @dataclass(frozen=True)
@@ -149,7 +143,7 @@ class Worker:
 
     def load(self, packed: PackedModel, threads: int, expected: dict[str, str], taken: str | None) -> RemoteResult:
         """`taken` is a card that it must not use."""
-        if (found := versions()) != expected:
+        if (found := releases()) != expected:
             return RemoteResult(
                 refusal=f"A worker has {found}, but this process has {expected}. Install the same on both."
             )

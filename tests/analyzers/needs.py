@@ -1,3 +1,7 @@
+import copy
+
+import torch
+
 import interp
 from interp.analyzers.base.registry import find_analyzer
 from interp.analyzers.conformance import sample_data, sample_model, sample_prompts
@@ -21,7 +25,7 @@ def needs(name, model=None):
         case "attribution-patching":
             return {"site": "mlp_post", "verify": 2}
         case "diff":
-            return {"base": sample_model(1), "controls": 1}
+            return {"base": sample_model(1) if model is None else _with_last_block_halved(model), "controls": 1}
         case "heads":
             return {"length": 6, "draws": 1}
         case "neurons":
@@ -56,6 +60,12 @@ def needs(name, model=None):
                 "corpus": [p.text for p in sample_prompts()],
             }
     return probes(name, model) | steering(name, model) | dc_sae(name, model) | alignment(name, model) | circuits(name)
+
+
+def _with_last_block_halved(model):
+    """Halving is exact in any precision. The other weights are shared, so a large model is not held twice."""
+    last = {id(one): torch.nn.Parameter(one.detach() / 2) for one in model.architecture.blocks[-1].parameters()}
+    return copy.deepcopy(model.module, {id(one): one for one in model.module.parameters()} | last)
 
 
 def run_small(name, model, settings=None):

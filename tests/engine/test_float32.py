@@ -72,8 +72,6 @@ def test_every_analyzer_finds_what_it_does_in_float32(name):
     compute = "float32" if hasattr(find_analyzer(name), "fit") else None
     half, full = both(sample.module, tokenizer=sample.tokenizer, compute=compute)
     given = needs(name, full)
-    if name == "diff":  # its random weights are held in the model's dtype, which test_diff.py bounds
-        given |= {"base": given["base"].module.bfloat16().float(), "controls": 0}
     assert_same_findings(run_small(name, half, given), run_small(name, full, given), 2e-3)
 
 

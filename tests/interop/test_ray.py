@@ -19,7 +19,7 @@ from interp.analyzers.lens import Lens
 from interp.analyzers.patching import ActivationPatching, PathPatching
 from interp.errors import warn
 from interp.interop.ray_pool import Pool
-from interp.interop.ray_worker import PackedModel, Worker, versions
+from interp.interop.ray_worker import PackedModel, Worker, releases
 from tests.findings import assert_same_findings
 from tests.models import VOCAB, tiny_model
 from tests.store.corpus import CORPUS, SITES, SMALL, contents
@@ -192,7 +192,7 @@ def test_a_worker_reads_unchanged_weights_itself_and_is_sent_changed_ones(tmp_pa
 def test_a_worker_on_the_drivers_card_loads_nothing(monkeypatch):
     monkeypatch.setattr("interp.interop.ray_worker.card", lambda: "first")
     packed, threads = PackedModel.of(tiny_model("gpt2"), whole=True), torch.get_num_threads()
-    assert [Worker().load(packed, threads, versions(), taken).shares_card for taken in ("first", "second", None)] == [
+    assert [Worker().load(packed, threads, releases(), taken).shares_card for taken in ("first", "second", None)] == [
         True,
         False,
         False,

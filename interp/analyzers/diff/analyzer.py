@@ -32,6 +32,8 @@ from interp.errors import InterpError
 from interp.stats import Floats, estimate_mean
 
 _WORST, _TOKENS = 10, 6
+_ROUNDING = 1e-5
+"""A smaller relative change in the stream is float32's rounding, whose direction means nothing."""
 
 
 @checked
@@ -166,13 +168,16 @@ def _parts(changes: WeightChanges) -> list[ChangedPart]:
 def _layers(model: Model, changes: WeightChanges, drifts: list[Drift], tokens: int) -> list[LayerChange]:
     readable = model.check() and not model.weights.why_not("logits") and drifts[0].difference.shape[1] == model.d_model
 
+    def moved(drift: Drift) -> list[bool]:
+        return (drift.relative > _ROUNDING * tokens).tolist()
+
     def read(drift: Drift) -> list[list[str]]:
         if not readable:
             return [[] for _ in drift.length]
         logits = model.weights.unembedding().promoted(drift.difference.to(model.device)).cpu()
         tops = logits.topk(min(_TOKENS, logits.shape[1])).indices.tolist()
         return [
-            model.vocabulary.tokens(ids, alone=True) if own else [] for ids, own in zip(tops, drift.length, strict=True)
+            model.vocabulary.tokens(ids, alone=True) if own else [] for ids, own in zip(tops, moved(drift), strict=True)
         ]
 
     def weights(layer: int) -> float:
@@ -187,7 +192,7 @@ def _layers(model: Model, changes: WeightChanges, drifts: list[Drift], tokens: i
             weights=weights(layer),
             activations=float(real.relative[layer] / tokens),
             random_activations=float(random[0].relative[layer] / tokens) if random else None,
-            shared=float(real.difference[layer].norm() / real.length[layer]),
+            shared=float(real.difference[layer].norm() / real.length[layer]) if moved(real)[layer] else math.nan,
             promotes=promoted[layer],
             random_promotes=controls[layer] if controls else [],
         )

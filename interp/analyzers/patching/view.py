@@ -63,20 +63,16 @@ class PatchingResult(Result[PromptPatchingFindings | PatchingFindings]):
 
     def _signs(self) -> str:
         restores = self.settings.get("direction") == "denoising"
+        helps = f"{'Positive' if restores else 'Negative'} means that the part helps the answer"
         if self.found.effects is not None:
             whole = (
                 "1 restores all of the gap between the two runs"
                 if restores
                 else "-1 loses all of the gap between the two runs"
             )
-            return (
-                f"The change that one patch makes: {whole}. {'Positive' if restores else 'Negative'} helps the answer."
-            )
+            return f"The change that one patch makes: {whole}. {helps}."
         known = self.settings["metric"] in ("logit_diff", "prob")
-        return (
-            "The change that one patch makes."
-            + f" {'Positive' if restores else 'Negative'} means that the part helps the answer." * known
-        )
+        return "The change that one patch makes." + f" {helps}." * known
 
     def _site(self, cell: Sequence[Any]) -> str:
         return sender_name(self.found.kind, self.found.axes, cell)
