@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from interp.errors import InterpError, warn
+from interp.errors import InterpError, counted, warn
 from interp.inputs import limits
 from interp.inputs.rows import ColumnMatcher, Row, column_key
 from interp.inputs.text_files import SPREADSHEET, blocks_of, encoding_of, lines_of, open_text
@@ -97,8 +97,8 @@ def rows_under_header(
         if len(cells) != width and separator and (len(cells) < width or "".join(cells[width:]).strip()):
             limits.check_columns(len(cells), where)
             raise InterpError(
-                f"{where}: {len(cells)} cells, but the header has {width}. Text that contains {separator!r} "
-                'must be in "quotes", and an empty cell still needs its separator.'
+                f"{where}: {counted(len(cells), 'cell')}, but the header has {width}. Text that contains "
+                f'{separator!r} must be in "quotes", and an empty cell still needs its separator.'
             )
         if len(cells) >= width and cells[width - 1].lower() == repeated and list(map(column_key, cells)) == keys:
             continue

@@ -42,7 +42,7 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         ("template, subject, answer\nPeople in {} speak, Peru, Spanish", "a space after every ','"),
         ("template,subject,answer\n,Peru,Spanish", "'template' is missing or empty"),
         ("template,subject,answer", "has no rows"),
-        ("image,answer\ncat.png", "1 cells, but the header has 2"),
+        ("image,answer\ncat.png", "1 cell, but the header has 2"),
     ],
 )
 def test_a_bad_first_row_is_not_blamed_on_a_missing_text(tmp_path, content, message):

@@ -64,7 +64,9 @@ class ReplyMetrics:
         )
         reason += f"; prompting reaches {prompted[0]:.3g}." if prompted else "."
         reason += f" Its lead over the random directions' mean is {with_interval(self.over_random, '+.3g')}."
-        return Verdict(fitted[0] > max(*random, usual[0]) and self.over_random.at_least > 0, reason)
+        beats = fitted[0] > max(*random, usual[0]) and self.over_random.at_least > 0
+        needs = " It would need that interval above 0, and to exceed the unsteered model and every random direction."
+        return Verdict(beats, reason if beats else reason + needs)
 
     @property
     def measure(self) -> str:
@@ -145,4 +147,6 @@ def _curves(metrics: ReplyMetrics) -> Curves:
         Curve("random, at equal KL", x[1:], [*map(fmean, random)], [*map(min, random)], [*map(max, random)], True),
         *(Curve("prompting", [x[0], x[-1]], [value] * 2, control=True) for value in _values(metrics.of("prompted"))),
     ]
-    return Curves(curves, "strength", metrics.measure.removeprefix("the "), "Behaviour by strength")
+    broken = ", ".join(f"{arm.strength:g}" for arm in own if arm.strength and not arm.fluent)
+    caption = f"The fit chose strength {metrics.strength:g}." + f" The text is not fluent at {broken}." * bool(broken)
+    return Curves(curves, "strength", metrics.measure.removeprefix("the "), "Behaviour by strength", caption)
