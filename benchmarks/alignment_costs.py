@@ -53,7 +53,7 @@ def permutations() -> None:
 
     seconds, found = timed(calibrated, ours, theirs, (0, 0), PERMUTATIONS, 0)
     expected = torch.tensor(by_layer(torch.arange(ITEMS)), dtype=torch.float64)
-    grids = torch.stack([found[name]["grid"] for name in ("mutual_knn", "cka", "unbiased_cka")], -1)
+    grids = torch.stack([torch.as_tensor(one.grid) for one in (found.mutual_knn, found.cka, found.unbiased_cka)], -1)
     print(f"interp, with its set-up: {seconds:.1f} s; the grids agree to {(grids - expected).abs().max():.0e}")
     for name, peer, count in (("each layer once a permutation", by_layer, 5), ("each pair afresh", by_pair, 1)):
         each = sum(timed(peer, torch.randperm(ITEMS))[0] for _ in range(count)) / count

@@ -70,7 +70,7 @@ def closed_form_seconds(
     middle = time.process_time()
     background = background_moments(model, joined(parts["moment"]), [site])
     gate = torch.cat([batch[site] for batch in activations(model, joined(parts["gate"]), [site])])
-    Subspace(site, memorised[site], background[site], gate, 0.99, 1).steer(steer["rank"])
+    Subspace(site, memorised[site], background[site], gate, 0.99, 1, steer["rank"]).steer(steer["rank"])
     return [middle - start, time.process_time() - middle]
 
 
