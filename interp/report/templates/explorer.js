@@ -33,6 +33,9 @@ function menu(names, chosen, label, onChange) {
   return select;
 }
 
+// Firefox scrolls to a shape, but not to a group of them, even one that takes the focus.
+const reveal = (chip) => chip?.querySelector("rect")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+
 class Pane {
   constructor(network, heading, onChoose) {
     Object.assign(this, { network, chosen: 0, count: html("span", { class: "count" }) });
@@ -48,14 +51,11 @@ class Pane {
       else return;
       const chip = this.drawn.chips.get(this.chosen || before); // the panel must not cover it, nor take the focus away
       chip?.focus({ preventScroll: true });
-      if (!this.chosen || !chip) return;
-      chip.scrollIntoView({ block: "nearest", inline: "nearest" });
-      // Firefox ignores the scroll margin of an SVG element.
-      const covered = chip.getBoundingClientRect().bottom > this.panel.getBoundingClientRect().top;
-      if (covered && this.element.matches(".narrow")) chip.scrollIntoView({ block: "center", inline: "nearest" });
+      if (this.chosen) reveal(chip);
     };
     body.dataset.lmSuppressShortcuts = "true";
     body.addEventListener("click", pick);
+    this.canvas.addEventListener("keyup", (event) => event.key === "Tab" && reveal(event.target.closest(".node")));
     body.addEventListener("keydown", (event) => {
       if (event.key === "Escape") onChoose(this, 0);
       if (!["Enter", " "].includes(event.key) || !this.canvas.contains(event.target)) return;
