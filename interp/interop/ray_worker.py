@@ -50,8 +50,8 @@ class RemoteResult:
 
 
 def releases() -> dict[str, str]:
-    """Without the build, since a driver on a CPU may have workers on GPUs."""
-    return {name: version.partition("+")[0] for name, version in versions().items()}
+    """Without torch's build, since a driver on a CPU may have workers on GPUs."""
+    return versions() | {"torch": torch.__version__.partition("+")[0]}
 
 
 @dataclass(frozen=True)

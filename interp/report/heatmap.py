@@ -75,6 +75,11 @@ class Heatmap:
             return text
         return f"{text} (95% interval {between(low, self.interval.high[row][column], '.3g')})"
 
+    @property
+    def upright(self) -> bool:
+        """Whether its column names fit a narrow window without being turned on their side."""
+        return len(self.columns) <= 16 and all(len(name) <= 2 for name in self.columns)
+
     @cached_property
     def characters(self) -> tuple[int, int, int]:
         """The widths of its row names, of its widest cell, and of all its columns with their names."""

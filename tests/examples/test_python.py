@@ -22,7 +22,7 @@ def examples(path):
     return "\n".join(found)
 
 
-@pytest.mark.filterwarnings("ignore:On held-out questions")  # three test questions cannot show a lead, and it says so
+@pytest.mark.filterwarnings("ignore:On held-out questions")  # so few test questions cannot show a lead, and it says so
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_the_manual_run(page, monkeypatch, tmp_path):
     load = interp.load

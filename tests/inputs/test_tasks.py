@@ -140,4 +140,4 @@ def test_the_command_line_draws_and_lists_tasks(gpt2, monkeypatch, capsys):
         assert (code, message in err) == (2, True)
     monkeypatch.setattr("interp.analyzers.base.registry.analyzer_names", lambda: ["lens"])
     assert all(name in run("list")[1] for name in TASKS)
-    assert "corruption" in run("list", "ioi")[1]
+    assert ["corruption", "abc"] in [line.replace('"', "").split()[:2] for line in run("list", "ioi")[1].splitlines()]

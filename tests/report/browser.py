@@ -26,7 +26,6 @@ def only_in_chromium(what):
 
 @contextmanager
 def launch():
-
     if (path := next(filter(None, map(shutil.which, _PROGRAMS[_KIND])), None)) is None:
         lacking = f"No browser to test the explorer in: none of {', '.join(_PROGRAMS[_KIND])} is on PATH."
         (pytest.fail if os.environ.get("INTERP_REQUIRE_BROWSER") else pytest.skip)(lacking)
@@ -42,7 +41,7 @@ def opened(browser, file, **options):
     page, trouble = browser.new_page(viewport={"width": 1300, "height": 1000}, **options), []
     page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
     page.on("console", lambda message: trouble.append(message.text))  # such as a breach of the page's policy
-    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("pageerror", lambda error: trouble.append(error))  # Playwright 1.59 takes no built-in method
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.goto(file.as_uri())
     yield page

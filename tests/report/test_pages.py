@@ -92,6 +92,12 @@ def test_a_dark_page_has_no_white_areas(visit, name):
         assert light > 0.8 if is_light else light < 0.05
 
 
+@pytest.mark.parametrize(("columns", "upright"), [([], True), (range(12), True), (range(32), False), (["Mary"], False)])
+def test_only_a_few_short_column_names_stay_upright(columns, upright):
+    page = html_page("", [Heatmap([[0.0] * len(columns)], ["a"], columns)])
+    assert ('data-upright="true"' in page) == upright
+
+
 def test_text_on_every_shade_has_enough_contrast():
     grid = Heatmap([[1]], ["a"], ["b"])
     for value in np.linspace(-1, 1, 201):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -152,16 +152,20 @@ def _relative(sizes: list[tuple[float, float]]) -> float:
     return change / before if before else math.nan if change else 0.0
 
 
-def _parts(changes: WeightChanges) -> list[ChangedPart]:
-    parts = defaultdict(list)
+def _relative_by(changes: WeightChanges, group_of: Callable[[str], Hashable]) -> dict[Hashable, float]:
+    """NaN for a group with a parameter that cannot be compared."""
+    groups = defaultdict(list)
     for name, sizes in changes.sizes.items():
-        parts[changes.part_of(name), changes.layer_of(name)].append(sizes)
-    partly_read = {*map(changes.part_of, changes.unread)}
-    changed = [
-        ChangedPart(part, layer, math.nan if part in partly_read else _relative(own))
-        for (part, layer), own in parts.items()
-        if any(change for change, _ in own)
-    ]
+        groups[group_of(name)].append(sizes)
+    unread = dict.fromkeys(map(group_of, changes.unread), math.nan)
+    return {group: _relative(own) for group, own in groups.items()} | unread
+
+
+def _parts(changes: WeightChanges) -> list[ChangedPart]:
+    relative = _relative_by(changes, changes.part_of)
+    layers = {changes.part_of(name): changes.layer_of(name) for name in changes.sizes}
+    moved = {changes.part_of(name) for name, (change, _) in changes.sizes.items() if change}
+    changed = [ChangedPart(part, layer, relative[part]) for part, layer in layers.items() if part in moved]
     return sorted(changed, key=lambda part: -np.nan_to_num(part.relative, nan=np.inf))
 
 
@@ -180,19 +184,15 @@ def _layers(model: Model, changes: WeightChanges, drifts: list[Drift], tokens: i
             model.vocabulary.tokens(ids, alone=True) if own else [] for ids, own in zip(tops, moved(drift), strict=True)
         ]
 
-    def weights(layer: int) -> float:
-        if layer in map(changes.layer_of, changes.unread):
-            return math.nan
-        return _relative([sizes for name, sizes in changes.sizes.items() if changes.layer_of(name) == layer])
-
     real, *random = drifts
+    weights, has_direction = _relative_by(changes, changes.layer_of), moved(real)
     promoted, controls = read(real), read(random[0]) if random else None
     return [
         LayerChange(
-            weights=weights(layer),
+            weights=weights.get(layer, 0.0),
             activations=float(real.relative[layer] / tokens),
             random_activations=float(random[0].relative[layer] / tokens) if random else None,
-            shared=float(real.difference[layer].norm() / real.length[layer]) if moved(real)[layer] else math.nan,
+            shared=float(real.difference[layer].norm() / real.length[layer]) if has_direction[layer] else math.nan,
             promotes=promoted[layer],
             random_promotes=controls[layer] if controls else [],
         )

@@ -81,6 +81,7 @@ def test_the_figures_and_galleries_are_those_of_saelens_codes(planted, store):
 
     for feature in planted.tensors["density"].topk(6).indices.tolist():
         (gallery,) = planted.feature(feature)["galleries"]
+        assert "The strongest examples in the corpus" in planted.feature(feature).to_html()
         own = z[..., feature]
         assert [one["peak"] for one in gallery["top"]] == pytest.approx(own.amax(1).topk(4).values.tolist(), rel=2e-3)
         for one in gallery["top"] + gallery["random"]:
